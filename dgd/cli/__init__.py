@@ -1,0 +1,32 @@
+"""The `dgd` command: arguments in, text out. Heavy imports wait until a command runs."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+
+import dgd
+from dgd.cli import demo, fit, generate, info
+
+_COMMANDS = demo, generate, fit, info
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="dgd", description=dgd.__doc__)
+    parser.add_argument("--version", action="version", version=f"dgd {dgd.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in _COMMANDS:
+        module.register(commands)
+    options = parser.parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"dgd: {message}", file=sys.stderr)
+            return options.run(options) or 0
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        return 1
+    except (ValueError, OSError, ImportError, MemoryError, dgd.DivergenceError) as error:
+        print(f"dgd: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("dgd: interrupted", file=sys.stderr)
+        return 130

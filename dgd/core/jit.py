@@ -1,0 +1,61 @@
+"""How kernels are compiled, and the two processor instructions that numba lacks."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# numba's disk cache misses edits to a callee in another file, so names carry all of core.
+_CORE_DIGEST = hashlib.sha256(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+).hexdigest()[:8]
+
+
+def _compile(function: Function, fastmath: set[str] | bool) -> Function:
+    function.__qualname__ += f"_{_CORE_DIGEST}"
+    options = {"nogil": True, "error_model": "numpy", "fastmath": fastmath}
+    try:
+        return cast(Function, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # no folder is writable
+        return cast(Function, numba.njit(**options)(function))
+
+
+def kernel(function: Function) -> Function:
+    """Compile with sums free to vectorise. NaN and infinity still propagate."""
+    return _compile(function, {"reassoc", "contract"})
+
+
+def strict_kernel(function: Function) -> Function:
+    """Compile with every operation rounded exactly as it is written."""
+    return _compile(function, False)
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a·b + c with one rounding."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fma(*arguments)
+
+    return numba.float64(numba.float64, numba.float64, numba.float64), generate
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Start loading a cache line. An address outside any array is harmless."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        flag, pointer = ir.IntType(32), cgutils.voidptr_t
+        kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        read, keep_close, data = flag(0), flag(3), flag(1)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), read, keep_close, data])
+
+    return numba.void(numba.int64), generate

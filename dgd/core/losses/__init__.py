@@ -1,0 +1,1 @@
+"""One loss per file. `base.Loss` says what a loss provides."""

@@ -1,0 +1,70 @@
+"""The sums behind a regression's scores."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from dgd.core.jit import kernel
+from dgd.core.means import Means
+from dgd.core.prediction import margins
+from dgd.core.tile import Floats, Tile
+
+
+@dataclass
+class Errors:
+    """Weighted sums per target."""
+
+    means: Means
+    variation: Floats  # Σ w·(y − mean)²
+    squared: Floats
+    absolute: Floats
+
+    @classmethod
+    def zero(cls, n_targets: int) -> Self:
+        return cls(Means.zero(n_targets), *np.zeros((3, n_targets)))
+
+    def add(self, tile: Tile, theta: Floats) -> None:
+        y, w = tile.counted(tile.y), tile.counted(tile.weights)
+        shift = y[w.argmax()].copy()
+        weight, sums = _sums(margins(tile, theta), y, w, shift)
+        if not np.isfinite(sums).all():
+            tile.require_finite()
+        self.merge(type(self)(Means(shift, sums[0], weight, len(tile)), *sums[1:]))
+
+    def merge(self, other: Self) -> None:
+        self.variation += other.variation + self.means.absorb(other.means) ** 2
+        self.squared += other.squared
+        self.absolute += other.absolute
+
+    def scores(self) -> dict[str, float]:
+        """R², RMSE and MAE, averaged over targets as in scikit-learn."""
+        perfect = np.where(self.squared > 0, 1.0, 0.0)  # what a constant target scores against
+        unexplained = np.divide(self.squared, self.variation, out=perfect, where=self.variation > 0)
+        return {
+            "r2": float(1 - unexplained.mean()),
+            "rmse": float(np.sqrt(self.squared / self.means.weight).mean()),
+            "mae": float(self.absolute.mean() / self.means.weight),
+        }
+
+
+@kernel
+def _sums(predicted: Floats, y: Floats, w: Floats, shift: Floats) -> tuple[float, Floats]:
+    sums = np.empty((4, y.shape[1]))
+    weight = w.sum()
+    for k in range(y.shape[1]):
+        total = variation = squared = absolute = 0.0
+        for i in range(len(y)):
+            total += w[i] * (y[i, k] - shift[k])
+            squared += w[i] * (predicted[i, k] - y[i, k]) ** 2
+            absolute += w[i] * abs(predicted[i, k] - y[i, k])
+        mean = shift[k] + total / weight
+        for i in range(len(y)):
+            variation += w[i] * (y[i, k] - mean) ** 2
+        sums[0, k], sums[1, k], sums[2, k], sums[3, k] = (
+            total / weight,
+            variation,
+            squared,
+            absolute,
+        )
+    return weight, sums

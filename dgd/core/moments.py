@@ -1,0 +1,108 @@
+"""Second moments of [X, y] about their means: whole, as a triangular factor, or in outline."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.core.blas import add_gram, add_to_triangle
+from dgd.core.jit import kernel
+from dgd.core.means import Means
+from dgd.core.tile import Floats, Positions, Tile
+
+
+@dataclass
+class Moments:
+    """The scatter matrix Σ w·(z − mean)(z − mean)ᵀ of z = [x, y], in its upper triangle."""
+
+    means: Means
+    scatter: Floats
+
+    @classmethod
+    def zero(cls, n_columns: int) -> Self:
+        return cls(Means.zero(n_columns), np.zeros((n_columns, n_columns), order="F"))
+
+    def add(self, tile: Tile) -> None:
+        add_gram(self.scatter, self.means.centre(tile))
+
+    def merge(self, other: Self) -> None:
+        self.scatter += other.scatter
+        add_gram(self.scatter, self.means.absorb(other.means)[None])
+
+
+@dataclass
+class Triangle:
+    """The R for which RᵀR is the scatter matrix. Four times the work, and twice the digits."""
+
+    means: Means
+    factor: Floats
+
+    @classmethod
+    def zero(cls, n_columns: int) -> Self:
+        return cls(Means.zero(n_columns), np.zeros((n_columns, n_columns), order="F"))
+
+    def add(self, tile: Tile) -> None:
+        add_to_triangle(self.factor, self.means.centre(tile))
+
+    def merge(self, other: Self) -> None:
+        add_to_triangle(self.factor, other.factor)
+        add_to_triangle(self.factor, self.means.absorb(other.means)[None])
+
+
+@dataclass
+class Outline:
+    """The scatter matrix's diagonal and its rows for y: memory in proportion to the columns."""
+
+    means: Means
+    squares: Floats  # (columns,)
+    cross: Floats  # (targets, features)
+
+    @classmethod
+    def zero(cls, n_features: int, n_targets: int) -> Self:
+        n_columns = n_features + n_targets
+        return cls(Means.zero(n_columns), np.zeros(n_columns), np.zeros((n_targets, n_features)))
+
+    def add(self, tile: Tile) -> None:
+        own = Means.of(tile)
+        centre = own.values
+        _add_products(tile.X, tile.y, tile.weights, tile.rows, centre, self.squares, self.cross)
+        rounding = (own.shift - centre) + own.remainder
+        self._add_row(rounding, -own.weight)
+        self._add_row(self.means.absorb(own), 1.0)
+
+    def merge(self, other: Self) -> None:
+        self.squares += other.squares
+        self.cross += other.cross
+        self._add_row(self.means.absorb(other.means), 1.0)
+
+    def _add_row(self, row: Floats, weight: float) -> None:
+        p = self.cross.shape[1]
+        with np.errstate(over="ignore", invalid="ignore"):  # `Means.varies` reports it
+            self.squares += weight * row * row
+            self.cross += weight * row[p:, None] * row[:p]
+
+
+@kernel
+def _add_products(
+    X: NDArray[Any],
+    y: Floats,
+    w: Floats,
+    rows: Positions,
+    centre: Floats,
+    squares: Floats,
+    cross: Floats,
+) -> None:
+    n, p = len(rows), X.shape[1]
+    half = (n + 1) // 2
+    for at in range(half):
+        a, b = rows[at], rows[n - 1 - at]
+        wa, wb = w[a], (0.0 if a == b else w[b])
+        for j in range(p):
+            squares[j] += wa * (X[a, j] - centre[j]) ** 2 + wb * (X[b, j] - centre[j]) ** 2
+        for k in range(y.shape[1]):
+            ya, yb = y[a, k] - centre[p + k], y[b, k] - centre[p + k]
+            squares[p + k] += wa * ya * ya + wb * yb * yb
+            ya, yb = wa * ya, wb * yb
+            for j in range(p):
+                cross[k, j] += ya * (X[a, j] - centre[j]) + yb * (X[b, j] - centre[j])

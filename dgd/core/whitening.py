@@ -1,0 +1,117 @@
+"""Coordinates in which the columns are close to uncorrelated and of unit size."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from scipy.linalg import cholesky, lapack
+
+from dgd.core.moments import Moments, Outline
+from dgd.core.randomness import draw
+from dgd.core.tile import Floats, Tile
+
+_RIDGE = 1e-6  # keeps dependent columns, and luck in the sample, from giving endless steps
+
+
+@dataclass
+class Survey:
+    """The outline of all rows, and the full moments of a sample of them."""
+
+    outline: Outline
+    sample: Moments | None
+
+    @classmethod
+    def zero(cls, n_features: int, n_targets: int, sampled: bool) -> Self:
+        sample = Moments.zero(n_features + n_targets) if sampled else None
+        return cls(Outline.zero(n_features, n_targets), sample)
+
+    def add(self, tile: Tile, fraction: float) -> None:
+        self.outline.add(tile)
+        if self.sample is not None:
+            chosen = draw(tile.rows, tile.row_numbers(), 0x5A3B1E, 0.0, fraction)
+            if len(chosen):
+                self.sample.add(replace(tile, rows=chosen))
+
+    def merge(self, other: Self) -> None:
+        self.outline.merge(other.outline)
+        if self.sample is not None and other.sample is not None:
+            self.sample.merge(other.sample)
+
+
+@dataclass(frozen=True)
+class Whitening:
+    """A matrix W such that (X − centre)·W has about the identity as its second moments.
+
+    W = diag(scale) · rotation · (I − tilt·tiltᵀ). The rotation removes correlation. The tilt
+    shrinks the direction of the mean, in a model that has no intercept to take it.
+    """
+
+    centre: Floats
+    scale: Floats
+    rotation: Floats | None = None
+    tilt: Floats | None = None
+
+    @classmethod
+    def of(cls, survey: Survey, fit_intercept: bool) -> Self:
+        outline = survey.outline
+        p = outline.cross.shape[1]
+        mean = outline.means.values[:p]
+        squares = np.maximum(outline.squares, 0.0)
+        varies = outline.means.varies(squares)[:p]
+        spread = np.where(varies, np.sqrt(squares[:p] / outline.means.weight), 0.0)
+        rotation = None if survey.sample is None else _decorrelate(survey.sample, spread)
+        if outline.means.count <= p and spread.max() < 100 * spread[varies].min(initial=np.inf):
+            # Wide data has many optima. One scale for all columns leads to the shortest.
+            spread = np.where(varies, spread.max(), 0.0)
+        if not fit_intercept:
+            spread = np.where(varies, spread, 1e-6 * np.abs(mean))  # a column of ones
+        scale = np.divide(1.0, spread, out=np.zeros(p), where=spread > 0)
+        if fit_intercept:
+            return cls(mean, scale, rotation)
+        uncentred = cls(np.zeros(p), scale, rotation)
+        offset = uncentred.whiten(mean)
+        root = np.sqrt(1 + offset @ offset)
+        return replace(uncentred, tilt=offset / np.sqrt(root * (root + 1)))
+
+    def whiten(self, rows: Floats) -> Floats:
+        """Centred rows or gradients, in the new coordinates."""
+        return self.turn(rows * self.scale)
+
+    def turn(self, scaled: Floats) -> Floats:
+        """`whiten`, for rows that are scaled already."""
+        return self._tilted(scaled if self.rotation is None else scaled @ self.rotation)
+
+    def restore(self, steps: Floats) -> Floats:
+        """Steps in the new coordinates, as changes to the coefficients."""
+        steps = self._tilted(steps)
+        return self.scale * (steps if self.rotation is None else steps @ self.rotation.T)
+
+    def without_needless_rotation(self) -> Self:
+        """Rotating a row costs p², which nearly uncorrelated columns do not repay."""
+        if self.rotation is None or self.tilt is not None:
+            return self
+        largest_inflation = np.einsum("ij,ij->i", self.rotation, self.rotation).max()
+        probe = np.ones(len(self.scale))
+        for _ in range(8):  # power iteration on the inverse correlation matrix
+            probe = self.rotation @ (probe / np.linalg.norm(probe) @ self.rotation)
+        mild = max(largest_inflation, np.linalg.norm(probe)) < 2
+        return replace(self, rotation=None) if mild else self
+
+    def _tilted(self, rows: Floats) -> Floats:
+        return rows if self.tilt is None else rows - (rows @ self.tilt)[..., None] * self.tilt
+
+
+def _decorrelate(sample: Moments, spread: Floats) -> Floats | None:
+    """The inverse Cholesky factor of the sample's correlation matrix."""
+    p = len(spread)
+    if sample.means.count < 2 * p:
+        return None
+    seen = np.sqrt(sample.scatter.diagonal()[:p])
+    ratio = np.divide(seen**2 / sample.means.weight, spread**2, out=np.zeros(p), where=spread > 0)
+    # A sample that misjudges a column's variance cannot be trusted on its correlations.
+    inverse = np.divide(1.0, seen, out=np.zeros(p), where=(ratio > 0.25) & (ratio < 4))
+    correlation = sample.scatter[:p, :p] * inverse
+    correlation *= inverse[:, None]
+    np.fill_diagonal(correlation, 1 + _RIDGE)
+    factor = cholesky(correlation, overwrite_a=True, check_finite=False)
+    return lapack.dtrtri(factor, overwrite_c=True)[0]

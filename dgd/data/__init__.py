@@ -1,0 +1,1 @@
+"""`Dataset`, its views, and the ways to open one."""

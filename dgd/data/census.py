@@ -1,0 +1,106 @@
+"""Small questions about a source's rows: how many, which first, and the columns' means."""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.core.errors import DataError
+from dgd.core.grid import Grid
+from dgd.core.objective import require_rows
+from dgd.core.passes import Reduction
+from dgd.core.source import Read, Source
+from dgd.core.tile import Floats, Tile
+from dgd.data.steps import PositiveWeights
+from dgd.data.views import View
+from dgd.engine.runner import Runner
+
+
+def weighed(source: Source) -> Source:
+    """The rows that a fit or a score uses."""
+    return View.of(source, PositiveWeights()) if source.schema.weighted else source
+
+
+def count_rows(source: Source) -> NDArray[np.int64]:
+    """The number of rows in each block."""
+    layout = source.layout()
+    if layout.dense_numbers:
+        return np.fromiter(map(len, layout.blocks), np.int64)
+    with Runner(source.for_counting() if isinstance(source, View) else source) as runner:
+        parts = runner.divide("count", layout.blocks)
+        counts = runner.run("count", [(partial(_count, part), part) for part in parts])
+    return np.fromiter(chain.from_iterable(counts), np.int64)
+
+
+def number_of_row(source: Source, position: int, counts: NDArray[np.int64]) -> int:
+    """The source's number for the row at `position` among those that a view keeps."""
+    layout = source.layout()
+    if layout.dense_numbers:
+        return position
+    index = int(np.searchsorted(counts.cumsum(), position, side="right"))
+    block = layout.blocks[index]
+    with Runner(source) as runner:
+        (numbers,) = runner.run("locate", [(partial(_numbers, block), [block])])
+    return int(numbers[position - counts[:index].sum()])
+
+
+def first_rows(source: Source) -> Tile:
+    with Runner(source) as runner:
+        for block in runner.layout.blocks:
+            (tile,) = runner.run("head", [(partial(_first, block), [block])])
+            if tile is not None:
+                return tile
+    require_rows(0)
+    raise AssertionError
+
+
+def means_of_present(source: Source) -> Floats:
+    """Each feature's weighted mean over the rows where it is not missing."""
+    start = partial(_Present.zero, source.schema.n_features)
+    with Runner(weighed(source)) as runner:
+        total = runner.reduce(
+            Reduction("means", start, _Present.add, 16 * source.schema.n_features)
+        )
+    if not total.weight.all():
+        name = source.schema.feature_names[int(np.argmin(total.weight))]
+        raise DataError(f"Column {name!r} has no values to take a mean of. Leave it out.")
+    return total.mean
+
+
+@dataclass
+class _Present:
+    mean: Floats
+    weight: Floats
+
+    @classmethod
+    def zero(cls, n_features: int) -> Self:
+        return cls(np.zeros(n_features), np.zeros(n_features))
+
+    def add(self, tile: Tile) -> None:
+        X, w = tile.counted(tile.X), tile.counted(tile.weights)
+        present = np.isfinite(X)
+        # Differences from a value of the column keep a constant column exactly constant.
+        shift = np.nan_to_num(X[present.argmax(axis=0), np.arange(X.shape[1])], posinf=0, neginf=0)
+        weight = w @ present
+        gaps = np.where(present, X - shift.astype(np.float64), 0.0)
+        self.merge(type(self)(shift + w @ gaps / np.where(weight, weight, 1), weight))
+
+    def merge(self, other: Self) -> None:
+        self.weight += other.weight
+        self.mean += other.weight / np.where(self.weight, self.weight, 1) * (other.mean - self.mean)
+
+
+def _count(blocks: Grid, read: Read) -> list[int]:
+    return [sum(map(len, read(block))) for block in blocks]
+
+
+def _numbers(block: range, read: Read) -> NDArray[np.int64]:
+    return np.concatenate([tile.row_numbers() for tile in read(block)])
+
+
+def _first(block: range, read: Read) -> Tile | None:
+    tile = next(read(block), None)
+    return None if tile is None else tile.select(slice(256)).compact()

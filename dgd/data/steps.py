@@ -1,0 +1,186 @@
+"""The steps that views are made of."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.core.errors import DataError
+from dgd.core.randomness import draw
+from dgd.core.schema import DOUBLE, Schema
+from dgd.core.tile import Floats, Tile
+from dgd.data.views import Step
+
+UserFunction = Callable[[Floats, Floats | None], Any]
+
+
+@dataclass(frozen=True)
+class RandomShare(Step):
+    """The rows whose own uniform number, from the seed and the row number, is in [low, high)."""
+
+    seed: int
+    low: float
+    high: float
+    drops_rows, reads_values, costly = True, False, False
+
+    def __call__(self, tile: Tile) -> Tile:
+        rows = draw(tile.rows, tile.row_numbers(), self.seed, self.low, self.high)
+        return replace(tile, rows=rows)
+
+
+@dataclass(frozen=True)
+class RowRange(Step):
+    start: int
+    stop: int
+    drops_rows, reads_values, costly = True, False, False
+
+    def __call__(self, tile: Tile) -> Tile:
+        return tile
+
+    def narrow(self, span: range) -> range:
+        return range(max(span.start, self.start), min(span.stop, self.stop))
+
+
+@dataclass(frozen=True)
+class DropMissing(Step):
+    drops_rows = True
+
+    def __call__(self, tile: Tile) -> Tile:
+        whole = np.isfinite(tile.X).all(axis=1) & np.isfinite(tile.y).all(axis=1)
+        return tile.select(tile.counted(whole & np.isfinite(tile.weights)))
+
+
+@dataclass(frozen=True)
+class PositiveWeights(Step):
+    """A row of weight zero is a row repeated no times, so a fit never sees it."""
+
+    drops_rows, costly = True, False
+
+    def __call__(self, tile: Tile) -> Tile:
+        weights = tile.counted(tile.weights)
+        lowest = weights.min()
+        if not (lowest >= 0 and weights.max() < np.inf):
+            at = np.argmin((weights >= 0) & (weights < np.inf))
+            raise DataError(
+                f"sample_weight is {weights[at]} at row {tile.row_numbers()[at]}, counting from 0. "
+                "Weights must be finite and not negative: correct it, or leave the row out."
+            )
+        return tile if lowest > 0 else tile.select(weights > 0)
+
+
+@dataclass(frozen=True)
+class FillMissing(Step):
+    values: Floats
+
+    def __call__(self, tile: Tile) -> Tile:
+        X = np.where(np.isnan(tile.X), self.values, tile.X)
+        return replace(tile, schema=self.schema_after(tile.schema), X=X)
+
+    def schema_after(self, schema: Schema) -> Schema:
+        return schema.changed(dtype=DOUBLE)
+
+
+@dataclass(frozen=True)
+class Standardise(Step):
+    centre: Floats
+    scale: Floats
+
+    def __call__(self, tile: Tile) -> Tile:
+        X = tile.X - self.centre
+        X /= self.scale
+        return replace(tile, schema=self.schema_after(tile.schema), X=X)
+
+    def schema_after(self, schema: Schema) -> Schema:
+        return schema.changed(dtype=DOUBLE)
+
+
+@dataclass(frozen=True)
+class Reorder(Step):
+    """Some of the features, in the order given."""
+
+    positions: Sequence[int]
+    names: tuple[str, ...]
+
+    def __call__(self, tile: Tile) -> Tile:
+        X = tile.X.take(self.positions, axis=1)
+        return replace(tile, schema=self.schema_after(tile.schema), X=X)
+
+    def schema_after(self, schema: Schema) -> Schema:
+        return schema.changed(n_features=len(self.names), names=self.names)
+
+
+@dataclass(frozen=True)
+class Filter(Step):
+    function: UserFunction
+    drops_rows = True
+
+    def __call__(self, tile: Tile) -> Tile:
+        keep = np.asarray(self.function(*_arguments(tile)))
+        if keep.dtype != np.bool_ or keep.shape != (len(tile),):
+            raise DataError(
+                f"A filter must return one boolean per row. For {len(tile)} rows it returned "
+                f"{keep.dtype} values of shape {keep.shape}."
+            )
+        return tile.select(keep)
+
+
+@dataclass(frozen=True)
+class Map(Step):
+    function: UserFunction
+    result: Schema
+
+    @classmethod
+    def probe(cls, function: UserFunction, tile: Tile, names: Sequence[str] | None) -> "Map":
+        """Learn the shape of the result from one call."""
+        X, y = _mapped(function, tile)
+        before = tile.schema
+        n_targets = 0 if y is None else y.reshape(len(y), -1).shape[1]
+        same_features = before.names if X.shape[1] == before.n_features else None
+        result = Schema(
+            n_features=X.shape[1],
+            names=same_features if names is None else tuple(map(str, names)),
+            n_targets=n_targets,
+            target_names=before.target_names if n_targets == before.n_targets else None,
+            flat_target=y is None or y.ndim == 1,
+            weighted=before.weighted,
+        )
+        return cls(function, result)
+
+    def __call__(self, tile: Tile) -> Tile:
+        X, y = _mapped(self.function, tile)
+        y = np.empty((len(X), 0)) if y is None else y.reshape(len(X), -1)
+        if (X.shape[1], y.shape[1]) != (self.result.n_features, self.result.n_targets):
+            raise DataError(
+                f"A map must return the same columns for all rows. It gave {X.shape[1]} features "
+                f"and {y.shape[1]} targets at row {tile.row_numbers()[0]}, but "
+                f"{self.result.n_features} and {self.result.n_targets} at the start."
+            )
+        return replace(tile.compact(), schema=self.result, X=X, y=y)
+
+    def schema_after(self, schema: Schema) -> Schema:
+        return self.result
+
+
+def _arguments(tile: Tile) -> tuple[Floats, Floats | None]:
+    """Copies, so that a function that writes to its arguments cannot change the data."""
+    X, y = (np.array(tile.counted(values), np.float64) for values in (tile.X, tile.y))
+    if not tile.schema.n_targets:
+        return X, None
+    return X, y[:, 0] if tile.schema.flat_target else y
+
+
+def _mapped(function: UserFunction, tile: Tile) -> tuple[Floats, NDArray[Any] | None]:
+    result = function(*_arguments(tile))
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise DataError(f"A map must return the pair (X, y), not {type(result).__name__}.")
+    X = np.ascontiguousarray(result[0], np.float64)
+    y = None if result[1] is None else np.ascontiguousarray(result[1], np.float64)
+    if X.ndim != 2 or len(X) != len(tile) or (y is not None and len(y) != len(tile)):
+        raise DataError(
+            f"A map must return a 2-D X and one row for each row. For {len(tile)} rows it gave "
+            f"X of shape {X.shape}" + ("" if y is None else f" and y of shape {y.shape}") + ". "
+            "To leave rows out, use filter()."
+        )
+    return X, y

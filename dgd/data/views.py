@@ -1,0 +1,113 @@
+"""A source seen through steps that select or transform its rows, tile by tile."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from dgd.core.errors import DataError
+from dgd.core.grid import Grid, cut
+from dgd.core.schema import Schema
+from dgd.core.source import Inputs, Layout, Read, Source
+from dgd.core.tile import Tile, tile_rows
+
+
+class Step(ABC):
+    drops_rows: ClassVar[bool] = False
+    reads_values: ClassVar[bool] = True  # not just row numbers
+    costly: ClassVar[bool] = True
+
+    @abstractmethod
+    def __call__(self, tile: Tile) -> Tile: ...
+
+    def schema_after(self, schema: Schema) -> Schema:
+        return schema
+
+    def narrow(self, span: range) -> range:
+        """The part of `span` in which this step may keep rows."""
+        return span
+
+
+@dataclass(frozen=True)
+class View(Source):
+    schema: Schema
+    base: Source
+    steps: tuple[Step, ...]
+
+    @classmethod
+    def of(cls, source: Source, step: Step) -> Self:
+        schema = step.schema_after(source.schema)
+        if isinstance(source, View):
+            return cls(schema, source.base, (*source.steps, step))
+        return cls(schema, source, (step,))
+
+    def layout(self) -> Layout:
+        layout = self.base.layout()
+        before = self.base.schema.row_bytes
+        return replace(
+            layout,
+            working_bytes=layout.working_bytes + 2 * self.schema.row_bytes * tile_rows(before),
+            worth_caching=layout.worth_caching or any(step.costly for step in self.steps),
+            dense_numbers=layout.dense_numbers and not any(s.drops_rows for s in self.steps),
+        )
+
+    @contextmanager
+    def reader(self, inputs: Inputs, verify: bool) -> Iterator[Read]:
+        with self.base.reader(inputs, verify) as read_base:
+
+            def read(span: range) -> Iterator[Tile]:
+                for step in self.steps:
+                    span = step.narrow(span)
+                for tile in read_base(span) if span else ():
+                    for step in self.steps:
+                        tile = step(tile) if len(tile) else tile
+                    yield tile
+
+            yield read
+
+    def part(self, spans: Sequence[range] | Grid) -> Self:
+        return replace(self, base=self.base.part(spans))
+
+    def graph(self) -> Mapping[Hashable, Any]:
+        return self.base.graph()
+
+    def input_keys(self) -> list[Hashable]:
+        return self.base.input_keys()
+
+    def changed(self) -> bool:
+        return self.base.changed()
+
+    def refreshed(self) -> Source:
+        base = self.base.refreshed()
+        if base.schema != self.base.schema:
+            raise DataError("The store now has other columns than this view. Open it again.")
+        return replace(self, base=base)
+
+    def for_counting(self) -> Source:
+        """A source with the same row numbers that is as cheap to go through as can be."""
+        layout = self.base.layout()
+        dropping = tuple(step for step in self.steps if step.drops_rows)
+        if not layout.dense_numbers or any(step.reads_values for step in dropping):
+            return self
+        blank = Schema(1, dtype=np.dtype(np.float32))
+        return View(blank, _RowNumbers(blank, layout.blocks), dropping)
+
+
+@dataclass(frozen=True)
+class _RowNumbers(Source):
+    schema: Schema
+    blocks: Grid
+
+    def layout(self) -> Layout:
+        return Layout(self.blocks, self.blocks, in_process=self.blocks.n_rows < 10**8)
+
+    def reader(self, inputs: Inputs, verify: bool) -> AbstractContextManager[Read]:
+        return nullcontext(self._read)
+
+    def _read(self, span: range) -> Iterator[Tile]:
+        for rows in cut(span, tile_rows(1)):
+            nothing = np.empty((len(rows), 0))
+            yield Tile.whole(self.schema, nothing, nothing, None, rows.start)

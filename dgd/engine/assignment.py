@@ -1,0 +1,73 @@
+"""One task: open the source, and hand its tiles to some work."""
+
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from dask.task_spec import Task, TaskRef
+
+from dgd.core.errors import DataError
+from dgd.core.source import Read, Source
+from dgd.core.tile import Tile
+from dgd.engine.session import Session, one_blas_thread
+
+
+@dataclass(frozen=True)
+class Assignment:
+    work: Callable[[Read], Any]
+    source: Source
+    session: Session | None = None
+    cache_room: int = 0
+    verify: bool = True
+
+    def task(self, key: Hashable) -> Task:
+        return Task(key, self.run, *map(TaskRef, self.source.input_keys()))
+
+    def run(self, *values: Any) -> Any:
+        inputs = dict(zip(self.source.input_keys(), values, strict=True))
+        with one_blas_thread(), self.source.reader(inputs, self.verify) as read:
+            result = self.work(partial(self._read, read, _cancellation_on_worker()))
+        if self.session is None:  # a lazy array's task: no runner checks the store for it
+            require_unchanged(self.source)
+        return result
+
+    def _read(self, read: Read, cancelled: Callable[[], bool], span: range) -> Iterator[Tile]:
+        session = self.session
+        if session and span in session.blocks:
+            if session.stopped or cancelled():
+                raise CancelledError
+            yield from session.blocks[span]
+            return
+        estimate = len(span) * self.source.schema.row_bytes
+        caching = bool(session and self.cache_room and session.reserve(estimate, self.cache_room))
+        kept = []
+        for tile in read(span):
+            if (session and session.stopped) or cancelled():
+                raise CancelledError
+            if len(tile) and caching:
+                kept.append(tile.compact())
+                yield kept[-1]
+            elif len(tile):
+                yield tile
+        if session and caching:
+            session.keep(span, kept, estimate)
+
+
+def require_unchanged(source: Source) -> None:
+    if source.changed():
+        raise DataError("The store was rewritten while it was being read. Run the call again.")
+
+
+def _cancellation_on_worker() -> Callable[[], bool]:
+    """dask marks a cancelled task but lets it run, so the task has to look."""
+    if distributed := sys.modules.get("distributed"):
+        try:
+            worker = distributed.get_worker()
+            task = worker.state.tasks[worker.get_current_task()]
+        except (ValueError, KeyError, AttributeError):  # not inside a worker's task
+            return bool
+        return lambda: task.state == "cancelled"
+    return bool

@@ -1,0 +1,55 @@
+"""Sources whose tiles are in memory already: here, or on a cluster's workers."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self
+
+from dgd.core.grid import Grid
+from dgd.core.schema import Schema
+from dgd.core.source import Inputs, Layout, Read, Source
+from dgd.core.tile import Tile
+
+
+@dataclass(frozen=True)
+class Kept(Source):
+    """Each block's tiles, or the key of a future that holds them."""
+
+    schema: Schema
+    arrangement: Layout
+    pieces: Mapping[int, Any]
+    futures: Mapping[Hashable, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, schema: Schema, layout: Layout, held: list[Any]) -> Self:
+        futures = {item.key: item for item in held if not isinstance(item, list)}
+        layout = replace(layout, working_bytes=0, in_process=not futures, worth_caching=False)
+        return cls(schema, layout, dict(enumerate(futures or held)), futures)
+
+    def layout(self) -> Layout:
+        return self.arrangement
+
+    def reader(self, inputs: Inputs, verify: bool) -> AbstractContextManager[Read]:
+        return nullcontext(partial(self._read, inputs))
+
+    def part(self, spans: Sequence[range] | Grid) -> Self:
+        blocks = self.arrangement.blocks
+        pieces = {i: self.pieces[i] for span in spans for i in blocks.overlapping(span)}
+        return replace(self, pieces=pieces, futures={})
+
+    def graph(self) -> Mapping[Hashable, Any]:
+        return self.futures
+
+    def input_keys(self) -> list[Hashable]:
+        return [] if self.arrangement.in_process else list(self.pieces.values())
+
+    def _read(self, inputs: Inputs, span: range) -> Iterator[Tile]:
+        for index in self.arrangement.blocks.overlapping(span):
+            piece = self.pieces[index]
+            for tile in piece if isinstance(piece, list) else inputs[piece]:
+                yield tile.within(span)
+
+
+def collect(span: range, read: Read) -> list[Tile]:
+    return [tile.compact() for tile in read(span)]

@@ -1,0 +1,61 @@
+"""Dask arrays with one row for each row of a source."""
+
+import secrets
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from dgd.core.errors import DataError
+from dgd.core.source import Read, Source
+from dgd.core.tile import Tile
+from dgd.engine.assignment import Assignment
+
+PerTile = Callable[[Tile], NDArray[Any]]
+
+
+def lazy_array(
+    name: str,
+    source: Source,
+    counts: NDArray[np.int64],
+    function: PerTile,
+    row_shape: tuple[int, ...],
+    dtype: DTypeLike,
+) -> Any:
+    """`function` of each tile, stacked. `counts` has the number of rows in each block."""
+    import dask.array
+
+    name = f"dgd-{name}-{secrets.token_hex(16)}"
+    blocks = [(block, int(n)) for block, n in zip(source.layout().blocks, counts, strict=True) if n]
+    if not blocks:
+        return dask.array.empty((0, *row_shape), dtype=dtype)
+    graph = dict(source.graph())
+    for index, (block, n) in enumerate(blocks):
+        key = (name, index, *[0] * len(row_shape))
+        work = partial(_stack, function, block, (n, *row_shape), dtype)
+        graph[key] = Assignment(work, source.part([block])).task(key)
+    chunks = (tuple(n for _, n in blocks), *((size,) for size in row_shape))
+    return dask.array.Array(graph, name, chunks, dtype)
+
+
+def _stack(
+    function: PerTile, block: range, shape: tuple[int, ...], dtype: DTypeLike, read: Read
+) -> NDArray[Any]:
+    result = np.empty(shape, dtype)
+    filled = 0
+    for tile in read(block):
+        first, filled = filled, filled + len(tile)
+        if filled <= len(result):
+            result[first:filled] = function(tile).reshape(-1, *shape[1:])
+    require_same_count(filled, len(result))
+    return result
+
+
+def require_same_count(found: int, expected: int) -> None:
+    if found != expected:
+        raise DataError(
+            "The number of rows changed between two reads. The data was modified, or a filter "
+            "is random: make it depend on the rows alone, or use split()."
+        )

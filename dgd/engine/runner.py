@@ -1,0 +1,259 @@
+"""The one way to run a pass: plan its tasks, hand them to dask, merge what comes back."""
+
+import math
+import secrets
+import time
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import count
+from types import TracebackType
+from typing import Any, Self
+
+from dask.optimization import cull
+from dask.task_spec import Task, TaskRef
+
+from dgd.core.errors import DataError
+from dgd.core.grid import Grid
+from dgd.core.passes import Reduction, State, Total
+from dgd.core.source import Read, Source
+from dgd.core.tile import Tile, concatenate, tile_rows
+from dgd.engine import settings
+from dgd.engine.assignment import Assignment, require_unchanged
+from dgd.engine.executors import Graph, Threads, choose_executor
+from dgd.engine.kept import Kept, collect
+from dgd.engine.session import Session, one_blas_thread
+from dgd.engine.tree import UNLIMITED_DEPTH, Tree, merge
+
+Work = tuple[Callable[[Read], Any], Sequence[range] | Grid]  # what to do, and the rows it reads
+
+_TASK_BYTES = 2**29  # before anything has been timed
+_MOST_TASKS_PER_THREAD = 2048
+_SMALL_RESULTS = 2**22  # bytes that may all come back to be merged here
+
+
+class Runner:
+    """Runs the passes of one call over one source. Use it in a `with` statement."""
+
+    def __init__(self, source: Source, in_process: bool = False) -> None:
+        """`in_process` keeps the tasks in this process, for work whose result lives here."""
+        self._source = self._opened = source
+        self.schema = source.schema
+        self.layout = source.layout()
+        self.n_passes = 0.0
+        self.on_progress: Callable[[float], None] = lambda n_passes: None
+        self._session = Session.of(secrets.token_hex(16))
+        self._executor = choose_executor(in_process or self.layout.in_process, self._most_threads)
+        self._serial = count()
+        self._seconds_per_row: dict[str, float] = {}
+        self._caching = False
+        self._largest_totals = 0
+        self._verified = False
+        self._resident: Tile | None = None
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        self._cleanup.enter_context(one_blas_thread())
+        self._cleanup.callback(self._executor.close)
+        self._cleanup.callback(self._session.stop)
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        self._cleanup.close()
+        if error is None or isinstance(error, DataError):
+            require_unchanged(self._opened)
+
+    @cached_property
+    def memory(self) -> int:
+        return settings.memory(self._executor.memory_limit)
+
+    @property
+    def threads(self) -> int:
+        return self._executor.threads
+
+    def expect_many_passes(self) -> None:
+        layout = self.layout
+        free = layout.in_process and not layout.worth_caching
+        if not (free or settings.cache_enabled()):
+            return
+        if 0 < layout.n_rows <= tile_rows(self.schema.row_bytes):
+            self._make_resident()
+        elif self._source.graph() and layout.worth_caching:
+            if self._data_bytes(layout.n_rows) <= self.memory // 2:
+                self._source = self.persist()
+        elif layout.worth_caching:
+            self._caching = True
+            self._executor.pin(self._session)
+
+    def count_passes(self, count: float) -> None:
+        self.n_passes += count
+        self.on_progress(self.n_passes)
+
+    def resident(self) -> Tile | None:
+        return self._resident
+
+    def reduce(self, reduction: Reduction[Total], rows: range | None = None) -> Total:
+        if self._resident is not None:
+            total = reduction.start()
+            if len(tile := self._resident if rows is None else self._resident.within(rows)):
+                reduction.add(total, tile)
+            self.count_passes(1 if rows is None else len(rows) / self.layout.n_rows)
+            return total
+        blocks = self.layout.blocks if rows is None else self.layout.blocks.clip(rows)
+        if self._source.graph():  # dask holds a task's inputs all at once: one block per task
+            tree, levels = Tree(blocks, UNLIMITED_DEPTH), UNLIMITED_DEPTH
+        else:
+            size = self._data_bytes(blocks.n_rows)
+            tree = Tree.plan(blocks, size, reduction.nbytes, self.memory // 2)
+            levels = (self._count_tasks(reduction.name, blocks.n_rows) - 1).bit_length()
+        live_totals = min(tree.n_leaves, self.threads * (tree.n_leaves.bit_length() + 1))
+        self._largest_totals = max(self._largest_totals, live_totals * reduction.nbytes)
+        works = [(partial(part.reduce, reduction), part.blocks) for part in tree.subtrees(levels)]
+        if len(works) == 1 or len(works) * reduction.nbytes <= _SMALL_RESULTS:
+            totals = iter(self.run(reduction.name, works))
+            total = tree.fold(lambda _: next(totals), merge, levels)
+        else:
+            (total,) = self.run(reduction.name, works, partial(self._add_merges, tree, levels))
+        # Data that fits in the page cache is not read from disk again, so one check is enough.
+        self._verified |= rows is None and self._data_bytes(blocks.n_rows) < self._page_cache
+        return total
+
+    def walk(
+        self, name: str, step: Callable[[State, Tile], None], state: State, order: Sequence[int]
+    ) -> State:
+        blocks = self.layout.blocks
+        leg_bytes = self.memory // 2 if self._source.graph() else 4 * _TASK_BYTES
+        leg = max(1, leg_bytes // max(self._data_bytes(blocks.longest), 1))
+        for first in range(0, len(order), leg):
+            spans = [blocks[index] for index in order[first : first + leg]]
+            (state,) = self.run(name, [(partial(_walk, step, state, spans), spans)])
+        return state
+
+    def run(
+        self,
+        name: str,
+        works: Sequence[Work],
+        finish: Callable[[Graph, list[Hashable]], list[Hashable]] | None = None,
+    ) -> list[Any]:
+        """Run each piece of work as a task. `finish` may add tasks that combine their results."""
+        started, before = time.perf_counter(), self.n_passes
+        n_rows = sum(_count_rows(spans) for _, spans in works)
+        share = n_rows / max(self.layout.n_rows, 1)
+        assignments = [self._assign(work, fill_cache=share == 1) for work in works]
+        if len(works) == 1 and self._executor.in_this_process and not self._source.graph():
+            results = [assignments[0].run()]
+        else:
+            graph, keys = self._graph(name, assignments)
+            middles = (_middle(spans) / max(self.layout.n_rows, 1) for _, spans in works)
+            places = dict(zip(keys, middles, strict=True))
+            results = self._executor.compute(
+                graph,
+                finish(graph, keys) if finish else keys,
+                places,
+                lambda done: self.on_progress(before + share * done / len(works)),
+            )
+        busy = (time.perf_counter() - started) * min(len(works), self.threads)
+        self._seconds_per_row[name] = busy / max(n_rows, 1)
+        self.count_passes(share)
+        return results
+
+    def persist(self) -> Source:
+        """The same rows, held in memory: the workers' on a cluster, else this process's."""
+        works = [(partial(collect, block), [block]) for block in self.layout.blocks]
+        # These tasks outlive the runner, so they are not part of its session.
+        assignments = [replace(self._assign(work), session=None) for work in works]
+        held = self._executor.hold(*self._graph("persist", assignments)) if works else []
+        return Kept.of(self.schema, self.layout, held)
+
+    def divide(self, name: str, grid: Grid) -> list[Grid]:
+        """`grid`, cut into as many parts as a pass should have tasks."""
+        n_tasks = len(grid) if self._source.graph() else self._count_tasks(name, self.layout.n_rows)
+        parts = Tree(grid, UNLIMITED_DEPTH).subtrees((n_tasks - 1).bit_length())
+        return [part.blocks for part in parts]
+
+    def _make_resident(self) -> None:
+        everything = range(self.layout.n_rows)
+        (tiles,) = self.run("read", [(partial(collect, everything), [everything])])
+        self.n_passes = 0.0  # the first pass that uses these rows counts the read
+        if tiles:
+            self._resident = concatenate(tiles)
+            self.layout = replace(self.layout, blocks=Grid.even(len(everything), len(everything)))
+            self._source = Kept.of(self.schema, self.layout, [[self._resident]])
+            self._executor = Threads(1)
+
+    def _count_tasks(self, name: str, n_rows: int) -> int:
+        """As few as keep all threads busy; more in a long pass, for balance and for progress."""
+        threads = self.threads
+        if name in self._seconds_per_row:
+            seconds = self._seconds_per_row[name] * n_rows
+            if seconds < 0.002 and self._executor.in_this_process:
+                return 1
+            wanted = max(min(seconds / 0.2, 8 * threads), seconds / 5)
+        else:
+            wanted = max(4 * threads, self._data_bytes(n_rows) / _TASK_BYTES)
+        fewest = threads if threads.bit_count() == 1 else 3 * threads  # halving must come out even
+        return max(fewest, min(math.ceil(wanted), _MOST_TASKS_PER_THREAD * threads))
+
+    def _assign(self, work: Work, fill_cache: bool = False) -> Assignment:
+        function, spans = work
+        room = 0
+        if self._caching and fill_cache:
+            readers = self.threads * self._thread_bytes
+            room = max(0, self.memory * 7 // 8 - readers - self._largest_totals)
+        stays_here = self._executor.in_this_process and not self._source.graph()
+        source = self._source if stays_here else self._source.part(spans)
+        return Assignment(function, source, self._session, room, not self._verified)
+
+    def _graph(self, name: str, assignments: list[Assignment]) -> tuple[Graph, list[Hashable]]:
+        group, serial = f"dgd-{name}-{self._session.token}", next(self._serial)
+        keys: list[Hashable] = [(group, serial, i) for i in range(len(assignments))]
+        graph = {key: each.task(key) for key, each in zip(keys, assignments, strict=True)}
+        if inputs := [key for each in assignments for key in each.source.input_keys()]:
+            graph.update(cull(self._source.graph(), inputs)[0])
+        return graph, keys
+
+    def _add_merges(
+        self, tree: Tree, levels: int, graph: Graph, keys: list[Hashable]
+    ) -> list[Hashable]:
+        def join(first: Hashable, second: Hashable) -> Hashable:
+            key = (f"dgd-merge-{self._session.token}", next(self._serial))
+            graph[key] = Task(key, merge, TaskRef(first), TaskRef(second))
+            return key
+
+        remaining = iter(keys)
+        return [tree.fold(lambda _: next(remaining), join, levels)]
+
+    def _most_threads(self) -> int:
+        return max(1, (settings.memory() // 2 + 2**25) // self._thread_bytes)
+
+    @property
+    def _thread_bytes(self) -> int:
+        row_bytes = self.schema.row_bytes
+        return self.layout.working_bytes + 4 * row_bytes * tile_rows(row_bytes)
+
+    @property
+    def _page_cache(self) -> int:
+        return settings.machine_memory() // 2
+
+    def _data_bytes(self, n_rows: int) -> int:
+        return n_rows * self.schema.row_bytes
+
+
+def _walk(
+    step: Callable[[State, Tile], None], state: State, spans: list[range], read: Read
+) -> State:
+    for span in spans:
+        for tile in read(span):
+            step(state, tile)
+    return state
+
+
+def _count_rows(spans: Sequence[range] | Grid) -> int:
+    return spans.n_rows if isinstance(spans, Grid) else sum(map(len, spans))
+
+
+def _middle(spans: Sequence[range] | Grid) -> int:
+    return spans[len(spans) // 2].start if len(spans) else 0

@@ -1,0 +1,1 @@
+"""Where rows come from and go to: arrays, files and generated data."""

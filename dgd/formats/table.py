@@ -1,0 +1,129 @@
+"""A source made of arrays side by side, each chunked in its own way."""
+
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.core.errors import DataError
+from dgd.core.grid import Grid, cut
+from dgd.core.schema import Schema
+from dgd.core.source import BLOCK_BYTES, Inputs, Layout, Read, Source
+from dgd.core.tile import Tile, tile_rows
+from dgd.formats.columns import Columns, ReadRows
+from dgd.formats.location import Location
+
+Stamps = tuple[tuple[Location, object], ...]
+
+
+@dataclass(frozen=True)
+class Table(Source):
+    schema: Schema
+    features: tuple[Columns, ...]
+    targets: tuple[Columns, ...]
+    weights: tuple[Columns, ...]  # none or one
+    stamps: Stamps = ()  # metadata files, as they were when the arrays were opened
+    reopen: Callable[[], Source] | None = None
+
+    def layout(self) -> Layout:
+        arrays, row_bytes = self._arrays, self.schema.row_bytes
+        n_rows = arrays[0].shape[0]
+        storages = [array.storage() for array in arrays]
+        chunk_bytes = [
+            storage.chunks.longest * array.shape[1] * array.dtype.itemsize if storage.chunks else 0
+            for array, storage in zip(arrays, storages, strict=True)
+        ]
+        leader = max(range(len(self.features)), key=chunk_bytes.__getitem__)
+        chunks = storages[leader].chunks
+        # A block may have to decode all of another array's chunk, so it is no smaller than one.
+        whole = [size for size, s in zip(chunk_bytes, storages, strict=True) if not s.seekable]
+        tile = tile_rows(row_bytes)
+        size = max(tile, max([BLOCK_BYTES, *whole]) // row_bytes // tile * tile)
+        if chunks is None or (storages[leader].seekable and chunks.longest > 4 * size):
+            blocks = Grid.even(n_rows, size)
+        else:
+            blocks = chunks.coarsen(size)
+        assembled = len(self.features) > 1 or arrays[0].dtype != self.schema.dtype
+        return Layout(
+            chunks=chunks or blocks,
+            blocks=blocks,
+            working_bytes=sum(storage.working_bytes for storage in storages),
+            in_process=any(storage.in_process for storage in storages[: len(self.features)])
+            and not self.graph(),
+            worth_caching=assembled or any(s.costly for s in storages[: len(self.features)]),
+        )
+
+    @contextmanager
+    def reader(self, inputs: Inputs, verify: bool) -> Iterator[Read]:
+        with ExitStack() as stack:
+            features, targets, weights = (
+                [stack.enter_context(array.reader(inputs, verify)) for array in group]
+                for group in (self.features, self.targets, self.weights)
+            )
+
+            def read(span: range) -> Iterator[Tile]:
+                schema = self.schema
+                for rows in cut(span, tile_rows(schema.row_bytes)):
+                    X = _side_by_side(features, rows, schema.n_features, schema.dtype)
+                    y = _side_by_side(targets, rows, schema.n_targets, np.float64)
+                    weight = _side_by_side(weights, rows, 1, np.float64)[:, 0] if weights else None
+                    yield Tile.whole(schema, X, y, weight, rows.start)
+
+            yield read
+
+    def part(self, spans: Sequence[range] | Grid) -> Self:
+        features, targets, weights = (
+            tuple(array.part(spans) for array in group)
+            for group in (self.features, self.targets, self.weights)
+        )
+        return replace(self, features=features, targets=targets, weights=weights, reopen=None)
+
+    def graph(self) -> Mapping[Hashable, Any]:
+        graphs = [graph for array in self._arrays if (graph := array.graph())]
+        return ChainMap(*graphs) if graphs else {}  # type: ignore[arg-type]
+
+    def input_keys(self) -> list[Hashable]:
+        return list(dict.fromkeys(key for array in self._arrays for key in array.input_keys()))
+
+    def changed(self) -> bool:
+        return any(location.stamp() != stamp for location, stamp in self.stamps)
+
+    def refreshed(self) -> Source:
+        return self.reopen() if self.reopen and self.changed() else self
+
+    @property
+    def _arrays(self) -> tuple[Columns, ...]:
+        return self.features + self.targets + self.weights
+
+
+def require_equal_rows(arrays: Sequence[tuple[str, Columns]]) -> None:
+    (first, reference), *others = arrays
+    for name, array in others:
+        if array.shape[0] != reference.shape[0]:
+            raise DataError(
+                f"{first} has {reference.shape[0]:,} rows but {name} has {array.shape[0]:,}: "
+                "inconsistent numbers of samples. Give each of them one entry per row."
+            )
+
+
+def require_numbers(name: str, dtype: np.dtype[Any]) -> None:
+    if dtype.kind == "c":
+        raise DataError(f"Complex data not supported: split {name} into real and imaginary parts.")
+    if dtype.kind not in "biuf":
+        raise DataError(f"{name} holds {dtype} values, not numbers. Convert it or leave it out.")
+
+
+def _side_by_side(readers: list[ReadRows], rows: range, width: int, dtype: Any) -> NDArray[Any]:
+    if len(readers) == 1:
+        return np.ascontiguousarray(readers[0](rows), dtype)
+    result = np.empty((len(rows), width), dtype)
+    filled = 0
+    for read in readers:
+        values = read(rows)
+        result[:, filled : filled + values.shape[1]] = values
+        filled += values.shape[1]
+    return result

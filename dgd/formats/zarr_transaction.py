@@ -1,0 +1,119 @@
+"""Create, replace or extend a store so that a reader finds all of the change or none of it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+
+from dgd.core.errors import DataError, format_bytes, listing
+from dgd.core.schema import Schema
+from dgd.formats.location import Location
+from dgd.formats.staging import Staging
+from dgd.formats.table import Table
+from dgd.formats.zarr_chunks import MAX_CHUNK_BYTES
+from dgd.formats.zarr_group import Choice, open_group
+from dgd.formats.zarr_manifest import Manifest
+from dgd.formats.zarr_plain import PlainChunks
+from dgd.formats.zarr_writer import ARRAY_NAMES, Destination
+
+_CHUNK_BYTES = 2**24
+_SMALLEST_CHUNK_BYTES = 2**18  # a store that starts small may be appended to
+_GROUP_FILES = "zarr.json", ".zgroup", ".zattrs", ".zmetadata"
+
+
+@dataclass
+class Transaction:
+    """The rows to add go to `destination`, after those of `existing`."""
+
+    location: Location
+    staging: Staging | None
+    existing: Table | None
+    replaces: bool
+
+    @property
+    def old_rows(self) -> int:
+        return self.existing.features[0].shape[0] if self.existing else 0
+
+    def destination(
+        self, schema: Schema, n_rows: int, chunk_rows: int | None, compress: bool
+    ) -> Destination:
+        if self.existing:
+            stored = self.existing.features[0]
+            assert isinstance(stored, PlainChunks)
+            chunk_rows, compress = stored.chunk_shape[0], stored.compressed
+            return Destination(self.location, self.existing.schema, chunk_rows, compress, True)
+        chunk_rows = chunk_rows or _default_chunk_rows(n_rows, schema.row_bytes)
+        if chunk_rows * schema.row_bytes > MAX_CHUNK_BYTES:
+            raise ValueError(
+                f"chunk_rows={chunk_rows:,} makes chunks larger than "
+                f"{format_bytes(MAX_CHUNK_BYTES)}. Use fewer rows, or leave it out."
+            )
+        location = self.staging.new if self.staging else self.location
+        if not self.staging:
+            replace(_manifest(schema), complete=False).write(location)
+        return Destination(location, schema, chunk_rows, compress, self.replaces)
+
+    def commit(self, destination: Destination, new_rows: int) -> None:
+        manifest = _manifest(destination.schema)
+        if self.existing:
+            replace(manifest, rows_before_append=self.old_rows).write(self.location)
+        destination.write_metadata(self.old_rows + new_rows)
+        manifest.write(destination.location, destination.durable)
+        if self.staging and not self.existing:
+            self.staging.commit()
+
+
+@contextmanager
+def begin(location: Location, mode: str) -> Iterator[Transaction]:
+    if mode not in ("w-", "w", "a"):
+        raise ValueError(f"mode must be 'w-' (new), 'w' (replace) or 'a' (append), not {mode!r}.")
+    with ExitStack() as stack:
+        staging = stack.enter_context(Staging(location).locked()) if location.is_local else None
+        occupied = location.exists() and bool(location.fs.isfile(location.path) or location.names())
+        existing = None
+        if occupied and mode == "a":
+            existing = _open_for_append(location)
+        elif occupied:
+            _require_replaceable(location, mode)
+        yield Transaction(location, staging, existing, occupied)
+
+
+def _open_for_append(location: Location) -> Table:
+    if Manifest.read(location) is None:
+        raise DataError(
+            f"{location} was not written by dgd, so dgd cannot append to it safely. "
+            "Copy it with to_zarr(), and append to the copy."
+        )
+    return open_group(location, Choice(), fill_missing=False)
+
+
+def _require_replaceable(location: Location, mode: str) -> None:
+    if not location.is_local:
+        raise FileExistsError(
+            f"{location} exists, and object storage cannot replace a store safely. "
+            "Write to a new path, or delete it first."
+        )
+    if mode == "w-":
+        raise FileExistsError(
+            f"{location} exists. Use mode='w' to replace it, or mode='a' to append to it."
+        )
+    names = set() if location.fs.isfile(location.path) else set(location.names())
+    foreign = sorted(
+        name for name in names - {*ARRAY_NAMES, *_GROUP_FILES} if not name.endswith(".partial")
+    )
+    if "X" not in names or not names & set(_GROUP_FILES) or foreign:
+        holds = f": it holds {listing(foreign)}" if foreign else ""
+        raise FileExistsError(
+            f"{location} is not just a dataset{holds}, so it was not replaced. "
+            "Use another path, or delete it yourself."
+        )
+
+
+def _default_chunk_rows(n_rows: int, row_bytes: int) -> int:
+    """Equal chunks of up to 16 MB, because a last chunk is padded to the full size."""
+    n_chunks = max(1, -(-n_rows * row_bytes // _CHUNK_BYTES))
+    return max(1, -(-n_rows // n_chunks), _SMALLEST_CHUNK_BYTES // row_bytes)
+
+
+def _manifest(schema: Schema) -> Manifest:
+    features, targets = schema.names, schema.target_names
+    return Manifest(list(features) if features else None, list(targets) if targets else None)

@@ -1,0 +1,13 @@
+"""`dgd.load`."""
+
+from dgd.data import access
+from dgd.models import model_file
+from dgd.models.base import LinearModel
+from dgd.models.least_squares import LinearRegression
+
+ESTIMATORS = {estimator.__name__: estimator for estimator in [LinearRegression]}
+
+
+def load(path: access.PathLike, *, storage_options: access.StorageOptions = None) -> LinearModel:
+    """Read a model that `save` wrote. No code in the file is ever run."""
+    return model_file.read(access.Location.of(path, storage_options), ESTIMATORS)

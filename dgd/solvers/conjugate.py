@@ -1,0 +1,106 @@
+"""Descent on the squared loss with nothing to tune.
+
+Each iteration takes a proposed direction, makes it conjugate to the earlier ones, measures the
+curvature along it in one pass, and steps exactly to the lowest point. With the whitened gradient
+as the proposal, this is the preconditioned conjugate gradient method.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dgd.core.objective import Objective
+from dgd.core.tile import Floats
+from dgd.solvers import stopping
+from dgd.solvers.directions import proposer
+from dgd.solvers.monitor import Monitor, Steps
+from dgd.solvers.quadratic import Quadratic
+from dgd.solvers.settings import Settings
+from dgd.solvers.solution import Solution
+
+_MOST_DIRECTIONS = 200
+_FLAT = 1e-20  # curvature, for standardised columns, that is rounding error in a null direction
+
+
+@dataclass
+class State:
+    """Arrays have one row per target. Directions are scaled to a curvature of 1."""
+
+    coef: Floats
+    gradient: Floats
+    loss: Floats
+    iteration: int = 0
+    directions: list[Floats] = field(default_factory=list)
+    products: list[Floats] = field(default_factory=list)  # H·direction
+
+
+def solve(objective: Objective, settings: Settings, monitor: Monitor) -> Solution:
+    quadratic = Quadratic(objective)
+    descent = ConjugateDescent(quadratic, settings)
+    converged = monitor.descend(descent, settings)
+    theta = quadratic.means.with_intercept(descent.state.coef, objective.fit_intercept)
+    return Solution(settings.solver, theta, quadratic.n_rows, converged)
+
+
+class ConjugateDescent:
+    def __init__(self, quadratic: Quadratic, settings: Settings) -> None:
+        self._quadratic, self._settings = quadratic, settings
+        self._propose = proposer(quadratic, settings)
+        gradient, loss = quadratic.first_gradient.copy(), quadratic.first_loss.copy()
+        coef = np.zeros_like(gradient)
+        if settings.start is not None:
+            coef = settings.start[:, :-1] * (quadratic.whitening.scale > 0)
+            gradient += quadratic.times(coef)
+            loss += 0.5 * _dot(coef, gradient + quadratic.first_gradient)
+        self.state = State(coef, gradient, loss)
+        room = quadratic.objective.data.memory // 16 // (2 * coef.nbytes)
+        self._most_directions = max(1, min(room, _MOST_DIRECTIONS))
+
+    def step(self, most: int) -> Steps:
+        quadratic, state = self._quadratic, self.state
+        direction = self._propose(state.gradient, state.iteration)
+        for earlier, product in zip(state.directions, state.products, strict=True):
+            direction -= _dot(direction, product)[:, None] * earlier
+        product = quadratic.times(direction)
+        unit = self._to_unit_curvature(direction, product)[:, None]
+        direction, product = unit * direction, unit * product
+
+        length = -_dot(state.gradient, direction)
+        state.coef += length[:, None] * direction
+        state.gradient += length[:, None] * product
+        state.loss = np.maximum(state.loss - 0.5 * length**2, 0.0)
+        state.iteration += 1
+        self._remember(direction, product)
+
+        size = quadratic.size(state.gradient)
+        distance = stopping.distance(
+            self._settings, size, state.loss, quadratic.first_size, quadratic.first_loss
+        )
+        norm = np.linalg.norm(state.gradient)
+        return Steps(np.array([state.loss.sum()]), np.array([norm]), float(distance))
+
+    def check(self, steps: Steps, last: bool) -> None:
+        """An exact line search cannot raise the loss."""
+
+    def _to_unit_curvature(self, direction: Floats, product: Floats) -> Floats:
+        """The factor per target; zero where there is nothing but rounding error to follow."""
+        quadratic, scale = self._quadratic, self._quadratic.whitening.scale
+        curvature = _dot(direction, product)
+        standardised = np.divide(direction, scale, out=np.zeros_like(direction), where=scale > 0)
+        floor = stopping.ROUNDING_FLOOR * np.sqrt(2 * quadratic.first_loss)
+        usable = curvature > _FLAT * _dot(standardised, standardised)
+        usable &= quadratic.size(self.state.gradient) > floor
+        return usable / np.sqrt(np.where(usable, curvature, 1.0))
+
+    def _remember(self, direction: Floats, product: Floats) -> None:
+        state = self.state
+        state.directions.append(direction)
+        state.products.append(product)
+        # Once the directions span the space, what is left is rounding error: start afresh.
+        spent = len(state.directions) >= direction.shape[1] or not direction.any()
+        kept = 0 if spent else self._most_directions
+        del state.directions[: -kept or None], state.products[: -kept or None]
+
+
+def _dot(a: Floats, b: Floats) -> Floats:
+    return np.einsum("kj,kj->k", a, b)

@@ -1,0 +1,130 @@
+"""Triangular factors of XᵀX on its independent columns, and the shortest of many solutions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import cho_solve, lapack, qr, qr_multiply, solve_triangular
+
+from dgd.core.blas import add_gram
+from dgd.core.means import EPSILON, Means
+from dgd.core.moments import Moments
+from dgd.core.tile import Floats
+
+Indices = NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Factor:
+    """RᵀR = XᵀX for the columns `basis`, each divided by its `scale`.
+
+    X is centred if there is an intercept. Every other column in `dependent` equals
+    X[:, basis] @ recipes.
+    """
+
+    R: Floats
+    basis: Indices
+    scale: Floats
+    condition: float  # of XᵀX
+    error: float  # the share of an error that a solve with R leaves
+    dependent: Indices
+    recipes: Floats
+
+    def solve(self, right_sides: Floats) -> Floats:
+        """(XᵀX)⁻¹·b for each row b, with zero for the columns outside the basis."""
+        result = np.zeros_like(right_sides)
+        if len(self.basis):
+            scaled = (right_sides[:, self.basis] / self.scale).T
+            result[:, self.basis] = cho_solve((self.R, False), scaled, check_finite=False).T
+            result[:, self.basis] /= self.scale
+        return result
+
+    def aliased(self, n_features: int) -> NDArray[np.bool_]:
+        """Which columns the data cannot tell apart from others, or from the intercept."""
+        result = np.ones(n_features, bool)
+        result[self.basis] = self.recipes.any(axis=1)
+        return result
+
+    def shortest(self, coef: Floats) -> Floats:
+        """The coefficients of least norm, in the user's units, that predict as `coef` does."""
+        involved = self.recipes.any(axis=1)
+        if not involved.any():
+            return coef
+        basis = self.basis[involved]
+        # They solve [I, recipes]·c = coef. QR stays accurate for rows of any size if the
+        # largest come first and columns are pivoted.
+        system = np.vstack([np.eye(len(basis)), self.recipes[involved].T])
+        order = np.argsort(-np.abs(system).max(axis=1), kind="stable")
+        Q, R, pivots = qr(system[order], mode="economic", pivoting=True, check_finite=False)
+        spread = Q @ solve_triangular(R, coef[:, basis[pivots]].T, trans="T", check_finite=False)
+        result = coef.copy()
+        result[:, np.concatenate([basis, self.dependent])[order]] = spread.T
+        return result
+
+
+def column_sizes(
+    means: Means, squares: Floats, p: int, fit_intercept: bool
+) -> tuple[Floats, Floats]:
+    """Each feature's norm as it is fitted (zero if it cannot be), and as it is stored."""
+    varies = means.varies(squares)[:p]
+    stored = np.sqrt(squares[:p] + means.weight * means.values[:p] ** 2)
+    return np.sqrt(squares[:p]) * varies if fit_intercept else stored, stored
+
+
+def by_cholesky(moments: Moments, p: int, fit_intercept: bool, worst: float) -> Factor | None:
+    """None if the condition number is above `worst`."""
+    means = moments.means
+    size, _ = column_sizes(means, moments.scatter.diagonal(), p, fit_intercept)
+    basis = np.flatnonzero(size)
+    scale, nothing = size[basis], (np.empty(0, np.intp), np.empty((len(basis), 0)))
+    if not len(basis):
+        return Factor(np.empty((0, 0)), basis, scale, 1.0, 0.0, *nothing)
+    if len(basis) == p:
+        matrix = moments.scatter[:p, :p].copy(order="F")
+    else:
+        matrix = moments.scatter.T[np.ix_(basis, basis)].T
+    if not fit_intercept:
+        add_gram(matrix, np.sqrt(means.weight) * means.values[None, basis])
+    matrix /= scale
+    matrix /= scale[:, None]
+    norm = 2 * lapack.dlange("1", matrix) - 1  # about right for the half that is stored
+    R, failed = lapack.dpotrf(matrix, overwrite_a=True)
+    condition = np.inf if failed else 1 / max(lapack.dpocon(R, norm)[0], 1e-300)
+    if condition > worst:
+        return None
+    return Factor(R, basis, scale, condition, 10 * EPSILON * condition, *nothing)
+
+
+def by_pivoted_qr(rows: Floats, means: Means, p: int, fit_intercept: bool) -> tuple[Factor, Floats]:
+    """The factor and a solution, from any `rows` whose Gram matrix is the scatter of [X, y].
+
+    A column counts as dependent if what the others leave of it is as small as the rounding of
+    its stored values. So a timestamp is judged by its full size, not by its spread alone.
+    """
+    size, stored = column_sizes(means, np.einsum("ij,ij->j", rows, rows), p, fit_intercept)
+    usable = np.flatnonzero(size)
+    if not fit_intercept:
+        rows = np.vstack([rows, np.sqrt(means.weight) * means.values])
+    coef = np.zeros((rows.shape[1] - p, p))
+    if not len(usable):
+        return Factor(np.empty((0, 0)), usable, size[usable], 1, 0, usable, np.empty((0, 0))), coef
+    scale = np.minimum(stored, 1e8 * size)[usable]
+    matrix = rows.T[usable].T
+    matrix /= scale
+    projected, R, pivots = qr_multiply(matrix, rows[:, p:].T, pivoting=True, overwrite_a=True)
+    del matrix
+    rounding = 32 * EPSILON * np.sqrt(len(usable))
+    rank = int(np.argmin(np.append(np.abs(R.diagonal()) > rounding, False)))
+    columns, scale = usable[pivots], scale[pivots]
+    basis, head = columns[:rank], np.asfortranarray(R[:rank, :rank])
+    coef[:, basis] = solve_triangular(head, projected[:, :rank].T).T / scale[:rank]
+
+    recipes = solve_triangular(head, R[:rank, rank:])
+    del R
+    sensitivity = np.linalg.norm(lapack.dtrtri(head)[0], axis=1)
+    # Without this, a tiny column would take the blame for rounding error among large ones.
+    recipes[np.abs(recipes) < rounding * sensitivity[:, None]] = 0.0
+    recipes *= scale[rank:] / scale[:rank, None]
+    condition = float(np.sum((sensitivity * size[basis] / scale[:rank]) ** 2)) * rank
+    error = 10 * EPSILON * np.sqrt(condition)
+    return Factor(head, basis, scale[:rank], condition, error, columns[rank:], recipes), coef

@@ -1,0 +1,42 @@
+"""Least squares as a quadratic in the coefficients alone, known from one survey pass."""
+
+import numpy as np
+
+from dgd.core.objective import Objective
+from dgd.core.tile import Floats
+from dgd.core.whitening import Whitening
+
+
+class Quadratic:
+    """loss(c) = first_loss + first_gradient·c + ½·cᵀHc, with the intercept always at its best."""
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+        survey, p = objective.survey(), objective.n_features
+        outline, means = survey.outline, survey.outline.means
+        self.whitening = Whitening.of(survey, objective.fit_intercept)
+        self.means = means
+        self.weight, self.n_rows = means.weight, means.count
+        self.x_mean, self.y_mean = means.values[:p], means.values[p:]
+        self._mean_rounding = (means.shift - means.values + means.remainder)[:p]
+        self.first_gradient = -outline.cross / means.weight
+        self.first_loss = 0.5 * np.maximum(outline.squares[p:], 0) / means.weight
+        if not objective.fit_intercept:
+            self.first_gradient -= self.y_mean[:, None] * self.x_mean
+            self.first_loss += 0.5 * self.y_mean**2
+        self.first_size = self.size(self.first_gradient)
+
+    def size(self, gradient: Floats) -> Floats:
+        return np.linalg.norm(self.whitening.whiten(gradient), axis=-1)
+
+    def times(self, direction: Floats, rows: range | None = None) -> Floats:
+        """H·direction in one pass, or the share of it that comes from `rows`."""
+        if rows is not None and not self.objective.fit_intercept:
+            level, centre = np.zeros(len(direction)), np.zeros_like(self.x_mean)
+        else:
+            level, centre = -direction @ self._mean_rounding, self.x_mean
+        total = self.objective.curvature(np.column_stack([direction, level]), centre, rows)
+        product = total.slope[:, :-1] / self.weight
+        if rows is None and not self.objective.fit_intercept:
+            product += (direction @ self.x_mean)[:, None] * self.x_mean
+        return product

@@ -1,0 +1,23 @@
+"""What a solver returns."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.core.moments import Moments
+from dgd.core.tile import Floats
+
+
+@dataclass
+class Solution:
+    solver: str
+    theta: Floats
+    n_rows: int
+    converged: bool = True
+    # The rest is known only to a direct solve.
+    weight: float = 0.0
+    gradient_norm: float = 0.0
+    moments: Moments | None = None
+    aliased: NDArray[np.bool_] | None = None  # columns that take part in a linear dependence
+    residual_squares: Floats | None = None

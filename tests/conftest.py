@@ -1,0 +1,68 @@
+import logging
+import os
+from contextlib import contextmanager
+from pathlib import Path
+
+import dask
+import pytest
+from distributed import Client, LocalCluster
+from hypothesis import HealthCheck, settings
+
+from dgd.formats import table
+
+settings.register_profile(
+    "dgd", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("dgd")
+
+
+@pytest.fixture(scope="session")
+def two_workers():
+    cluster = LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+        silence_logs=logging.CRITICAL,
+    )
+    with cluster, Client(cluster, set_as_default=False) as client:
+        yield client
+
+
+@contextmanager
+def using(client):
+    with dask.config.set(scheduler=client):
+        yield client
+
+
+@pytest.fixture
+def client(two_workers):
+    with using(two_workers):
+        yield two_workers
+
+
+@pytest.fixture(params=["threads", "cluster"])
+def anywhere(request):
+    """On the cluster the cache is off, so that even small data makes every pass there."""
+    if request.param == "threads":
+        yield
+    else:
+        with using(request.getfixturevalue("two_workers")), dask.config.set({"dgd.cache": False}):
+            yield
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Blocks of 16 rows, so that small data is split and merged as large data is."""
+    monkeypatch.setattr(table, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(table, "tile_rows", lambda row_bytes: 16)
+    monkeypatch.setattr("dgd.engine.runner.tile_rows", lambda row_bytes: 16)
+
+
+@pytest.fixture
+def reference_data():
+    folder = Path(os.environ.get("DGD_REFERENCE_DATA", "/nonexistent"))
+    if not folder.is_dir():
+        pytest.skip("DGD_REFERENCE_DATA does not name a folder of reference data")
+    return folder

@@ -1,0 +1,73 @@
+"""The `dgd` command."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from cases import SOLVERS, case_b
+
+import dgd
+from dgd.cli import main
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    dgd.Dataset(*case_b(), feature_names=["a", "b"]).to_zarr("b.zarr")
+
+    def command(line, status=0):
+        assert main(line.split()) == status
+        return capsys.readouterr()
+
+    return command
+
+
+def test_generate_fit_and_info(run):
+    run("generate d.zarr --rows 1e4 --features 3 --seed 0")
+    assert "10,000 rows × 3 features" in run("info d.zarr").out
+    assert "held-out rows: 0." in run("fit d.zarr --test-size 0.2 --memory 64MB --out m.npz").out
+    assert "LinearRegression" in run("info m.npz").out
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_json(run, solver):
+    result = json.loads(run(f"fit b.zarr --solver {solver} --json").out)
+    assert result["coef"] == pytest.approx({"a": 2, "b": -1}, rel=1e-5)
+    assert [result[key] for key in ("intercept", "n_samples", "score")] == pytest.approx(
+        [3, 60, 1], rel=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fit typo.zarr", "Check the path"),
+        ("fit b.zarr --set learning_rate=5", "too large"),
+        ("fit b.zarr --set speed=5", "speed"),
+        ("fit b.zarr --set max_iter=many", "max_iter must be"),
+        ("fit b.zarr --solver fast", "solver must be"),
+        ("fit b.zarr --test-size 1.5", "test_size"),
+        ("fit b.zarr --memory much", "dgd.memory"),
+        ("fit b.zarr --target c", "There is no 'c'"),
+        ("fit nowhere://b.zarr", "nowhere"),
+        ("info b.zarr/zarr.json", "not a dgd model"),
+        ("generate b.zarr --rows 5 --features 2", "exists"),
+    ],
+)
+def test_a_mistake_gives_a_message(run, line, message):
+    out, err = run(line, status=1)
+    assert not out
+    assert err.startswith("dgd: error: ")
+    assert message in err
+
+
+def test_the_demo_cleans_up(tmp_path):
+    command = [sys.executable, "-m", "dgd", "demo", "--rows", "100000"]
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    rows = [line.split() for line in done.stdout.splitlines()[2:]]
+    assert [row[0] for row in rows] == SOLVERS
+    assert all(float(row[-1]) < 0.1 for row in rows)
+    assert not list(tmp_path.iterdir())
