@@ -1,6 +1,6 @@
 """Passes: the same bits anywhere, few tasks, a bounded cache, and a prompt stop."""
 
-import _thread
+import signal
 import subprocess
 import sys
 import threading
@@ -106,7 +106,7 @@ def test_ctrl_c_leaves_nothing_running(anywhere, tmp_path):
     def interrupt():
         while not log.exists():
             time.sleep(0.01)
-        _thread.interrupt_main()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("only the main thread hears Ctrl-C")

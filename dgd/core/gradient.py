@@ -3,6 +3,7 @@
 Throughout, θ has one row per target and the intercept in its last column.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -28,21 +29,27 @@ class Gradient:
     def zero(cls, shape: tuple[int, ...]) -> Self:
         return cls(np.zeros(shape[0]), np.zeros(shape))
 
-    def add(self, tile: Tile, loss: Loss, theta: Floats, centre: Floats, fit_y: bool) -> None:
+    def add(
+        self,
+        tile: Tile,
+        loss: Loss,
+        theta: Floats,
+        centre: Floats,
+        fit_y: bool = True,
+        with_loss_at_zero: bool = False,
+    ) -> None:
         """Add the rows X − centre. Without `fit_y` the target is zero, which gives XᵀXθ."""
-        weights = tile.weights
+        w, rows = tile.weights, tile.rows
         for k in range(len(theta)):
-            y = tile.target(k) if fit_y else np.zeros(len(weights))
-            value = add_gradient(
-                loss, tile.X, y, weights, tile.rows, centre, theta[k], self.slope[k]
-            )
-            if not np.isfinite(value):
+            y = tile.target(k) if fit_y else np.zeros(len(w))
+            value = add_gradient(loss, tile.X, y, w, rows, centre, theta[k], self.slope[k])
+            if not math.isfinite(value):
                 tile.require_finite()
             self.loss[k] += value
-            weight, at_zero = _tally(loss, y, weights, tile.rows)
-            self.loss_at_zero += at_zero
-        self.weight += weight
-        self.count += len(tile)
+            if with_loss_at_zero:
+                self.loss_at_zero += _loss_at_zero(loss, y, w, rows)
+        self.weight += len(rows) if tile.weight is None else float(tile.counted(w).sum())
+        self.count += len(rows)
 
     def merge(self, other: Self) -> None:
         with np.errstate(over="ignore", invalid="ignore"):  # divergence is the Monitor's to report
@@ -116,9 +123,8 @@ def add_gradient(
 
 
 @kernel
-def _tally(loss: Loss, y: Floats, w: Floats, rows: Positions) -> tuple[float, float]:
-    weight = at_zero = 0.0
+def _loss_at_zero(loss: Loss, y: Floats, w: Floats, rows: Positions) -> float:
+    total = 0.0
     for i in range(len(rows)):
-        weight += w[rows[i]]
-        at_zero += w[rows[i]] * value_and_slope(loss, 0.0, y[rows[i]])[0]
-    return weight, at_zero
+        total += w[rows[i]] * value_and_slope(loss, 0.0, y[rows[i]])[0]
+    return total

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dgd.core import gram
 from dgd.core.blas import add_gram, add_to_triangle
 from dgd.core.jit import kernel
 from dgd.core.means import Means
@@ -24,7 +25,13 @@ class Moments:
         return cls(Means.zero(n_columns), np.zeros((n_columns, n_columns), order="F"))
 
     def add(self, tile: Tile) -> None:
-        add_gram(self.scatter, self.means.centre(tile))
+        if len(self.scatter) > gram.MOST_COLUMNS:
+            add_gram(self.scatter, self.means.centre(tile))
+            return
+        own = Means.of(tile)
+        rows = tile.X, tile.y, tile.weights, tile.rows
+        gram.add_scatter(*rows, own.shift, own.remainder, self.scatter)
+        add_gram(self.scatter, self.means.absorb(own)[None])
 
     def merge(self, other: Self) -> None:
         self.scatter += other.scatter

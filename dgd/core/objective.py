@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -52,16 +53,19 @@ class Objective:
     def scatter_bytes(self) -> int:
         return 8 * self.n_columns**2
 
-    def gradient(self, theta: Floats, rows: range | None = None) -> Gradient:
+    def gradient(
+        self, theta: Floats, rows: range | None = None, with_loss_at_zero: bool = False
+    ) -> Gradient:
         """Σ w·loss and its gradient, over all rows or one batch."""
-        total = self._gradient(theta, np.zeros(self.n_features), True, rows)
+        origin = np.zeros(self.n_features)
+        total = self._gradient(theta, rows, centre=origin, with_loss_at_zero=with_loss_at_zero)
         if rows is None:
             require_rows(total.count)
         return total
 
     def curvature(self, direction: Floats, centre: Floats, rows: range | None = None) -> Gradient:
         """XᵀX·direction, for X centred on `centre`."""
-        return self._gradient(direction, centre, False, rows)
+        return self._gradient(direction, rows, centre=centre, fit_y=False)
 
     def precise_gradient(self, theta: Floats) -> PreciseGradient:
         start = partial(PreciseGradient.zero, theta.shape)
@@ -81,8 +85,8 @@ class Objective:
     def survey(self) -> Survey:
         """Means, variances and Xᵀy, with the correlations of a sample where they fit."""
         n, p = self.data.layout.n_rows, self.n_features
-        # 8n/p rows cost a fraction of a pass, and every further row saves iterations.
-        size = min(max(2000, 40 * p, 8 * n // p), n // 4)
+        # A sample of this size costs a fraction of a pass, and its rows save iterations.
+        size = min(max(2000, 40 * p, 8 * n // max(p, 100)), n // 4)
         fits = p <= _MOST_SAMPLED_FEATURES and 4 * self.scatter_bytes <= self.data.memory
         sampled = fits and size >= 2 * p
         start = partial(Survey.zero, p, self.n_targets, sampled)
@@ -125,7 +129,7 @@ class Objective:
         add = partial(LongestRow.add, by_row=by_row)
         return self.data.reduce(Reduction("longest-row", LongestRow, add)).square
 
-    def _gradient(self, theta: Floats, centre: Floats, fit_y: bool, rows: range | None) -> Gradient:
+    def _gradient(self, theta: Floats, rows: range | None, **options: Any) -> Gradient:
         start = partial(Gradient.zero, theta.shape)
-        add = partial(Gradient.add, loss=self.loss, theta=theta, centre=centre, fit_y=fit_y)
+        add = partial(Gradient.add, loss=self.loss, theta=theta, **options)
         return self.data.reduce(Reduction("gradient", start, add, theta.nbytes), rows)

@@ -118,20 +118,18 @@ class Cluster:
     def compute(
         self, graph: Graph, keys: list[Hashable], places: Mapping[Hashable, float], tick: OnTaskDone
     ) -> list[Any]:
-        from distributed import wait
-
         if time.monotonic() > self._next_look:
             self._look_at_workers()
         with dask.annotate(**self._affinity(places)):
             futures = self._client.get(graph, keys, sync=False)
         try:
-            while not all(future.done() for future in futures):
-                with suppress(TimeoutError):
-                    wait(futures, timeout=0.2)
+            while pending := [future for future in futures if not future.done()]:
                 for future in futures:
                     if future.status == "error":
                         future.result()
-                tick(sum(future.done() for future in futures) * len(places) // len(futures))
+                tick((len(futures) - len(pending)) * len(places) // len(futures))
+                with suppress(TimeoutError):
+                    pending[-1].exception(timeout=0.2)
             results = self._client.gather(futures)
         except BaseException:
             _release(futures)

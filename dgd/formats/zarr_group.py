@@ -34,6 +34,7 @@ class _Reference:
     name: str
     array_name: str
     column: int | None = None
+    axis: int = 1  # along which the label was found
 
 
 def open_group(location: Location, choice: Choice, fill_missing: bool) -> Table:
@@ -123,9 +124,10 @@ class _Group:
     @cached_property
     def _labelled(self) -> dict[str, _Reference]:
         return {
-            label: _Reference(label, name, column)
+            label: _Reference(label, name, column, axis)
             for name in (("X", "y") if self._manifest else sorted(self._group.array_keys()))
-            for column, label in enumerate(self._labels(name, axis=-1) or ())
+            for axis in (0, 1)
+            for column, label in enumerate(self._labels(name, axis) or ())
         }
 
     def _labels(self, name: str, axis: int) -> tuple[str, ...] | None:
@@ -189,10 +191,13 @@ class _Group:
                 array = self._manifest.committed(array)
             sizes = tuple(frame.values()) if len(frame) > 1 else (array.shape[axes[0]],)
             columns = zarr_array.zarr_columns(array, self._fill_missing, sizes, axes)
-            positions = [reference.column or 0 for reference in run]
-            result += (
-                [(name, columns)] * len(positions) if whole else [(name, pick(columns, positions))]
-            )
+            chosen = list(run)
+            if whole:
+                result += [(name, columns)] * len(chosen)
+            elif rows := [reference.name for reference in chosen if reference.axis in axes]:
+                raise DataError(f"{listing(rows)} labels a row of {name!r}, not a column.")
+            else:
+                result.append((name, pick(columns, [each.column or 0 for each in chosen])))
         return result
 
     def _names(self, references: list[_Reference], frame: dict[str, int]) -> tuple[str, ...] | None:

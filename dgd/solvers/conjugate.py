@@ -19,7 +19,9 @@ from dgd.solvers.settings import Settings
 from dgd.solvers.solution import Solution
 
 _MOST_DIRECTIONS = 200
-_FLAT = 1e-20  # curvature, for standardised columns, that is rounding error in a null direction
+# For standardised columns, a slope or curvature below these is rounding error. Following it would
+# carry the coefficients far along a direction that the data does not determine.
+_GRADIENT_NOISE, _FLAT = 1e-14, 1e-20
 
 
 @dataclass
@@ -87,9 +89,10 @@ class ConjugateDescent:
         quadratic, scale = self._quadratic, self._quadratic.whitening.scale
         curvature = _dot(direction, product)
         standardised = np.divide(direction, scale, out=np.zeros_like(direction), where=scale > 0)
-        floor = stopping.ROUNDING_FLOOR * np.sqrt(2 * quadratic.first_loss)
-        usable = curvature > _FLAT * _dot(standardised, standardised)
-        usable &= quadratic.size(self.state.gradient) > floor
+        length = np.linalg.norm(standardised, axis=1)
+        noise = _GRADIENT_NOISE * np.sqrt(2 * quadratic.first_loss)
+        usable = curvature > _FLAT * length**2
+        usable &= np.abs(_dot(self.state.gradient, direction)) > noise * length
         return usable / np.sqrt(np.where(usable, curvature, 1.0))
 
     def _remember(self, direction: Floats, product: Floats) -> None:

@@ -5,7 +5,7 @@ import numpy as np
 from dgd.core.tile import Floats
 from dgd.solvers.settings import Settings
 
-ROUNDING_FLOOR = 1e-13  # of the target's spread: below it, a gradient is rounding error
+_ROUNDING_FLOOR = 1e-11  # of the target's spread: whitening magnifies rounding error up to this
 
 
 def distance(
@@ -21,6 +21,6 @@ def distance(
         scale = np.sqrt(2 * (np.maximum(loss, 0) + 1e-8 * first_loss))
     else:
         scale = first_gradient
-    allowed = np.maximum(settings.tol * scale, ROUNDING_FLOOR * np.sqrt(2 * first_loss))
+    allowed = np.maximum(settings.tol * scale, _ROUNDING_FLOOR * np.sqrt(2 * first_loss))
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         return np.where(gradient == 0, 0.0, gradient / allowed).max(axis=-1)

@@ -60,14 +60,13 @@ class TextbookDescent:
         tile = self._objective.data.resident() if self._batches is None else None
         needs_start = tile or not self._settings.stochastic or self._settings.start is not None
         if state.latest is None and needs_start:
-            state.lowest_loss = state.first_loss = float(self._measure()[0].sum())
+            state.lowest_loss = float(self._measure()[0].sum())
+            state.first_loss = max(state.first_loss, state.lowest_loss)
         with np.errstate(over="ignore", invalid="ignore"):  # `check` reports it
             return self._many_iterations(tile, most) if tile else self._one_iteration()
 
     def check(self, steps: Steps, last: bool) -> None:
         state = self.state
-        assert state.latest is not None
-        state.first_loss = max(state.first_loss, state.latest.loss_at_zero / state.latest.weight)
         if callable(self._rate):  # a schedule may start too high and recover
             ceiling: Floats | float = math.inf
         elif self._settings.stochastic:
@@ -104,7 +103,10 @@ class TextbookDescent:
             self.state.n_updates += 1
 
     def _measure(self) -> tuple[Floats, Floats]:
-        total = self.state.latest = self._objective.gradient(self.state.theta)
+        state = self.state
+        total = self._objective.gradient(state.theta, with_loss_at_zero=state.latest is None)
+        state.latest = total
+        state.first_loss = max(state.first_loss, total.loss_at_zero / total.weight)
         return total.loss / total.weight, total.slope / total.weight
 
     def _many_iterations(self, tile: Tile, most: int) -> Steps:

@@ -1,0 +1,1 @@
+"""dgd beside its peers. Run `python -m benchmarks --help`."""

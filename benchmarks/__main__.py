@@ -1,0 +1,37 @@
+"""Run dgd and its peers side by side, check that they agree, and print the ratios."""
+
+import argparse
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.harness import describe_machine
+
+SUITES = {
+    "speed": "the headline table, on 2,000,000 × 100",
+    "shapes": "the same work on tall, wide and float32 data",
+    "accuracy": "correct digits on the NIST problems",
+    "memory": "peak memory under a cap, and growth with size",
+    "disk": "a store larger than memory (needs that much free disk)",
+}
+
+
+def main() -> None:
+    listing = "\n".join(f"  {name:<10} {text}" for name, text in SUITES.items())
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog=f"suites:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("suite", nargs="?", choices=SUITES, default="speed")
+    parser.add_argument("--only", metavar="WORD", default="", help="run the cases named so")
+    parser.add_argument("--folder", help="where to write the data (default: a temporary folder)")
+    options = parser.parse_args()
+    print(describe_machine())
+    with tempfile.TemporaryDirectory(prefix="dgd-benchmark-", dir=options.folder) as folder:
+        import_module(f"benchmarks.{options.suite}").run(Path(folder), options.only)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Timing, agreement and tables."""
+
+import logging
+import os
+import platform
+import time
+from contextlib import contextmanager
+from importlib.metadata import version
+
+import numpy as np
+import psutil
+from threadpoolctl import threadpool_info
+
+METHOD = """\
+Each time is the best of up to 7 runs (at most about 3 s in all) after a warm-up, with files in the
+page cache. A peer gets its best of the set-ups tried. Ratios are peer time / dgd time, and a row
+is printed only if the two answers agree."""
+
+
+def describe_machine():
+    blas = {lib.get("architecture") for lib in threadpool_info() if lib["user_api"] == "blas"}
+    libraries = ", ".join(f"{n} {version(n)}" for n in ("numpy", "dask", "zarr", "scikit-learn"))
+    return (
+        f"{os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
+        f"BLAS kernels {', '.join(map(str, blas))}; Python {platform.python_version()}, {libraries}\n"
+    )
+
+
+def timed(action):
+    """(seconds, result). Work that takes over 5 s is run once: a warm-up would not matter."""
+    time.sleep(0.2)  # the threads of the last BLAS call are still spinning
+    started = time.perf_counter()
+    result = action()
+    times = [time.perf_counter() - started]
+    while times[0] < 5 and len(times) < 8 and sum(times[1:]) < 3:
+        started = time.perf_counter()
+        result = action()
+        times.append(time.perf_counter() - started)
+    return min(times), result
+
+
+def fastest(actions):
+    return min(map(timed, actions), key=lambda outcome: outcome[0])
+
+
+def heading(*columns):
+    print("\n| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|", flush=True)
+
+
+def row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def comparison_heading():
+    heading("work", "peer", "peer s", "dgd s", "ratio", "target")
+
+
+def compare(work, peer_name, peer, ours, target=None, tolerance=1e-8):
+    """Print one row from two (seconds, answer) pairs."""
+    gap = np.abs(np.subtract(peer[1], ours[1])).max() / np.abs(peer[1]).max()
+    if not gap <= tolerance:
+        raise AssertionError(f"{work}: dgd and {peer_name} differ by {gap:.1e}")
+    ratio = peer[0] / ours[0]
+    verdict = "" if target is None else f"{target:g}×" + ("" if ratio >= target else " **missed**")
+    row(work, peer_name, f"{peer[0]:.3g}", f"{ours[0]:.3g}", f"{ratio:.1f}×", verdict)
+
+
+@contextmanager
+def cluster(n_workers=2, **options):
+    from distributed import Client, LocalCluster
+
+    workers = LocalCluster(
+        n_workers=n_workers,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        scheduler_kwargs={"dashboard": False},
+        silence_logs=logging.CRITICAL,
+        **options,
+    )
+    with workers, Client(workers) as client:
+        yield client

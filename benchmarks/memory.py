@@ -1,0 +1,136 @@
+"""Peak memory under a cap, and how time and memory grow with the data. Linux only."""
+
+import shutil
+import time
+
+import numpy as np
+import zarr
+
+import dgd
+from benchmarks.capped import measure
+from benchmarks.harness import heading, row
+
+MB = 10**6
+BUDGET, SLACK = 64 * MB, 64 * MB
+OPEN = "dgd.open_dataset(path)"
+FIT = f"dgd.LinearRegression().fit({OPEN})"
+CALLS = {
+    **{
+        f'fit, "{solver}"': f"dgd.LinearRegression(solver='{solver}').fit({OPEN})"
+        for solver in ("normal", "gd", "minibatch", "sgd")
+    },
+    "fit, then score": f"{FIT}.score({OPEN})",
+    "fit, then predict": f"{FIT}.predict({OPEN}).sum().compute()",
+    "to_zarr of a split": f"{OPEN}.split()[0].to_zarr(path + '-copy', mode='w')",
+}
+
+
+def run(folder, only):
+    print(f"dgd.memory is {BUDGET // MB} MB. Each call runs in a new process that is killed if it")
+    print(f"passes the budget plus {SLACK // MB} MB above the same call on 1,000 rows.")
+    for case in large_store, other_codecs, wide_stores, billion_rows, growth, hostile_files:
+        if only in case.__name__:
+            (scratch := folder / case.__name__).mkdir()
+            case(scratch)
+            shutil.rmtree(scratch)
+
+
+def generated(path, n, p=100, **options):
+    dgd.make_regression(n, p, noise=1, features="correlated", random_state=0).to_zarr(
+        path, **options
+    )
+    return path
+
+
+def bounded(name, call, small, large, extra=0):
+    measure(call, small, BUDGET)  # compile
+    _, base = measure(call, small, BUDGET)
+    cap = base + BUDGET + SLACK + extra
+    measure(call, large, BUDGET)  # compile what only large data needs
+    seconds, peak = measure(call, large, BUDGET, cap)
+    row(name, f"{seconds:.1f}", *(f"{size / MB:.0f}" for size in (base, peak, cap)))
+
+
+def bounded_heading(what):
+    heading(what, "seconds", "1,000 rows, MB", "peak MB", "cap MB")
+
+
+def large_store(folder):
+    small, large = generated(folder / "small", 1000), generated(folder / "large", 5_000_000)
+    bounded_heading("4 GB store")
+    for name, call in CALLS.items():
+        bounded(name, call, small, large)
+
+
+def other_codecs(folder):
+    def written(name, n, chunk_rows, codec):
+        group = zarr.open_group(folder / name, mode="w")
+        for key, values in zip("Xy", dgd.make_regression(n, 100, noise=1).to_dask(), strict=True):
+            chunks = (min(n, chunk_rows), *values.shape[1:])
+            group.create_array(key, data=values.compute(), chunks=chunks, compressors=codec)
+        return folder / name
+
+    bounded_heading('0.8 GB store from plain zarr, "gd"')
+    for name, chunk_rows, codec, extra in [
+        ("zstd, one chunk", 1_000_000, "auto", 0),
+        ("zstd, 32 MB chunks", 40_000, "auto", 0),
+        ("blosc, 32 MB chunks", 40_000, zarr.codecs.BloscCodec(), 4 * 32 * MB),
+    ]:
+        stores = (
+            written("small", 1000, chunk_rows, codec),
+            written("large", 10**6, chunk_rows, codec),
+        )
+        bounded(name, CALLS['fit, "gd"'], *stores, extra)
+
+
+def wide_stores(folder):
+    bounded_heading('0.8 GB store, "auto"')
+    for p in 1900, 5000:
+        dgd.make_regression(1000, p, noise=1).to_zarr(small := folder / f"small-{p}")
+        dgd.make_regression(10**8 // p, p, noise=1).to_zarr(large := folder / f"large-{p}")
+        bounded(f"{p:,} columns", FIT, small, large)
+
+
+def billion_rows(folder):
+    call = "dgd.LinearRegression().fit(dgd.make_regression(int(path), 10))"
+    bounded_heading("generated")
+    bounded("1,000,000,000 × 10", call, 1000, 10**9)
+
+
+def growth(folder):
+    heading("ten times the", "time", "memory")
+    warm = "dgd.LinearRegression().fit(dgd.make_regression(10**6, 3)); import zarr"
+    for name, sizes in [
+        ("rows (to 5,000,000 × 100)", [(500_000, 100, 20_000), (5_000_000, 100, 20_000)]),
+        ("chunks (to 100,000 of 100 × 10)", [(10**6, 10, 100), (10**7, 10, 100)]),
+    ]:
+        paths = [generated(folder / f"{n}-{p}", n, p, chunk_rows=rows) for n, p, rows in sizes]
+        before, after = (
+            np.min([measure(FIT, path, BUDGET, prepare=warm) for _ in range(3)], axis=0)
+            for path in paths
+        )
+        row(name, *(f"{ratio:.2f}×" for ratio in after / before))
+    first_reads = []
+    started = time.perf_counter()
+    watched = dgd.open_dataset(paths[-1]).filter(
+        lambda X, y: first_reads.append(time.perf_counter()) or np.ones(len(X), bool)
+    )
+    dgd.LinearRegression().fit(watched)
+    print(
+        f"\nWith 100,000 chunks the first rows are read after {min(first_reads) - started:.2f} s."
+    )
+
+
+def hostile_files(folder):
+    np.savez_compressed(folder / "bomb.npz", header=np.zeros(8, "u1"), coef_=np.zeros(10**8))
+    np.savez(folder / "header.npz", header=np.full(10**8, ord("["), "u1"))
+    np.savez(folder / "nested.npz", header=np.full(6 * 10**7, ord("["), "u1"))
+    call = "try: dgd.load(path)\nexcept dgd.DataError: pass\nelse: sys.exit('not refused')"
+    heading("model file refused", "seconds", "peak MB")
+    for name, file in [
+        ("0.8 MB that unpacks to 800 MB", "bomb.npz"),
+        ("a header of 100 MB", "header.npz"),
+        ("a header of 60 MB of brackets", "nested.npz"),
+    ]:
+        seconds, peak = measure(call, folder / file, BUDGET, 600 * MB, prepare="dgd.load")
+        row(name, f"{seconds:.2f}", f"{peak / MB:.0f}")
