@@ -1,6 +1,5 @@
 """Timing, agreement and tables."""
 
-import logging
 import os
 import platform
 import time
@@ -9,7 +8,10 @@ from importlib.metadata import version
 
 import numpy as np
 import psutil
+from distributed import Client
 from threadpoolctl import threadpool_info
+
+import dgd
 
 METHOD = """\
 Each time is the best of up to 7 runs (at most about 3 s in all) after a warm-up, with files in the
@@ -22,7 +24,8 @@ def describe_machine():
     libraries = ", ".join(f"{n} {version(n)}" for n in ("numpy", "dask", "zarr", "scikit-learn"))
     return (
         f"{os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, "
-        f"BLAS kernels {', '.join(map(str, blas))}; Python {platform.python_version()}, {libraries}\n"
+        f"BLAS kernels {', '.join(map(str, blas))}; "
+        f"Python {platform.python_version()}, {libraries}\n"
     )
 
 
@@ -66,17 +69,6 @@ def compare(work, peer_name, peer, ours, target=None, tolerance=1e-8):
 
 
 @contextmanager
-def cluster(n_workers=2, **options):
-    from distributed import Client, LocalCluster
-
-    workers = LocalCluster(
-        n_workers=n_workers,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",
-        scheduler_kwargs={"dashboard": False},
-        silence_logs=logging.CRITICAL,
-        **options,
-    )
-    with workers, Client(workers) as client:
+def cluster(n_workers=2):
+    with dgd.local_cluster(n_workers, threads_per_worker=1) as workers, Client(workers) as client:
         yield client

@@ -15,7 +15,8 @@ started = time.perf_counter()
 A = np.c_[X, np.ones(len(X))]
 theta = np.linalg.solve(A.T @ A, A.T @ y)  # singular: rounding picks one of the many solutions
 seconds, r2 = time.perf_counter() - started, 1 - np.mean((A @ theta - y) ** 2) / y.var()
-print(f"{'textbook normal equation':<26} {seconds:>8.2f} {r2:>12.9f} {np.linalg.norm(theta[:-1]):>10.1f}")
+norm = np.linalg.norm(theta[:-1])
+print(f"{'textbook normal equation':<26} {seconds:>8.2f} {r2:>12.9f} {norm:>10.1f}")
 
 models = {}
 for solver in "gd", "normal":

@@ -1,13 +1,13 @@
-import logging
 import os
 from contextlib import contextmanager
 from pathlib import Path
 
 import dask
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client
 from hypothesis import HealthCheck, settings
 
+import dgd
 from dgd.formats import table
 
 settings.register_profile(
@@ -18,14 +18,7 @@ settings.load_profile("dgd")
 
 @pytest.fixture(scope="session")
 def two_workers():
-    cluster = LocalCluster(
-        n_workers=2,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",
-        scheduler_kwargs={"dashboard": False},
-        silence_logs=logging.CRITICAL,
-    )
+    cluster = dgd.local_cluster(2, threads_per_worker=1)
     with cluster, Client(cluster, set_as_default=False) as client:
         yield client
 

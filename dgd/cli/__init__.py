@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Sequence
 
 import dgd
-from dgd.cli import demo, fit, generate, info
+from dgd.cli import cluster, demo, fit, generate, info, jobs
 
-_COMMANDS = demo, generate, fit, info
+_COMMANDS = demo, generate, fit, info, jobs, cluster
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,7 +24,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return options.run(options) or 0
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         return 1
-    except (ValueError, OSError, ImportError, MemoryError, dgd.DivergenceError) as error:
+    except (
+        ValueError,
+        OSError,
+        ImportError,
+        MemoryError,
+        RuntimeError,
+        dgd.DivergenceError,
+    ) as error:
         print(f"dgd: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

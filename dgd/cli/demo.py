@@ -1,6 +1,5 @@
 """`dgd demo`."""
 
-import logging
 import sys
 import tempfile
 import time
@@ -23,7 +22,7 @@ def register(commands: Any) -> None:
 def run(options: shared.Options) -> None:
     """Fit data larger than the memory budget on two workers, with each solver."""
     import dask
-    from distributed import Client, LocalCluster
+    from distributed import Client
 
     truth = dgd.make_regression(options.rows, _FEATURES, noise=1, features="correlated")
     megabytes = options.rows * (_FEATURES + 1) * 8 / 1e6
@@ -36,15 +35,7 @@ def run(options: shared.Options) -> None:
         )
         data = truth.to_zarr(Path(folder) / "demo.zarr")
         _say(f"Starting two workers on 127.0.0.1, with a memory budget of {_MEMORY_MB} MB each.")
-        cluster = LocalCluster(
-            n_workers=2,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-            silence_logs=logging.CRITICAL,
-        )
-        with cluster, Client(cluster):
+        with dgd.local_cluster(2, threads_per_worker=1) as cluster, Client(cluster):
             _say("Compiling the kernels. They are kept for later runs.")
             for solver in _SOLVERS:
                 dgd.LinearRegression(solver=solver, max_iter=1, tol=0).fit(data)

@@ -12,6 +12,10 @@ def register(commands: Any) -> None:
     parser.add_argument("data", metavar="DATA", help="a zarr group")
     shared.add_data(parser)
     shared.add_model(parser)
+    shared.add_scheduler(parser)
+    parser.add_argument(
+        "--checkpoint", metavar="FILE", help="save progress here, and go on from it"
+    )
     parser.add_argument("--out", metavar="MODEL", help="save the model to this .npz file")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
@@ -21,7 +25,7 @@ def run(options: shared.Options) -> None:
     with shared.configured(options):
         model = shared.make_model(options)
         train, test = shared.split(shared.open_data(options), options)
-        model.fit(train)
+        model.fit(train, checkpoint=options.checkpoint)
         if options.out:
             model.save(options.out)
         score = model.score(train if test is None else test)

@@ -2,7 +2,8 @@
 
 import argparse
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import dgd
@@ -96,7 +97,25 @@ def split(data: "dgd.Dataset", options: Options) -> "tuple[dgd.Dataset, dgd.Data
     return data.split(options.test_size, random_state=options.seed)
 
 
-def configured(options: Options) -> Any:
+def add_scheduler(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    parser.add_argument(
+        "--scheduler", metavar="ADDRESS", required=required, help="a dask scheduler to run on"
+    )
+
+
+def connected(address: str | None) -> AbstractContextManager[Any]:
+    """TLS files come from dask's configuration."""
+    if address is None:
+        return nullcontext()
+    from distributed import Client
+
+    return Client(address, timeout=10)
+
+
+@contextmanager
+def configured(options: Options) -> Iterator[None]:
     import dask
 
-    return dask.config.set({"dgd.memory": options.memory} if options.memory else {})
+    memory = {"dgd.memory": options.memory} if options.memory else {}
+    with dask.config.set(memory), connected(options.scheduler):
+        yield

@@ -16,6 +16,10 @@ class DivergenceError(ArithmeticError):
         self.learning_rate = learning_rate
 
 
+class ClusterError(RuntimeError):
+    """The cluster cannot run the job. The message says which process, and why."""
+
+
 def listing(names: Iterable[object], most: int = 8) -> str:
     """Quote the first few names."""
     quoted = [repr(name) for name in names]

@@ -121,9 +121,7 @@ class Objective:
     def epoch(self, walk: Walk, rule: Rule, rate: float | Schedule, order: Sequence[int]) -> Walk:
         """Textbook updates, one after another, through the blocks in `order`."""
         step = partial(Walk.step, loss=self.loss, rule=rule, rate=rate)
-        walk = self.data.walk("epoch", step, walk, order)
-        walk.close(rule, rate)
-        return walk
+        return self.data.walk("epoch", step, walk, order).closed(rule, rate)
 
     def longest_row(self, by_row: bool) -> float:
         add = partial(LongestRow.add, by_row=by_row)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, Self, TypeVar
 
+from dgd.core.journal import Journal
 from dgd.core.schema import Schema
 from dgd.core.source import Layout
 from dgd.core.tile import Tile
@@ -46,6 +47,9 @@ class Passes(Protocol):
 
     schema: Schema
     layout: Layout
+    n_passes: float
+    on_progress: Callable[[float], None]  # hears `n_passes`, also within a pass
+    journal: Journal | None
 
     @property
     def memory(self) -> int:

@@ -1,12 +1,15 @@
 """What the engine needs to know about a place that rows come from."""
 
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-from dgd.core.grid import Grid
+from numpy.typing import NDArray
+
+from dgd.core.grid import Grid, cut
 from dgd.core.schema import Schema
 from dgd.core.tile import Tile
 
@@ -32,6 +35,15 @@ class Layout:
         return self.chunks.stop
 
 
+@dataclass(frozen=True)
+class Reading:
+    """What a reader is about to be asked for."""
+
+    spans: Iterable[range] = ()  # in order, so that it can fetch ahead
+    inputs: Inputs = field(default_factory=dict)  # the values of `input_keys()`
+    verify: bool = True  # if not, checksums may be skipped
+
+
 class Source(ABC):
     """A small, picklable description of rows. Whoever holds it can read them."""
 
@@ -41,11 +53,12 @@ class Source(ABC):
     def layout(self) -> Layout: ...
 
     @abstractmethod
-    def reader(self, inputs: Inputs, verify: bool) -> AbstractContextManager[Read]:
-        """Open the source for one thread.
+    def reader(self, reading: Reading) -> AbstractContextManager[Read]:
+        """Open the source for one thread."""
 
-        `inputs` has the values of `input_keys()`. Without `verify`, checksums may be skipped.
-        """
+    def identity(self) -> Any:
+        """JSON that differs if the rows do, found without reading a store."""
+        return None
 
     def part(self, spans: Sequence[range] | Grid) -> Self:
         """As much of this source as a task needs in order to read `spans`."""
@@ -66,3 +79,10 @@ class Source(ABC):
     def refreshed(self) -> "Source":
         """This source, opened again if its store was rewritten."""
         return self
+
+
+def digest_of_array(values: NDArray[Any]) -> int:
+    checksum = 0
+    for rows in cut(range(len(values)), 2**20 // max(values[:1].nbytes, 1) + 1):
+        checksum = zlib.crc32(values[rows.start : rows.stop].tobytes(), checksum)
+    return checksum

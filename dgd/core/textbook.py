@@ -81,13 +81,14 @@ class Walk:
         self.n_updates += count
         self.open_weight, self.open_rows = weight, still_open
 
-    def close(self, rule: Rule, rate: float | Schedule) -> None:
-        """Apply a short last batch."""
+    def closed(self, rule: Rule, rate: float | Schedule) -> Self:
+        """The walk after its short last batch, if it has one."""
+        after = self.begin(self.theta, self.n_updates + bool(self.open_rows))
         if self.open_rows:
             (step,) = rates(rate, self.n_updates, 1)
-            for theta, slope in zip(self.theta, self.open_slope, strict=True):
+            for theta, slope in zip(after.theta, self.open_slope.copy(), strict=True):
                 update(theta, slope, self.open_weight, step, rule)
-            self.n_updates += 1
+        return after
 
 
 @kernel

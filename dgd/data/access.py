@@ -12,9 +12,9 @@ from dgd.core.schema import Schema
 from dgd.core.tile import Tile
 from dgd.data import census, steps
 from dgd.data.dataset import Dataset
+from dgd.engine import settings
 from dgd.engine.lazy import lazy_array
 from dgd.engine.runner import Runner
-from dgd.engine.settings import progress_enabled as progress_enabled
 from dgd.formats.archive import Arrays as Arrays
 from dgd.formats.archive import read_archive as read_archive
 from dgd.formats.archive import write_archive as write_archive
@@ -22,6 +22,9 @@ from dgd.formats.arrays import is_lazy
 from dgd.formats.location import Location as Location
 from dgd.formats.location import PathLike as PathLike
 from dgd.formats.location import StorageOptions as StorageOptions
+
+progress_enabled = settings.progress_enabled
+portable_settings, settings_override = settings.portable, settings.override
 
 
 def as_dataset(X: Any, y: Any = None, sample_weight: Any = None) -> Dataset:

@@ -57,6 +57,15 @@ def first_rows(source: Source) -> Tile:
     raise AssertionError
 
 
+def sample_rows(source: Source) -> list[Tile]:
+    """A few rows from the first, middle and last block."""
+    with Runner(source) as runner:
+        blocks = runner.layout.blocks
+        chosen = sorted({0, len(blocks) // 2, len(blocks) - 1}) if len(blocks) else []
+        works = [(partial(_first, blocks[i]), [blocks[i]]) for i in chosen]
+        return [tile for tile in (runner.run("head", works) if works else ()) if tile is not None]
+
+
 def means_of_present(source: Source) -> Floats:
     """Each feature's weighted mean over the rows where it is not missing."""
     start = partial(_Present.zero, source.schema.n_features)

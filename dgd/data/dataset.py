@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, Literal, Self
 
@@ -10,7 +11,7 @@ import numpy as np
 from dgd.core.errors import DataError, format_bytes, listing
 from dgd.core.randomness import RandomState, as_seed, scramble
 from dgd.core.source import Source
-from dgd.core.tile import Floats, Tile
+from dgd.core.tile import Tile
 from dgd.data import census, steps
 from dgd.data.lineage import Lineage
 from dgd.data.views import Step, View
@@ -43,15 +44,24 @@ class Dataset:
         feature_names: Sequence[str] | None = None,
         missing_chunks: MissingChunks = "error",
     ) -> None:
-        self._source: Source = table_of(
-            X, y, sample_weight, feature_names, fills_missing(missing_chunks)
-        )
-        self._lineage = Lineage()
+        table = table_of(X, y, sample_weight, feature_names, fills_missing(missing_chunks))
+        self._source: Source = table
+        self.lineage = Lineage()
+        given = X, y, sample_weight
+        if len(table.stamps) == sum(each is not None for each in given):  # all are stored arrays
+            stored = (metadata.parent for metadata, _ in table.stamps)
+            paths = [None if each is None else str(next(stored)) for each in given]
+            arrays = {
+                "paths": paths,
+                "feature_names": table.schema.names,
+                "missing_chunks": missing_chunks,
+            }
+            self.lineage = Lineage(origin={"arrays": arrays}, location=table.stamps[0][0])
 
     @classmethod
     def from_source(cls, source: Source, lineage: Lineage | None = None) -> Self:
         dataset = cls.__new__(cls)
-        dataset._source, dataset._lineage = source, lineage or Lineage()
+        dataset._source, dataset.lineage = source, lineage or Lineage()
         return dataset
 
     @property
@@ -59,11 +69,6 @@ class Dataset:
         """The description of the rows, as they are stored now."""
         self._source = self._source.refreshed()
         return self._source
-
-    @property
-    def fill_values(self) -> Floats | None:
-        """What `fillna` put in each feature's gaps."""
-        return self._lineage.fill_values
 
     @property
     def n_samples(self) -> int:
@@ -132,12 +137,12 @@ class Dataset:
         return self.through(steps.Map.probe(fn, census.first_rows(self.source), feature_names))
 
     def through(self, step: Step) -> "Dataset":
-        return Dataset.from_source(View.of(self.source, step), self._lineage.after(step))
+        return Dataset.from_source(View.of(self.source, step), self.lineage.after(step))
 
     def persist(self) -> "Dataset":
         """The same rows, held in memory: the workers' on a cluster, else this process's."""
         with Runner(self.source) as runner:
-            return Dataset.from_source(runner.persist(), self._lineage)
+            return Dataset.from_source(runner.persist(), replace(self.lineage, origin=None))
 
     def to_dask(self) -> tuple[Any, Any]:
         """Return (X, y) as dask arrays; y is None if there is no target."""
@@ -168,7 +173,7 @@ class Dataset:
 
         location = Location.of(path, storage_options)
         write_zarr(self.source, location, mode, chunk_rows, compress)
-        lineage = Lineage() if mode == "a" else Lineage(fill_values=self.fill_values)
+        lineage = Lineage.opened(location).filled(None if mode == "a" else self.lineage.fill_values)
         return Dataset.from_source(open_group(location, Choice(), fill_missing=False), lineage)
 
     def __repr__(self) -> str:
@@ -187,7 +192,7 @@ class Dataset:
 
     def _random_split(self, share: float, random_state: RandomState) -> tuple["Dataset", "Dataset"]:
         # A split of a split must not reuse the numbers that chose its rows.
-        seed = scramble(as_seed(random_state), self._lineage.random_splits)
+        seed = scramble(as_seed(random_state), self.lineage.random_splits)
         train, test = steps.RandomShare(seed, share, 1.0), steps.RandomShare(seed, 0.0, share)
         return self.through(train), self.through(test)
 

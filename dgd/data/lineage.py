@@ -1,17 +1,32 @@
 """What a dataset remembers of the steps that led to it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from dgd.core.tile import Floats
 from dgd.data import steps
 from dgd.data.views import Step
+from dgd.formats.location import Location, StorageOptions
 
 
 @dataclass(frozen=True)
 class Lineage:
     random_splits: int = 0
     fill_values: Floats | None = None  # in the units of the current features
+    origin: Mapping[str, Any] | None = None  # how to open the source again, as JSON
+    location: Location | None = None
+
+    @classmethod
+    def opened(cls, location: Location, **options: Any) -> Self:
+        return cls(origin={"open": {"path": str(location), **options}}, location=location)
+
+    @property
+    def storage_options(self) -> StorageOptions:
+        return None if self.location is None else self.location.storage_options
+
+    def filled(self, values: Floats | None) -> Self:
+        return replace(self, fill_values=values)
 
     def after(self, step: Step) -> Self:
         match step:

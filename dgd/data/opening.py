@@ -10,6 +10,7 @@ from dgd.core.randomness import RandomState, as_seed
 from dgd.core.schema import Schema
 from dgd.core.tile import Floats
 from dgd.data.dataset import Dataset, MissingChunks, fills_missing
+from dgd.data.lineage import Lineage
 from dgd.formats.location import Location, PathLike, StorageOptions
 from dgd.formats.synthetic import FEATURE_KINDS, Synthetic
 
@@ -36,8 +37,13 @@ def open_dataset(
     from dgd.formats.zarr_group import Choice, open_group
 
     location = Location.of(path, storage_options)
-    choice = Choice(target, features, weight)
-    return Dataset.from_source(open_group(location, choice, fills_missing(missing_chunks)))
+    choice = Choice(_listed(target), _listed(features), weight)
+    lineage = Lineage.opened(location, **vars(choice), missing_chunks=missing_chunks)
+    return Dataset.from_source(open_group(location, choice, fills_missing(missing_chunks)), lineage)
+
+
+def _listed(names: str | Sequence[str] | None) -> list[str] | None:
+    return None if names is None else [names] if isinstance(names, str) else list(names)
 
 
 class GeneratedDataset(Dataset):
@@ -79,8 +85,16 @@ def make_regression(
     schema, seed = Schema(int(n_features), n_targets=1), as_seed(random_state)
     coef = np.random.default_rng([seed, 0, 3]).uniform(*coef_range, n_features)
     theta = np.append(coef, intercept)[None]
-    dataset = GeneratedDataset.from_source(
-        Synthetic(schema, int(n_samples), features, theta, float(noise), seed)
-    )
+    source = Synthetic(schema, int(n_samples), features, theta, float(noise), seed)
+    arguments = {
+        "n_samples": source.n_rows,
+        "n_features": schema.n_features,
+        "noise": source.noise,
+        "features": features,
+        "coef_range": list(map(float, coef_range)),
+        "intercept": float(intercept),
+        "random_state": seed,
+    }
+    dataset = GeneratedDataset.from_source(source, Lineage(origin={"generate": arguments}))
     dataset.coef, dataset.intercept = coef, float(intercept)
     return dataset

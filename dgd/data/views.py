@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from types import CodeType
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from dgd.core.errors import DataError
 from dgd.core.grid import Grid, cut
 from dgd.core.schema import Schema
-from dgd.core.source import Inputs, Layout, Read, Source
+from dgd.core.source import Layout, Read, Reading, Source, digest_of_array
 from dgd.core.tile import Tile, tile_rows
 
 
@@ -25,6 +26,10 @@ class Step(ABC):
 
     def schema_after(self, schema: Schema) -> Schema:
         return schema
+
+    def identity(self) -> Any:
+        """JSON that differs if the step's settings do, or the code of its function."""
+        return [_identity(value) for value in vars(self).values()]
 
     def narrow(self, span: range) -> range:
         """The part of `span` in which this step may keep rows."""
@@ -55,8 +60,8 @@ class View(Source):
         )
 
     @contextmanager
-    def reader(self, inputs: Inputs, verify: bool) -> Iterator[Read]:
-        with self.base.reader(inputs, verify) as read_base:
+    def reader(self, reading: Reading) -> Iterator[Read]:
+        with self.base.reader(reading) as read_base:
 
             def read(span: range) -> Iterator[Tile]:
                 for step in self.steps:
@@ -76,6 +81,9 @@ class View(Source):
 
     def input_keys(self) -> list[Hashable]:
         return self.base.input_keys()
+
+    def identity(self) -> Any:
+        return [self.base.identity(), [step.identity() for step in self.steps]]
 
     def changed(self) -> bool:
         return self.base.changed()
@@ -104,10 +112,20 @@ class _RowNumbers(Source):
     def layout(self) -> Layout:
         return Layout(self.blocks, self.blocks, in_process=self.blocks.n_rows < 10**8)
 
-    def reader(self, inputs: Inputs, verify: bool) -> AbstractContextManager[Read]:
+    def reader(self, reading: Reading) -> AbstractContextManager[Read]:
         return nullcontext(self._read)
 
     def _read(self, span: range) -> Iterator[Tile]:
         for rows in cut(span, tile_rows(1)):
             nothing = np.empty((len(rows), 0))
             yield Tile.whole(self.schema, nothing, nothing, None, rows.start)
+
+
+def _identity(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return digest_of_array(value)
+    if isinstance(value, list | tuple):
+        return list(map(_identity, value))
+    if isinstance(code := getattr(value, "__code__", value), CodeType):
+        return [code.co_code.hex(), code.co_names, _identity(code.co_consts)]
+    return value if isinstance(value, int | float | str) else None

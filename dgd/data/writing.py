@@ -10,7 +10,7 @@ import numpy as np
 from dgd.core.errors import DataError, listing
 from dgd.core.grid import Grid
 from dgd.core.schema import Schema
-from dgd.core.source import Read, Source
+from dgd.core.source import Read, Reading, Source
 from dgd.core.tile import Tile
 from dgd.data.census import count_rows
 from dgd.data.steps import Reorder
@@ -82,7 +82,7 @@ def _write(
 
 def _old_rows(existing: Source | None, rows: range) -> Iterator[Tile]:
     if existing is not None:
-        with existing.reader({}, True) as read:
+        with existing.reader(Reading([rows])) as read:
             yield from read(rows)
 
 

@@ -1,7 +1,7 @@
 """One task: open the source, and hand its tiles to some work."""
 
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import partial
@@ -10,25 +10,32 @@ from typing import Any
 from dask.task_spec import Task, TaskRef
 
 from dgd.core.errors import DataError
-from dgd.core.source import Read, Source
+from dgd.core.grid import Grid
+from dgd.core.source import Read, Reading, Source
 from dgd.core.tile import Tile
-from dgd.engine.session import Session, one_blas_thread
+from dgd.engine.process import one_blas_thread, reuse_freed_tiles
+from dgd.engine.session import Session
 
 
 @dataclass(frozen=True)
 class Assignment:
     work: Callable[[Read], Any]
     source: Source
+    spans: Sequence[range] | Grid
     session: Session | None = None
     cache_room: int = 0
     verify: bool = True
+    pass_number: int = 0
 
     def task(self, key: Hashable) -> Task:
         return Task(key, self.run, *map(TaskRef, self.source.input_keys()))
 
     def run(self, *values: Any) -> Any:
         inputs = dict(zip(self.source.input_keys(), values, strict=True))
-        with one_blas_thread(), self.source.reader(inputs, self.verify) as read:
+        cached = self.session.blocks if self.session else {}
+        reading = Reading((span for span in self.spans if span not in cached), inputs, self.verify)
+        reuse_freed_tiles()
+        with one_blas_thread(), self.source.reader(reading) as read:
             result = self.work(partial(self._read, read, _cancellation_on_worker()))
         if self.session is None:  # a lazy array's task: no runner checks the store for it
             require_unchanged(self.source)
@@ -36,13 +43,13 @@ class Assignment:
 
     def _read(self, read: Read, cancelled: Callable[[], bool], span: range) -> Iterator[Tile]:
         session = self.session
-        if session and span in session.blocks:
+        if session and (tiles := session.cached(span, self.pass_number)) is not None:
             if session.stopped or cancelled():
                 raise CancelledError
-            yield from session.blocks[span]
+            yield from tiles
             return
-        estimate = len(span) * self.source.schema.row_bytes
-        caching = bool(session and self.cache_room and session.reserve(estimate, self.cache_room))
+        estimate, room = len(span) * self.source.schema.row_bytes, self.cache_room
+        caching = bool(session and room and session.reserve(estimate, room, self.pass_number))
         kept = []
         for tile in read(span):
             if (session and session.stopped) or cancelled():
@@ -53,7 +60,7 @@ class Assignment:
             elif len(tile):
                 yield tile
         if session and caching:
-            session.keep(span, kept, estimate)
+            session.keep(span, kept, estimate, self.pass_number)
 
 
 def require_unchanged(source: Source) -> None:

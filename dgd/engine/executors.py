@@ -12,6 +12,7 @@ import dask.threaded
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 
+from dgd.engine import settings
 from dgd.engine.session import Session
 
 Graph = dict[Hashable, Any]
@@ -44,6 +45,8 @@ class Executor(Protocol):
 
 def choose_executor(in_process: bool, most_threads: Callable[[], int]) -> Executor:
     """Rows that exist only in this process are worked on here, whatever the scheduler."""
+    if settings.client() is not None and not in_process:
+        return Cluster(settings.client())
     # Asking dask imports distributed, which takes a second and has no client until imported.
     configured = dask.config.get("scheduler", None) or dask.config.get("scheduler-address", None)
     get = get_scheduler() if configured or "distributed" in sys.modules else None
@@ -156,7 +159,7 @@ class Cluster:
         self.threads = max(len(self._seats), 1)
         limits = [worker["memory_limit"] for worker in workers.values() if worker["memory_limit"]]
         self.memory_limit = min(limits, default=None)
-        self._next_look = time.monotonic() + 1
+        self._next_look = time.monotonic() + max(0.5, len(workers) / 50)
         self._renew_leases()
 
     def _renew_leases(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from dgd.core.grid import Grid
 from dgd.core.schema import Schema
-from dgd.core.source import Inputs, Layout, Read, Source
+from dgd.core.source import Inputs, Layout, Read, Reading, Source, digest_of_array
 from dgd.core.tile import Tile
 
 
@@ -30,13 +30,19 @@ class Kept(Source):
     def layout(self) -> Layout:
         return self.arrangement
 
-    def reader(self, inputs: Inputs, verify: bool) -> AbstractContextManager[Read]:
-        return nullcontext(partial(self._read, inputs))
+    def reader(self, reading: Reading) -> AbstractContextManager[Read]:
+        return nullcontext(partial(self._read, reading.inputs))
 
     def part(self, spans: Sequence[range] | Grid) -> Self:
         blocks = self.arrangement.blocks
         pieces = {i: self.pieces[i] for span in spans for i in blocks.overlapping(span)}
         return replace(self, pieces=pieces, futures={})
+
+    def identity(self) -> Any:
+        if not self.arrangement.in_process:
+            return list(map(str, self.futures))
+        tiles = (tile for piece in self.pieces.values() for tile in piece)
+        return [digest_of_array(part) for t in tiles for part in (t.X, t.y, t.weights)]
 
     def graph(self) -> Mapping[Hashable, Any]:
         return self.futures

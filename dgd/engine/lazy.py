@@ -35,7 +35,7 @@ def lazy_array(
     for index, (block, n) in enumerate(blocks):
         key = (name, index, *[0] * len(row_shape))
         work = partial(_stack, function, block, (n, *row_shape), dtype)
-        graph[key] = Assignment(work, source.part([block])).task(key)
+        graph[key] = Assignment(work, source.part([block]), [block]).task(key)
     chunks = (tuple(n for _, n in blocks), *((size,) for size in row_shape))
     return dask.array.Array(graph, name, chunks, dtype)
 

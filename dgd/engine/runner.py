@@ -1,13 +1,15 @@
 """The one way to run a pass: plan its tasks, hand them to dask, merge what comes back."""
 
-import math
+import copy
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import count
+from itertools import chain, count
 from types import TracebackType
 from typing import Any, Self
 
@@ -16,20 +18,21 @@ from dask.task_spec import Task, TaskRef
 
 from dgd.core.errors import DataError
 from dgd.core.grid import Grid
-from dgd.core.passes import Reduction, State, Total
+from dgd.core.journal import Journal
+from dgd.core.passes import Collected, Reduction, State, Total
 from dgd.core.source import Read, Source
 from dgd.core.tile import Tile, concatenate, tile_rows
 from dgd.engine import settings
 from dgd.engine.assignment import Assignment, require_unchanged
 from dgd.engine.executors import Graph, Threads, choose_executor
 from dgd.engine.kept import Kept, collect
-from dgd.engine.session import Session, one_blas_thread
+from dgd.engine.pace import Pace
+from dgd.engine.process import one_blas_thread
+from dgd.engine.session import Session
 from dgd.engine.tree import UNLIMITED_DEPTH, Tree, merge
 
 Work = tuple[Callable[[Read], Any], Sequence[range] | Grid]  # what to do, and the rows it reads
 
-_TASK_BYTES = 2**29  # before anything has been timed
-_MOST_TASKS_PER_THREAD = 2048
 _SMALL_RESULTS = 2**22  # bytes that may all come back to be merged here
 
 
@@ -43,10 +46,12 @@ class Runner:
         self.layout = source.layout()
         self.n_passes = 0.0
         self.on_progress: Callable[[float], None] = lambda n_passes: None
+        self.journal: Journal | None = None
+        self.cache_enabled = settings.cache_enabled()
         self._session = Session.of(secrets.token_hex(16))
         self._executor = choose_executor(in_process or self.layout.in_process, self._most_threads)
         self._serial = count()
-        self._seconds_per_row: dict[str, float] = {}
+        self._pace = Pace(self.schema.row_bytes)
         self._caching = False
         self._largest_totals = 0
         self._verified = False
@@ -77,7 +82,7 @@ class Runner:
     def expect_many_passes(self) -> None:
         layout = self.layout
         free = layout.in_process and not layout.worth_caching
-        if not (free or settings.cache_enabled()):
+        if not (free or self.cache_enabled):
             return
         if 0 < layout.n_rows <= tile_rows(self.schema.row_bytes):
             self._make_resident()
@@ -103,33 +108,44 @@ class Runner:
             self.count_passes(1 if rows is None else len(rows) / self.layout.n_rows)
             return total
         blocks = self.layout.blocks if rows is None else self.layout.blocks.clip(rows)
+        size = self._data_bytes(blocks.n_rows)
         if self._source.graph():  # dask holds a task's inputs all at once: one block per task
-            tree, levels = Tree(blocks, UNLIMITED_DEPTH), UNLIMITED_DEPTH
+            tree = Tree(blocks, UNLIMITED_DEPTH)
         else:
-            size = self._data_bytes(blocks.n_rows)
             tree = Tree.plan(blocks, size, reduction.nbytes, self.memory // 2)
-            levels = (self._count_tasks(reduction.name, blocks.n_rows) - 1).bit_length()
-        live_totals = min(tree.n_leaves, self.threads * (tree.n_leaves.bit_length() + 1))
-        self._largest_totals = max(self._largest_totals, live_totals * reduction.nbytes)
-        works = [(partial(part.reduce, reduction), part.blocks) for part in tree.subtrees(levels)]
-        if len(works) == 1 or len(works) * reduction.nbytes <= _SMALL_RESULTS:
-            totals = iter(self.run(reduction.name, works))
-            total = tree.fold(lambda _: next(totals), merge, levels)
+        journal = None if reduction.start is Collected else self.journal
+        if journal is None:
+            total = self._reduce_tree(reduction, tree, rows is None)
+        elif journal.replaying:
+            self._count_rows(blocks.n_rows)
+            return journal.replay()
         else:
-            (total,) = self.run(reduction.name, works, partial(self._add_merges, tree, levels))
+            total = self._reduce_in_legs(reduction, tree, rows is None, journal)
+            journal.note_pass(total)
         # Data that fits in the page cache is not read from disk again, so one check is enough.
-        self._verified |= rows is None and self._data_bytes(blocks.n_rows) < self._page_cache
+        self._verified |= rows is None and size < self._page_cache
         return total
 
     def walk(
         self, name: str, step: Callable[[State, Tile], None], state: State, order: Sequence[int]
     ) -> State:
-        blocks = self.layout.blocks
-        leg_bytes = self.memory // 2 if self._source.graph() else 4 * _TASK_BYTES
-        leg = max(1, leg_bytes // max(self._data_bytes(blocks.longest), 1))
-        for first in range(0, len(order), leg):
-            spans = [blocks[index] for index in order[first : first + leg]]
-            (state,) = self.run(name, [(partial(_walk, step, state, spans), spans)])
+        blocks, journal, done = self.layout.blocks, self.journal or Journal(), 0
+        if journal.replaying:
+            self._count_rows(blocks.n_rows)
+            return journal.replay()
+        for part in journal.parts:
+            state, done = part.result, part.stop
+            self._count_rows(sum(len(blocks[index]) for index in order[:done]))
+        block_bytes = max(self._data_bytes(blocks.longest), 1)
+        while done < len(order):
+            leg = self._pace.leg_rows(name, threads=1) // blocks.longest
+            if self._source.graph():
+                leg = min(leg, self.memory // 2 // block_bytes)
+            spans = [blocks[index] for index in order[done : done + max(leg, 1)]]
+            (state,) = self.run(name, [(partial(_walk, step, state, spans), spans)], None, True)
+            done += len(spans)
+            journal.note_part(0, done, state)
+        journal.note_pass(state)
         return state
 
     def run(
@@ -137,12 +153,13 @@ class Runner:
         name: str,
         works: Sequence[Work],
         finish: Callable[[Graph, list[Hashable]], list[Hashable]] | None = None,
+        fill_cache: bool = False,
     ) -> list[Any]:
         """Run each piece of work as a task. `finish` may add tasks that combine their results."""
         started, before = time.perf_counter(), self.n_passes
-        n_rows = sum(_count_rows(spans) for _, spans in works)
+        n_rows = sum(_rows_in(spans) for _, spans in works)
         share = n_rows / max(self.layout.n_rows, 1)
-        assignments = [self._assign(work, fill_cache=share == 1) for work in works]
+        assignments = [self._assign(work, fill_cache) for work in works]
         if len(works) == 1 and self._executor.in_this_process and not self._source.graph():
             results = [assignments[0].run()]
         else:
@@ -156,8 +173,8 @@ class Runner:
                 lambda done: self.on_progress(before + share * done / len(works)),
             )
         busy = (time.perf_counter() - started) * min(len(works), self.threads)
-        self._seconds_per_row[name] = busy / max(n_rows, 1)
-        self.count_passes(share)
+        self._pace.note(name, n_rows, busy)
+        self._count_rows(n_rows)
         return results
 
     def persist(self) -> Source:
@@ -184,28 +201,60 @@ class Runner:
             self._source = Kept.of(self.schema, self.layout, [[self._resident]])
             self._executor = Threads(1)
 
-    def _count_tasks(self, name: str, n_rows: int) -> int:
-        """As few as keep all threads busy; more in a long pass, for balance and for progress."""
-        threads = self.threads
-        if name in self._seconds_per_row:
-            seconds = self._seconds_per_row[name] * n_rows
-            if seconds < 0.002 and self._executor.in_this_process:
-                return 1
-            wanted = max(min(seconds / 0.2, 8 * threads), seconds / 5)
+    def _reduce_tree(self, reduction: Reduction[Total], tree: Tree, fill_cache: bool) -> Total:
+        levels = (self._count_tasks(reduction.name, tree.blocks.n_rows) - 1).bit_length()
+        live_totals = min(tree.n_leaves, self.threads * (tree.n_leaves.bit_length() + 1))
+        if self._source.graph() or live_totals * reduction.nbytes > self.memory // 2:
+            levels = UNLIMITED_DEPTH  # a task for each leaf holds no stack of totals
+        self._largest_totals = max(self._largest_totals, live_totals * reduction.nbytes)
+        works = [(partial(part.reduce, reduction), part.blocks) for part in tree.subtrees(levels)]
+        if len(works) == 1 or len(works) * reduction.nbytes <= _SMALL_RESULTS:
+            totals = iter(self.run(reduction.name, works, None, fill_cache))
+            return tree.fold(lambda _: next(totals), merge, levels)
+        return self.run(reduction.name, works, partial(self._add_merges, tree, levels), fill_cache)[
+            0
+        ]
+
+    def _reduce_in_legs(
+        self, reduction: Reduction[Total], tree: Tree, fill_cache: bool, journal: Journal
+    ) -> Total:
+        """One subtree after another, so that a checkpoint can fall inside a long pass."""
+        stop = tree.blocks.stop
+        start = stop - tree.blocks.n_rows
+        begun = [part for part in journal.parts if start <= part.start < stop]
+        if begun and (begun[0].start, begun[0].stop) == (start, stop):
+            self._count_rows(stop - start)
+            return begun[0].result
+        short = stop - start <= self._pace.leg_rows(reduction.name, self.threads)
+        if not begun and (short or tree.n_leaves <= 2 * self.threads):
+            total = self._reduce_tree(reduction, tree, fill_cache)
         else:
-            wanted = max(4 * threads, self._data_bytes(n_rows) / _TASK_BYTES)
-        fewest = threads if threads.bit_count() == 1 else 3 * threads  # halving must come out even
-        return max(fewest, min(math.ceil(wanted), _MOST_TASKS_PER_THREAD * threads))
+            first, second = (
+                self._reduce_in_legs(reduction, half, fill_cache, journal) for half in tree.halves()
+            )
+            journal.forget_parts(start)  # merging changes them
+            total = merge(first, second)
+        journal.note_part(start, stop, total)
+        return total
+
+    def _count_tasks(self, name: str, n_rows: int) -> int:
+        return self._pace.count_tasks(name, n_rows, self.threads, self._executor.in_this_process)
+
+    def _count_rows(self, n_rows: int) -> None:
+        self.count_passes(n_rows / max(self.layout.n_rows, 1))
 
     def _assign(self, work: Work, fill_cache: bool = False) -> Assignment:
         function, spans = work
         room = 0
         if self._caching and fill_cache:
             readers = self.threads * self._thread_bytes
-            room = max(0, self.memory * 7 // 8 - readers - self._largest_totals)
+            budget = min(self.memory, settings.memory(self._executor.memory_limit))
+            room = max(0, budget * 7 // 8 - readers - self._largest_totals)
         stays_here = self._executor.in_this_process and not self._source.graph()
         source = self._source if stays_here else self._source.part(spans)
-        return Assignment(function, source, self._session, room, not self._verified)
+        return Assignment(
+            function, source, spans, self._session, room, not self._verified, int(self.n_passes)
+        )
 
     def _graph(self, name: str, assignments: list[Assignment]) -> tuple[Graph, list[Hashable]]:
         group, serial = f"dgd-{name}-{self._session.token}", next(self._serial)
@@ -245,13 +294,18 @@ class Runner:
 def _walk(
     step: Callable[[State, Tile], None], state: State, spans: list[range], read: Read
 ) -> State:
-    for span in spans:
-        for tile in read(span):
+    """The updates must come one after another, but the next tile can be read meanwhile."""
+    state = copy.deepcopy(state)  # dask may run a task twice, and a checkpoint may hold the start
+    tiles = chain.from_iterable(map(read, spans))
+    with ThreadPoolExecutor(1, thread_name_prefix="dgd-read") as reader:
+        coming = deque(reader.submit(next, tiles, None) for _ in range(2))
+        while (tile := coming.popleft().result()) is not None:
+            coming.append(reader.submit(next, tiles, None))
             step(state, tile)
     return state
 
 
-def _count_rows(spans: Sequence[range] | Grid) -> int:
+def _rows_in(spans: Sequence[range] | Grid) -> int:
     return spans.n_rows if isinstance(spans, Grid) else sum(map(len, spans))
 
 

@@ -1,15 +1,13 @@
 """What one process holds for one fit: its cached blocks, and whether to go on."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import ClassVar
 from weakref import WeakValueDictionary
 
-from threadpoolctl import ThreadpoolController
-
 from dgd.core.tile import Tile
+
+_IDLE_PASSES = 3
 
 
 class Session:
@@ -23,6 +21,7 @@ class Session:
         self.stopped = False
         self.blocks: dict[range, list[Tile]] = {}
         self.nbytes = 0
+        self._last_used: dict[range, int] = {}  # the number of the pass; the oldest comes first
 
     @classmethod
     def of(cls, token: str) -> "Session":
@@ -32,51 +31,34 @@ class Session:
     def __reduce__(self) -> tuple[Callable[[str], "Session"], tuple[str]]:
         return Session.of, (self.token,)  # blocks are read again, never sent
 
-    def reserve(self, nbytes: int, room: int) -> bool:
+    def cached(self, block: range, pass_number: int) -> list[Tile] | None:
+        with self._lock:
+            if block in self.blocks:
+                del self._last_used[block]
+                self._last_used[block] = pass_number
+            return self.blocks.get(block)
+
+    def reserve(self, nbytes: int, room: int, pass_number: int) -> bool:
         """Claim cache space. Fits that share a process share its room."""
         with self._lock:
+            # When workers come or go, blocks get new homes, and the old copies go unused.
+            while (oldest := next(iter(self._last_used), None)) is not None:
+                if self._last_used[oldest] >= pass_number - _IDLE_PASSES:
+                    break
+                del self._last_used[oldest]
+                self.nbytes -= sum(tile.nbytes for tile in self.blocks.pop(oldest))
             fits = nbytes + sum(session.nbytes for session in self._alive.values()) <= room
             self.nbytes += nbytes * fits
             return fits
 
-    def keep(self, block: range, tiles: list[Tile], reserved: int) -> None:
+    def keep(self, block: range, tiles: list[Tile], reserved: int, pass_number: int) -> None:
         with self._lock:
-            self.blocks[block] = tiles
-            self.nbytes += sum(tile.nbytes for tile in tiles) - reserved
+            self.nbytes -= reserved
+            if block not in self.blocks:
+                self.blocks[block], self._last_used[block] = tiles, pass_number
+                self.nbytes += sum(tile.nbytes for tile in tiles)
 
     def stop(self) -> None:
-        self.stopped = True
-        self.blocks, self.nbytes = {}, 0
-
-
-class _BlasLimit:
-    """One BLAS thread while any fit runs. Tasks fill the cores, and sums keep one order."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._limiter: Any = None
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
         with self._lock:
-            if not self._users:
-                self._limiter = _blas_libraries().limit(limits=1)
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._limiter.restore_original_limits()
-
-
-@cache
-def _blas_libraries() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  it loads a BLAS of its own
-
-    return ThreadpoolController().select(user_api="blas")
-
-
-one_blas_thread = _BlasLimit()
+            self.stopped = True
+            self.blocks, self._last_used, self.nbytes = {}, {}, 0

@@ -1,15 +1,46 @@
 """The settings under `dgd.` in dask's configuration, and their defaults."""
 
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import dask
 import psutil
 from dask.utils import parse_bytes
 
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+
+
+_overrides: ContextVar[dict[str, Any] | None] = ContextVar("dgd_settings", default=None)
+
+
+@contextmanager
+def override(**values: Any) -> Iterator[None]:
+    """Settings for this thread alone. dask's are global, and jobs share a worker's process."""
+    token = _overrides.set({**(_overrides.get() or {}), **values})
+    try:
+        yield
+    finally:
+        _overrides.reset(token)
+
+
+def portable() -> dict[str, Any]:
+    """The settings that a job takes from its submitter."""
+    return {"memory": None if _get("memory") is None else memory(), "cache": cache_enabled()}
+
+
+def client() -> Any:
+    """A client that takes the place of dask's current one."""
+    return (_overrides.get() or {}).get("client")
+
+
+def _get(name: str) -> Any:
+    value = (_overrides.get() or {}).get(name)
+    return dask.config.get(f"dgd.{name}", None) if value is None else value
 
 
 @cache
@@ -23,7 +54,7 @@ def machine_memory() -> int:
 
 def memory(worker_limit: int | None = None) -> int:
     """Working memory per process, in bytes: by default a quarter of what there is."""
-    setting = dask.config.get("dgd.memory", None)
+    setting = _get("memory")
     if setting is None:
         return min(machine_memory(), worker_limit or sys.maxsize) // 4
     with suppress(ValueError, TypeError, AttributeError):
@@ -33,20 +64,20 @@ def memory(worker_limit: int | None = None) -> int:
 
 
 def cache_enabled() -> bool:
-    return _switch("dgd.cache", True)
+    return _switch("cache", True)
 
 
 def progress_enabled() -> bool:
     """By default, wherever a person is watching: in a terminal or a notebook."""
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    return _switch("dgd.progress", watched)
+    return _switch("progress", watched)
 
 
 def _switch(key: str, default: bool) -> bool:
-    setting = dask.config.get(key, None)
+    setting = _get(key)
     word = str(setting).lower()
     if word in ("none", "auto"):
         return default
     if word not in ("true", "on", "1", "false", "off", "0"):
-        raise ValueError(f"{key} must be True or False, not {setting!r}.")
+        raise ValueError(f"dgd.{key} must be True or False, not {setting!r}.")
     return word in ("true", "on", "1")

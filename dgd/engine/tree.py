@@ -15,7 +15,7 @@ from dgd.core.source import Read
 Value = TypeVar("Value")
 
 UNLIMITED_DEPTH = 64
-_PLENTY = 256  # with room for this many totals, a depth-first merge always fits
+_PLENTY = 128  # with room for this many totals, a depth-first merge always fits
 
 
 @dataclass(frozen=True)

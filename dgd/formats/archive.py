@@ -1,8 +1,10 @@
-"""One `.npz` file of numeric arrays and a JSON header: how models are stored.
+"""One `.npz` file of numeric arrays and a JSON header: how models and checkpoints are stored.
 
 Nothing in it is unpickled, and nothing read from it can be larger than the file.
 """
 
+import errno
+import io
 import json
 import math
 import zipfile
@@ -24,16 +26,25 @@ _MOST_ARRAYS = 10_000
 
 
 def write_archive(
-    location: Location, kind: str, version: int, header: Mapping[str, Any], arrays: Arrays
+    location: Location,
+    kind: str,
+    version: int,
+    header: Mapping[str, Any],
+    arrays: Arrays,
+    once: bool = False,
 ) -> None:
+    """With `once`, a file that is there already stays."""
     text = json.dumps({"format": f"dgd {kind}", "format_version": version, **header}).encode()
     if len(text) > MAX_HEADER_BYTES:
         raise DataError(
             f"The {kind}'s names take {format_bytes(len(text))}; the limit is "
             f"{format_bytes(MAX_HEADER_BYTES)}. Use shorter names, or none."
         )
-    with location.replacing() as file:
-        np.savez(file, allow_pickle=False, header=np.frombuffer(text, np.uint8), **arrays)
+    members: dict[str, Any] = {"header": np.frombuffer(text, np.uint8), **arrays}
+    with io.BytesIO() if once else location.replacing() as file:
+        np.savez(file, allow_pickle=False, **members)
+        if once:
+            location.create(file.getvalue())  # type: ignore[attr-defined]
 
 
 @contextmanager
@@ -61,6 +72,8 @@ def read_archive(
         except DataError:
             raise
         except Exception as error:  # zipfile, json and numpy each fail in many ways
+            if isinstance(error, OSError) and error.errno != errno.EINVAL:  # not a wild offset
+                raise
             raise DataError(
                 f"{location} is not a dgd {kind} file, or is damaged: {error!s:.200}. "
                 "Restore it from a copy, or fit again."

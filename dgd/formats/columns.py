@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.core.grid import Grid
-from dgd.core.source import Inputs
+from dgd.core.source import Inputs, Reading, digest_of_array
 
 ReadRows = Callable[[range], NDArray[Any]]
 
@@ -42,7 +42,10 @@ class Columns(ABC):
     def storage(self) -> Storage: ...
 
     @abstractmethod
-    def reader(self, inputs: Inputs, verify: bool) -> AbstractContextManager[ReadRows]: ...
+    def reader(self, reading: Reading) -> AbstractContextManager[ReadRows]: ...
+
+    def identity(self) -> Any:
+        return None
 
     def part(self, spans: Sequence[range] | Grid) -> Self:
         return self
@@ -72,8 +75,11 @@ class InMemory(Columns):
     def storage(self) -> Storage:
         return Storage(in_process=True, costly=not self.values.flags.c_contiguous)
 
-    def reader(self, inputs: Inputs, verify: bool) -> AbstractContextManager[ReadRows]:
+    def reader(self, reading: Reading) -> AbstractContextManager[ReadRows]:
         return nullcontext(lambda span: self.values[span.start - self.first :][: len(span)])
+
+    def identity(self) -> Any:
+        return digest_of_array(self.values)
 
     def part(self, spans: Sequence[range] | Grid) -> Self:
         start = min((span.start for span in spans), default=self.first)
@@ -116,8 +122,11 @@ class Computed(Columns):
     def storage(self) -> Storage:
         return Storage(self.rows, seekable=False, costly=True)
 
-    def reader(self, inputs: Inputs, verify: bool) -> AbstractContextManager[ReadRows]:
-        return nullcontext(partial(self._read, inputs))
+    def reader(self, reading: Reading) -> AbstractContextManager[ReadRows]:
+        return nullcontext(partial(self._read, reading.inputs))
+
+    def identity(self) -> Any:
+        return self.name
 
     def part(self, spans: Sequence[range] | Grid) -> Self:
         needed = sorted({index for span in spans for index in self.rows.overlapping(span)})
@@ -171,13 +180,16 @@ class Converted(Columns):
         return replace(self.inner.storage(), costly=True)
 
     @contextmanager
-    def reader(self, inputs: Inputs, verify: bool) -> Iterator[ReadRows]:
+    def reader(self, reading: Reading) -> Iterator[ReadRows]:
         # A few columns of a wide array make a tall tile, which is too much to read at once.
         step = max(1, 2**22 // (self.inner.shape[1] * self.inner.dtype.itemsize))
-        with self.inner.reader(inputs, verify) as read:
+        with self.inner.reader(reading) as read:
             yield lambda span: np.concatenate(
                 [self.convert(read(span[at : at + step])) for at in range(0, len(span), step)]
             )
+
+    def identity(self) -> Any:
+        return self.inner.identity()
 
     def part(self, spans: Sequence[range] | Grid) -> Self:
         return replace(self, inner=self.inner.part(spans))

@@ -1,15 +1,16 @@
 """A file or folder, on a local disk or behind any fsspec URL."""
 
+import hashlib
 import os
 import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from fsspec import AbstractFileSystem
-from fsspec.core import url_to_fs
+from fsspec.core import split_protocol, url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 PathLike = str | os.PathLike[str]
@@ -40,6 +41,20 @@ class Location:
         return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
 
     @property
+    def parent(self) -> Self:
+        return type(self)(self.fs, self.path.rpartition("/")[0])
+
+    @property
+    def storage_options(self) -> dict[str, Any]:
+        return {k: v for k, v in self.fs.storage_options.items() if k != "asynchronous"}
+
+    def shares_protocol(self, path: PathLike) -> bool:
+        protocols = self.fs.protocol
+        return split_protocol(os.fspath(path))[0] in (
+            [protocols] if isinstance(protocols, str) else protocols
+        )
+
+    @property
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
 
@@ -65,6 +80,40 @@ class Location:
             return None
         return tuple(str(info.get(key)) for key in _IDENTITY)
 
+    def digest(self) -> str:
+        """A value that changes when any file in this folder does, and is the same on every host."""
+        self.fs.invalidate_cache()
+        digest = hashlib.sha256()
+        for name, info in self._files():
+            changed = info.get("ETag") or info.get("etag") or info.get("mtime")
+            digest.update(f"{name.removeprefix(self.path)} {info['size']} {changed}\n".encode())
+        return digest.hexdigest()
+
+    def _files(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        if not self.is_local:
+            yield from sorted(self.fs.find(self.path, detail=True).items())
+            return
+        for folder, folders, names in os.walk(self.path):  # without holding every file's details
+            folders.sort()
+            for name in sorted(names):
+                yield f"{folder}/{name}", self.fs.info(f"{folder}/{name}")
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            self.fs.rm_file(self.path)
+
+    def create(self, content: bytes) -> bool:
+        """Write a file unless it exists. Of several writers that race, exactly one gets True."""
+        try:
+            if self.is_local:
+                with self._drafting(True, lambda draft, target: target.hardlink_to(draft)) as file:
+                    file.write(content)
+            else:
+                self.fs.pipe_file(self.path, content, mode="create")
+        except FileExistsError:
+            return False
+        return True
+
     def read_bytes(self) -> bytes:
         return self.fs.cat_file(self.path)
 
@@ -72,19 +121,23 @@ class Location:
         with self.replacing(durable) as file:
             file.write(content)
 
-    @contextmanager
-    def replacing(self, durable: bool = True) -> Iterator[BinaryIO]:
+    def replacing(self, durable: bool = True) -> AbstractContextManager[BinaryIO]:
         """A file that takes this name only once it is whole. `durable` waits for the disk."""
-        if not self.is_local:
-            upload = self.fs.open(self.path, "wb", autocommit=False)
-            try:
-                with upload:
-                    yield upload
-            except BaseException:
-                upload.discard()
-                raise
-            upload.commit()
-            return
+        return self._drafting(durable, Path.replace) if self.is_local else self._uploading()
+
+    @contextmanager
+    def _uploading(self) -> Iterator[BinaryIO]:
+        upload = self.fs.open(self.path, "wb", autocommit=False)
+        try:
+            with upload:
+                yield upload
+        except BaseException:
+            upload.discard()
+            raise
+        upload.commit()
+
+    @contextmanager
+    def _drafting(self, durable: bool, publish: Callable[[Path, Path], Any]) -> Iterator[BinaryIO]:
         target = Path(self.path).resolve()
         draft = target.with_name(f".{target.name[:200]}.{secrets.token_hex(4)}.partial")
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -94,6 +147,6 @@ class Location:
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
-            draft.replace(target)
+            publish(draft, target)
         finally:
             draft.unlink(missing_ok=True)

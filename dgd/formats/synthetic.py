@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from dgd.core.grid import Grid
 from dgd.core.jit import strict_kernel
 from dgd.core.prediction import dot_rows
 from dgd.core.schema import Schema
-from dgd.core.source import Inputs, Layout, Read, Source
+from dgd.core.source import Layout, Read, Reading, Source, digest_of_array
 from dgd.core.tile import Floats, Tile, every_row
 
 FEATURE_KINDS = "uniform", "normal", "correlated"
@@ -34,8 +35,11 @@ class Synthetic(Source):
         blocks = self._stripes.every(_STRIPES_PER_BLOCK)
         return Layout(blocks, blocks, worth_caching=True)
 
-    def reader(self, inputs: Inputs, verify: bool) -> AbstractContextManager[Read]:
+    def reader(self, reading: Reading) -> AbstractContextManager[Read]:
         return nullcontext(self._read)
+
+    def identity(self) -> Any:
+        return [self.features, digest_of_array(self.theta), self.noise, self.seed]
 
     @property
     def _stripes(self) -> Grid:

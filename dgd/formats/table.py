@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from dgd.core.errors import DataError
 from dgd.core.grid import Grid, cut
 from dgd.core.schema import Schema
-from dgd.core.source import BLOCK_BYTES, Inputs, Layout, Read, Source
+from dgd.core.source import BLOCK_BYTES, Layout, Read, Reading, Source
 from dgd.core.tile import Tile, tile_rows
 from dgd.formats.columns import Columns, ReadRows
 from dgd.formats.location import Location
@@ -58,10 +58,10 @@ class Table(Source):
         )
 
     @contextmanager
-    def reader(self, inputs: Inputs, verify: bool) -> Iterator[Read]:
+    def reader(self, reading: Reading) -> Iterator[Read]:
         with ExitStack() as stack:
             features, targets, weights = (
-                [stack.enter_context(array.reader(inputs, verify)) for array in group]
+                [stack.enter_context(array.reader(reading)) for array in group]
                 for group in (self.features, self.targets, self.weights)
             )
 
@@ -88,6 +88,10 @@ class Table(Source):
 
     def input_keys(self) -> list[Hashable]:
         return list(dict.fromkeys(key for array in self._arrays for key in array.input_keys()))
+
+    def identity(self) -> Any:
+        folders = [location.parent.digest() for location, _ in self.stamps]
+        return [folders, [array.identity() for array in self._arrays], self.schema.target_names]
 
     def changed(self) -> bool:
         return any(location.stamp() != stamp for location, stamp in self.stamps)

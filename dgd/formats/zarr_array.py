@@ -57,8 +57,10 @@ def locate(array: Any) -> Location | None:
 def current(array: Any) -> Any:
     """The array as it is stored now, at an absolute path."""
     location = locate(array)
-    if location is None:
-        return array
+    return array if location is None else open_array(location)
+
+
+def open_array(location: Location) -> Any:
     with reading_metadata(location):
         return zarr.open_array(open_store(location), mode="r")
 

@@ -14,7 +14,7 @@ from zarr.core.sync import sync
 
 from dgd.core.errors import DataError, format_bytes
 from dgd.core.grid import Grid
-from dgd.core.source import Inputs
+from dgd.core.source import Reading
 from dgd.formats.columns import Columns, ReadRows, Storage
 from dgd.formats.zarr_chunks import MAX_CHUNK_BYTES, ChunkPolicy
 
@@ -63,7 +63,7 @@ class DecodedChunks(Columns):
         working = _COPIES * self._bands().longest * self._slab_bytes
         return Storage(chunks, False, working, self.in_process, costly=True)
 
-    def reader(self, inputs: Inputs, verify: bool) -> AbstractContextManager[ReadRows]:
+    def reader(self, reading: Reading) -> AbstractContextManager[ReadRows]:
         bands, cells = self._bands(), math.prod(self.frame[1:])
         held: dict[int, NDArray[Any]] = {}
 
@@ -106,9 +106,9 @@ class DecodedChunks(Columns):
         self._require_present(region)
         try:
             values = np.asarray(self.array[_slices(region)])
-        except Exception as error:  # each codec has its own errors, and none names the chunk
+        except Exception:  # each codec has its own errors, and none names the chunk
             self._blame_a_chunk(region)
-            raise DataError(f"zarr cannot read {self.policy.array}: {error}") from error
+            raise
         order = [axis for axis in self.axes if axis is not None] + self._column_axes
         repeated = tuple(at for at, axis in enumerate(self.axes) if axis is None)
         values = np.expand_dims(values.transpose(order), repeated)
@@ -144,6 +144,8 @@ class DecodedChunks(Columns):
             try:
                 self.array[_slices(part)]
             except Exception as error:
+                if getattr(error, "errno", None) or isinstance(error, MemoryError):
+                    raise  # the storage or the machine failed, not the chunk
                 raise self.policy.damaged(key, f"cannot be decoded ({error})") from error
 
 

@@ -22,8 +22,8 @@ from dgd.formats.zarr_manifest import Manifest
 class Choice:
     """The names that the user gave. None is the default."""
 
-    target: str | Sequence[str] | None = None
-    features: str | Sequence[str] | None = None
+    target: Sequence[str] | None = None
+    features: Sequence[str] | None = None
     weight: str | None = None
 
 
@@ -95,7 +95,7 @@ class _Group:
             flat_target=n_targets == 0 or one_dimensional,
             weighted=bool(weight),
         )
-        watched = {reference.array_name for reference in features[:1] + targets + weights}
+        watched = {reference.array_name for reference in features + targets + weights}
         stamps = sum((zarr_array.stamps(self._array(name)) for name in sorted(watched)), ())
         return Table(schema, X, y, weight, stamps)
 

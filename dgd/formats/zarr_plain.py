@@ -5,9 +5,10 @@ Such a chunk is a stream of rows, so it is read one tile at a time, straight int
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -17,8 +18,9 @@ from numpy.typing import NDArray
 
 from dgd.core.errors import DataError
 from dgd.core.grid import Grid
-from dgd.core.source import Inputs
+from dgd.core.source import Reading
 from dgd.formats.columns import Columns, ReadRows, Storage
+from dgd.formats.fetch_ahead import FetchAhead
 from dgd.formats.location import Location
 from dgd.formats.zarr_chunks import ChunkPolicy
 
@@ -27,6 +29,9 @@ _PIECE = 2**20
 _SMALL_CHUNK = 2**18  # below it, opening files is most of the cost
 _WHOLE_LOCAL, _WHOLE_REMOTE = 2**23, 2**25  # the largest chunks that are fetched in one go
 _ZSTD_WINDOW = 2**22
+_MOST_AHEAD = 16
+
+OpenChunk = Callable[[str], tuple[BinaryIO, int]]
 
 
 @dataclass(frozen=True)
@@ -70,14 +75,16 @@ class PlainChunks(Columns):
         return Storage(
             Grid.even(self.shape[0], self.chunk_shape[0]),
             seekable=not (self.compressed or self.checksummed or remote),
-            working_bytes=self.across * (held + window),
+            working_bytes=self.across * (held + window) + self._fetched_ahead * held,
             in_process=self.location.in_process,
             costly=self.compressed or remote or self.across > 1 or self.chunk_bytes < _SMALL_CHUNK,
         )
 
     @contextmanager
-    def reader(self, inputs: Inputs, verify: bool) -> Iterator[ReadRows]:
-        cursor = _Cursor(self, verify or self.compressed or not self.location.is_local)
+    def reader(self, reading: Reading) -> Iterator[ReadRows]:
+        remote = not self.location.is_local
+        ahead = FetchAhead(self.open_chunk, self._keys(reading.spans), self._fetched_ahead)
+        cursor = _Cursor(self, ahead.get, reading.verify or self.compressed or remote)
         try:
             yield cursor.read
             cursor.finish()
@@ -86,6 +93,19 @@ class PlainChunks(Columns):
             raise
         finally:
             cursor.close()
+            ahead.close()
+
+    @property
+    def _fetched_ahead(self) -> int:
+        """How many chunks are on their way over the network while others are worked on."""
+        if self.location.is_local or not self.fetched_whole:
+            return 0
+        return max(self.across, min(_MOST_AHEAD, _WHOLE_REMOTE // max(self.chunk_bytes, 1)))
+
+    def _keys(self, spans: Iterable[range]) -> Iterator[str]:
+        grid = Grid.even(self.shape[0], self.chunk_shape[0])
+        for band, _ in groupby(band for span in spans for band in grid.overlapping(span)):
+            yield from (self.key_format.format(band, column) for column in range(self.across))
 
     def open_chunk(self, key: str) -> tuple[BinaryIO, int]:
         """The stored bytes, and how many they are."""
@@ -107,8 +127,8 @@ class PlainChunks(Columns):
 class _Cursor:
     """Reads rows, keeping its place in the chunks that hold the last row read."""
 
-    def __init__(self, array: PlainChunks, verify: bool) -> None:
-        self._array, self._verify = array, verify
+    def __init__(self, array: PlainChunks, open_chunk: OpenChunk, verify: bool) -> None:
+        self._array, self._open_chunk, self._verify = array, open_chunk, verify
         self._decoders = [
             zstandard.ZstdDecompressor() if array.compressed else None for _ in range(array.across)
         ]
@@ -155,7 +175,7 @@ class _Cursor:
             self.finish()
             for column, decoder in enumerate(self._decoders):
                 key = array.key_format.format(band, column)
-                self._chunks.append(_Chunk(array, key, decoder, self._verify))
+                self._chunks.append(_Chunk(array, self._open_chunk, key, decoder, self._verify))
             self._band, self._row = band, 0
         if row > self._row:
             for chunk in self._chunks:
@@ -166,11 +186,13 @@ class _Cursor:
 class _Chunk:
     """One chunk's decoded bytes, front to back."""
 
-    def __init__(self, array: PlainChunks, key: str, decoder: Any, verify: bool) -> None:
+    def __init__(
+        self, array: PlainChunks, open_chunk: OpenChunk, key: str, decoder: Any, verify: bool
+    ) -> None:
         self._array, self._key, self._left = array, key, array.chunk_bytes
         self._stored: _Stored | None = None
         try:
-            file, size = array.open_chunk(key)
+            file, size = open_chunk(key)
         except FileNotFoundError:
             if array.policy.fill_missing:
                 return

@@ -1,7 +1,6 @@
 """What all estimators share: fitting through an objective, predicting, and saving."""
 
 from abc import ABC, abstractmethod
-from contextlib import closing
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -13,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from dgd.core.errors import DataError
 from dgd.core.losses.base import Loss
 from dgd.core.objective import Objective
+from dgd.core.passes import Passes
 from dgd.core.prediction import margins
 from dgd.core.randomness import RandomState, as_seed
 from dgd.core.schema import Schema
@@ -22,9 +22,10 @@ from dgd.data import access
 from dgd.data.dataset import Dataset
 from dgd.data.steps import FillMissing
 from dgd.models import model_file
+from dgd.models.checkpoint import CheckpointFile
+from dgd.models.training import Training
 from dgd.solvers.choice import solve
 from dgd.solvers.monitor import Monitor
-from dgd.solvers.progress import ProgressBar
 from dgd.solvers.settings import Settings
 from dgd.solvers.solution import Solution
 
@@ -43,25 +44,35 @@ class LinearModel(BaseEstimator, ABC):
         *,
         coef_init: ArrayLike | None = None,
         intercept_init: ArrayLike | None = None,
+        checkpoint: access.PathLike | None = None,
+        storage_options: access.StorageOptions = None,
     ) -> Self:
         """Fit on a `Dataset`, or on anything that `Dataset` takes.
 
-        A descent starts from `coef_init` and `intercept_init`, or from zero.
+        A descent starts from `coef_init` and `intercept_init`, or from zero. With `checkpoint`,
+        the path of a file (and its `storage_options`), a fit that was killed goes on from there.
         """
         data = access.as_dataset(X, y, sample_weight)
-        schema = self._require_target(data)
-        start = self._start(schema, coef_init, intercept_init)
-        settings = Settings.checked(vars(self), as_seed(self.random_state), start)
-        monitor = Monitor(ProgressBar() if access.progress_enabled() else None)
-        with closing(monitor), access.passes_over(data) as passes:
-            passes.on_progress = monitor.on_progress
-            objective = Objective(passes, self._loss(), bool(self.fit_intercept))
-            solution = solve(objective, settings, monitor)
-        self._adopt(solution, schema)
-        self.fill_values_ = data.fill_values
-        self.n_iter_, self.history_ = monitor.n_iter, monitor.history()
-        self.n_passes_ = round(passes.n_passes)
+        start = self._start(self._require_target(data), coef_init, intercept_init)
+        file = (
+            None
+            if checkpoint is None
+            else CheckpointFile(access.Location.of(checkpoint, storage_options))
+        )
+        return self.train(data, Training(start, file))
+
+    def train(self, data: Dataset, training: Training) -> Self:
+        """`fit`, for callers that watch the progress or place the checkpoints themselves."""
+        solution, monitor, n_passes = training.run(self, data, self._solve)
+        self._adopt(solution, data.source.schema)
+        self.fill_values_ = data.lineage.fill_values
+        self.n_iter_, self.history_, self.n_passes_ = monitor.n_iter, monitor.history(), n_passes
         return self
+
+    def validate(self, data: Dataset) -> None:
+        """Raise the errors that a fit would raise before it reads any rows."""
+        self._require_target(data)
+        Settings.checked(vars(self), as_seed(self.random_state), None)
 
     @property
     def term_names_(self) -> list[str]:
@@ -77,6 +88,9 @@ class LinearModel(BaseEstimator, ABC):
 
     @abstractmethod
     def _loss(self) -> Loss: ...
+
+    def _solve(self, passes: Passes, settings: Settings, monitor: Monitor) -> Solution:
+        return solve(Objective(passes, self._loss(), bool(self.fit_intercept)), settings, monitor)
 
     def _adopt(self, solution: Solution, schema: Schema) -> None:
         if not np.isfinite(solution.theta).all():

@@ -10,6 +10,7 @@ import numpy as np
 from dgd import __version__
 from dgd.core.means import Means
 from dgd.core.moments import Moments
+from dgd.core.randomness import as_seed
 from dgd.core.records import flatten, restore
 from dgd.data import access
 
@@ -32,7 +33,25 @@ class SavedSchedule:
         )
 
 
-def write(model: Any, location: access.Location) -> None:
+def describe(model: Any) -> dict[str, Any]:
+    """An estimator's class and parameters, as plain JSON."""
+    parameters = {}
+    for name, value in model.get_params().items():
+        if callable(value):
+            raise ValueError(
+                f"A job holds no code, so {name} cannot be a function. Use a number or 'auto'."
+            )
+        if isinstance(value, np.random.RandomState | np.random.Generator):
+            value = as_seed(value)
+        parameters[name] = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    return {"class": type(model).__name__, "parameters": parameters}
+
+
+def unfitted(description: Mapping[str, Any], estimators: Mapping[str, type]) -> Any:
+    return estimators[description["class"]](**description["parameters"])
+
+
+def write(model: Any, location: access.Location, once: bool = False) -> None:
     arrays: access.Arrays = {}
     parameters = {name: _storable(value) for name, value in model.get_params().items()}
     fitted = {name: value for name, value in vars(model).items() if _is_fitted(name)}
@@ -42,7 +61,7 @@ def write(model: Any, location: access.Location) -> None:
         "parameters": flatten(parameters, "parameters", arrays),
         "fitted": flatten(fitted, "", arrays),
     }
-    access.write_archive(location, "model", FORMAT_VERSION, header, arrays)
+    access.write_archive(location, "model", FORMAT_VERSION, header, arrays, once)
 
 
 def read(location: access.Location, estimators: Mapping[str, type]) -> Any:

@@ -25,7 +25,7 @@ _GRADIENT_NOISE, _FLAT = 1e-14, 1e-20
 
 
 @dataclass
-class State:
+class ConjugateState:
     """Arrays have one row per target. Directions are scaled to a curvature of 1."""
 
     coef: Floats
@@ -54,7 +54,7 @@ class ConjugateDescent:
             coef = settings.start[:, :-1] * (quadratic.whitening.scale > 0)
             gradient += quadratic.times(coef)
             loss += 0.5 * _dot(coef, gradient + quadratic.first_gradient)
-        self.state = State(coef, gradient, loss)
+        self.state = ConjugateState(coef, gradient, loss)
         room = quadratic.objective.data.memory // 16 // (2 * coef.nbytes)
         self._most_directions = max(1, min(room, _MOST_DIRECTIONS))
 

@@ -1,20 +1,27 @@
-"""The one loop around every descent: history, progress, stopping and divergence."""
+"""The one loop around every solver: history, progress, stopping, divergence and checkpoints."""
 
+import copy
 import math
 import time
 import warnings
 from array import array
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
+from dgd.core.journal import Journal, Part
+from dgd.core.passes import Passes
 from dgd.core.tile import Floats
-from dgd.solvers.progress import ProgressBar
+from dgd.solvers.progress import Progress
 from dgd.solvers.settings import Settings
 
+HISTORY = "loss", "gradient_norm", "seconds"
 _GUESSED_PASSES = 8  # for the time left, until there is a rate of convergence to go by
+_WATCH_SECONDS = 0.1
+_SAVE_SECONDS, _SAVE_SHARE = 1.0, 0.01  # save at most this often, and for this share of the time
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,8 @@ class Steps:
 
 
 class Descent(Protocol):
+    state: Any  # a dataclass with all that changes from one iteration to the next
+
     def step(self, most: int) -> Steps:
         """Make at least one iteration, and at most `most`."""
 
@@ -34,15 +43,58 @@ class Descent(Protocol):
         """Raise if the descent is running away."""
 
 
+@dataclass
+class Milestone:
+    """A descent between two iterations."""
+
+    state: Any
+    n_iter: int
+    n_passes: float
+    converged: bool
+
+
+@dataclass
+class Snapshot:
+    """All that a fit needs in order to go on: its last milestone, and the passes made since."""
+
+    milestone: Milestone | None = None
+    finished: list[Any] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+    history: dict[str, Floats] = field(default_factory=dict)
+    seconds: float = 0.0
+
+
 class Monitor:
-    def __init__(self, bar: ProgressBar | None = None) -> None:
-        self._bar = bar
-        self._started = time.perf_counter()
-        self._history = {name: array("d") for name in ("loss", "gradient_norm", "seconds")}
-        self._label = "fit"
-        self._passes = 0.0
+    def __init__(self, passes: Passes, watch: Callable[[Progress], None] | None = None) -> None:
+        """`watch` hears of progress, and may raise to stop the fit."""
+        self._passes, self._watch = passes, watch
+        self._started = self._next_watch = time.perf_counter()
+        self._history = {name: array("d") for name in HISTORY}
+        self._solver = "fit"
         self._expected_passes = 1.0
         self._first_distance = math.nan
+        self._journal: Journal | None = None
+        self._milestone: Milestone | None = None
+        passes.on_progress = self._on_progress
+
+    def keep_checkpoints(self, snapshot: Snapshot, save: Callable[[Snapshot], None]) -> None:
+        """Go on from `snapshot`, and hand newer ones to `save`."""
+        self._journal = Journal(snapshot.finished, snapshot.parts, on_change=self._save_if_due)
+        self._passes.journal, self._milestone, self._save = self._journal, snapshot.milestone, save
+        for name, values in snapshot.history.items():
+            self._history[name].frombytes(values.tobytes())
+        self._started -= snapshot.seconds
+        self._next_save = time.perf_counter() + _SAVE_SECONDS
+
+    def save_checkpoint(self) -> None:
+        if self._journal is None:
+            return
+        started, n_iter = time.perf_counter(), self._milestone.n_iter if self._milestone else 0
+        history = {name: values[:n_iter] for name, values in self.history().items()}
+        passes = self._journal.finished, self._journal.parts
+        self._save(Snapshot(self._milestone, *passes, history, started - self._started))
+        now = time.perf_counter()
+        self._next_save = now + max(_SAVE_SECONDS, (now - started) / _SAVE_SHARE)
 
     @property
     def n_iter(self) -> int:
@@ -52,7 +104,7 @@ class Monitor:
         return {name: np.array(values) for name, values in self._history.items()}
 
     def begin(self, solver: str, direct: bool) -> None:
-        self._label = solver
+        self._solver = solver
         self._expected_passes = 1 if direct else _GUESSED_PASSES
 
     def record(self, loss: Floats, gradient_norm: Floats) -> None:
@@ -65,36 +117,54 @@ class Monitor:
 
     def descend(self, descent: Descent, settings: Settings) -> bool:
         """Iterate until `tol` or `max_iter`. Returns whether it was `tol`."""
-        while True:
+        converged, set_up = False, self._journal.position if self._journal else 0
+        if self._milestone:
+            descent.state, converged = _copied(self._milestone.state), self._milestone.converged
+            self._passes.n_passes = self._milestone.n_passes
+        while not converged and self.n_iter < settings.max_iter:
             steps = descent.step(settings.max_iter - self.n_iter)
             self.record(steps.loss, steps.gradient_norm)
             converged = settings.tol > 0 and steps.distance <= 1
-            last = converged or self.n_iter >= settings.max_iter
-            descent.check(steps, last)
-            if last:
-                break
-            self._estimate(steps.distance, settings)
+            descent.check(steps, last=converged or self.n_iter >= settings.max_iter)
+            if not converged:
+                self._estimate(steps.distance, settings)
+            if journal := self._journal:
+                state = _copied(descent.state)
+                reached = Milestone(state, self.n_iter, self._passes.n_passes, converged)
+                kept = journal.finished[:set_up]
+                # In one statement, so that a save after Ctrl-C cannot find only half of it done.
+                self._milestone, journal.finished, journal.position = reached, kept, set_up
+                self._save_if_due()
         if settings.tol > 0 and not converged:
             remedy = "" if settings.rate is None else "learning_rate='auto', "
             warnings.warn(
                 f"solver={settings.solver!r} did not reach tol={settings.tol:g} in "
                 f"{self.n_iter:,} iterations. Use {remedy}a larger max_iter, or solver='auto'.",
                 ConvergenceWarning,
-                stacklevel=5,
+                stacklevel=6,
             )
         return converged
 
-    def on_progress(self, n_passes: float) -> None:
-        self._passes = n_passes
-        self._expected_passes = max(self._expected_passes, math.ceil(n_passes))
-        if self._bar:
-            loss = self._history["loss"]
-            note = f"iteration {len(loss):,}, loss {loss[-1]:.6g}" if loss else ""
-            self._bar.show(self._label, n_passes / self._expected_passes, note)
+    def _save_if_due(self) -> None:
+        if time.perf_counter() >= self._next_save:
+            self.save_checkpoint()
 
-    def close(self) -> None:
-        if self._bar:
-            self._bar.close()
+    def _on_progress(self, n_passes: float) -> None:
+        if self._watch is None or (now := time.perf_counter()) < self._next_watch:
+            return
+        self._next_watch = now + _WATCH_SECONDS
+        self._expected_passes = max(self._expected_passes, math.ceil(n_passes))
+        seconds, fraction = now - self._started, n_passes / self._expected_passes
+        self._watch(
+            Progress(
+                solver=self._solver,
+                iteration=self.n_iter,
+                loss=self._history["loss"][-1] if self.n_iter else None,
+                fraction=fraction,
+                rows_per_second=n_passes * self._passes.layout.n_rows / seconds,
+                seconds_left=seconds * (1 / fraction - 1) if fraction else None,
+            )
+        )
 
     def _estimate(self, distance: float, settings: Settings) -> None:
         """Guess the passes still to come, as if the distance kept shrinking at the same rate."""
@@ -104,4 +174,11 @@ class Monitor:
                 self._first_distance = distance
                 return
             done = max(done, 1 - math.log(distance) / math.log(self._first_distance))
-        self._expected_passes = max(self._passes / done, 1)
+        self._expected_passes = max(self._passes.n_passes / done, 1)
+
+
+def _copied(state: Any) -> Any:
+    """Descents change their state's arrays and lists in place, but not what the lists hold."""
+    result = copy.copy(state)
+    vars(result).update({name: copy.copy(value) for name, value in vars(state).items()})
+    return result

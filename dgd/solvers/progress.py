@@ -1,28 +1,40 @@
-"""A progress bar that appears only once a fit has run for a while."""
+"""How far a fit has come, and a bar that shows it once the fit has run for a while."""
 
 import time
+from dataclasses import dataclass
 from typing import Any
 
 _QUIET_SECONDS = 1.0
-_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} gone, {remaining} left{postfix}"
+
+
+@dataclass(frozen=True)
+class Progress:
+    solver: str
+    iteration: int
+    loss: float | None
+    fraction: float  # of the whole fit: an estimate
+    rows_per_second: float
+    seconds_left: float | None
 
 
 class ProgressBar:
     def __init__(self) -> None:
-        self._started = time.time()
-        self._next_draw = self._started + _QUIET_SECONDS
+        self._next_draw = time.monotonic() + _QUIET_SECONDS
         self._bar: Any = None
 
-    def show(self, label: str, fraction: float, note: str) -> None:
-        if (now := time.time()) < self._next_draw:
+    def __call__(self, progress: Progress) -> None:
+        if time.monotonic() < self._next_draw:
             return
-        self._next_draw = now + 0.1
-        if self._bar is None:
-            from tqdm import tqdm
+        from tqdm import tqdm
 
-            self._bar = tqdm(total=1, desc=label, bar_format=_FORMAT, leave=False)
-            self._bar.start_t = self._started
-        self._bar.n = min(fraction, 1.0)
+        if self._bar is None:
+            layout = "{desc}: {percentage:3.0f}%|{bar}|{postfix}"
+            self._bar = tqdm(total=1, desc=progress.solver, bar_format=layout, leave=False)
+        left = "?" if progress.seconds_left is None else tqdm.format_interval(progress.seconds_left)
+        note = f"{left} left"
+        if progress.loss is not None:
+            note += f", iteration {progress.iteration:,}, loss {progress.loss:.6g}"
+        self._bar.n = progress.fraction
         self._bar.set_postfix_str(note)
 
     def close(self) -> None:

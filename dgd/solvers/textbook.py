@@ -24,7 +24,7 @@ _RECORDS_PER_CALL = 2**18
 
 
 @dataclass
-class State:
+class TextbookState:
     theta: Floats
     latest: Gradient | None = None  # at θ
     iteration: int = 0
@@ -53,7 +53,7 @@ class TextbookDescent:
         size = {"gd": FULL_BATCH, "sgd": BY_ROW}.get(settings.solver, settings.batch_size or 1)
         self._rule = Rule(size, objective.fit_intercept, epoch_seed(settings, 0))
         zero = np.zeros((objective.n_targets, objective.n_features + 1))
-        self.state = State(zero if settings.start is None else settings.start.copy())
+        self.state = TextbookState(zero if settings.start is None else settings.start.copy())
 
     def step(self, most: int) -> Steps:
         state = self.state
@@ -98,7 +98,7 @@ class TextbookDescent:
     def _update(self, batch: Gradient) -> None:
         if batch.count:
             (rate,) = textbook.rates(self._rate, self.state.n_updates, 1)
-            for theta, slope in zip(self.state.theta, batch.slope, strict=True):
+            for theta, slope in zip(self.state.theta, batch.slope.copy(), strict=True):
                 textbook.update(theta, slope, batch.weight, rate, self._rule)
             self.state.n_updates += 1
 

@@ -1,0 +1,59 @@
+"""Two settings of the whole process that passes depend on: BLAS threads and the allocator."""
+
+import ctypes
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from threadpoolctl import ThreadpoolController
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@cache
+def reuse_freed_tiles() -> None:
+    """Have glibc keep up to 20 MB of freed memory per thread.
+
+    Otherwise it returns each tile to the system and faults the next one in, page by page. On
+    dask's workers, which trim at 64 kB, that makes a pass five times slower.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 9 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 20 * 2**20)
+
+
+class _BlasLimit:
+    """One BLAS thread while any fit runs. Tasks fill the cores, and sums keep one order."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._limiter: Any = None
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._limiter = _blas_libraries().limit(limits=1)
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._limiter.restore_original_limits()
+
+
+@cache
+def _blas_libraries() -> ThreadpoolController:
+    import scipy.linalg  # noqa: F401  it loads a BLAS of its own
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+one_blas_thread = _BlasLimit()
