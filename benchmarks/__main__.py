@@ -13,6 +13,9 @@ SUITES = {
     "accuracy": "correct digits on the NIST problems",
     "memory": "peak memory under a cap, and growth with size",
     "disk": "a store larger than memory (needs that much free disk)",
+    "scale": "the cost of a cluster, and of checkpoints",
+    "faults": "100 kills at random moments (about ten minutes)",
+    "s3": "a fit from object storage (needs SeaweedFS)",
 }
 
 

@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 import dgd
 from dgd.formats import table
 
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # S3 clients get explicit test credentials
+
 settings.register_profile(
     "dgd", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
