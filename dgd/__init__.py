@@ -11,8 +11,16 @@ _HOMES = {
     "DataError": "core.errors",
     "Dataset": "data.dataset",
     "DivergenceError": "core.errors",
+    "ElasticNet": "models.least_squares",
+    "ElasticNetCV": "models.cross_validation",
     "Job": "jobs.job",
+    "Lasso": "models.least_squares",
+    "LassoCV": "models.cross_validation",
     "LinearRegression": "models.least_squares",
+    "LogisticRegression": "models.logistic",
+    "PoissonRegressor": "models.poisson",
+    "Ridge": "models.least_squares",
+    "RidgeCV": "models.cross_validation",
     "StandardScaler": "data.scaler",
     "load": "models.loading",
     "local_cluster": "jobs.cluster",
@@ -33,8 +41,16 @@ if TYPE_CHECKING:
     from dgd.jobs.cluster import local_cluster as local_cluster
     from dgd.jobs.job import Job as Job
     from dgd.jobs.job import submit as submit
+    from dgd.models.cross_validation import ElasticNetCV as ElasticNetCV
+    from dgd.models.cross_validation import LassoCV as LassoCV
+    from dgd.models.cross_validation import RidgeCV as RidgeCV
+    from dgd.models.least_squares import ElasticNet as ElasticNet
+    from dgd.models.least_squares import Lasso as Lasso
     from dgd.models.least_squares import LinearRegression as LinearRegression
+    from dgd.models.least_squares import Ridge as Ridge
     from dgd.models.loading import load as load
+    from dgd.models.logistic import LogisticRegression as LogisticRegression
+    from dgd.models.poisson import PoissonRegressor as PoissonRegressor
 
 
 def __getattr__(name: str) -> Any:

@@ -1,14 +1,16 @@
 """The `dgd` command: arguments in, text out. Heavy imports wait until a command runs."""
 
 import argparse
+import io
 import sys
 import warnings
 from collections.abc import Sequence
 
 import dgd
-from dgd.cli import cluster, demo, fit, generate, info, jobs
+from dgd.cli import cluster, demo, fit, generate, info, ingest, jobs, predict
+from dgd.cli.text import printable
 
-_COMMANDS = demo, generate, fit, info, jobs, cluster
+_COMMANDS = demo, generate, ingest, fit, predict, info, jobs, cluster
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,6 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for module in _COMMANDS:
         module.register(commands)
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a letter gets its code
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print(f"dgd: {message}", file=sys.stderr)
@@ -32,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         RuntimeError,
         dgd.DivergenceError,
     ) as error:
-        print(f"dgd: error: {error}", file=sys.stderr)
+        print(printable(f"dgd: error: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("dgd: interrupted", file=sys.stderr)

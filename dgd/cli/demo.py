@@ -1,6 +1,5 @@
 """`dgd demo`."""
 
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -30,13 +29,15 @@ def run(options: shared.Options) -> None:
         tempfile.TemporaryDirectory(prefix="dgd-demo-") as folder,
         dask.config.set({"dgd.memory": f"{_MEMORY_MB}MB", "temporary-directory": folder}),
     ):
-        _say(
+        shared.say(
             f"Writing {options.rows:,} rows × {_FEATURES} correlated features: {megabytes:,.0f} MB."
         )
         data = truth.to_zarr(Path(folder) / "demo.zarr")
-        _say(f"Starting two workers on 127.0.0.1, with a memory budget of {_MEMORY_MB} MB each.")
+        shared.say(
+            f"Starting two workers on 127.0.0.1, with a memory budget of {_MEMORY_MB} MB each."
+        )
         with dgd.local_cluster(2, threads_per_worker=1) as cluster, Client(cluster):
-            _say("Compiling the kernels. They are kept for later runs.")
+            shared.say("Compiling the kernels. They are kept for later runs.")
             for solver in _SOLVERS:
                 dgd.LinearRegression(solver=solver, max_iter=1, tol=0).fit(data)
             print(f"\n{'solver':<10} {'passes':>6} {'seconds':>8}  distance from the truth")
@@ -46,10 +47,7 @@ def run(options: shared.Options) -> None:
                 seconds = time.perf_counter() - started
                 distance = abs(model.coef_ - truth.coef).max()
                 print(f"{solver:<10} {model.n_passes_:>6} {seconds:>8.2f}  {distance:.5f}")
-    _say("\nThe distance is the largest error in a coefficient; the noise in y accounts for it.")
-    _say("The data and the workers are gone.")
-
-
-def _say(message: str) -> None:
-    sys.stdout.flush()
-    print(message, file=sys.stderr)
+    shared.say(
+        "\nThe distance is the largest error in a coefficient; the noise in y accounts for it."
+    )
+    shared.say("The data and the workers are gone.")

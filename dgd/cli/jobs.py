@@ -8,7 +8,7 @@ from typing import Any
 
 import dgd
 from dgd.cli import options as shared
-from dgd.cli.text import describe, printable
+from dgd.cli.text import printable
 
 _LOG_SECONDS = 10
 
@@ -61,7 +61,7 @@ def wait(options: shared.Options) -> int:
     model = job.result()
     if options.out:
         model.save(options.out)
-    print(describe(model))
+    print(model)
     return 0
 
 

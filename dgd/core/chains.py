@@ -12,9 +12,21 @@ from numpy.typing import NDArray
 
 from dgd.core.jit import kernel
 from dgd.core.randomness import scramble, shuffled
+from dgd.core.sparse import SparseRows
 from dgd.core.textbook import NO_SHUFFLE
 from dgd.core.tile import Floats, Positions, Tile
 from dgd.core.whitening import Whitening
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """What all the chains of one epoch share."""
+
+    whitening: Whitening
+    gradient: Floats  # (targets, features), whitened
+    rate: float
+    batch_size: int
+    seed: int
 
 
 @dataclass
@@ -22,36 +34,47 @@ class Chains:
     """Each block runs its own chain of updates, and their ends are averaged."""
 
     delta: Floats  # (targets, features)
+    # With sparse rows, δ is `delta` + a·g + b·(whitened centre): parts of every step that would
+    # cost a pass over all columns. This holds a, b and delta·(whitened centre) for each target.
+    owed: Floats
     count: int = 0
 
     @classmethod
     def zero(cls, shape: tuple[int, ...]) -> Self:
-        return cls(np.zeros(shape))
+        return cls(np.zeros(shape), np.zeros((shape[0], 3)))
 
-    def add(
-        self,
-        tile: Tile,
-        whitening: Whitening,
-        gradient: Floats,
-        rate: float,
-        batch_size: int,
-        seed: int,
-    ) -> None:
-        rows = tile.rows
-        if seed != NO_SHUFFLE:
-            rows = shuffled(rows, scramble(seed, tile.numbers[0]))
+    def add(self, tile: Tile, epoch: Epoch) -> None:
+        rows, whitening = _order(tile, epoch), epoch.whitening
         Z = whitening.turn(_standardise(tile.X, rows, whitening.centre, whitening.scale))
         weights = tile.weights[rows]
-        for delta, pull in zip(self.delta, gradient, strict=True):
-            if batch_size == 1:
-                _chain_of_rows(Z, weights, pull, rate, delta)
+        for delta, pull in zip(self.delta, epoch.gradient, strict=True):
+            if epoch.batch_size == 1:
+                _chain_of_rows(Z, weights, pull, epoch.rate, delta)
             else:
-                _chain_of_batches(Z, weights, pull, rate, batch_size, delta)
+                _chain_of_batches(Z, weights, pull, epoch.rate, epoch.batch_size, delta)
+        self.count += len(rows)
+
+    def add_sparse(self, tile: Tile, epoch: Epoch, offset: Floats, products: Floats) -> None:
+        """`offset` is the whitened centre of the sparse columns; `products`, offset·[g, offset]."""
+        assert tile.S is not None
+        rows, whitening = _order(tile, epoch), epoch.whitening
+        Z = _standardise(tile.X, rows, whitening.centre, whitening.scale)
+        data = Z, tile.S, tile.weights, rows, whitening.scale, offset, epoch.rate, epoch.batch_size
+        for k, pull in enumerate(epoch.gradient):
+            _sparse_chain(*data, pull, products[k], products[-1], self.delta[k], self.owed[k])
         self.count += len(rows)
 
     def merge(self, other: Self) -> None:
         self.count += other.count
-        self.delta += other.count / max(self.count, 1) * (other.delta - self.delta)
+        share = other.count / max(self.count, 1)
+        self.delta += share * (other.delta - self.delta)
+        self.owed += share * (other.owed - self.owed)
+
+
+def _order(tile: Tile, epoch: Epoch) -> Positions:
+    if epoch.seed == NO_SHUFFLE:
+        return tile.rows
+    return shuffled(tile.rows, scramble(epoch.seed, tile.numbers[0]))
 
 
 @kernel
@@ -101,6 +124,51 @@ def _chain_of_rows(Z: Floats, w: Floats, gradient: Floats, rate: float, delta: F
         damped = margin * min(step, 1.0 / length)
         for j in range(p):
             delta[j] -= damped * Z[i, j] + step * gradient[j]
+
+
+@kernel
+def _sparse_chain(
+    Z: Floats,
+    S: SparseRows,
+    w: Floats,
+    rows: Positions,
+    scale: Floats,
+    offset: Floats,
+    rate: float,
+    batch_size: int,
+    gradient: Floats,
+    offset_gradient: float,
+    offset_square: float,
+    delta: Floats,
+    owed: Floats,
+) -> None:
+    """The same updates at the cost of the stored values. Each row's rate is cut on its own."""
+    a, b, offset_delta = owed[0], owed[1], owed[2]
+    moves = np.empty(min(batch_size, len(rows)))
+    for start in range(0, len(rows), batch_size):
+        batch = rows[start : start + batch_size]
+        for t, i in enumerate(batch):
+            margin = -(offset_delta + a * offset_gradient + b * offset_square)
+            length = offset_square
+            for j in range(Z.shape[1]):
+                margin += Z[start + t, j] * (delta[j] + a * gradient[j])
+                length += Z[start + t, j] ** 2
+            for at in range(S.starts[i], S.starts[i + 1]):
+                c = S.columns[at]
+                z = S.values[at] * scale[c]
+                margin += z * (delta[c] + a * gradient[c] + b * offset[c])
+                length += z * (z - 2 * offset[c])
+            moves[t] = margin * min(rate * w[i], 1.0 / (len(batch) * abs(length)))
+        for t, i in enumerate(batch):
+            for j in range(Z.shape[1]):
+                delta[j] -= moves[t] * Z[start + t, j]
+            for at in range(S.starts[i], S.starts[i + 1]):
+                c = S.columns[at]
+                move = moves[t] * S.values[at] * scale[c]
+                delta[c] -= move
+                offset_delta -= move * offset[c]
+            a, b = a - rate * w[i], b + moves[t]
+    owed[0], owed[1], owed[2] = a, b, offset_delta
 
 
 @kernel

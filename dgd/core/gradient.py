@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from dgd.core.jit import kernel, prefetch
 from dgd.core.losses.base import Loss, value_and_slope
+from dgd.core.sparse import SparseRows, add_row, dot
 from dgd.core.tile import Floats, Positions, Tile
 
 
@@ -38,11 +39,14 @@ class Gradient:
         fit_y: bool = True,
         with_loss_at_zero: bool = False,
     ) -> None:
-        """Add the rows X − centre. Without `fit_y` the target is zero, which gives XᵀXθ."""
+        """Add the rows, with `centre` taken from their dense columns.
+
+        Without `fit_y` the target is zero, which gives XᵀXθ.
+        """
         w, rows = tile.weights, tile.rows
         for k in range(len(theta)):
             y = tile.target(k) if fit_y else np.zeros(len(w))
-            value = add_gradient(loss, tile.X, y, w, rows, centre, theta[k], self.slope[k])
+            value = add_gradient(loss, tile.X, tile.S, y, w, rows, centre, theta[k], self.slope[k])
             if not math.isfinite(value):
                 tile.require_finite()
             self.loss[k] += value
@@ -64,19 +68,22 @@ class Gradient:
 def add_gradient(
     loss: Loss,
     X: NDArray[Any],
+    S: SparseRows | None,
     y: Floats,
     w: Floats,
     rows: Positions,
     centre: Floats,
     theta: Floats,
     slope: Floats,
+    stretch: float = 1.0,
 ) -> float:
     """slope += Σ w·loss′·[x − centre, 1] over `rows`. Returns Σ w·loss.
 
     Four rows go together, one from each quarter of the tile: they share the loads of θ and
-    `slope`, and four streams keep more of the memory bus busy than one.
+    `slope`, and four streams keep more of the memory bus busy than one. The coefficients of
+    sparse columns count `stretch` times.
     """
-    p = X.shape[1]
+    p, intercept = X.shape[1], theta[-1]
     quarter = len(rows) // 4
     address, stride = np.int64(X.ctypes.data), X.strides[0]
     total = intercept_slope = 0.0
@@ -88,16 +95,19 @@ def add_gradient(
             mb += (X[b, j] - centre[j]) * theta[j]
             mc += (X[c, j] - centre[j]) * theta[j]
             md += (X[d, j] - centre[j]) * theta[j]
+        if S is not None:
+            ma, mb = ma + stretch * dot(S, a, theta), mb + stretch * dot(S, b, theta)
+            mc, md = mc + stretch * dot(S, c, theta), md + stretch * dot(S, d, theta)
         if 128 <= stride <= 4096:  # shorter and longer rows are left to the hardware
             for ahead in range(address + 1024, address + 1024 + stride, 64):
                 prefetch(ahead + a * stride)
                 prefetch(ahead + b * stride)
                 prefetch(ahead + c * stride)
                 prefetch(ahead + d * stride)
-        la, ra = value_and_slope(loss, ma + theta[p], y[a])
-        lb, rb = value_and_slope(loss, mb + theta[p], y[b])
-        lc, rc = value_and_slope(loss, mc + theta[p], y[c])
-        ld, rd = value_and_slope(loss, md + theta[p], y[d])
+        la, ra = value_and_slope(loss, ma + intercept, y[a])
+        lb, rb = value_and_slope(loss, mb + intercept, y[b])
+        lc, rc = value_and_slope(loss, mc + intercept, y[c])
+        ld, rd = value_and_slope(loss, md + intercept, y[d])
         total += w[a] * la + w[b] * lb + w[c] * lc + w[d] * ld
         ra, rb, rc, rd = w[a] * ra, w[b] * rb, w[c] * rc, w[d] * rd
         intercept_slope += ra + rb + rc + rd
@@ -108,17 +118,23 @@ def add_gradient(
                 + rc * (X[c, j] - centre[j])
                 + rd * (X[d, j] - centre[j])
             )
+        if S is not None:
+            add_row(S, a, ra, slope)
+            add_row(S, b, rb, slope)
+            add_row(S, c, rc, slope)
+            add_row(S, d, rd, slope)
     for i in range(4 * quarter, len(rows)):
         a = rows[i]
-        ma = 0.0
+        ma = stretch * dot(S, a, theta)
         for j in range(p):
             ma += (X[a, j] - centre[j]) * theta[j]
-        la, ra = value_and_slope(loss, ma + theta[p], y[a])
+        la, ra = value_and_slope(loss, ma + intercept, y[a])
         total += w[a] * la
         intercept_slope += w[a] * ra
         for j in range(p):
             slope[j] += w[a] * ra * (X[a, j] - centre[j])
-    slope[p] += intercept_slope
+        add_row(S, a, w[a] * ra, slope)
+    slope[-1] += intercept_slope
     return total
 
 

@@ -70,6 +70,17 @@ class Means:
         intercept = mean[p:] - coef @ mean[:p] if fit_intercept else np.zeros(len(coef))
         return np.column_stack([coef, intercept])
 
+    def spread(self, squares: Floats) -> Floats:
+        """Standard deviations: zero for the columns that vary by no more than their rounding."""
+        squares = np.maximum(squares, 0.0)
+        return np.sqrt(squares / self.weight) * self.varies(squares)
+
+    def inserted(self, at: int, values: Floats) -> Self:
+        """With more columns, which have these means."""
+        shift = np.concatenate([self.shift[:at], values, self.shift[at:]])
+        remainder = np.concatenate([self.remainder[:at], 0 * values, self.remainder[at:]])
+        return type(self)(shift, remainder, self.weight, self.count)
+
     def varies(self, squares: Floats) -> NDArray[np.bool_]:
         """Which columns vary by more than their rounding, given their centred sums of squares."""
         spread, size = np.sqrt(squares / self.weight), np.abs(self.values)

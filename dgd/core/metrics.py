@@ -1,14 +1,19 @@
-"""The sums behind a regression's scores."""
+"""The sums behind a model's scores."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from dgd.core.jit import kernel
+from dgd.core.local import derivatives
+from dgd.core.losses.base import Loss
 from dgd.core.means import Means
 from dgd.core.prediction import margins
 from dgd.core.tile import Floats, Tile
+
+Measures = Callable[[Floats, Floats], list[Floats]]  # of each row, from its loss's slope and its y
 
 
 @dataclass
@@ -46,6 +51,32 @@ class Errors:
             "rmse": float(np.sqrt(self.squared / self.means.weight).mean()),
             "mae": float(self.absolute.mean() / self.means.weight),
         }
+
+
+@dataclass
+class Averages:
+    """Weighted sums of the loss, and of other measures of each row."""
+
+    sums: Any = 0.0
+    weight: float = 0.0
+    count: int = 0
+
+    @property
+    def means(self) -> list[float]:
+        return (self.sums / self.weight).tolist()
+
+    def add(self, tile: Tile, loss: Loss, theta: Floats, measures: Measures) -> None:
+        self.add_rows(tile, derivatives(tile, loss, theta), measures)
+
+    def add_rows(self, tile: Tile, derived: Floats, measures: Measures) -> None:
+        w, y = tile.counted(tile.weights), tile.counted(tile.target(0))
+        sums = np.array([w @ values for values in (derived[0], *measures(derived[1], y))])
+        self.merge(type(self)(sums, float(w.sum()), len(w)))
+
+    def merge(self, other: Self) -> None:
+        self.sums = self.sums + other.sums
+        self.weight += other.weight
+        self.count += other.count
 
 
 @kernel

@@ -19,12 +19,15 @@ class Moments:
 
     means: Means
     scatter: Floats
+    log_weight: float = 0.0  # Σ log w, which a likelihood needs
 
     @classmethod
     def zero(cls, n_columns: int) -> Self:
         return cls(Means.zero(n_columns), np.zeros((n_columns, n_columns), order="F"))
 
     def add(self, tile: Tile) -> None:
+        if tile.schema.weighted:
+            self.log_weight += float(np.log(tile.counted(tile.weights)).sum())
         if len(self.scatter) > gram.MOST_COLUMNS:
             add_gram(self.scatter, self.means.centre(tile))
             return
@@ -35,7 +38,20 @@ class Moments:
 
     def merge(self, other: Self) -> None:
         self.scatter += other.scatter
+        self.log_weight += other.log_weight
         add_gram(self.scatter, self.means.absorb(other.means)[None])
+
+    @property
+    def squares(self) -> Floats:
+        return self.scatter.diagonal()
+
+    def whole(self) -> "Moments":
+        return self
+
+    def symmetric(self) -> Floats:
+        upper = np.triu(self.scatter)
+        upper += np.triu(self.scatter, 1).T
+        return upper
 
 
 @dataclass
@@ -44,17 +60,70 @@ class Triangle:
 
     means: Means
     factor: Floats
+    log_weight: float = 0.0
 
     @classmethod
     def zero(cls, n_columns: int) -> Self:
         return cls(Means.zero(n_columns), np.zeros((n_columns, n_columns), order="F"))
 
     def add(self, tile: Tile) -> None:
-        add_to_triangle(self.factor, self.means.centre(tile))
+        for piece in tile.dense_pieces():
+            add_to_triangle(self.factor, self.means.centre(piece))
 
     def merge(self, other: Self) -> None:
         add_to_triangle(self.factor, other.factor)
         add_to_triangle(self.factor, self.means.absorb(other.means)[None])
+        self.log_weight += other.log_weight
+
+    @property
+    def squares(self) -> Floats:
+        return np.einsum("ij,ij->j", self.factor, self.factor)
+
+    def whole(self) -> Moments:
+        scatter = np.zeros_like(self.factor, order="F")
+        add_gram(scatter, self.factor)
+        return Moments(self.means, scatter, self.log_weight)
+
+
+@dataclass
+class Arrow:
+    """Moments whose last features are the levels of one category.
+
+    No row has two of them, so their own block is known from their weights and is not stored.
+    """
+
+    means: Means  # of all columns
+    head: Moments  # of the other features and y
+    cross: Floats  # (levels, columns of the head)
+    weights: Floats  # of each level
+    stop: int  # the number of features
+
+    @property
+    def levels(self) -> slice:
+        return slice(self.stop - len(self.weights), self.stop)
+
+    @property
+    def log_weight(self) -> float:
+        return self.head.log_weight
+
+    @property
+    def squares(self) -> Floats:
+        own = self.weights * (1 - self.weights / self.means.weight)
+        return np.insert(self.head.squares, self.levels.start, np.maximum(own, 0.0))
+
+    def whole(self) -> Moments:
+        size, levels = len(self.means.shift), self.levels
+        others = np.r_[: levels.start, levels.stop : size]
+        scatter = np.zeros((size, size), order="F")
+        scatter[np.ix_(others, others)] = self.head.scatter
+        scatter[: levels.start, levels] = self.cross[:, : levels.start].T
+        scatter[levels, levels.stop :] = self.cross[:, levels.start :]
+        scatter[levels, levels] = np.outer(self.weights, -self.weights / self.means.weight)
+        np.fill_diagonal(scatter, self.squares)
+        return Moments(self.means, scatter, self.log_weight)
+
+
+Scatter = Moments | Triangle | Arrow  # the forms in which a direct fit keeps its data
 
 
 @dataclass

@@ -1,24 +1,32 @@
-"""A loss over some rows: everything that a solver may ask of the data."""
+"""A loss and a penalty over some rows: everything that a solver may ask of the data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from dgd.core.chains import Chains
+from dgd.core import local
+from dgd.core.chains import Chains, Epoch
 from dgd.core.errors import DataError
 from dgd.core.gradient import Gradient
 from dgd.core.losses.base import Loss
-from dgd.core.moments import Moments, Triangle
-from dgd.core.passes import Collected, Passes, Reduction
+from dgd.core.losses.squared import Squared
+from dgd.core.moments import Arrow, Moments, Triangle
+from dgd.core.passes import Collected, Passes, Reduction, Total
+from dgd.core.penalty import Penalty
 from dgd.core.residuals import PreciseGradient
+from dgd.core.schema import Schema
+from dgd.core.sparse_moments import SparseMoments, centred
 from dgd.core.textbook import LongestRow, Rule, Schedule, Walk
 from dgd.core.tile import Floats, Tile, concatenate
-from dgd.core.whitening import Survey, Whitening
+from dgd.core.whitening import Survey
 
-_MOST_SAMPLED_FEATURES = 4096
+_MOST_SAMPLED_FEATURES, _MOST_SAMPLED_SPARSE = 4096, 1024
+_MANY_LEVELS = 256  # below it, a category's own block of XᵀX costs nothing
+
+Lens = Callable[[Tile], Tile]
 
 
 def require_rows(count: int) -> None:
@@ -31,19 +39,29 @@ def require_rows(count: int) -> None:
 
 @dataclass(frozen=True)
 class Objective:
-    """The weighted mean of `loss` over `data`. Each method is one pass."""
+    """The weighted mean of `loss` over `data`, with `penalty`.
+
+    Each method that returns numbers is one pass. Passes are of the loss alone.
+    """
 
     data: Passes
     loss: Loss
     fit_intercept: bool
+    penalty: Penalty = field(default_factory=Penalty)
+    rows: range | None = None  # the numbers of the rows to use, if not all
+    lenses: tuple[Lens, ...] = ()  # what is done to each tile first
+
+    @property
+    def schema(self) -> Schema:
+        return self.data.schema
 
     @property
     def n_features(self) -> int:
-        return self.data.schema.n_features
+        return self.schema.n_features
 
     @property
     def n_targets(self) -> int:
-        return self.data.schema.n_targets
+        return self.schema.n_targets
 
     @property
     def n_columns(self) -> int:
@@ -53,81 +71,149 @@ class Objective:
     def scatter_bytes(self) -> int:
         return 8 * self.n_columns**2
 
+    @property
+    def n_levels(self) -> int:
+        """How many columns `arrow` leaves out of its head."""
+        return self.schema.last_levels if self.schema.last_levels >= _MANY_LEVELS else 0
+
+    @property
+    def arrow_bytes(self) -> int:
+        return 8 * self.n_columns * (self.n_columns - self.n_levels)
+
+    def through(self, lens: Lens) -> Self:
+        return replace(self, lenses=(*self.lenses, lens))
+
+    def near(self, theta: Floats) -> Self:
+        """A least-squares problem with the Hessian that this one has at θ."""
+        if isinstance(self.loss, Squared):
+            return self
+        lens = partial(local.curved, loss=self.loss, theta=theta)
+        return replace(self.through(lens), loss=Squared())
+
     def gradient(
-        self, theta: Floats, rows: range | None = None, with_loss_at_zero: bool = False
+        self,
+        theta: Floats,
+        rows: range | None = None,
+        centre: Floats | None = None,
+        **options: bool,
     ) -> Gradient:
-        """Σ w·loss and its gradient, over all rows or one batch."""
-        origin = np.zeros(self.n_features)
-        total = self._gradient(theta, rows, centre=origin, with_loss_at_zero=with_loss_at_zero)
-        if rows is None:
-            require_rows(total.count)
+        """Σ w·loss and its gradient, over all rows or one batch, with X centred on `centre`."""
+        d = self.schema.n_dense
+        offset = None if centre is None or not self.schema.n_sparse else centre[d:]
+        if offset is not None:  # centring would fill sparse columns, so the intercept does it
+            theta = np.column_stack([theta[:, :-1], theta[:, -1] - theta[:, d:-1] @ offset])
+        start = partial(Gradient.zero, theta.shape)
+        dense_centre = np.zeros(d) if centre is None else centre[:d]
+        add = partial(Gradient.add, loss=self.loss, theta=theta, centre=dense_centre, **options)
+        # Starting and merging a total costs as much as going through a few times its size in rows.
+        total = self.reduce(Reduction("gradient", start, add, 4 * theta.nbytes), rows)
+        if offset is not None:
+            with np.errstate(over="ignore", invalid="ignore"):
+                total.slope[:, d:-1] -= total.slope[:, -1:] * offset
         return total
 
     def curvature(self, direction: Floats, centre: Floats, rows: range | None = None) -> Gradient:
         """XᵀX·direction, for X centred on `centre`."""
-        return self._gradient(direction, rows, centre=centre, fit_y=False)
+        return self.gradient(direction, rows, centre, fit_y=False)
 
     def precise_gradient(self, theta: Floats) -> PreciseGradient:
         start = partial(PreciseGradient.zero, theta.shape)
         add = partial(PreciseGradient.add, theta=theta)
-        return self.data.reduce(Reduction("refinement", start, add, 2 * theta.nbytes))
+        return self.reduce(Reduction("refinement", start, add, 2 * theta.nbytes))
 
     def moments(self) -> Moments:
-        start = partial(Moments.zero, self.n_columns)
-        total = self.data.reduce(Reduction("moments", start, Moments.add, self.scatter_bytes))
-        require_rows(total.means.count)
-        return total
+        return self._moments(0, self.scatter_bytes)
+
+    def arrow(self) -> Moments | Arrow:
+        """The moments, without the block of a large category."""
+        return self._moments(self.n_levels, self.arrow_bytes)
 
     def triangle(self) -> Triangle:
         start = partial(Triangle.zero, self.n_columns)
-        return self.data.reduce(Reduction("qr", start, Triangle.add, self.scatter_bytes))
+        return self.reduce(Reduction("qr", start, Triangle.add, self.scatter_bytes))
 
-    def survey(self) -> Survey:
+    def survey(self, correlations: bool = True) -> Survey:
         """Means, variances and Xᵀy, with the correlations of a sample where they fit."""
-        n, p = self.data.layout.n_rows, self.n_features
+        schema, p, n = self.schema, self.n_features, self.data.layout.n_rows
         # A sample of this size costs a fraction of a pass, and its rows save iterations.
-        size = min(max(2000, 40 * p, 8 * n // max(p, 100)), n // 4)
-        fits = p <= _MOST_SAMPLED_FEATURES and 4 * self.scatter_bytes <= self.data.memory
-        sampled = fits and size >= 2 * p
-        start = partial(Survey.zero, p, self.n_targets, sampled)
-        add = partial(Survey.add, fraction=size / max(n, 1))
-        nbytes = 8 * self.n_columns * (3 + self.n_targets) + sampled * self.scatter_bytes
-        total = self.data.reduce(Reduction("survey", start, add, nbytes))
-        require_rows(total.outline.means.count)
-        return total
+        if schema.n_sparse:
+            size, most = max(2000, 40 * p, 10 * n // schema.row_entries), _MOST_SAMPLED_SPARSE
+        else:
+            size, most = (
+                min(max(2000, 40 * p, 8 * n // max(p, 100)), n // 4),
+                _MOST_SAMPLED_FEATURES,
+            )
+        fits = correlations and p <= most and 4 * self.scatter_bytes <= self.data.memory
+        sampled = fits and min(size, n) >= 2 * p
+        fraction = min(1.0, size / max(n if self.rows is None else len(self.rows), 1))
+        start = partial(Survey.zero, _sizes(schema), sampled)
+        add = partial(Survey.add, fraction=fraction)
+        nbytes = 16 * self.n_columns * (3 + self.n_targets) + sampled * self.scatter_bytes
+        return self.reduce(Reduction("survey", start, add, nbytes)).centred(schema)
 
     def all_rows(self) -> Tile:
-        """The rows themselves, for data that is wide and short."""
+        """The rows themselves, dense, for data that is wide and short."""
         add = partial(Collected.add, function=Tile.compact)
-        tiles = self.data.reduce(Reduction("rows", Collected, add)).items
+        tiles = self.reduce(Reduction("rows", Collected, add)).items
         require_rows(len(tiles))
-        return concatenate(tiles)
+        return concatenate([piece for tile in tiles for piece in tile.dense_pieces()])
 
-    def chains(
-        self, whitening: Whitening, gradient: Floats, rate: float, batch_size: int, seed: int
-    ) -> Floats:
+    def chains(self, epoch: Epoch) -> Floats:
         """The step, in whitened coordinates, that an epoch of stochastic updates takes."""
-        add = partial(
-            Chains.add,
-            whitening=whitening,
-            gradient=gradient,
-            rate=rate,
-            batch_size=batch_size,
-            seed=seed,
-        )
+        gradient, whitening = epoch.gradient, epoch.whitening
+        offset = whitening.centre * whitening.scale
+        offset[: self.schema.n_dense] = 0.0
+        add = partial(Chains.add, epoch=epoch)
+        if self.schema.n_sparse:
+            products = np.append(gradient @ offset, offset @ offset)
+            add = partial(Chains.add_sparse, epoch=epoch, offset=offset, products=products)
         start = partial(Chains.zero, gradient.shape)
-        return self.data.reduce(Reduction("epoch", start, add, gradient.nbytes)).delta
+        total = self.reduce(Reduction("epoch", start, add, 4 * gradient.nbytes))
+        return total.delta + total.owed[:, :1] * gradient + total.owed[:, 1:2] * offset
 
     def epoch(self, walk: Walk, rule: Rule, rate: float | Schedule, order: Sequence[int]) -> Walk:
         """Textbook updates, one after another, through the blocks in `order`."""
         step = partial(Walk.step, loss=self.loss, rule=rule, rate=rate)
-        return self.data.walk("epoch", step, walk, order).closed(rule, rate)
+        return self.data.walk("epoch", step, walk, order).closed(self.schema.n_dense, rule, rate)
 
-    def longest_row(self, by_row: bool) -> float:
+    def longest_row(self, by_row: bool) -> LongestRow:
         add = partial(LongestRow.add, by_row=by_row)
-        return self.data.reduce(Reduction("longest-row", LongestRow, add)).square
+        return self.reduce(Reduction("longest-row", LongestRow, add))
 
-    def _gradient(self, theta: Floats, rows: range | None, **options: Any) -> Gradient:
-        start = partial(Gradient.zero, theta.shape)
-        add = partial(Gradient.add, loss=self.loss, theta=theta, **options)
-        return self.data.reduce(Reduction("gradient", start, add, theta.nbytes), rows)
+    def recession(self, directions: Floats) -> local.Recession:
+        start = partial(local.Recession.zero, len(directions))
+        add = partial(local.Recession.add, loss=self.loss, directions=directions)
+        return self.reduce(Reduction("separation", start, add))
+
+    def reduce(self, reduction: Reduction[Total], rows: range | None = None) -> Total:
+        if self.lenses:
+            reduction = replace(reduction, add=partial(_add_through, self.lenses, reduction.add))
+        return self.data.reduce(reduction, self.rows if rows is None else rows)
+
+    def empty_moments(self, n_levels: int = 0) -> Callable[[], Any]:
+        """What makes a total for moments. It has to be `centred` in the end."""
+        if self.schema.n_sparse:
+            return partial(SparseMoments.for_moments, _sizes(self.schema), n_levels)
+        return partial(Moments.zero, self.n_columns)
+
+    def _moments(self, n_levels: int, nbytes: int) -> Any:
+        reduction = Reduction("moments", self.empty_moments(n_levels), _add, nbytes)
+        return centred(self.reduce(reduction), self.schema)
+
+
+def _add(total: Any, tile: Tile) -> None:
+    total.add(tile)
+
+
+def _add_through(
+    lenses: Sequence[Lens], add: Callable[[Total, Tile], None], total: Total, tile: Tile
+) -> None:
+    for lens in lenses:
+        if not len(tile := lens(tile)):
+            return
+    add(total, tile)
+
+
+def _sizes(schema: Schema) -> Schema:
+    """Without the names, which need not travel with every task."""
+    return Schema(schema.n_features, n_targets=schema.n_targets, n_sparse=schema.n_sparse)

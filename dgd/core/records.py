@@ -18,10 +18,14 @@ def flatten(value: Any, name: str, arrays: dict[str, NDArray[Any]]) -> Any:
     if is_dataclass(value):
         members = {field.name: getattr(value, field.name) for field in fields(value)}
         return {"record": type(value).__name__, **flatten(members, name, arrays)}
+    if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
+        return {"pairs": flatten(list(value.items()), name, arrays)}
     if isinstance(value, Mapping):
         prefix = f"{name}." if name else ""
         return {"fields": {key: flatten(item, prefix + key, arrays) for key, item in value.items()}}
     if isinstance(value, list | tuple):
+        if set(map(type, value)) <= {str, int}:  # such as a million levels
+            return list(value)
         return [flatten(item, f"{name}.{index}", arrays) for index, item in enumerate(value)]
     return value.item() if isinstance(value, np.generic) else value
 
@@ -37,6 +41,8 @@ def restore(flat: Any, arrays: Mapping[str, NDArray[Any]], kinds: Iterable[type]
             return value
         if "array" in value:
             return arrays[value["array"]]
+        if "pairs" in value:
+            return dict(build(value["pairs"]))
         if "text" in value:
             return np.array(value["text"], object)
         members = {key: build(item) for key, item in value["fields"].items()}

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.core.jit import fma, strict_kernel
+from dgd.core.sparse import SparseRows
 from dgd.core.tile import Floats, Positions, Tile
 
 _GROUP = 32  # rows whose residuals are summed side by side, in vector registers
@@ -34,9 +35,8 @@ class PreciseGradient:
 
     def add(self, tile: Tile, theta: Floats) -> None:
         for k in range(len(theta)):
-            self.squares[k] += _add(
-                tile.X, tile.target(k), tile.weights, tile.rows, theta[k], self.high[k], self.low[k]
-            )
+            rows = tile.X, tile.S, tile.target(k), tile.weights, tile.rows
+            self.squares[k] += _add(*rows, theta[k], self.high[k], self.low[k])
 
     def merge(self, other: Self) -> None:
         self.high, error = _two_sum.py_func(self.high, other.high)  # type: ignore[attr-defined]
@@ -60,7 +60,14 @@ def _add_product(high: Any, low: Any, a: Any, b: Any) -> tuple[Any, Any]:
 
 @strict_kernel
 def _add(
-    X: NDArray[Any], y: Floats, w: Floats, rows: Positions, theta: Floats, high: Floats, low: Floats
+    X: NDArray[Any],
+    S: SparseRows | None,
+    y: Floats,
+    w: Floats,
+    rows: Positions,
+    theta: Floats,
+    high: Floats,
+    low: Floats,
 ) -> float:
     p = X.shape[1]
     squares = 0.0
@@ -68,7 +75,7 @@ def _add(
     for first in range(0, len(rows), _GROUP):
         group = rows[first : first + _GROUP]
         for at in range(len(group)):
-            r_high[at], r_low[at] = _two_sum(theta[p], -y[group[at]])
+            r_high[at], r_low[at] = _two_sum(theta[-1], -y[group[at]])
         for j in range(p):
             for at in range(len(group)):
                 column[at] = X[group[at], j]
@@ -76,11 +83,19 @@ def _add(
                 r_high[at], r_low[at] = _add_product(r_high[at], r_low[at], column[at], theta[j])
         for at in range(len(group)):
             i = group[at]
+            if S is not None:
+                for entry in range(S.starts[i], S.starts[i + 1]):
+                    x, c = float(S.values[entry]), theta[S.columns[entry]]
+                    r_high[at], r_low[at] = _add_product(r_high[at], r_low[at], x, c)
             residual, error = _two_sum(r_high[at], r_low[at])
             pull, pull_error = _add_product(0.0, w[i] * error, w[i], residual)
             squares += pull * residual
             for j in range(p):
                 x = float(X[i, j])
                 high[j], low[j] = _add_product(high[j], low[j] + pull_error * x, pull, x)
-            high[p], low[p] = _add_product(high[p], low[p] + pull_error, pull, 1.0)
+            if S is not None:
+                for entry in range(S.starts[i], S.starts[i + 1]):
+                    x, k = float(S.values[entry]), S.columns[entry]
+                    high[k], low[k] = _add_product(high[k], low[k] + pull_error * x, pull, x)
+            high[-1], low[-1] = _add_product(high[-1], low[-1] + pull_error, pull, 1.0)
     return squares

@@ -1,17 +1,21 @@
 """What the columns of a dataset are."""
 
 import copy
+import unicodedata
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
 from dgd.core.errors import DataError, listing, unknown_name
 
-MAX_COLUMNS = 50_000_000
+MAX_COLUMNS, MAX_LEVELS = 50_000_000, 2_000_000
 DOUBLE = np.dtype(np.float64)
+_KEPT_BYTES = 48
+
+Levels = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,21 @@ class Schema:
     target_names: tuple[str, ...] | None = None
     flat_target: bool = True  # y is (n,), not (n, 1)
     weighted: bool = False
+    # A categorical column, by its position, holds the index of a label in its levels.
+    levels: Mapping[int, Levels] = field(default_factory=dict)
+    every_level_occurs: bool = False
+    target_levels: Levels | None = None
+    label_type: str | None = None  # the target's numpy type as it was given, if that is known
+    # The last `n_sparse` features are stored as CSR, with about `row_entries` values in a row.
+    n_sparse: int = 0
+    row_entries: int = field(default=0, compare=False)
+    last_levels: int = 0  # how many of the last features are the levels of one category
+    first_index: int | None = None  # what an svmlight file calls column 0
+    kept: Mapping[str, str] = field(default_factory=dict)  # name → polars type, of other columns
+    date_format: str | None = None  # these two are how kept text is written
+    decimal: str = "."
+    weight_name: str | None = None
+    place_of_row: Callable[[int], str] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if not 0 < self.n_features <= MAX_COLUMNS:
@@ -47,8 +66,23 @@ class Schema:
         return list(self.names or (f"x{j}" for j in range(self.n_features)))
 
     @property
+    def n_dense(self) -> int:
+        return self.n_features - self.n_sparse
+
+    @property
     def row_bytes(self) -> int:
-        return self.n_features * self.dtype.itemsize + 8 * (self.n_targets + self.weighted)
+        features = (self.n_dense + self.row_entries) * self.dtype.itemsize + 4 * self.row_entries
+        return features + 8 * (self.n_targets + self.weighted) + _KEPT_BYTES * len(self.kept)
+
+    def name(self, position: int) -> str:
+        return self.names[position] if self.names else f"x{position}"
+
+    def place(self, row: int) -> str:
+        return self.place_of_row(row) if self.place_of_row else f"row {row}"
+
+    def keeping(self, names: Iterable[str]) -> Self:
+        wanted = set(names)
+        return self.changed(kept={k: kind for k, kind in self.kept.items() if k in wanted})
 
     def changed(self, **fields: Any) -> Self:
         """Like `dataclasses.replace`, without checking the names again for every tile."""
@@ -58,11 +92,41 @@ class Schema:
 
     def positions(self, names: Sequence[str]) -> list[int]:
         """Where the named features are."""
-        position = {name: j for j, name in enumerate(self.feature_names)}
-        for name in names:
-            if name not in position:
-                raise unknown_name(name, position, "the data's features")
-        return [position[name] for name in names]
+        return positions(names, self.feature_names, "the data's features")
+
+
+def positions(names: Iterable[str], known: Sequence[str], place: str) -> list[int]:
+    """Where `names` are among `known`. Case and padding count only where they tell two apart."""
+    exact = {name: j for j, name in enumerate(known)}
+    loose: dict[str, list[int]] = {}
+    found = []
+    for name in names:
+        if name not in exact and not loose:
+            for j, each in enumerate(known):
+                loose.setdefault(plain_name(each), []).append(j)
+        matches = [exact[name]] if name in exact else loose.get(plain_name(name), [])
+        if len(matches) != 1:
+            raise unknown_name(name, known, place)
+        found += matches
+    return found
+
+
+def too_many_levels(column: str) -> DataError:
+    return DataError(
+        f"Column {column!r} has over {MAX_LEVELS:,} levels, which is the limit. If it is an id, "
+        "name it in keep, not in categorical."
+    )
+
+
+def plain_name(name: str) -> str:
+    return unicodedata.normalize("NFC", str(name)).strip().casefold()
+
+
+def label_of(value: Any) -> str:
+    """A level's name: 2 and 2.0 are the same level."""
+    if isinstance(value, float | np.floating) and float(value).is_integer() and abs(value) < 2**53:
+        return str(int(value))
+    return value.decode() if isinstance(value, bytes) else str(value)
 
 
 def tile_dtype(*stored: np.dtype[Any]) -> np.dtype[Any]:

@@ -2,7 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -72,13 +72,22 @@ class Source(ABC):
         """The keys of `graph()` that reading needs."""
         return []
 
+    def keeping(self, names: Collection[str]) -> "Source":
+        """The same rows without the other kept columns, which are then not read."""
+        return self
+
     def changed(self) -> bool:
         """Whether the store was rewritten since it was opened."""
         return False
 
     def refreshed(self) -> "Source":
-        """This source, opened again if its store was rewritten."""
+        """This source, ready to be read: opened again if its store was rewritten."""
         return self
+
+
+def digest_of_tile(tile: Tile) -> list[int]:
+    parts = tile.X, tile.y, tile.weights, tile.row_numbers(), *(tile.S or ())
+    return list(map(digest_of_array, parts))
 
 
 def digest_of_array(values: NDArray[Any]) -> int:

@@ -1,4 +1,4 @@
-"""The plain update θ ← θ − rate·Xᵀ(Xθ − y)/m, compiled for rows and small batches."""
+"""The plain update θ ← θ − rate·(Xᵀ(Xθ − y)/m + l2·θ), compiled for rows and small batches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from dgd.core.gradient import add_gradient
 from dgd.core.jit import kernel
 from dgd.core.losses.base import Loss, value_and_slope
 from dgd.core.randomness import scramble, shuffled
+from dgd.core.sparse import SparseRows, add_row, dot
 from dgd.core.tile import Floats, Positions, Tile
 
 Schedule = Callable[[int], float]
@@ -25,6 +26,7 @@ class Rule(NamedTuple):
     batch_size: int  # or BY_ROW, or FULL_BATCH
     fit_intercept: bool
     seed: int  # or NO_SHUFFLE
+    l2: Floats  # against the mean loss: for each coefficient, one for all, or empty
 
     def updates(self, n_rows: int) -> int:
         """How many updates one epoch makes."""
@@ -55,6 +57,9 @@ class Walk:
     theta: Floats
     n_updates: int
     open_slope: Floats
+    # A penalty shrinks all coefficients at every step. Those of sparse columns are left as they
+    # are, and stand for this many times as much.
+    stretch: float = 1.0
     open_weight: float = 0.0
     open_rows: int = 0
 
@@ -69,21 +74,21 @@ class Walk:
         count, still_open = divmod(self.open_rows + len(rows), max(rule.batch_size, 1))
         steps = rates(rate, self.n_updates, count)
         for k, theta in enumerate(self.theta):
-            data = tile.X, tile.target(k), tile.weights, rows
+            data = loss, tile.X, tile.S, tile.target(k), tile.weights, rows, rule, steps
             if rule.batch_size == BY_ROW:
-                _step_rows(loss, *data, rule, steps, theta)
-                weight = 0.0
+                value, stretch, weight = *_step_rows(*data, theta, self.stretch), 0.0
             else:
                 opened = self.open_slope[k], self.open_weight, self.open_rows
-                weight = _step_batches(loss, *data, rule, steps, theta, *opened)
-        if not (np.isfinite(self.theta).all() and np.isfinite(self.open_slope).all()):
-            tile.require_finite()
+                value, stretch, weight = _step_batches(*data, theta, self.stretch, *opened)
+            if not np.isfinite(value):
+                tile.require_finite()
         self.n_updates += count
-        self.open_weight, self.open_rows = weight, still_open
+        self.stretch, self.open_weight, self.open_rows = stretch, weight, still_open
 
-    def closed(self, rule: Rule, rate: float | Schedule) -> Self:
+    def closed(self, n_dense: int, rule: Rule, rate: float | Schedule) -> Self:
         """The walk after its short last batch, if it has one."""
         after = self.begin(self.theta, self.n_updates + bool(self.open_rows))
+        after.theta[:, n_dense:-1] *= self.stretch
         if self.open_rows:
             (step,) = rates(rate, self.n_updates, 1)
             for theta, slope in zip(after.theta, self.open_slope.copy(), strict=True):
@@ -93,7 +98,9 @@ class Walk:
 
 @kernel
 def update(theta: Floats, slope: Floats, weight: float, rate: float, rule: Rule) -> None:
-    """θ ← θ − rate·slope/weight, after which `slope` is zero again."""
+    """θ ← θ − rate·(slope/weight + l2·θ), after which `slope` is zero again."""
+    if len(rule.l2):
+        _shrink(theta, len(theta) - 1, 1.0, rate, rule.l2)
     step = rate / weight
     for j in range(len(theta) - (not rule.fit_intercept)):
         theta[j] -= step * slope[j]
@@ -102,60 +109,129 @@ def update(theta: Floats, slope: Floats, weight: float, rate: float, rule: Rule)
 
 
 @kernel
+def _shrink(theta: Floats, n_dense: int, stretch: float, rate: float, l2: Floats) -> float:
+    """θ ← θ − rate·l2·θ. Returns the new stretch."""
+    if len(l2) > 1:
+        for j in range(len(l2)):
+            theta[j] -= rate * l2[j] * theta[j]
+        return stretch
+    factor = 1.0 - rate * l2[0]
+    for j in range(n_dense):
+        theta[j] *= factor
+    stretch *= factor
+    return stretch if 1e-50 < stretch < 1e50 else _settle(theta, n_dense, stretch)
+
+
+@kernel
+def _settle(theta: Floats, n_dense: int, stretch: float) -> float:
+    if stretch != 1.0:
+        for j in range(n_dense, len(theta) - 1):
+            theta[j] *= stretch
+    return 1.0
+
+
+@kernel
 def _step_rows(
     loss: Loss,
     X: NDArray[Any],
+    S: SparseRows | None,
     y: Floats,
     w: Floats,
     rows: Positions,
     rule: Rule,
     steps: Floats,
     theta: Floats,
-) -> None:
-    p = X.shape[1]
+    stretch: float,
+) -> tuple[float, float]:
+    """Returns something that is finite if the rows are, and the stretch."""
+    p, l2, check = X.shape[1], rule.l2, 0.0
     for t in range(len(rows)):
         i = rows[t]
         margin = 0.0
         for j in range(p):
             margin += X[i, j] * theta[j]
-        step = steps[t] * w[i] * value_and_slope(loss, margin + theta[p], y[i])[1]
+        if S is not None:
+            margin += stretch * dot(S, i, theta)
+        step = steps[t] * w[i] * value_and_slope(loss, margin + theta[-1], y[i])[1]
+        check += step + margin
+        if len(l2):
+            stretch = _shrink(theta, p, stretch, steps[t], l2)
         for j in range(p):
             theta[j] -= step * X[i, j]
+        if S is not None:
+            add_row(S, i, -step / stretch, theta)
         if rule.fit_intercept:
-            theta[p] -= step
+            theta[-1] -= step
+    return check, stretch
 
 
 @kernel
 def _step_batches(
     loss: Loss,
     X: NDArray[Any],
+    S: SparseRows | None,
     y: Floats,
     w: Floats,
     rows: Positions,
     rule: Rule,
     steps: Floats,
     theta: Floats,
+    stretch: float,
     slope: Floats,
     weight: float,
     open_rows: int,
-) -> float:
-    """Returns the weight of the rows left over, whose gradient stays in `slope`."""
-    origin = np.zeros(X.shape[1])
+) -> tuple[float, float, float]:
+    """As `_step_rows`. Also returns the weight of the rows left over, which stay in `slope`."""
+    p, check = X.shape[1], 0.0
+    origin = np.zeros(p)
     for t, start in enumerate(range(-open_rows, len(rows), rule.batch_size)):
         batch = rows[max(start, 0) : start + rule.batch_size]
-        add_gradient(loss, X, y, w, batch, origin, theta, slope)
+        check += add_gradient(loss, X, S, y, w, batch, origin, theta, slope, stretch)
         for i in batch:
             weight += w[i]
-        if start + rule.batch_size <= len(rows):
-            update(theta, slope, weight, steps[t], rule)
-            weight = 0.0
-    return weight
+        if start + rule.batch_size > len(rows):
+            break
+        if S is not None:
+            if start >= 0:
+                stretch = _update_stored(S, batch, p, theta, stretch, slope, weight, steps[t], rule)
+                weight = 0.0
+                continue
+            stretch = _settle(theta, p, stretch)
+        update(theta, slope, weight, steps[t], rule)
+        weight = 0.0
+    return check, stretch, weight
+
+
+@kernel
+def _update_stored(
+    S: SparseRows,
+    batch: Positions,
+    n_dense: int,
+    theta: Floats,
+    stretch: float,
+    slope: Floats,
+    weight: float,
+    rate: float,
+    rule: Rule,
+) -> float:
+    """`update`, for the columns that `batch` has values in."""
+    if len(rule.l2):
+        stretch = _shrink(theta, n_dense, stretch, rate, rule.l2)
+    step = rate / weight
+    for j in range(n_dense):
+        theta[j], slope[j] = theta[j] - step * slope[j], 0.0
+    for i in batch:
+        for c in S.columns[S.starts[i] : S.starts[i + 1]]:
+            theta[c], slope[c] = theta[c] - step / stretch * slope[c], 0.0
+    theta[-1], slope[-1] = theta[-1] - rule.fit_intercept * step * slope[-1], 0.0
+    return stretch
 
 
 @kernel
 def run_epochs(
     loss: Loss,
     X: NDArray[Any],
+    S: SparseRows | None,
     y: Floats,
     w: Floats,
     rows: Positions,
@@ -173,7 +249,7 @@ def run_epochs(
     for i in rows:
         weight += w[i]
     if rule.batch_size == FULL_BATCH:
-        add_gradient(loss, X, y, w, rows, origin, theta, slope)
+        add_gradient(loss, X, S, y, w, rows, origin, theta, slope, 1.0)
     for epoch in range(len(steps)):
         if rule.batch_size == FULL_BATCH:
             update(theta, slope, weight, steps[epoch, 0], rule)
@@ -182,13 +258,17 @@ def run_epochs(
             if rule.seed != NO_SHUFFLE:
                 order = shuffled(rows, scramble(rule.seed, n_updates + epoch * steps.shape[1]))
             if rule.batch_size == BY_ROW:
-                _step_rows(loss, X, y, w, order, rule, steps[epoch], theta)
+                _, stretch = _step_rows(loss, X, S, y, w, order, rule, steps[epoch], theta, 1.0)
+                left = 0.0
             else:
                 slope[:] = 0.0
-                left = _step_batches(loss, X, y, w, order, rule, steps[epoch], theta, slope, 0.0, 0)
-                if left:
-                    update(theta, slope, left, steps[epoch, -1], rule)
-        losses[epoch] = add_gradient(loss, X, y, w, rows, origin, theta, slope)
+                _, stretch, left = _step_batches(
+                    loss, X, S, y, w, order, rule, steps[epoch], theta, 1.0, slope, 0.0, 0
+                )
+            _settle(theta, X.shape[1], stretch)
+            if left:
+                update(theta, slope, left, steps[epoch, -1], rule)
+        losses[epoch] = add_gradient(loss, X, S, y, w, rows, origin, theta, slope, 1.0)
         for j in range(len(theta)):
             thetas[epoch, j], slopes[epoch, j] = theta[j], slope[j]
 
@@ -198,13 +278,17 @@ class LongestRow:
     """The largest w·‖[x, 1]‖², which bounds the curvature of any row's or batch's update."""
 
     square: float = 0.0
+    largest_y: float = 0.0
 
     def add(self, tile: Tile, by_row: bool) -> None:
         X = tile.counted(tile.X)
         squares = np.einsum("ij,ij->i", X, X, dtype=np.float64) + 1
+        if tile.S is not None:
+            squares += tile.S.take(tile.rows).matrix(tile.schema.n_features).power(2).sum(axis=1)
         if by_row:
             squares *= tile.counted(tile.weights)
-        self.square = max(self.square, float(squares.max()))
+        self.merge(type(self)(float(squares.max()), float(tile.counted(tile.y).max())))
 
     def merge(self, other: Self) -> None:
         self.square = max(self.square, other.square)
+        self.largest_y = max(self.largest_y, other.largest_y)

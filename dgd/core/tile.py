@@ -1,6 +1,6 @@
 """A run of rows small enough for the processor's cache: what every kernel works on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from dgd.core.errors import DataError
 from dgd.core.schema import Schema
+from dgd.core.sparse import SparseRows, stack
 
 Floats = NDArray[np.float64]
 Positions = NDArray[np.uint32]  # unsigned, so that kernels skip the test for negative indices
@@ -36,24 +37,31 @@ class Tile:
     """
 
     schema: Schema
-    X: NDArray[Any]  # (stored, features), row-major, float32 or float64
+    X: NDArray[Any]  # (stored, dense features), row-major, float32 or float64
     y: Floats  # (stored, targets)
     weight: Floats | None
     numbers: range | NDArray[np.int64]  # each stored row's number in the source
     rows: Positions
+    S: SparseRows | None = None  # the other features
+    kept: Any = None  # other columns: anything that an array of positions can index
 
     @classmethod
     def whole(
-        cls, schema: Schema, X: NDArray[Any], y: Floats, weight: Floats | None, first: int
+        cls, schema: Schema, X: Any, y: Floats, weight: Floats | None, first: int, kept: Any = None
     ) -> Self:
-        return cls(schema, X, y, weight, range(first, first + len(X)), every_row(len(X)))
+        """X is an array or `SparseRows`."""
+        X, S = (np.empty((len(y), 0), schema.dtype), X) if isinstance(X, SparseRows) else (X, None)
+        return cls(schema, X, y, weight, range(first, first + len(X)), every_row(len(X)), S, kept)
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
     def nbytes(self) -> int:
-        return len(self.X) * (self.schema.row_bytes + 12)
+        entries = (
+            0 if self.S is None else len(self.S.values) - len(self.X) * self.schema.row_entries
+        )
+        return len(self.X) * (self.schema.row_bytes + 12) + entries * (4 + self.X.itemsize)
 
     @property
     def weights(self) -> Floats:
@@ -68,6 +76,9 @@ class Tile:
     def counted(self, stored: NDArray[Any]) -> NDArray[Any]:
         """The entries of a per-row array that belong to the rows that count."""
         return stored if len(self.rows) == len(self.X) else stored.take(self.rows, axis=0)
+
+    def counted_kept(self) -> Any:
+        return self.kept if self.kept is None or len(self) == len(self.X) else self.kept[self.rows]
 
     def row_numbers(self) -> NDArray[np.int64]:
         if isinstance(self.numbers, range):
@@ -90,37 +101,85 @@ class Tile:
             return self
         weight = None if self.weight is None else self.counted(self.weight)
         X, y = self.counted(self.X), self.counted(self.y)
-        return type(self)(self.schema, X, y, weight, self.row_numbers(), every_row(len(X)))
+        S = None if self.S is None else self.S.take(self.rows)
+        numbers, rows = self.row_numbers(), every_row(len(X))
+        return type(self)(self.schema, X, y, weight, numbers, rows, S, self.counted_kept())
+
+    def matrix(self) -> Any:
+        """The features of the rows that count: a numpy array, or a scipy one if any are sparse."""
+        if self.S is None:
+            return self.counted(self.X)
+        S = self.S if len(self) == len(self.X) else self.S.take(self.rows)
+        matrix = S.matrix(self.schema.n_features)
+        if self.X.shape[1]:
+            dense = type(matrix)(self.counted(self.X))
+            dense.resize(matrix.shape)
+            matrix = matrix + dense
+        return matrix
+
+    def with_matrix(self, schema: Schema, matrix: Any) -> Self:
+        """The rows that count, with other features: all sparse or all dense, as `schema` says."""
+        tile = replace(self, X=self.X[:, :0], S=None).compact()
+        if not schema.n_sparse:
+            dense = matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+            return replace(tile, schema=schema, X=np.ascontiguousarray(dense, schema.dtype))
+        from scipy.sparse import csr_array
+
+        nothing = np.empty((len(tile), 0), schema.dtype)
+        return replace(
+            tile, schema=schema, X=nothing, S=SparseRows.of(csr_array(matrix), schema.dtype)
+        )
+
+    def pieces(self, row_bytes: int) -> Iterator[Self]:
+        """For work that needs `row_bytes` for each row."""
+        size = tile_rows(row_bytes)
+        return (self.select(slice(at, at + size)) for at in range(0, len(self), size))
+
+    def dense_pieces(self) -> Iterator[Self]:
+        if self.S is None:
+            yield self
+            return
+        schema = self.schema.changed(n_sparse=0, row_entries=0)
+        for piece in self.pieces(schema.row_bytes):
+            yield piece.with_matrix(schema, piece.matrix())
 
     def require_finite(self) -> None:
         """Raise an error that locates the first NaN or infinity, if there is one."""
         self.require_finite_features()
-        self._require_finite("y", self.y, self.schema.target_names, "")
+        self._require_finite("y", self.counted(self.y), self.schema.target_names, "")
 
     def require_finite_features(self, advice: str = "") -> None:
         advice = f" Or fill the gaps with fillna('mean'). {advice}".rstrip()
-        self._require_finite("X", self.X, self.schema.names, advice)
+        self._require_finite("X", self.counted(self.X), self.schema.names, advice)
+        if self.S is not None and not np.isfinite((S := self.S.take(self.rows)).values).all():
+            at = np.argmin(np.isfinite(S.values))
+            i, j = S.row_of(at), S.columns[at]
+            raise self._not_finite("X", S.values[at], i, j, self.schema.names, advice)
 
     def _require_finite(
-        self, label: str, stored: NDArray[Any], names: Sequence[str] | None, advice: str
+        self, label: str, values: NDArray[Any], names: Sequence[str] | None, advice: str
     ) -> None:
-        values = self.counted(stored)
-        if np.isfinite(values).all():
-            return
-        i, j = np.argwhere(~np.isfinite(values))[0]
-        place = f"row {self.row_numbers()[i]}"
-        if label == "X" or values.shape[1] > 1:
-            place += f", column {j}"
+        if not np.isfinite(values).all():
+            i, j = np.argwhere(~np.isfinite(values))[0]
+            raise self._not_finite(label, values[i, j], i, j, names, advice)
+
+    def _not_finite(
+        self, label: str, value: float, i: int, j: int, names: Sequence[str] | None, advice: str
+    ) -> DataError:
+        place = self.schema.place(self.row_numbers()[i])
         if names:
-            place += f" ({names[j]!r})"
-        what = "NaN (a missing value)" if np.isnan(values[i, j]) else "infinity"
-        raise DataError(
-            f"{label} has {what} at {place}, counting from 0. "
-            f"Leave such rows out with dropna().{advice}"
+            place += f", column {names[j]!r}"
+        elif label == "X" or self.y.shape[1] > 1:
+            place += f", column {j}"
+        what = "NaN (a missing value)" if np.isnan(value) else "infinity"
+        return DataError(
+            f"{label} has {what} at {place}. Leave such rows out with dropna(), which is "
+            f"--dropna on the command line.{advice}"
         )
 
 
 def concatenate(tiles: Sequence[Tile]) -> Tile:
+    """Without their kept columns."""
     if len(tiles) == 1:
         return tiles[0]
     tiles = [tile.compact() for tile in tiles]
@@ -129,4 +188,5 @@ def concatenate(tiles: Sequence[Tile]) -> Tile:
     y = np.concatenate([tile.y for tile in tiles])
     weight = np.concatenate([tile.weights for tile in tiles]) if schema.weighted else None
     numbers = np.concatenate([tile.row_numbers() for tile in tiles])
-    return Tile(schema, X, y, weight, numbers, every_row(len(X)))
+    sparse = [tile.S for tile in tiles if tile.S is not None]
+    return Tile(schema, X, y, weight, numbers, every_row(len(X)), stack(sparse) if sparse else None)

@@ -1,13 +1,15 @@
 """Coordinates in which the columns are close to uncorrelated and of unit size."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.linalg import cholesky, lapack
 
 from dgd.core.moments import Moments, Outline
 from dgd.core.randomness import draw
+from dgd.core.schema import Schema
+from dgd.core.sparse_moments import SparseMoments, centred
 from dgd.core.tile import Floats, Tile
 
 _RIDGE = 1e-6  # keeps dependent columns, and luck in the sample, from giving endless steps
@@ -17,13 +19,19 @@ _RIDGE = 1e-6  # keeps dependent columns, and luck in the sample, from giving en
 class Survey:
     """The outline of all rows, and the full moments of a sample of them."""
 
-    outline: Outline
-    sample: Moments | None
+    outline: Any  # an `Outline`, once it is `centred`
+    sample: Any  # `Moments` or None, likewise
 
     @classmethod
-    def zero(cls, n_features: int, n_targets: int, sampled: bool) -> Self:
-        sample = Moments.zero(n_features + n_targets) if sampled else None
-        return cls(Outline.zero(n_features, n_targets), sample)
+    def zero(cls, schema: Schema, sampled: bool) -> Self:
+        if schema.n_sparse:
+            sample = SparseMoments.for_moments(schema) if sampled else None
+            return cls(SparseMoments.for_outline(schema), sample)
+        p, k = schema.n_features, schema.n_targets
+        return cls(Outline.zero(p, k), Moments.zero(p + k) if sampled else None)
+
+    def centred(self, schema: Schema) -> Self:
+        return type(self)(centred(self.outline, schema), centred(self.sample, schema))
 
     def add(self, tile: Tile, fraction: float) -> None:
         self.outline.add(tile)
@@ -42,6 +50,8 @@ class Survey:
 class Whitening:
     """A matrix W such that (X − centre)·W has about the identity as its second moments.
 
+    A ridge penalty counts as part of those moments.
+
     W = diag(scale) · rotation · (I − tilt·tiltᵀ). The rotation removes correlation. The tilt
     shrinks the direction of the mean, in a model that has no intercept to take it.
     """
@@ -52,19 +62,18 @@ class Whitening:
     tilt: Floats | None = None
 
     @classmethod
-    def of(cls, survey: Survey, fit_intercept: bool) -> Self:
-        outline = survey.outline
-        p = outline.cross.shape[1]
-        mean = outline.means.values[:p]
-        squares = np.maximum(outline.squares, 0.0)
-        varies = outline.means.varies(squares)[:p]
-        spread = np.where(varies, np.sqrt(squares[:p] / outline.means.weight), 0.0)
-        rotation = None if survey.sample is None else _decorrelate(survey.sample, spread)
-        if outline.means.count <= p and spread.max() < 100 * spread[varies].min(initial=np.inf):
+    def of(cls, survey: Survey, fit_intercept: bool, ridge: Floats) -> Self:
+        """`ridge` is the penalty on each coefficient, against the mean loss."""
+        outline, p = survey.outline, len(ridge)
+        mean, own = outline.means.values[:p], outline.means.spread(outline.squares)[:p]
+        varies = own > 0
+        if outline.means.count <= p and own.max() < 100 * own[varies].min(initial=np.inf):
             # Wide data has many optima. One scale for all columns leads to the shortest.
-            spread = np.where(varies, spread.max(), 0.0)
-        if not fit_intercept:
-            spread = np.where(varies, spread, 1e-6 * np.abs(mean))  # a column of ones
+            own = np.where(varies, own.max(), 0.0)
+        # Without an intercept, a column of ones takes its place.
+        spread = own if fit_intercept else np.where(varies, own, 1e-6 * np.abs(mean))
+        spread = np.hypot(spread, np.sqrt(ridge)) * (spread > 0)
+        rotation = None if survey.sample is None else _decorrelate(survey.sample, own, spread)
         scale = np.divide(1.0, spread, out=np.zeros(p), where=spread > 0)
         if fit_intercept:
             return cls(mean, scale, rotation)
@@ -97,19 +106,25 @@ class Whitening:
         mild = max(largest_inflation, np.linalg.norm(probe)) < 2
         return replace(self, rotation=None) if mild else self
 
+    def diagonal(self, mean: Floats) -> Self:
+        """Scaling alone. Without the tilt, a column's mean is part of its size."""
+        offset = (mean - self.centre) * self.scale
+        return type(self)(self.centre, self.scale / np.hypot(1.0, offset))
+
     def _tilted(self, rows: Floats) -> Floats:
         return rows if self.tilt is None else rows - (rows @ self.tilt)[..., None] * self.tilt
 
 
-def _decorrelate(sample: Moments, spread: Floats) -> Floats | None:
+def _decorrelate(sample: Moments, spread: Floats, with_ridge: Floats) -> Floats | None:
     """The inverse Cholesky factor of the sample's correlation matrix."""
     p = len(spread)
-    if sample.means.count < 2 * p:
+    if sample.means.count <= p:
         return None
     seen = np.sqrt(sample.scatter.diagonal()[:p])
     ratio = np.divide(seen**2 / sample.means.weight, spread**2, out=np.zeros(p), where=spread > 0)
     # A sample that misjudges a column's variance cannot be trusted on its correlations.
     inverse = np.divide(1.0, seen, out=np.zeros(p), where=(ratio > 0.25) & (ratio < 4))
+    inverse *= np.divide(spread, with_ridge, out=np.zeros(p), where=spread > 0)
     correlation = sample.scatter[:p, :p] * inverse
     correlation *= inverse[:, None]
     np.fill_diagonal(correlation, 1 + _RIDGE)

@@ -1,35 +1,53 @@
 """How estimators get at data: check what they were given, and run passes over it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from dgd.core.errors import DataError
+from dgd.core.errors import DataError, listing
 from dgd.core.passes import Collected, Reduction
-from dgd.core.schema import Schema
+from dgd.core.schema import Schema, positions
 from dgd.core.tile import Tile
-from dgd.data import census, steps
+from dgd.data import census, named, steps
 from dgd.data.dataset import Dataset
+from dgd.data.sequence import is_stream
+from dgd.data.views import Step, View, parts_of
 from dgd.engine import settings
 from dgd.engine.lazy import lazy_array
 from dgd.engine.runner import Runner
 from dgd.formats.archive import Arrays as Arrays
 from dgd.formats.archive import read_archive as read_archive
 from dgd.formats.archive import write_archive as write_archive
-from dgd.formats.arrays import is_lazy
+from dgd.formats.arrays import is_frame, is_lazy
+from dgd.formats.choice import Choice
 from dgd.formats.location import Location as Location
 from dgd.formats.location import PathLike as PathLike
 from dgd.formats.location import StorageOptions as StorageOptions
 
-progress_enabled = settings.progress_enabled
+memory, progress_enabled = settings.memory, settings.progress_enabled
 portable_settings, settings_override = settings.portable, settings.override
 
 
-def as_dataset(X: Any, y: Any = None, sample_weight: Any = None) -> Dataset:
+def as_dataset(
+    X: Any, y: Any = None, sample_weight: Any = None, like: Schema | None = None
+) -> Dataset:
+    """`like` says which of a data frame's columns to take, and which columns hold labels."""
     if not isinstance(X, Dataset):
-        return Dataset(X, y, sample_weight)
+        if like and like.names and is_frame(X) and all(isinstance(c, str) for c in X.columns):
+            own = list(X.columns)
+            X = (
+                X
+                if tuple(own) == like.names
+                else X[[own[j] for j in positions(like.names, own, "X")]]
+            )
+        fits = (
+            like and like.levels and np.shape(X)[1:] == (like.n_features,) and not hasattr(X, "nnz")
+        )
+        return Dataset(
+            X, y, sample_weight, categorical=list(like.levels) if like and fits else None
+        )
     if y is not None or sample_weight is not None:
         raise ValueError(
             "A Dataset carries its own target and weights, so y and sample_weight must be None. "
@@ -43,6 +61,10 @@ def passes_over(data: Dataset) -> Runner:
     return Runner(census.weighed(data.source))
 
 
+def go_on_through(passes: Runner, more: Sequence[Step]) -> None:
+    passes.use(View.of(passes.source, *more))
+
+
 def remember_features(estimator: Any, schema: Schema) -> None:
     """Set scikit-learn's `n_features_in_`, and `feature_names_in_` if there are names."""
     estimator.n_features_in_ = schema.n_features
@@ -51,19 +73,55 @@ def remember_features(estimator: Any, schema: Schema) -> None:
         estimator.feature_names_in_ = np.array(schema.names, object)
 
 
-def with_features(data: Dataset, estimator: Any) -> Dataset:
-    """`data` with the columns that `estimator` was fitted on: by name if both have names."""
-    schema = data.source.schema
-    if hasattr(estimator, "feature_names_in_") and schema.names is not None:
-        wanted = tuple(estimator.feature_names_in_)
-        same = wanted == schema.names
-        return data if same else data.through(steps.Reorder(schema.positions(wanted), wanted))
-    if schema.n_features != estimator.n_features_in_:
+def fitted_columns(estimator: Any, **others: Any) -> Schema:
+    """Undo `remember_features`."""
+    names = getattr(estimator, "feature_names_in_", None)
+    schema = Schema(estimator.n_features_in_)
+    return schema.changed(names=None if names is None else tuple(names), **others)
+
+
+def with_features(data: Dataset, wanted: Schema, user: str, keep: Sequence[str] = ()) -> Dataset:
+    """`data` with the features that `user` was fitted on: by name if both have names.
+
+    Its kept columns are then `keep`, which may be any of the columns that it has now.
+    """
+    data = _reopened(data, wanted, keep)
+    if keep:
+        source, names = named.offering(data.unread, keep)
+        data = Dataset.from_source(source, data.lineage).through(named.Carry(names))
+    schema = data.schema
+    if wanted.names and schema.names:
+        if wanted.names != schema.names:
+            data = data.through(steps.Reorder(schema.positions(wanted.names), wanted.names))
+    elif wanted.first_index is not None and schema.first_index is not None:
+        if (wanted.first_index, wanted.n_features) != (schema.first_index, schema.n_features):
+            data = data.through(steps.Renumber(wanted.first_index, wanted.n_features))
+    elif schema.n_features != wanted.n_features:
         raise DataError(
-            f"X has {schema.n_features} features, but {type(estimator).__name__} is expecting "
-            f"{estimator.n_features_in_} features as input."
+            f"X has {schema.n_features} features, but {user} is expecting "
+            f"{wanted.n_features} features as input."
         )
-    return data
+    if coded := [wanted.name(j) for j in data.schema.levels if j not in wanted.levels]:
+        raise DataError(
+            f"{listing(coded)} is categorical here, but {user} was fitted on its numbers. "
+            "Give it as numbers."
+        )
+    return data.categorised(list(wanted.levels))
+
+
+def _reopened(data: Dataset, wanted: Schema, keep: Sequence[str]) -> Dataset:
+    """Files that no view depends on yet can be read for just the columns that are wanted."""
+    files, schema = data.unread, data.schema
+    if not (is_stream(files) and hasattr(files, "choosing") and wanted.names):
+        return data
+    same = (wanted.names, list(wanted.levels)) == (schema.names, list(schema.levels))
+    if same and set(keep) <= set(schema.kept) and (schema.n_targets or not wanted.target_names):
+        return data
+    target = schema.target_names if wanted.n_targets else None
+    choice = Choice(
+        target, weight=schema.weight_name if wanted.n_targets else None, keep=keep
+    ).like(wanted)
+    return Dataset.from_source(files.choosing(choice), data.lineage)
 
 
 def per_row(
@@ -75,7 +133,7 @@ def per_row(
     dtype: DTypeLike = np.float64,
 ) -> Any:
     """`function` of every row: a dask array if `given` is lazy, else a numpy array."""
-    source = data.source
+    source = data.source.keeping(())
     if isinstance(given, Dataset) or is_lazy(given):
         return lazy_array(name, source, census.count_rows(source), function, row_shape, dtype)
     result = np.empty((source.layout().n_rows, *row_shape), dtype)
@@ -86,3 +144,15 @@ def per_row(
     with Runner(source, in_process=True) as runner:
         runner.reduce(Reduction(name, Collected, fill))
     return result
+
+
+def write_frames(data: Dataset, frames: Any, location: Location) -> None:
+    """Write what was made from `data`, but never over it."""
+    from dgd.formats import predictions
+
+    base: Any = parts_of(data.unread)[0]
+    inputs = [file.location for file in getattr(base, "files", ())]
+    inputs += [metadata.parent for metadata, _ in getattr(base, "stamps", ())]
+    if any(map(location.overlaps, [*inputs, *filter(None, [data.lineage.location])])):
+        raise DataError(f"{location} is the input, or part of it. Write to another path.")
+    predictions.write_frames(location, frames)

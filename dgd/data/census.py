@@ -9,18 +9,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.core.errors import DataError
+from dgd.core.gaps import Gaps
 from dgd.core.grid import Grid
 from dgd.core.objective import require_rows
 from dgd.core.passes import Reduction
 from dgd.core.source import Read, Source
 from dgd.core.tile import Floats, Tile
+from dgd.data.sequence import in_sequence
 from dgd.data.steps import PositiveWeights
 from dgd.data.views import View
 from dgd.engine.runner import Runner
 
 
 def weighed(source: Source) -> Source:
-    """The rows that a fit or a score uses."""
+    """The rows that a fit or a score uses, without kept columns."""
+    source = source.keeping(())
     return View.of(source, PositiveWeights()) if source.schema.weighted else source
 
 
@@ -29,6 +32,7 @@ def count_rows(source: Source) -> NDArray[np.int64]:
     layout = source.layout()
     if layout.dense_numbers:
         return np.fromiter(map(len, layout.blocks), np.int64)
+    source = source.keeping(())
     with Runner(source.for_counting() if isinstance(source, View) else source) as runner:
         parts = runner.divide("count", layout.blocks)
         counts = runner.run("count", [(partial(_count, part), part) for part in parts])
@@ -48,13 +52,18 @@ def number_of_row(source: Source, position: int, counts: NDArray[np.int64]) -> i
 
 
 def first_rows(source: Source) -> Tile:
-    with Runner(source) as runner:
-        for block in runner.layout.blocks:
-            (tile,) = runner.run("head", [(partial(_first, block), [block])])
-            if tile is not None:
-                return tile
-    require_rows(0)
-    raise AssertionError
+    tile = next(in_sequence(source), None)
+    require_rows(tile is not None)
+    assert tile is not None
+    return tile.select(slice(256)).compact()
+
+
+def gaps(source: Source) -> Gaps:
+    known = getattr(source, "gaps", None)  # files are counted as they are parsed
+    if known is None:
+        with Runner(source.refreshed().keeping(())) as runner:
+            return runner.reduce(Reduction("gaps", Gaps, Gaps.add))
+    return known
 
 
 def sample_rows(source: Source) -> list[Tile]:
@@ -67,12 +76,14 @@ def sample_rows(source: Source) -> list[Tile]:
 
 
 def means_of_present(source: Source) -> Floats:
-    """Each feature's weighted mean over the rows where it is not missing."""
+    """Each feature's weighted mean over the rows where it is not missing. NaN for a category."""
     start = partial(_Present.zero, source.schema.n_features)
     with Runner(weighed(source)) as runner:
         total = runner.reduce(
             Reduction("means", start, _Present.add, 16 * source.schema.n_features)
         )
+    categories = list(source.schema.levels)
+    total.weight[categories], total.mean[categories] = 1.0, np.nan
     if not total.weight.all():
         name = source.schema.feature_names[int(np.argmin(total.weight))]
         raise DataError(f"Column {name!r} has no values to take a mean of. Leave it out.")
@@ -89,13 +100,19 @@ class _Present:
         return cls(np.zeros(n_features), np.zeros(n_features))
 
     def add(self, tile: Tile) -> None:
-        X, w = tile.counted(tile.X), tile.counted(tile.weights)
+        X, w = tile.matrix(), tile.counted(tile.weights)
+        if tile.S is not None:
+            gaps, values = X.copy(), X.copy()
+            gaps.data = ~np.isfinite(X.data)
+            values.data[gaps.data] = 0.0
+            weight = np.where(gaps.sum(axis=0) == len(w), 0.0, w.sum() - w @ gaps)
+            return self.merge(type(self)(w @ values / np.where(weight, weight, 1), weight))
         present = np.isfinite(X)
         # Differences from a value of the column keep a constant column exactly constant.
         shift = np.nan_to_num(X[present.argmax(axis=0), np.arange(X.shape[1])], posinf=0, neginf=0)
         weight = w @ present
         gaps = np.where(present, X - shift.astype(np.float64), 0.0)
-        self.merge(type(self)(shift + w @ gaps / np.where(weight, weight, 1), weight))
+        return self.merge(type(self)(shift + w @ gaps / np.where(weight, weight, 1), weight))
 
     def merge(self, other: Self) -> None:
         self.weight += other.weight

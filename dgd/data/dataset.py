@@ -8,13 +8,18 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from dgd.core.errors import DataError, format_bytes, listing
+from dgd.core.errors import DataError
+from dgd.core.gaps import Gaps
 from dgd.core.randomness import RandomState, as_seed, scramble
+from dgd.core.schema import Schema
 from dgd.core.source import Source
 from dgd.core.tile import Tile
 from dgd.data import census, steps
+from dgd.data.categories import Categorise
+from dgd.data.description import describe
 from dgd.data.lineage import Lineage
-from dgd.data.views import Step, View
+from dgd.data.sequence import is_stream
+from dgd.data.views import Step, View, parts_of
 from dgd.engine.lazy import lazy_array
 from dgd.engine.runner import Runner
 from dgd.formats.arrays import table_of
@@ -28,10 +33,12 @@ class Dataset:
     """Features X with an optional target y and weights, chunked in any way.
 
     Args:
-        X: A 2-D numpy, zarr, dask or xarray array, or a data frame.
+        X: A 2-D numpy, scipy.sparse, zarr, dask or xarray array, or a data frame.
         y: One value per row, or one column per target.
         sample_weight: One weight per row. A weight acts as repeated rows.
         feature_names: By default a data frame's column names, else x0, x1, ...
+        categorical: The names or positions of columns that hold labels. A data frame's category
+            columns need no naming. Finding the levels of a column of numbers takes a pass.
         missing_chunks: "fill" reads an absent zarr chunk as the array's fill value.
     """
 
@@ -42,9 +49,12 @@ class Dataset:
         sample_weight: Any = None,
         *,
         feature_names: Sequence[str] | None = None,
+        categorical: str | Sequence[str | int] | None = None,
         missing_chunks: MissingChunks = "error",
     ) -> None:
-        table = table_of(X, y, sample_weight, feature_names, fills_missing(missing_chunks))
+        declared = [c if isinstance(c, str) else int(c) for c in listed(categorical) or ()]
+        fill = fills_missing(missing_chunks)
+        table = table_of(X, y, sample_weight, feature_names, fill, declared)
         self._source: Source = table
         self.lineage = Lineage()
         given = X, y, sample_weight
@@ -57,6 +67,7 @@ class Dataset:
                 "missing_chunks": missing_chunks,
             }
             self.lineage = Lineage(origin={"arrays": arrays}, location=table.stamps[0][0])
+        self._source = self.categorised(declared)._source
 
     @classmethod
     def from_source(cls, source: Source, lineage: Lineage | None = None) -> Self:
@@ -65,10 +76,20 @@ class Dataset:
         return dataset
 
     @property
-    def source(self) -> Source:
-        """The description of the rows, as they are stored now."""
-        self._source = self._source.refreshed()
+    def unread(self) -> Source:
+        """The description of the rows. CSV and Parquet files are not parsed for it."""
+        if not is_stream(self._source):
+            self._source = self._source.refreshed()
         return self._source
+
+    @property
+    def source(self) -> Source:
+        """The rows as they are stored now, ready for passes."""
+        return self._source.refreshed() if is_stream(self._source) else self.unread
+
+    @property
+    def schema(self) -> Schema:
+        return self.unread.schema
 
     @property
     def n_samples(self) -> int:
@@ -78,11 +99,17 @@ class Dataset:
 
     @property
     def n_features(self) -> int:
-        return self.source.schema.n_features
+        return self.schema.n_features
 
     @property
     def feature_names(self) -> list[str]:
-        return self.source.schema.feature_names
+        return self.schema.feature_names
+
+    @property
+    def levels(self) -> dict[str, list[str]]:
+        """The labels of each categorical column. Its values in X are indices into them."""
+        schema = self.source.schema
+        return {schema.name(j): list(levels) for j, levels in sorted(schema.levels.items())}
 
     def split(
         self,
@@ -90,13 +117,18 @@ class Dataset:
         *,
         random_state: RandomState = None,
         shuffle: bool = True,
+        test_where: str | None = None,
     ) -> tuple["Dataset", "Dataset"]:
         """Return the views (train, test).
 
         A row's side depends on the seed and its number in the source alone, so the size of a
         shuffled test set is approximate. `shuffle=False` holds out exactly the last rows.
-        `test_size` is a fraction, or a number of rows.
+        `test_size` is a fraction, or a number of rows. With `test_where`, a condition as for
+        `where`, the test rows are those for which it is true, and all others are for training.
         """
+        if test_where is not None:
+            data, step = self._condition(test_where)
+            return data.through(replace(step, holds=False)), data.through(step)
         if not (isinstance(test_size, Real) and (0 < test_size < 1 or _is_count(test_size))):
             raise ValueError(
                 f"test_size must be a fraction between 0 and 1 or a row count, not {test_size!r}."
@@ -115,9 +147,25 @@ class Dataset:
             steps.RowRange(border, _NO_END)
         )
 
+    def where(self, condition: str) -> "Dataset":
+        """A view of the rows for which `condition` is true, such as "town == 'Oslo' and rooms > 2".
+
+        It compares columns with numbers, text or dates, joined by and, or, not. It is parsed,
+        and never run as code.
+        """
+        data, step = self._condition(condition)
+        return data.through(step)
+
     def dropna(self) -> "Dataset":
         """A view without the rows that have NaN or infinity in X, y or the weight."""
         return self.through(steps.DropMissing())
+
+    def dropped(self) -> Gaps:
+        """How many rows `dropna` leaves out of this view, and for which columns. It prints well."""
+        base, earlier = parts_of(self.unread)
+        if steps.DropMissing() not in earlier:
+            return Gaps()
+        return census.gaps(View.of(base, *earlier[: earlier.index(steps.DropMissing())]))
 
     def fillna(self, value: Literal["mean"] = "mean") -> "Dataset":
         """A view with each feature's NaNs replaced by its mean, which takes one pass to find.
@@ -134,10 +182,19 @@ class Dataset:
 
     def map(self, fn: steps.UserFunction, feature_names: Sequence[str] | None = None) -> "Dataset":
         """A view of `fn(X, y)`, which returns a new (X, y) for the same few rows."""
-        return self.through(steps.Map.probe(fn, census.first_rows(self.source), feature_names))
+        return self.through(steps.Map.probe(fn, census.first_rows(self.unread), feature_names))
 
     def through(self, step: Step) -> "Dataset":
-        return Dataset.from_source(View.of(self.source, step), self.lineage.after(step))
+        return Dataset.from_source(View.of(self.unread, step), self.lineage.after(step))
+
+    def categorised(self, columns: Sequence[str | int]) -> "Dataset":
+        """A view in which these columns are categorical, if they are not yet."""
+        schema = self._source.schema
+        found = [schema.positions([c])[0] if isinstance(c, str) else c for c in columns]
+        if outside := [j for j in found if not 0 <= j < schema.n_features]:
+            raise DataError(f"categorical has {outside[0]}, but X has {schema.n_features} columns.")
+        numbers = sorted(set(found) - set(schema.levels))
+        return self.through(Categorise.of(self.source, numbers)) if numbers else self
 
     def persist(self) -> "Dataset":
         """The same rows, held in memory: the workers' on a cluster, else this process's."""
@@ -145,14 +202,15 @@ class Dataset:
             return Dataset.from_source(runner.persist(), replace(self.lineage, origin=None))
 
     def to_dask(self) -> tuple[Any, Any]:
-        """Return (X, y) as dask arrays; y is None if there is no target."""
-        source = self.source
+        """Return (X, y) as dask arrays; y is None if there is no target. Labels are codes."""
+        source = self.source.keeping(())
         schema, counts = source.schema, census.count_rows(source)
-        X = lazy_array("X", source, counts, _features, (schema.n_features,), schema.dtype)
+        shape, sparse = (schema.n_features,), bool(schema.n_sparse)
+        X = lazy_array("X", source, counts, Tile.matrix, shape, schema.dtype, sparse)
         if not schema.n_targets:
             return X, None
-        shape = () if schema.flat_target else (schema.n_targets,)
-        return X, lazy_array("y", source, counts, _targets, shape, np.float64)
+        y_shape = () if schema.flat_target else (schema.n_targets,)
+        return X, lazy_array("y", source, counts, _targets, y_shape, np.float64)
 
     def to_zarr(
         self,
@@ -169,32 +227,39 @@ class Dataset:
         leaves what was there before.
         """
         from dgd.data.writing import write_zarr
-        from dgd.formats.zarr_group import Choice, open_group
+        from dgd.formats.choice import Choice
+        from dgd.formats.zarr_group import open_group
 
         location = Location.of(path, storage_options)
-        write_zarr(self.source, location, mode, chunk_rows, compress)
+        write_zarr(self.unread, location, mode, chunk_rows, compress)
         lineage = Lineage.opened(location).filled(None if mode == "a" else self.lineage.fill_values)
         return Dataset.from_source(open_group(location, Choice(), fill_missing=False), lineage)
 
+    def describe(self) -> str:
+        """As the dataset prints, but CSV and Parquet files are read to count rows and gaps."""
+        return describe(self.unread, read=True).text()
+
     def __repr__(self) -> str:
-        schema, layout = self._source.schema, self._source.layout()
-        rows = f"{layout.n_rows:,}" if layout.dense_numbers else f"a view of {layout.n_rows:,}"
-        targets = listing(schema.target_names or ()) or schema.n_targets or "none"
-        facts = {
-            "features": listing(schema.feature_names),
-            "targets": targets,
-            "weights": "yes" if schema.weighted else "no",
-            "size": f"{format_bytes(layout.n_rows * schema.row_bytes)} as {schema.dtype}",
-            "chunks": f"{len(layout.chunks):,} of up to {layout.chunks.longest:,} rows",
-        }
-        lines = [f"  {name:<9} {value}" for name, value in facts.items()]
-        return "\n".join([f"Dataset: {rows} rows × {schema.n_features:,} features", *lines])
+        return describe(self._source).text()
+
+    def _repr_html_(self) -> str:
+        return describe(self._source).html()
+
+    def _condition(self, condition: str) -> tuple["Dataset", Any]:
+        from dgd.data.conditions import settle
+
+        source, step = settle(self.unread, condition)
+        return Dataset.from_source(source, self.lineage), step
 
     def _random_split(self, share: float, random_state: RandomState) -> tuple["Dataset", "Dataset"]:
         # A split of a split must not reuse the numbers that chose its rows.
         seed = scramble(as_seed(random_state), self.lineage.random_splits)
         train, test = steps.RandomShare(seed, share, 1.0), steps.RandomShare(seed, 0.0, share)
         return self.through(train), self.through(test)
+
+
+def listed(names: Any) -> list[Any] | None:
+    return None if names is None else [names] if isinstance(names, str) else list(names)
 
 
 def fills_missing(missing_chunks: str) -> bool:
@@ -205,10 +270,6 @@ def fills_missing(missing_chunks: str) -> bool:
 
 def _is_count(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0
-
-
-def _features(tile: Tile) -> Any:
-    return tile.counted(tile.X)
 
 
 def _targets(tile: Tile) -> Any:

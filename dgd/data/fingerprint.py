@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from dgd.core.source import Source, digest_of_array
+from dgd.core.source import Source, digest_of_tile
 from dgd.data import census
 from dgd.data.views import View
 
@@ -12,11 +12,12 @@ def fingerprint(source: Source) -> str:
     schema, layout = source.schema, source.layout()
     facts = [
         [schema.n_features, schema.names, schema.n_targets, schema.weighted, schema.dtype.name],
+        [schema.target_names, list(schema.levels)],
         [layout.n_rows, len(layout.chunks), len(layout.blocks)],
         source.identity(),
     ]
     if isinstance(source, View) or source.graph():
         # A function's code does not say what its variables held, but its results do.
         tiles = census.sample_rows(source)
-        facts.append([digest_of_array(part) for t in tiles for part in (t.X, t.y, t.row_numbers())])
+        facts.append([digest_of_tile(tile) for tile in tiles])
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()

@@ -1,49 +1,101 @@
-"""Datasets from stores and from a random generator."""
+"""Datasets from stores, from files and from a random generator."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 
 from dgd.core.randomness import RandomState, as_seed
 from dgd.core.schema import Schema
+from dgd.core.source import Source
 from dgd.core.tile import Floats
-from dgd.data.dataset import Dataset, MissingChunks, fills_missing
+from dgd.data.dataset import Dataset, MissingChunks, fills_missing, listed
 from dgd.data.lineage import Lineage
-from dgd.formats.location import Location, PathLike, StorageOptions
+from dgd.data.steps import Reorder
+from dgd.formats.choice import Choice
+from dgd.formats.csv_options import ReadOptions
+from dgd.formats.files import File, Paths, find_files
+from dgd.formats.location import Location, StorageOptions
 from dgd.formats.synthetic import FEATURE_KINDS, Synthetic
+
+Names = str | Sequence[str] | None
 
 
 def open_dataset(
-    path: PathLike,
+    path: Paths,
     *,
-    target: str | Sequence[str] | None = None,
-    features: str | Sequence[str] | None = None,
+    target: Names = None,
+    features: Names = None,
+    categorical: Names = None,
     weight: str | None = None,
+    keep: Names = None,
     missing_chunks: MissingChunks = "error",
+    read_options: Mapping[str, Any] | None = None,
     storage_options: StorageOptions = None,
+    like: Any = None,
 ) -> Dataset:
-    """Open a zarr group, on disk or at any fsspec URL, without reading its rows.
+    """Open data on disk or at any fsspec URL. Its rows are read when something needs them.
 
     Args:
-        path: The group.
-        target: The array, or the labelled columns, to predict. By default `y`.
-        features: The arrays or labelled columns to predict from. By default `X`.
-        weight: The array of row weights. By default `sample_weight`, if there is one.
-        missing_chunks: "fill" reads an absent chunk as the array's fill value.
+        path: A zarr group; or CSV, Parquet or svmlight: a file, a list, a glob or a folder.
+        target: What to predict. In a zarr group, `y` by default.
+        features: What to predict from. By default `X`, or all columns that have no other use.
+        categorical: The columns that hold labels.
+        weight: The column of row weights. In a zarr group, `sample_weight` by default.
+        keep: Columns to carry along without fitting them, such as ids and dates.
+        missing_chunks: "fill" reads an absent zarr chunk as the array's fill value.
+        read_options: Settles what a text file leaves open: delimiter, decimal, thousands, header,
+            skip, total_row, encoding, na_values, match_case, date_format, format, zero_based
+            and n_features.
         storage_options: Passed to fsspec, for credentials and endpoints.
+        like: A fitted model or a dataset, whose columns take the place of the defaults.
     """
-    from dgd.formats.zarr_group import Choice, open_group
+    choice = Choice(
+        listed(target), listed(features), weight, listed(categorical) or (), listed(keep) or ()
+    )
+    if like is not None:
+        choice = choice.like(getattr(like, "schema", like))
+    options, fill = ReadOptions.of(read_options), fills_missing(missing_chunks)
+    if files := find_files(path, storage_options):
+        return Dataset.from_source(_stream(files, choice, options))
 
-    location = Location.of(path, storage_options)
-    choice = Choice(_listed(target), _listed(features), weight)
-    lineage = Lineage.opened(location, **vars(choice), missing_chunks=missing_chunks)
-    return Dataset.from_source(open_group(location, choice, fills_missing(missing_chunks)), lineage)
+    from dgd.formats.zarr_group import open_group
+
+    location = Location.of(
+        path if isinstance(path, str | os.PathLike) else path[0], storage_options
+    )
+    table = open_group(location, choice, fill)
+    schema = table.schema
+    # Columns of numbers get their levels from a step, which a job records with what it found.
+    coded = [*map(schema.name, schema.levels), *(schema.target_names or ())]
+    given = {"target": target, "features": features, "weight": weight, "keep": keep}
+    given |= {"categorical": [name for name in choice.categorical if name in coded]}
+    lineage = Lineage.opened(
+        location,
+        **{k: listed(v) if k != "weight" else v for k, v in given.items()},
+        missing_chunks=missing_chunks,
+    )
+    data = Dataset.from_source(table, lineage if like is None else replace(lineage, origin=None))
+    if schema.n_sparse and features is not None:
+        data = data.through(
+            Reorder(schema.positions(choice.features or ()), tuple(choice.features or ()))
+        )
+    return data.categorised([name for name in listed(categorical) or () if name not in coded])
 
 
-def _listed(names: str | Sequence[str] | None) -> list[str] | None:
-    return None if names is None else [names] if isinstance(names, str) else list(names)
+def _stream(files: list[File], choice: Choice, options: ReadOptions) -> Source:
+    from dgd.formats.svmlight import Svmlight
+
+    if (options.format or files[0].format()) == "svmlight":
+        return Svmlight(files, options)
+
+    from dgd.formats.tabular import Tabular
+
+    return Tabular(files, choice, options)
 
 
 class GeneratedDataset(Dataset):

@@ -8,14 +8,19 @@ import numpy as np
 
 from dgd.core.errors import DataError
 from dgd.data import steps
+from dgd.data.categories import Categorise
+from dgd.data.conditions import Where
 from dgd.data.dataset import Dataset
 from dgd.data.opening import make_regression, open_dataset
+from dgd.data.sequence import is_stream
 from dgd.data.views import View
 from dgd.formats.location import Location, StorageOptions
 
 Recipe = Mapping[str, Any]
 
 _STEPS = {
+    "categorise": Categorise,
+    "where": Where,
     "dropna": steps.DropMissing,
     "fillna": steps.FillMissing,
     "random share": steps.RandomShare,
@@ -27,7 +32,12 @@ _WAY_OUT = "Write the rows with to_zarr(), and submit what it returns."
 
 
 def recipe_of(data: Dataset) -> Recipe:
-    origin, source = data.lineage.origin, data.source
+    origin, source = data.lineage.origin, data.unread
+    if is_stream(source):
+        raise DataError(
+            "A cluster's workers do not parse CSV or Parquet. Write the rows with `dgd ingest` or "
+            "to_zarr(), and submit that store."
+        )
     if origin is None or source.layout().in_process:
         raise DataError(
             f"A job outlives this process, so it cannot use arrays that are held or computed here. "
@@ -65,10 +75,14 @@ def follow(recipe: Recipe, storage_options: StorageOptions) -> Dataset:
 
 
 def _plain(value: Any) -> Any:
-    return {"floats": value.tolist()} if isinstance(value, np.ndarray) else value
+    if isinstance(value, np.ndarray):
+        return {"floats": value.tolist()}
+    if isinstance(value, dict):
+        return {"mapping": value}
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
 def _typed(value: Any) -> Any:
     if isinstance(value, dict):
-        return np.array(value["floats"], np.float64)
-    return tuple(value) if isinstance(value, list) else value
+        return np.array(value["floats"], np.float64) if "floats" in value else value["mapping"]
+    return tuple(map(_typed, value)) if isinstance(value, list) else value

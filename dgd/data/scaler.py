@@ -8,10 +8,12 @@ import numpy as np
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from dgd.core.moments import Outline
+from dgd.core.errors import DataError
 from dgd.core.objective import require_rows
 from dgd.core.passes import Reduction
+from dgd.core.schema import Schema
 from dgd.core.tile import Tile
+from dgd.core.whitening import Survey
 from dgd.data import access
 from dgd.data.dataset import Dataset
 from dgd.data.steps import Standardise
@@ -20,7 +22,8 @@ from dgd.data.steps import Standardise
 class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     """Subtract each feature's mean and divide by its standard deviation.
 
-    Only a fixed `learning_rate` needs this: dgd's own step sizes work in any units.
+    Only a fixed `learning_rate` needs this: dgd's own step sizes work in any units. Categorical
+    columns are left as they are. Sparse columns are only divided, so that they stay sparse.
 
     Attributes:
         mean_, var_: Each feature's weighted mean and variance.
@@ -30,13 +33,21 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         data = access.as_dataset(X, None, sample_weight)
         schema = data.source.schema
-        start = partial(Outline.zero, schema.n_features, 0)
+        bare = Schema(schema.n_features, n_sparse=schema.n_sparse)
         with access.passes_over(data) as passes:
-            outline = passes.reduce(Reduction("scale", start, _add, 24 * schema.n_features))
+            total = passes.reduce(
+                Reduction("scale", partial(Survey.zero, bare, False), _add, 24 * schema.n_features)
+            )
+        outline = total.centred(bare).outline
         require_rows(outline.means.count)
-        squares = np.maximum(outline.squares, 0.0)
-        self.mean_, self.var_ = outline.means.values, squares / outline.means.weight
-        self.scale_ = np.where(outline.means.varies(squares), np.sqrt(self.var_), 1.0)
+        spread = outline.means.spread(outline.squares)
+        self.mean_, self.var_ = (
+            outline.means.values,
+            np.maximum(outline.squares, 0) / outline.means.weight,
+        )
+        self.scale_, self.with_mean_ = np.where(spread > 0, spread, 1.0), not schema.n_sparse
+        self._categorical = list(schema.levels)
+        self.mean_[self._categorical], self.scale_[self._categorical] = 0.0, 1.0
         self.n_samples_seen_ = outline.means.count
         access.remember_features(self, schema)
         return self
@@ -44,17 +55,28 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def transform(self, X: Any) -> Any:
         """A view of a `Dataset`; for other input, an array."""
         check_is_fitted(self)
-        data = access.with_features(access.as_dataset(X), self)
-        data = data.through(Standardise(self.mean_, self.scale_))
+        wanted = access.fitted_columns(self, levels=dict.fromkeys(self._categorical, ()))
+        data = access.with_features(access.as_dataset(X, like=wanted), wanted, "StandardScaler")
+        if data.schema.n_sparse and self.with_mean_:
+            raise DataError("Centring would fill this sparse X. Fit the scaler on sparse data too.")
+        data = data.through(Standardise(self.mean_ * self.with_mean_, self.scale_))
         if isinstance(X, Dataset):
             return data
+        if data.schema.n_sparse:
+            lazy = data.to_dask()[0]
+            return lazy if hasattr(X, "dask") else lazy.compute()
         return access.per_row("scale", X, data, _features, (self.n_features_in_,))
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
-def _add(outline: Outline, tile: Tile) -> None:
-    outline.add(replace(tile, y=np.empty((len(tile.X), 0))))
+
+def _add(survey: Survey, tile: Tile) -> None:
+    survey.outline.add(replace(tile, y=np.empty((len(tile.X), 0))))
 
 
 def _features(tile: Tile) -> Any:
     tile.require_finite_features()
-    return tile.X
+    return tile.counted(tile.X)

@@ -8,12 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.core.errors import DataError
+from dgd.core.gaps import complete
 from dgd.core.randomness import draw
 from dgd.core.schema import DOUBLE, Schema
 from dgd.core.tile import Floats, Tile
 from dgd.data.views import Step
 
-UserFunction = Callable[[Floats, Floats | None], Any]
+_UNMAPPED = "kept", "date_format", "decimal", "weight_name", "place_of_row"
+
+UserFunction = Callable[[Any, Floats | None], Any]
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class RowRange(Step):
     drops_rows, reads_values, costly = True, False, False
 
     def __call__(self, tile: Tile) -> Tile:
-        return tile
+        return tile.within(range(self.start, self.stop))
 
     def narrow(self, span: range) -> range:
         return range(max(span.start, self.start), min(span.stop, self.stop))
@@ -48,8 +51,8 @@ class DropMissing(Step):
     drops_rows = True
 
     def __call__(self, tile: Tile) -> Tile:
-        whole = np.isfinite(tile.X).all(axis=1) & np.isfinite(tile.y).all(axis=1)
-        return tile.select(tile.counted(whole & np.isfinite(tile.weights)))
+        whole = complete(tile)
+        return tile if whole.all() else tile.select(whole)
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ class PositiveWeights(Step):
         if not (lowest >= 0 and weights.max() < np.inf):
             at = np.argmin((weights >= 0) & (weights < np.inf))
             raise DataError(
-                f"sample_weight is {weights[at]} at row {tile.row_numbers()[at]}, counting from 0. "
+                f"sample_weight is {weights[at]} at {tile.schema.place(tile.row_numbers()[at])}. "
                 "Weights must be finite and not negative: correct it, or leave the row out."
             )
         return tile if lowest > 0 else tile.select(weights > 0)
@@ -75,8 +78,10 @@ class FillMissing(Step):
     values: Floats
 
     def __call__(self, tile: Tile) -> Tile:
-        X = np.where(np.isnan(tile.X), self.values, tile.X)
-        return replace(tile, schema=self.schema_after(tile.schema), X=X)
+        X, S = np.where(np.isnan(tile.X), self.values[: tile.X.shape[1]], tile.X), tile.S
+        if S is not None:
+            S = S._replace(values=np.where(np.isnan(S.values), self.values[S.columns], S.values))
+        return replace(tile, schema=self.schema_after(tile.schema), X=X, S=S)
 
     def schema_after(self, schema: Schema) -> Schema:
         return schema.changed(dtype=DOUBLE)
@@ -88,9 +93,13 @@ class Standardise(Step):
     scale: Floats
 
     def __call__(self, tile: Tile) -> Tile:
+        schema = self.schema_after(tile.schema)
+        if tile.S is not None:
+            S = tile.S._replace(values=tile.S.values / self.scale[tile.S.columns])
+            return replace(tile, schema=schema, X=tile.X.astype(DOUBLE), S=S)
         X = tile.X - self.centre
         X /= self.scale
-        return replace(tile, schema=self.schema_after(tile.schema), X=X)
+        return replace(tile, schema=schema, X=X)
 
     def schema_after(self, schema: Schema) -> Schema:
         return schema.changed(dtype=DOUBLE)
@@ -104,11 +113,38 @@ class Reorder(Step):
     names: tuple[str, ...]
 
     def __call__(self, tile: Tile) -> Tile:
-        X = tile.X.take(self.positions, axis=1)
-        return replace(tile, schema=self.schema_after(tile.schema), X=X)
+        schema = self.schema_after(tile.schema)
+        if tile.S is not None:
+            return tile.with_matrix(schema, tile.matrix()[:, list(self.positions)])
+        return replace(tile, schema=schema, X=tile.X.take(self.positions, axis=1))
 
     def schema_after(self, schema: Schema) -> Schema:
-        return schema.changed(n_features=len(self.names), names=self.names)
+        p, levels = len(self.names), schema.levels
+        moved = (
+            {at: levels[j] for at, j in enumerate(self.positions) if j in levels} if levels else {}
+        )
+        return schema.changed(
+            n_features=p, names=self.names, levels=moved, n_sparse=p * bool(schema.n_sparse)
+        )
+
+
+@dataclass(frozen=True)
+class Renumber(Step):
+    """The columns of one svmlight file, as another numbers them. Those that it lacks are left out."""
+
+    first_index: int
+    n_features: int
+
+    def __call__(self, tile: Tile) -> Tile:
+        from scipy.sparse import eye_array
+
+        shift = (tile.schema.first_index or 0) - self.first_index
+        moves = eye_array(tile.schema.n_features, self.n_features, k=shift, format="csr")
+        return tile.with_matrix(self.schema_after(tile.schema), tile.matrix() @ moves)
+
+    def schema_after(self, schema: Schema) -> Schema:
+        p = self.n_features
+        return schema.changed(n_features=p, n_sparse=p, first_index=self.first_index)
 
 
 @dataclass(frozen=True)
@@ -146,38 +182,49 @@ class Map(Step):
             flat_target=y is None or y.ndim == 1,
             weighted=before.weighted,
         )
+        if hasattr(X, "nnz"):
+            result = result.changed(n_sparse=X.shape[1], row_entries=X.nnz // len(tile) + 1)
         return cls(function, result)
 
     def __call__(self, tile: Tile) -> Tile:
         X, y = _mapped(self.function, tile)
-        y = np.empty((len(X), 0)) if y is None else y.reshape(len(X), -1)
+        y = np.empty((len(tile), 0)) if y is None else y.reshape(len(tile), -1)
         if (X.shape[1], y.shape[1]) != (self.result.n_features, self.result.n_targets):
             raise DataError(
                 f"A map must return the same columns for all rows. It gave {X.shape[1]} features "
                 f"and {y.shape[1]} targets at row {tile.row_numbers()[0]}, but "
                 f"{self.result.n_features} and {self.result.n_targets} at the start."
             )
-        return replace(tile.compact(), schema=self.result, X=X, y=y)
+        return replace(tile.with_matrix(self.schema_after(tile.schema), X), y=y)
 
     def schema_after(self, schema: Schema) -> Schema:
-        return self.result
+        """A categorical column stays one if it keeps its name. Its codes must not change."""
+        result, by_name = self.result, {schema.name(j): own for j, own in schema.levels.items()}
+        names = enumerate(result.feature_names if by_name and not result.n_sparse else ())
+        return result.changed(
+            levels={j: by_name[name] for j, name in names if name in by_name},
+            target_levels=schema.target_levels if result.n_targets == 1 else None,
+            **{name: getattr(schema, name) for name in _UNMAPPED},
+        )
 
 
-def _arguments(tile: Tile) -> tuple[Floats, Floats | None]:
+def _arguments(tile: Tile) -> tuple[Any, Floats | None]:
     """Copies, so that a function that writes to its arguments cannot change the data."""
-    X, y = (np.array(tile.counted(values), np.float64) for values in (tile.X, tile.y))
+    X, y = (
+        values.astype(np.float64, copy=True) for values in (tile.matrix(), tile.counted(tile.y))
+    )
     if not tile.schema.n_targets:
         return X, None
     return X, y[:, 0] if tile.schema.flat_target else y
 
 
-def _mapped(function: UserFunction, tile: Tile) -> tuple[Floats, NDArray[Any] | None]:
+def _mapped(function: UserFunction, tile: Tile) -> tuple[Any, NDArray[Any] | None]:
     result = function(*_arguments(tile))
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise DataError(f"A map must return the pair (X, y), not {type(result).__name__}.")
-    X = np.ascontiguousarray(result[0], np.float64)
+    X = result[0] if hasattr(result[0], "tocsr") else np.ascontiguousarray(result[0], np.float64)
     y = None if result[1] is None else np.ascontiguousarray(result[1], np.float64)
-    if X.ndim != 2 or len(X) != len(tile) or (y is not None and len(y) != len(tile)):
+    if X.ndim != 2 or X.shape[0] != len(tile) or (y is not None and len(y) != len(tile)):
         raise DataError(
             f"A map must return a 2-D X and one row for each row. For {len(tile)} rows it gave "
             f"X of shape {X.shape}" + ("" if y is None else f" and y of shape {y.shape}") + ". "

@@ -1,7 +1,7 @@
 """A source seen through steps that select or transform its rows, tile by tile."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from types import CodeType
@@ -27,6 +27,10 @@ class Step(ABC):
     def schema_after(self, schema: Schema) -> Schema:
         return schema
 
+    def kept_needed(self) -> Iterable[str]:
+        """The names of columns that it reads, which may be kept ones."""
+        return ()
+
     def identity(self) -> Any:
         """JSON that differs if the step's settings do, or the code of its function."""
         return [_identity(value) for value in vars(self).values()]
@@ -43,11 +47,14 @@ class View(Source):
     steps: tuple[Step, ...]
 
     @classmethod
-    def of(cls, source: Source, step: Step) -> Self:
-        schema = step.schema_after(source.schema)
-        if isinstance(source, View):
-            return cls(schema, source.base, (*source.steps, step))
-        return cls(schema, source, (step,))
+    def of(cls, source: Source, *steps: Step) -> Source:
+        schema = source.schema
+        for step in steps:
+            schema = step.schema_after(schema)
+            if step.drops_rows and schema.every_level_occurs:
+                schema = schema.changed(every_level_occurs=False)
+        base, earlier = parts_of(source)
+        return cls(schema, base, (*earlier, *steps)) if steps else source
 
     def layout(self) -> Layout:
         layout = self.base.layout()
@@ -67,9 +74,7 @@ class View(Source):
                 for step in self.steps:
                     span = step.narrow(span)
                 for tile in read_base(span) if span else ():
-                    for step in self.steps:
-                        tile = step(tile) if len(tile) else tile
-                    yield tile
+                    yield through(self.steps, tile)
 
             yield read
 
@@ -88,11 +93,29 @@ class View(Source):
     def changed(self) -> bool:
         return self.base.changed()
 
+    def keeping(self, names: Collection[str]) -> Source:
+        needed = [name for step in self.steps for name in step.kept_needed()]
+        base = self.base.keeping(
+            [*names, *(name for name in needed if name in self.base.schema.kept)]
+        )
+        return self if base is self.base else View.of(base, *self.steps)
+
     def refreshed(self) -> Source:
-        base = self.base.refreshed()
-        if base.schema != self.base.schema:
+        if (base := self.base.refreshed()) is self.base:
+            return self
+        then, now = (
+            (
+                schema.n_features,
+                schema.names,
+                schema.n_targets,
+                schema.weighted,
+                list(schema.levels),
+            )
+            for schema in (self.base.schema, base.schema)
+        )
+        if then != now:
             raise DataError("The store now has other columns than this view. Open it again.")
-        return replace(self, base=base)
+        return View.of(base, *self.steps)
 
     def for_counting(self) -> Source:
         """A source with the same row numbers that is as cheap to go through as can be."""
@@ -102,6 +125,16 @@ class View(Source):
             return self
         blank = Schema(1, dtype=np.dtype(np.float32))
         return View(blank, _RowNumbers(blank, layout.blocks), dropping)
+
+
+def parts_of(source: Source) -> tuple[Source, tuple[Step, ...]]:
+    return (source.base, source.steps) if isinstance(source, View) else (source, ())
+
+
+def through(steps: Iterable[Step], tile: Tile) -> Tile:
+    for step in steps:
+        tile = step(tile) if len(tile) else tile
+    return tile
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
-"""Write any source to a zarr store, in parallel, with each chunk written by one task."""
+"""Write any source to a zarr store: in parallel where each row's place is known beforehand."""
 
+import hashlib
+import json
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
@@ -9,17 +11,23 @@ import numpy as np
 
 from dgd.core.errors import DataError, listing
 from dgd.core.grid import Grid
-from dgd.core.schema import Schema
-from dgd.core.source import Read, Reading, Source
+from dgd.core.schema import Schema, plain_name
+from dgd.core.source import Read, Source
 from dgd.core.tile import Tile
+from dgd.data.categories import Recode
 from dgd.data.census import count_rows
-from dgd.data.steps import Reorder
-from dgd.data.views import View
+from dgd.data.sequence import in_sequence, is_stream
+from dgd.data.steps import Renumber, Reorder
+from dgd.data.views import Step, View, parts_of, through
 from dgd.engine.lazy import require_same_count
 from dgd.engine.runner import Runner, Work
 from dgd.formats import zarr_transaction
 from dgd.formats.location import Location
+from dgd.formats.stream import Stream
+from dgd.formats.zarr_transaction import CHUNK_BYTES, Transaction
 from dgd.formats.zarr_writer import Destination
+
+Written = tuple[Destination, tuple[int, int], Schema]  # with its rows and entries, and last levels
 
 
 def write_zarr(
@@ -27,41 +35,88 @@ def write_zarr(
 ) -> None:
     if chunk_rows is not None and not (isinstance(chunk_rows, Integral) and chunk_rows > 0):
         raise ValueError(f"chunk_rows must be a positive integer, not {chunk_rows!r}.")
+    files = _digests(source)
     with zarr_transaction.begin(location, mode) as transaction:
-        if transaction.existing:
-            source = _aligned(source, transaction.existing.schema)
-        counts = count_rows(source)
-        n_rows, old_rows = int(counts.sum()), transaction.old_rows
-        destination = transaction.destination(
-            source.schema, n_rows, chunk_rows and int(chunk_rows), compress
+        transaction.require_new(files)
+        write = _in_sequence if is_stream(source) or source.schema.n_sparse else _in_parallel
+        destination, ends, schema = write(
+            source, transaction, chunk_rows and int(chunk_rows), compress
         )
-        if n_rows:
-            total = Grid.even(old_rows + n_rows, destination.chunk_rows)
-            chunks = total.part(old_rows // destination.chunk_rows, len(total))
-            with Runner(source, in_process=location.in_process) as runner:
-                plan = _Plan(runner, counts, destination, transaction.existing, old_rows)
-                runner.run("write", [plan.work(part) for part in runner.divide("write", chunks)])
-        transaction.commit(destination, n_rows)
+        occurs = source.schema.every_level_occurs
+        if existing := transaction.existing:
+            occurs &= existing.schema.every_level_occurs
+            schema = existing.schema.changed(
+                levels=schema.levels, target_levels=schema.target_levels
+            )
+        transaction.commit(destination, ends, schema.changed(every_level_occurs=occurs), files)
+
+
+def _digests(source: Source) -> dict[str, str]:
+    """Of each file and of the views that choose its rows, by which a second append is known."""
+    base, steps = parts_of(source)
+    if not isinstance(base, Stream):
+        return {}
+    views = [step.identity() for step in steps if step.drops_rows and step.identity()]
+    texts = ((json.dumps([file.digest(), views]), str(file)) for file in base.files)
+    return {hashlib.sha256(text.encode()).hexdigest()[:32]: name for text, name in texts}
+
+
+def _in_sequence(
+    source: Source, transaction: Transaction, chunk_rows: int | None, compress: bool
+) -> Written:
+    existing = transaction.existing
+    steps = _alignment(source.schema, existing.schema) if existing else []
+    last = View.of(source, *steps).schema
+
+    def aligned() -> Iterator[Tile]:
+        nonlocal last, steps
+        levels = None
+        for tile in in_sequence(source):
+            if existing and levels != (levels := (tile.schema.levels, tile.schema.target_levels)):
+                steps = _alignment(tile.schema, existing.schema)
+            tile = through(steps, tile)
+            last = tile.schema
+            yield tile
+
+    tiles, first = aligned(), list[Tile]()
+    for tile in tiles:  # enough to tell whether all is less than a chunk
+        first.append(tile)
+        if sum(each.nbytes for each in first) > 2 * CHUNK_BYTES:
+            break
+    destination = transaction.destination(source.schema, sum(map(len, first)), chunk_rows, compress)
+    return destination, destination.write_rows(transaction.old_rows, chain(first, tiles)), last
+
+
+def _in_parallel(
+    source: Source, transaction: Transaction, chunk_rows: int | None, compress: bool
+) -> Written:
+    """Each chunk is written by one task."""
+    if transaction.existing:
+        source = View.of(source, *_alignment(source.schema, transaction.existing.schema))
+    counts = count_rows(source)
+    n_rows, old_rows = int(counts.sum()), transaction.old_rows
+    destination = transaction.destination(source.schema, n_rows, chunk_rows, compress)
+    if n_rows:
+        total = Grid.even(old_rows + n_rows, destination.chunk_rows)
+        chunks = total.part(old_rows // destination.chunk_rows, len(total))
+        with Runner(source, in_process=transaction.location.in_process) as runner:
+            plan = _Plan(runner, counts, destination, old_rows)
+            runner.run("write", [plan.work(part) for part in runner.divide("write", chunks)])
+    return destination, (old_rows + n_rows, 0), source.schema
 
 
 class _Plan:
     """Finds the source rows that fill given chunks of the store."""
 
     def __init__(
-        self,
-        runner: Runner,
-        counts: np.ndarray,
-        destination: Destination,
-        existing: Source | None,
-        old_rows: int,
+        self, runner: Runner, counts: np.ndarray, destination: Destination, old_rows: int
     ) -> None:
         self._layout, self._counts, self._ends = runner.layout, counts, counts.cumsum()
-        self._destination, self._existing, self._old_rows = destination, existing, old_rows
+        self._destination, self._old_rows = destination, old_rows
 
     def work(self, chunks: Grid) -> Work:
-        first = chunks.starts[0]
-        carried = range(first, self._old_rows)  # the old rows of a chunk that is being completed
-        wanted = range(max(first - self._old_rows, 0), chunks.stop - self._old_rows)
+        first = max(chunks.starts[0], self._old_rows)
+        wanted = range(first - self._old_rows, chunks.stop - self._old_rows)
         if self._layout.dense_numbers:
             spans, skip, expected = self._layout.blocks.clip(wanted), 0, len(wanted)
         else:
@@ -69,24 +124,15 @@ class _Plan:
             spans = self._layout.blocks.part(int(low), int(high) + 1)
             skip = wanted.start - int(self._ends[low] - self._counts[low])
             expected = int(self._counts[low : high + 1].sum())
-        old = partial(_old_rows, self._existing if carried else None, carried)
-        new = partial(_new_rows, spans, range(skip, skip + len(wanted)), expected)
-        return partial(_write, self._destination, first, old, new), spans
+        rows = partial(_rows, spans, range(skip, skip + len(wanted)), expected)
+        return partial(_write, self._destination, first, rows), spans
 
 
-def _write(
-    destination: Destination, first_row: int, old: partial, new: partial, read: Read
-) -> None:
-    destination.write_chunks(first_row // destination.chunk_rows, chain(old(), new(read)))
+def _write(destination: Destination, first_row: int, rows: partial, read: Read) -> None:
+    destination.write_rows(first_row, rows(read))
 
 
-def _old_rows(existing: Source | None, rows: range) -> Iterator[Tile]:
-    if existing is not None:
-        with existing.reader(Reading([rows])) as read:
-            yield from read(rows)
-
-
-def _new_rows(spans: Grid, wanted: range, expected: int, read: Read) -> Iterator[Tile]:
+def _rows(spans: Grid, wanted: range, expected: int, read: Read) -> Iterator[Tile]:
     """The rows at the positions `wanted` among those that `spans` hold."""
     seen = 0
     for tile in chain.from_iterable(map(read, spans)):
@@ -95,25 +141,44 @@ def _new_rows(spans: Grid, wanted: range, expected: int, read: Read) -> Iterator
     require_same_count(seen, expected)
 
 
-def _aligned(source: Source, stored: Schema) -> Source:
-    """`source` with its columns in the store's order."""
-    given = source.schema
+def _alignment(given: Schema, stored: Schema) -> list[Step]:
+    """The steps that put rows in the store's order of columns, with its codes."""
+    steps: list[Step] = []
     if given.names and stored.names and given.names != stored.names:
-        if extra := sorted(set(given.names) - set(stored.names)):
+        known = set(map(plain_name, stored.names))
+        if extra := [name for name in given.names if plain_name(name) not in known]:
             raise DataError(f"The store has no column {listing(extra)}. Leave it out to append.")
-        source = View.of(source, Reorder(given.positions(stored.names), stored.names))
-    if _outline(source.schema) != _outline(stored):
-        raise DataError(
-            f"The store has {_outline(stored)}, but the new rows have {_outline(source.schema)}."
-        )
-    if given.target_names and stored.target_names and given.target_names != stored.target_names:
+        steps.append(Reorder(given.positions(stored.names), stored.names))
+    elif given.first_index is not None and stored.first_index is not None:
+        start, stop = stored.first_index, stored.first_index + stored.n_features
+        if start <= given.first_index and given.first_index + given.n_features <= stop:
+            steps.append(Renumber(start, stored.n_features))
+    given = steps[0].schema_after(given) if steps else given
+    for (what, old), new in zip(_outline(stored).items(), _outline(given).values(), strict=True):
+        if old != new:
+            raise DataError(
+                f"The store has {old} as its {what}, but the new rows have {new}. Open them "
+                "with like= the store, or with the options that made it."
+            )
+    if (
+        given.target_names
+        and stored.target_names
+        and list(map(plain_name, given.target_names)) != list(map(plain_name, stored.target_names))
+    ):
         raise DataError(
             f"The store's target is {listing(stored.target_names)}, but that of the new rows is "
             f"{listing(given.target_names)}."
         )
-    return source
+    coded = stored.levels or stored.target_levels is not None
+    return [*steps, Recode.of(given, stored)] if coded else steps
 
 
-def _outline(schema: Schema) -> str:
+def _outline(schema: Schema) -> dict[str, str]:
     weights = "weights" if schema.weighted else "no weights"
-    return f"{schema.n_features} features, {schema.n_targets} targets and {weights}"
+    features = f"{schema.n_features} {'sparse ' * bool(schema.n_sparse)}features"
+    return {
+        "shape": f"{features}, {schema.n_targets} targets and {weights}",
+        "categorical columns": listing(map(schema.name, sorted(schema.levels)), 100) or "none",
+        "kept columns": listing(sorted(schema.kept), 100) or "none",
+        "target": "numbers" if schema.target_levels is None else "labels",
+    }

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from dgd.core.grid import Grid
 from dgd.core.schema import Schema
-from dgd.core.source import Inputs, Layout, Read, Reading, Source, digest_of_array
+from dgd.core.source import Inputs, Layout, Read, Reading, Source, digest_of_tile
 from dgd.core.tile import Tile
 
 
@@ -42,7 +42,7 @@ class Kept(Source):
         if not self.arrangement.in_process:
             return list(map(str, self.futures))
         tiles = (tile for piece in self.pieces.values() for tile in piece)
-        return [digest_of_array(part) for t in tiles for part in (t.X, t.y, t.weights)]
+        return list(map(digest_of_tile, tiles))
 
     def graph(self) -> Mapping[Hashable, Any]:
         return self.futures

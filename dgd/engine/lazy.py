@@ -23,6 +23,7 @@ def lazy_array(
     function: PerTile,
     row_shape: tuple[int, ...],
     dtype: DTypeLike,
+    sparse: bool = False,
 ) -> Any:
     """`function` of each tile, stacked. `counts` has the number of rows in each block."""
     import dask.array
@@ -34,9 +35,13 @@ def lazy_array(
     graph = dict(source.graph())
     for index, (block, n) in enumerate(blocks):
         key = (name, index, *[0] * len(row_shape))
-        work = partial(_stack, function, block, (n, *row_shape), dtype)
+        work = partial(_stack_sparse if sparse else _stack, function, block, (n, *row_shape), dtype)
         graph[key] = Assignment(work, source.part([block]), [block]).task(key)
     chunks = (tuple(n for _, n in blocks), *((size,) for size in row_shape))
+    if sparse:
+        from scipy.sparse import csr_array
+
+        return dask.array.Array(graph, name, chunks, meta=csr_array((0, 0), dtype=dtype))
     return dask.array.Array(graph, name, chunks, dtype)
 
 
@@ -51,6 +56,16 @@ def _stack(
             result[first:filled] = function(tile).reshape(-1, *shape[1:])
     require_same_count(filled, len(result))
     return result
+
+
+def _stack_sparse(
+    function: PerTile, block: range, shape: tuple[int, ...], dtype: DTypeLike, read: Read
+) -> Any:
+    from scipy.sparse import vstack
+
+    parts = list(map(function, read(block)))
+    require_same_count(sum(part.shape[0] for part in parts), shape[0])
+    return vstack(parts, format="csr", dtype=dtype)
 
 
 def require_same_count(found: int, expected: int) -> None:

@@ -79,6 +79,14 @@ class Runner:
     def threads(self) -> int:
         return self._executor.threads
 
+    @property
+    def source(self) -> Source:
+        return self._source
+
+    def use(self, view: Source) -> None:
+        """Go on with another view of the same rows. Call it before `expect_many_passes`."""
+        self._source, self.schema, self.layout = view, view.schema, view.layout()
+
     def expect_many_passes(self) -> None:
         layout = self.layout
         free = layout.in_process and not layout.worth_caching

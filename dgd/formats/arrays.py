@@ -1,17 +1,17 @@
-"""A table from the objects that users hold: numpy, pandas, xarray, dask and zarr."""
+"""A table from the objects that users hold: numpy, scipy, data frames, xarray, dask and zarr."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dgd.core.errors import DataError
-from dgd.core.schema import Schema, tile_dtype
-from dgd.formats.columns import Columns, Computed, InMemory, plain_array
+from dgd.core.errors import DataError, listing
+from dgd.core.schema import Levels, Schema, label_of, plain_name, tile_dtype
+from dgd.formats import frames
+from dgd.formats.columns import Columns, Computed, InMemory, SparseInMemory
 from dgd.formats.table import Stamps, Table, require_equal_rows, require_numbers
 
 
@@ -23,6 +23,7 @@ class _Input:
     ndim: int = 1
     names: tuple[str, ...] | None = None
     stamps: Stamps = ()
+    levels: Mapping[int, Levels] = field(default_factory=dict)
 
     @property
     def width(self) -> int:
@@ -30,9 +31,15 @@ class _Input:
 
 
 def table_of(
-    X: Any, y: Any, weight: Any, feature_names: Sequence[str] | None, fill_missing: bool
+    X: Any,
+    y: Any,
+    weight: Any,
+    feature_names: Sequence[str] | None,
+    fill_missing: bool,
+    categorical: Collection[str | int] = (),
 ) -> Table:
-    features = _adopt("X", _rows_first(X, y), fill_missing)
+    """Of the `categorical` columns, only those of text get levels here."""
+    features = _adopt_features(_rows_first(X, y), feature_names, categorical, fill_missing)
     if features.ndim != 2:
         raise DataError(
             "X must have rows and columns, but is 1-D. Reshape your data with X.reshape(-1, 1) "
@@ -40,10 +47,10 @@ def table_of(
         )
     if not features.width:
         raise DataError(
-            f"X has 0 feature(s) (shape=({len(X)}, 0)) while a minimum of 1 is required."
+            f"X has 0 feature(s) (shape=({np.shape(X)[0]}, 0)) while a minimum of 1 is required."
         )
     n_rows = features.columns[0].shape[0]
-    targets = _Input() if y is None else _adopt("y", y, fill_missing)
+    targets = _Input() if y is None else _adopt_target(y, fill_missing)
     weights = _Input()
     if weight is not None:
         spread = np.full(n_rows, weight) if np.isscalar(weight) else weight
@@ -60,9 +67,19 @@ def table_of(
         target_names=targets.names,
         flat_target=targets.ndim == 1,
         weighted=weight is not None,
+        levels=features.levels,
+        every_level_occurs=not is_lazy(X),
+        target_levels=targets.levels.get(0),
+        label_type=targets.columns[0].dtype.name if y is not None and not targets.levels else None,
+        n_sparse=features.width * bool(features.columns[0].row_entries),
+        row_entries=features.columns[0].row_entries,
     )
     stamps = features.stamps + targets.stamps + weights.stamps
-    reopen = partial(table_of, X, y, weight, feature_names, fill_missing) if stamps else None
+    reopen = (
+        partial(table_of, X, y, weight, feature_names, fill_missing, categorical)
+        if stamps
+        else None
+    )
     return Table(schema, features.columns, targets.columns, weights.columns, stamps, reopen)
 
 
@@ -84,12 +101,78 @@ def _rows_first(X: Any, y: Any) -> Any:
     return X
 
 
+def is_frame(value: Any) -> bool:
+    return any(_is(value, name, "DataFrame") for name in ("pandas", "polars", "dask.dataframe"))
+
+
+def _adopt_features(
+    X: Any, names: Sequence[str] | None, categorical: Collection[str | int], fill_missing: bool
+) -> _Input:
+    if is_frame(X):
+        own, types = _text_names(X.columns), set(X.dtypes)
+        if len(types) == 1 and all(
+            getattr(t, "kind", "O") in "biuf" and isinstance(t, np.dtype) for t in types
+        ):
+            return replace(_adopt("X", X if is_lazy(X) else X.to_numpy(), fill_missing), names=own)
+        if is_lazy(X):
+            return _adopt_lazy_frame(X, categorical)
+        columns = [column for _, column in X.items()] if hasattr(X, "iloc") else X.get_columns()
+    elif categorical and isinstance(X, list | np.ndarray) and np.asarray(X).dtype.kind in "OUST":
+        own, columns = None, list(np.asarray(X, object).T)
+    else:
+        return _adopt("X", X, fill_missing)
+    declared, arrays, levels = (
+        {c if isinstance(c, int) else plain_name(c) for c in categorical},
+        [],
+        {},
+    )
+    for j, column in enumerate(columns):
+        name = (names or own or [f"x{j}"] * (j + 1))[j : j + 1]
+        if frames.is_category(column) or declared & {j, *map(plain_name, name)}:
+            values, levels[j] = frames.codes_of(column)
+        else:
+            label = f"Column {listing(name)} of X"
+            require_numbers(label, (values := frames.numbers_of(label, column)).dtype)
+        arrays.append(InMemory(values[:, None]))
+    return _Input(tuple(arrays), 2, own, levels=levels)
+
+
+def _adopt_lazy_frame(frame: Any, categorical: Collection[str | int]) -> _Input:
+    """dask finds the levels that it does not know yet, which takes it a pass."""
+    names = list(frame.columns)
+    coded = [
+        n for j, n in enumerate(names) if frames.is_category(frame[n]) or {j, n} & {*categorical}
+    ]
+    frame = frame.categorize(coded) if coded else frame
+    levels = {names.index(n): tuple(map(label_of, frame[n].cat.categories)) for n in coded}
+    for name in names:
+        if name in coded:
+            frame = frame.assign(**{name: frame[name].cat.codes.mask(frame[name].isna())})
+        elif frame[name].dtype.kind not in "biuf":
+            require_numbers(f"Column {name!r} of X", np.dtype(object))
+    return replace(_adopt("X", frame.astype("float64"), False), levels=levels)
+
+
+def _adopt_target(y: Any, fill_missing: bool) -> _Input:
+    if not (is_lazy(y) or is_frame(y) or hasattr(y, "tocsr")):
+        column = y if hasattr(y, "iloc") else np.asarray(y)
+        if column.shape[1:] in ((), (1,)) and column.ndim and frames.holds_text(column):
+            codes, levels = frames.codes_of(column)
+            names = _text_names([getattr(y, "name", None)])
+            return _Input((InMemory(codes[:, None]),), column.ndim, names, levels={0: levels})
+        if frames.is_category(column) and not column.hasnans:
+            y = column.astype(column.cat.categories.dtype)
+    return _adopt("y", y, fill_missing)
+
+
 def _adopt(label: str, value: Any, fill_missing: bool) -> _Input:
-    if _is(value, "pandas", "DataFrame"):
-        return _adopt_frame(label, value)
+    if is_frame(value) and not is_lazy(value):
+        arrays = (frames.numbers_of(label, value[name])[:, None] for name in value.columns)
+        return _Input(tuple(map(InMemory, arrays)), 2, _text_names(value.columns))
     if _is(value, "pandas", "Series"):
-        names = (value.name,) if isinstance(value.name, str) else None
-        return _Input((InMemory(_series_values(label, value)[:, None]),), 1, names)
+        return replace(
+            _adopt(label, frames.numbers_of(label, value), False), names=_text_names([value.name])
+        )
     if _is(value, "xarray", "Dataset"):
         parts = [_adopt(repr(name), value[name], fill_missing) for name in value.data_vars]
         return _Input(
@@ -101,9 +184,12 @@ def _adopt(label: str, value: Any, fill_missing: bool) -> _Input:
         inner = _adopt(label, value.to_dask_array(lengths=True), fill_missing)
         return _Input(inner.columns, inner.ndim, _text_names(getattr(value, "columns", ())))
     if _is(value, "scipy.sparse", "sparray") or _is(value, "scipy.sparse", "spmatrix"):
-        raise TypeError(f"Sparse {label} is not supported. Convert it with {label}.toarray().")
+        if label == "X" and value.ndim == 2:
+            require_numbers(label, value.dtype)
+            return _Input((SparseInMemory(value.tocsr()),), 2)
+        value = value.toarray()
     if not is_lazy(value):
-        value = _numbers(label, value)
+        value = frames.numbers_of(label, value)
     if len(value.shape) not in (1, 2):
         raise DataError(
             f"{label} has {len(value.shape)} dimensions; it must be a 1-D or 2-D array."
@@ -132,29 +218,6 @@ def _zarr_behind(array: Any) -> Any:
     return stored if _is(stored, "zarr", "Array") and not packed & set(stored.attrs) else None
 
 
-def _adopt_frame(label: str, frame: Any) -> _Input:
-    types = set(frame.dtypes)
-    if len(types) == 1 and all(isinstance(t, np.dtype) and t.kind in "biuf" for t in types):
-        arrays = [frame.to_numpy()]
-    else:
-        arrays = [
-            _series_values(f"Column {name!r} of {label}", series)[:, None]
-            for name, series in frame.items()
-        ]
-    return _Input(tuple(map(InMemory, arrays)), 2, _text_names(frame.columns))
-
-
-def _series_values(label: str, series: Any) -> NDArray[Any]:
-    if isinstance(series.dtype, np.dtype) and series.dtype.kind != "O":
-        values = series.to_numpy()
-    elif series.dtype.kind in "biuf":  # nullable
-        values = series.to_numpy(np.float64, na_value=np.nan)
-    else:
-        values = _numbers(label, series.to_numpy(object, na_value=np.nan))
-    require_numbers(label, values.dtype)
-    return values
-
-
 def _adopt_labelled(label: str, array: Any, fill_missing: bool) -> _Input:
     if array.chunks is None and "source" in array.encoding and array.nbytes > 2**26:
         array = array.chunk({array.dims[0]: "auto"})  # `.data` would load all of the file
@@ -164,18 +227,6 @@ def _adopt_labelled(label: str, array: Any, fill_missing: bool) -> _Input:
     else:
         names = _text_names([array.name])
     return _Input(inner.columns, inner.ndim, names, inner.stamps)
-
-
-def _numbers(label: str, value: Any) -> NDArray[Any]:
-    values = plain_array(value)
-    if values.dtype.kind != "O":
-        return values
-    try:
-        return values.astype(np.float64)
-    except ValueError as error:
-        raise DataError(
-            f"{label} must hold numbers: {error}. Convert it or leave it out."
-        ) from None
 
 
 def _text_names(labels: Sequence[Any]) -> tuple[str, ...] | None:

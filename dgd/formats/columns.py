@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.core.grid import Grid
+from dgd.core.schema import tile_dtype
 from dgd.core.source import Inputs, Reading, digest_of_array
+from dgd.core.sparse import SparseRows
 
-ReadRows = Callable[[range], NDArray[Any]]
+ReadRows = Callable[[range], Any]  # an array, or `SparseRows`
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class Storage:
 
 class Columns(ABC):
     """Like a `Source`, for a single 2-D array."""
+
+    @property
+    def row_entries(self) -> int:
+        """About how many values a row stores, if the array is sparse. Else 0."""
+        return 0
 
     @property
     @abstractmethod
@@ -88,6 +95,38 @@ class InMemory(Columns):
 
 
 @dataclass(frozen=True)
+class SparseInMemory(InMemory):
+    """A scipy CSR matrix."""
+
+    values: Any
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape
+
+    @property
+    def row_entries(self) -> int:
+        return self.values.nnz // max(self.shape[0], 1) + 1
+
+    def storage(self) -> Storage:
+        return Storage(in_process=True)
+
+    def reader(self, reading: Reading) -> AbstractContextManager[ReadRows]:
+        return nullcontext(self._read)
+
+    def identity(self) -> Any:
+        matrix = self.values
+        return list(map(digest_of_array, (matrix.indptr, matrix.indices, matrix.data)))
+
+    def _read(self, span: range) -> SparseRows:
+        matrix = self.values
+        starts = matrix.indptr[span.start - self.first :][: len(span) + 1]
+        stored = slice(starts[0], starts[-1])
+        values = np.ascontiguousarray(matrix.data[stored], tile_dtype(self.dtype))
+        return SparseRows.checked(starts, matrix.indices[stored], values, self.shape[1])
+
+
+@dataclass(frozen=True)
 class Computed(Columns):
     """A dask array. Its chunks reach a task as inputs, so dask shares and places the work."""
 
@@ -98,6 +137,7 @@ class Computed(Columns):
     width: int
     value_type: np.dtype[Any]
     tasks: Mapping[Hashable, Any] = field(repr=False)
+    entries: int
     wanted: Sequence[int] = ()
 
     @classmethod
@@ -109,7 +149,20 @@ class Computed(Columns):
         filled = [i for i, size in enumerate(sizes) if size]
         width = array.shape[1] if widths else 1
         tasks = dict(array.__dask_graph__())
-        return cls(array.name, Grid.of_sizes(sizes), filled, columns, width, array.dtype, tasks)
+        entries = 0
+        if widths and hasattr(array._meta, "tocsr"):
+            first = array.blocks[filled[0]].to_delayed().ravel() if filled else ()
+            entries = (
+                sum(block.nnz.compute() for block in first)
+                // max(sizes[filled[0]] if filled else 1, 1)
+                + 1
+            )
+        rows = Grid.of_sizes(sizes)
+        return cls(array.name, rows, filled, columns, width, array.dtype, tasks, entries)
+
+    @property
+    def row_entries(self) -> int:
+        return self.entries
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -148,14 +201,20 @@ class Computed(Columns):
     def _keys(self, index: int) -> list[Hashable]:
         return [(self.name, self.row_chunks[index], *column) for column in self.column_chunks]
 
-    def _read(self, inputs: Inputs, span: range) -> NDArray[Any]:
+    def _read(self, inputs: Inputs, span: range) -> Any:
         bands = []
         for index in self.rows.overlapping(span):
             first = self.rows[index].start
             rows = slice(max(span.start - first, 0), span.stop - first)
-            pieces = [plain_array(inputs[key][rows]) for key in self._keys(index)]
-            bands.append(np.hstack(pieces) if len(pieces) > 1 else pieces[0])
-        values = np.concatenate(bands) if len(bands) > 1 else bands[0]
+            chunks = (inputs[key] for key in self._keys(index))
+            bands.append([(c.tocsr() if hasattr(c, "tocsr") else c)[rows] for c in chunks])
+        if self.entries:
+            from scipy.sparse import block_array
+
+            return SparseRows.of(block_array(bands, format="csr"), tile_dtype(self.dtype))
+        plain = [list(map(plain_array, band)) for band in bands]
+        joined = [np.hstack(band) if len(band) > 1 else band[0] for band in plain]
+        values = np.concatenate(joined) if len(joined) > 1 else joined[0]
         return values.reshape(len(span), self.width)
 
 
@@ -212,4 +271,4 @@ def plain_array(values: Any) -> NDArray[Any]:
     """A numpy array, with NaN wherever a masked array hides a value."""
     if np.ma.is_masked(values):
         return values.astype(np.float64).filled(np.nan)
-    return np.asarray(values)
+    return values.toarray() if hasattr(values, "toarray") else np.asarray(values)

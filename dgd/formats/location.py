@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Self
 
 from fsspec import AbstractFileSystem
@@ -47,6 +47,15 @@ class Location:
     @property
     def storage_options(self) -> dict[str, Any]:
         return {k: v for k, v in self.fs.storage_options.items() if k != "asynchronous"}
+
+    def overlaps(self, other: "Location") -> bool:
+        """Whether one of the two is the other, or lies inside it."""
+        paths = [PurePosixPath(str(each)) for each in (self, other)]
+        if self.is_local and other.is_local:
+            if self.exists() and other.exists() and Path(self.path).samefile(other.path):
+                return True
+            paths = [PurePosixPath(Path(each.path).resolve().as_posix()) for each in (self, other)]
+        return paths[0].is_relative_to(paths[1]) or paths[1].is_relative_to(paths[0])
 
     def shares_protocol(self, path: PathLike) -> bool:
         protocols = self.fs.protocol

@@ -59,7 +59,7 @@ class Synthetic(Source):
         X = for_x.random(shape) if self.features == "uniform" else for_x.standard_normal(shape)
         if self.features == "correlated":
             _correlate(X, _NEIGHBOUR_CORRELATION)
-        y = dot_rows(X, every_row(len(X)), self.theta)
+        y = dot_rows(X, None, every_row(len(X)), self.theta)
         if self.noise:
             y += self.noise * for_noise.standard_normal(y.shape)
         return Tile.whole(self.schema, X, y, None, rows.start)

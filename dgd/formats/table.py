@@ -1,7 +1,7 @@
 """A source made of arrays side by side, each chunked in its own way."""
 
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -28,13 +28,16 @@ class Table(Source):
     weights: tuple[Columns, ...]  # none or one
     stamps: Stamps = ()  # metadata files, as they were when the arrays were opened
     reopen: Callable[[], Source] | None = None
+    kept: tuple[Columns, ...] = ()  # in the order of `schema.kept`
 
     def layout(self) -> Layout:
         arrays, row_bytes = self._arrays, self.schema.row_bytes
         n_rows = arrays[0].shape[0]
         storages = [array.storage() for array in arrays]
         chunk_bytes = [
-            storage.chunks.longest * array.shape[1] * array.dtype.itemsize if storage.chunks else 0
+            storage.chunks.longest * (array.row_entries or array.shape[1]) * array.dtype.itemsize
+            if storage.chunks
+            else 0
             for array, storage in zip(arrays, storages, strict=True)
         ]
         leader = max(range(len(self.features)), key=chunk_bytes.__getitem__)
@@ -60,18 +63,21 @@ class Table(Source):
     @contextmanager
     def reader(self, reading: Reading) -> Iterator[Read]:
         with ExitStack() as stack:
-            features, targets, weights = (
+            features, targets, weights, kept = (
                 [stack.enter_context(array.reader(reading)) for array in group]
-                for group in (self.features, self.targets, self.weights)
+                for group in (self.features, self.targets, self.weights, self.kept)
             )
 
             def read(span: range) -> Iterator[Tile]:
                 schema = self.schema
                 for rows in cut(span, tile_rows(schema.row_bytes)):
-                    X = _side_by_side(features, rows, schema.n_features, schema.dtype)
+                    if schema.n_sparse:
+                        X = features[0](rows)
+                    else:
+                        X = _side_by_side(features, rows, schema.n_features, schema.dtype)
                     y = _side_by_side(targets, rows, schema.n_targets, np.float64)
                     weight = _side_by_side(weights, rows, 1, np.float64)[:, 0] if weights else None
-                    yield Tile.whole(schema, X, y, weight, rows.start)
+                    yield Tile.whole(schema, X, y, weight, rows.start, self._frame(kept, rows))
 
             yield read
 
@@ -81,6 +87,12 @@ class Table(Source):
             for group in (self.features, self.targets, self.weights)
         )
         return replace(self, features=features, targets=targets, weights=weights, reopen=None)
+
+    def keeping(self, names: Collection[str]) -> Self:
+        kept = tuple(
+            c for name, c in zip(self.schema.kept, self.kept, strict=True) if name in names
+        )
+        return replace(self, schema=self.schema.keeping(names), kept=kept) if self.kept else self
 
     def graph(self) -> Mapping[Hashable, Any]:
         graphs = [graph for array in self._arrays if (graph := array.graph())]
@@ -101,7 +113,15 @@ class Table(Source):
 
     @property
     def _arrays(self) -> tuple[Columns, ...]:
-        return self.features + self.targets + self.weights
+        return self.features + self.targets + self.weights + self.kept
+
+    def _frame(self, readers: list[ReadRows], rows: range) -> Any:
+        if not readers:
+            return None
+        from dgd.formats.kept_columns import frame_of
+
+        columns = {name: read(rows) for name, read in zip(self.schema.kept, readers, strict=True)}
+        return frame_of(columns, self.schema.kept)
 
 
 def require_equal_rows(arrays: Sequence[tuple[str, Columns]]) -> None:
@@ -118,7 +138,9 @@ def require_numbers(name: str, dtype: np.dtype[Any]) -> None:
     if dtype.kind == "c":
         raise DataError(f"Complex data not supported: split {name} into real and imaginary parts.")
     if dtype.kind not in "biuf":
-        raise DataError(f"{name} holds {dtype} values, not numbers. Convert it or leave it out.")
+        raise DataError(
+            f"{name} holds {dtype} values, not numbers. Name a column of text in categorical, or leave it out."
+        )
 
 
 def _side_by_side(readers: list[ReadRows], rows: range, width: int, dtype: Any) -> NDArray[Any]:

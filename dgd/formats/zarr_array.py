@@ -91,20 +91,25 @@ def zarr_columns(
     fill_missing: bool,
     frame: tuple[int, ...] | None = None,
     axes: tuple[int | None, ...] = (0,),
+    any_type: bool = False,
 ) -> Columns:
     """`frame` and `axes` are as in `DecodedChunks`; by default rows lie along the first axis."""
     location = locate(array)
     name = str(location or f"the zarr array {array.name}")
     require_no_pickle(array)
-    require_numbers(name, array.dtype)
+    if not any_type:
+        require_numbers(name, array.dtype)
     fill_value = 0 if array.fill_value is None else array.fill_value
     policy = ChunkPolicy(name, fill_missing, fill_value, "dgd_id" in array.attrs)
-    columns: Columns | None = _plain(array, location, policy) if location and axes == (0,) else None
+    numbers = array.dtype.kind in "biuf"
+    columns: Columns | None = None
+    if location and axes == (0,) and numbers:
+        columns = _plain(array, location, policy)
     if columns is None:
         private = isinstance(array.store, MemoryStore | ZipStore)
         in_process = location.in_process if location else private
         columns = DecodedChunks(array, frame or array.shape[:1], axes, policy, in_process)
-    return _unpacked(columns, array)
+    return _unpacked(columns, array) if numbers else columns
 
 
 def _plain(array: Any, location: Location, policy: ChunkPolicy) -> PlainChunks | None:

@@ -1,5 +1,6 @@
 """A zarr group as a table: find the arrays and columns that the user named."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -9,22 +10,15 @@ from typing import Any
 import zarr
 
 from dgd.core.errors import DataError, listing, unknown_name
-from dgd.core.schema import MAX_COLUMNS, Schema, tile_dtype
-from dgd.formats import zarr_array
+from dgd.core.schema import MAX_COLUMNS, Levels, Schema, tile_dtype
+from dgd.formats import zarr_array, zarr_labels
+from dgd.formats.choice import Choice
 from dgd.formats.columns import Columns, pick
 from dgd.formats.location import Location
 from dgd.formats.staging import recover
 from dgd.formats.table import Table, require_equal_rows
 from dgd.formats.zarr_manifest import Manifest
-
-
-@dataclass(frozen=True)
-class Choice:
-    """The names that the user gave. None is the default."""
-
-    target: Sequence[str] | None = None
-    features: Sequence[str] | None = None
-    weight: str | None = None
+from dgd.formats.zarr_sparse import PARTS, CompressedRows
 
 
 @dataclass(frozen=True)
@@ -64,21 +58,34 @@ class _Group:
             )
         self._manifest = Manifest.of(self._group.attrs, location)
         self._arrays: dict[str, Any] = {}
+        self._levels: dict[str, Levels] = {}  # of the arrays that hold labels
+        self._labels_allowed: set[str] = set()
 
     def table(self, choice: Choice) -> Table:
+        matrix = self._group.get("X")
+        sparse = self._sparse(matrix) if isinstance(matrix, zarr.Group) else None
+        if choice.target_is_optional:  # the names are a model's: the group's own X and y come first
+            choice = replace(choice, features=choice.features if matrix is None else None)
+            if self._array("y") is not None or not all(map(self._has, choice.target or ())):
+                choice = replace(choice, target=None)
+            if self._array("sample_weight") is not None:
+                choice = replace(choice, weight=None)
         targets = self._resolve(choice.target, default="y")
         weights = self._resolve(choice.weight, default="sample_weight")
-        features = self._resolve(choice.features, default="X")
+        features = [] if sparse else self._resolve(choice.features, default="X")
         if choice.features is None:
             features = self._without(features, targets + weights)
-        if not features:
+        if not features and not sparse:
             raise DataError(
                 f"{self._location} has no array named 'X'. Say which arrays to use with features= "
                 f"and target=. It has {listing(self._group.array_keys())}."
             )
-        frame = self._frame(features, targets)
+        self._labels_allowed = {*choice.categorical, *(target.array_name for target in targets)}
+        frame = {"": sparse.shape[0]} if sparse else self._frame(features, targets)
         groups = [self._columns(group, frame) for group in (features, targets, weights)]
-        require_equal_rows([named for group in groups for named in group])
+        groups[0] += [("X", sparse)] if sparse else []
+        kept = self._kept(choice.keep, frame)
+        require_equal_rows([*(named for group in groups for named in group), *kept.items()])
         X, y, weight = (tuple(columns for _, columns in group) for group in groups)
         if weight and weight[0].shape[1] != 1:
             raise DataError(f"The weight {weights[0].name!r} must have one value per row.")
@@ -88,23 +95,114 @@ class _Group:
         )
         schema = Schema(
             n_features=sum(columns.shape[1] for columns in X),
-            names=self._names(features, frame),
+            names=self._sparse_names() if sparse else self._names(features, frame),
             dtype=tile_dtype(*(columns.dtype for columns in X)),
             n_targets=n_targets,
             target_names=self._names(targets, frame),
             flat_target=n_targets == 0 or one_dimensional,
             weighted=bool(weight),
+            levels=self._levels_of(features, frame),
+            target_levels=self._levels_of(targets, frame).get(0),
+            n_sparse=sparse.shape[1] if sparse else 0,
+            row_entries=sparse.row_entries if sparse else 0,
+            kept={name: self._kind(name, columns) for name, columns in kept.items()},
+            **(self._manifest.facts() if self._manifest else {}),
         )
         watched = {reference.array_name for reference in features + targets + weights}
+        watched |= {f"X/{name}" for name in PARTS if sparse}
         stamps = sum((zarr_array.stamps(self._array(name)) for name in sorted(watched)), ())
-        return Table(schema, X, y, weight, stamps)
+        return Table(schema, X, y, weight, stamps, kept=tuple(kept.values()))
 
     def _array(self, name: str) -> Any:
+        """anndata keeps the columns that describe rows under obs, and categories as groups."""
         if name not in self._arrays:
-            is_path = not {"", ".", ".."} & set(name.replace("\\", "/").split("/"))
-            found = self._group.get(name) if is_path else None
+            found = None
+            if not {"", ".", ".."} & set(name.replace("\\", "/").split("/")):
+                found = self._group.get(name)
+                if found is None and self._group.attrs.get("encoding-type") == "anndata":
+                    found = self._group.get(f"obs/{name}")
+            if isinstance(found, zarr.Group):
+                if found.attrs.get("encoding-type") == "categorical":
+                    self._levels[name] = zarr_labels.labels_in(found["categories"])
+                    found = found["codes"]
+                elif found.attrs.get("encoding-type") == "nullable-string-array":
+                    found = found["values"]
             self._arrays[name] = found if isinstance(found, zarr.Array) else None
         return self._arrays[name]
+
+    def _has(self, name: str) -> bool:
+        return self._array(name) is not None or name in self._labelled
+
+    def _sparse(self, group: Any) -> CompressedRows:
+        n_rows = self._manifest.rows_before_append if self._manifest else None
+        return CompressedRows.of(group, self._location, n_rows, self._fill_missing)
+
+    def _sparse_names(self) -> tuple[str, ...] | None:
+        if self._manifest:
+            return self._labels("X", axis=1)
+        columns = self._group.get("var")
+        if columns is None or "_index" not in columns.attrs:
+            return None
+        names = zarr_labels.labels_in(columns[columns.attrs["_index"]])
+        return names if len(set(names)) == len(names) else None
+
+    def _kept(self, names: Sequence[str], frame: dict[str, int]) -> dict[str, Columns]:
+        """All that dgd stored, unless some are named. A feature is there to be read anyway."""
+        stored = {
+            name: f"kept/{j}"
+            for j, name in enumerate(self._manifest.kept if self._manifest else ())
+        }
+        kept = {}
+        for name in names or stored:
+            if name in stored or self._find(name).column is None:
+                kept[name] = self._read(stored.get(name, name), frame, any_type=True)
+                if name in self._levels and name not in stored:
+                    kept[name] = zarr_labels.decoded(kept[name], self._levels[name])
+        return kept
+
+    def _kind(self, name: str, columns: Columns) -> str:
+        from dgd.formats.kept_columns import kind_of_array
+
+        stored = self._manifest.kept.get(name) if self._manifest else None
+        return stored or kind_of_array(columns.dtype)
+
+    def _read(self, name: str, frame: dict[str, int], any_type: bool) -> Columns:
+        array, axes = self._array(name), self._axes(name, frame)
+        if self._manifest:
+            array = self._manifest.committed(array)
+        sizes = tuple(frame.values()) if len(frame) > 1 else (array.shape[axes[0]],)
+        return zarr_array.zarr_columns(array, self._fill_missing, sizes, axes, any_type)
+
+    def _values(self, name: str, frame: dict[str, int]) -> Columns:
+        """An array's numbers, or the codes of its labels."""
+        text = zarr_labels.is_text(self._array(name)) and name in self._labels_allowed
+        columns = self._read(name, frame, any_type=text)
+        if text:
+            columns, self._levels[name] = zarr_labels.coded_text(columns)
+            return columns
+        return zarr_labels.coded_numbers(columns) if name in self._levels else columns
+
+    def _levels_of(self, references: list[_Reference], frame: dict[str, int]) -> dict[int, Levels]:
+        stored: dict[str, Any] = {name: {"0": levels} for name, levels in self._levels.items()}
+        if manifest := self._manifest:
+            stored["X"] = manifest.levels
+            stored["y"] = {} if manifest.target_levels is None else {"0": manifest.target_levels}
+        found, first = {}, 0
+        for reference in references:
+            own = {
+                int(j): tuple(levels) for j, levels in stored.get(reference.array_name, {}).items()
+            }
+            if reference.column is None:
+                found |= {first + j: levels for j, levels in own.items()}
+                array, axes = (
+                    self._array(reference.array_name),
+                    self._axes(reference.array_name, frame),
+                )
+                first += math.prod(size for a, size in enumerate(array.shape) if a not in axes)
+            else:
+                found |= {first: own[reference.column]} if reference.column in own else {}
+                first += 1
+        return found
 
     def _resolve(self, names: str | Sequence[str] | None, default: str) -> list[_Reference]:
         if names is None:
@@ -139,10 +237,9 @@ class _Group:
         if not dimensions or len(dimensions) != 2:
             return None
         coordinate = self._array(dimensions[axis])
-        if coordinate is None or coordinate.dtype.kind not in "UTOS":
+        if coordinate is None or not zarr_labels.is_text(coordinate):
             return None
-        zarr_array.require_no_pickle(coordinate)
-        return tuple(x.decode() if isinstance(x, bytes) else str(x) for x in coordinate[:].tolist())
+        return zarr_labels.labels_in(coordinate)
 
     def _without(self, features: list[_Reference], used: list[_Reference]) -> list[_Reference]:
         """A column of X that serves as the target or the weight is not also a feature."""
@@ -186,11 +283,7 @@ class _Group:
     ) -> list[tuple[str, Columns]]:
         result = []
         for (name, whole), run in groupby(references, lambda r: (r.array_name, r.column is None)):
-            array, axes = self._array(name), self._axes(name, frame)
-            if self._manifest:
-                array = self._manifest.committed(array)
-            sizes = tuple(frame.values()) if len(frame) > 1 else (array.shape[axes[0]],)
-            columns = zarr_array.zarr_columns(array, self._fill_missing, sizes, axes)
+            columns, axes = self._values(name, frame), self._axes(name, frame)
             chosen = list(run)
             if whole:
                 result += [(name, columns)] * len(chosen)

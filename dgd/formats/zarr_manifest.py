@@ -2,22 +2,61 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from dgd.core.errors import DataError
+from dgd.core.schema import Schema
 from dgd.formats.location import Location
+from dgd.formats.zarr_writer import write_group
 
 FORMAT_VERSION = 1
+_AS_IN_SCHEMA = (
+    "weight_name",
+    "every_level_occurs",
+    "label_type",
+    "first_index",
+    "date_format",
+    "decimal",
+)
 
 
 @dataclass(frozen=True)
 class Manifest:
     feature_names: list[str] | None
     target_names: list[str] | None
+    weight_name: str | None = None
+    levels: Mapping[str, list[str]] = field(default_factory=dict)  # by the column's position
+    every_level_occurs: bool = False
+    target_levels: list[str] | None = None
+    label_type: str | None = None
+    first_index: int | None = None
+    kept: Mapping[str, str] = field(default_factory=dict)
+    date_format: str | None = None
+    decimal: str = "."
+    files: list[str] = field(default_factory=list)  # digests of what was ingested
     complete: bool = True
     rows_before_append: int | None = None  # set while an append changes the arrays' shapes
     format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def describing(cls, schema: Schema, files: list[str]) -> Self:
+        def listed(names: tuple[str, ...] | None) -> list[str] | None:
+            return None if names is None else list(names)
+
+        return cls(
+            listed(schema.names),
+            listed(schema.target_names),
+            levels={str(j): list(levels) for j, levels in schema.levels.items()},
+            target_levels=listed(schema.target_levels),
+            kept=schema.kept,
+            files=files,
+            **{name: getattr(schema, name) for name in _AS_IN_SCHEMA},
+        )
+
+    def facts(self) -> dict[str, Any]:
+        """The fields of a `Schema` that do not depend on which columns are chosen."""
+        return {name: getattr(self, name) for name in _AS_IN_SCHEMA}
 
     @classmethod
     def of(cls, attributes: Mapping[str, Any], location: Location) -> Self | None:
@@ -45,8 +84,7 @@ class Manifest:
         return cls.of(group.get("attributes", {}), location)
 
     def write(self, location: Location, durable: bool = True) -> None:
-        group = {"zarr_format": 3, "node_type": "group", "attributes": {"dgd": asdict(self)}}
-        (location / "zarr.json").write_bytes(json.dumps(group, indent=1).encode(), durable)
+        write_group(location, {"dgd": vars(self)}, durable)
 
     def committed(self, array: Any) -> Any:
         """The array without the rows of an append that did not finish."""

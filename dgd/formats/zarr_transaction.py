@@ -1,21 +1,22 @@
 """Create, replace or extend a store so that a reader finds all of the change or none of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from dgd.core.errors import DataError, format_bytes, listing
 from dgd.core.schema import Schema
+from dgd.formats.choice import Choice
 from dgd.formats.location import Location
 from dgd.formats.staging import Staging
 from dgd.formats.table import Table
 from dgd.formats.zarr_chunks import MAX_CHUNK_BYTES
-from dgd.formats.zarr_group import Choice, open_group
+from dgd.formats.zarr_group import open_group
 from dgd.formats.zarr_manifest import Manifest
 from dgd.formats.zarr_plain import PlainChunks
-from dgd.formats.zarr_writer import ARRAY_NAMES, Destination
+from dgd.formats.zarr_writer import MEMBERS, Destination
 
-_CHUNK_BYTES = 2**24
+CHUNK_BYTES = 2**24
 _SMALLEST_CHUNK_BYTES = 2**18  # a store that starts small may be appended to
 _GROUP_FILES = "zarr.json", ".zgroup", ".zattrs", ".zmetadata"
 
@@ -33,11 +34,24 @@ class Transaction:
     def old_rows(self) -> int:
         return self.existing.features[0].shape[0] if self.existing else 0
 
+    def require_new(self, files: Mapping[str, str]) -> None:
+        """`files` has a name for each digest."""
+        if repeated := [name for digest, name in files.items() if digest in self._old_files]:
+            raise DataError(
+                f"{self.location} already holds the rows of {listing(repeated)}, or of a copy. "
+                "Nothing was appended: leave that file out."
+            )
+
+    @property
+    def _old_files(self) -> list[str]:
+        manifest = Manifest.read(self.location) if self.existing else None
+        return manifest.files if manifest else []
+
     def destination(
         self, schema: Schema, n_rows: int, chunk_rows: int | None, compress: bool
     ) -> Destination:
         if self.existing:
-            stored = self.existing.features[0]
+            stored = getattr(self.existing.features[0], "indptr", self.existing.features[0])
             assert isinstance(stored, PlainChunks)
             chunk_rows, compress = stored.chunk_shape[0], stored.compressed
             return Destination(self.location, self.existing.schema, chunk_rows, compress, True)
@@ -49,14 +63,19 @@ class Transaction:
             )
         location = self.staging.new if self.staging else self.location
         if not self.staging:
-            replace(_manifest(schema), complete=False).write(location)
+            replace(Manifest.describing(schema, []), complete=False).write(location)
         return Destination(location, schema, chunk_rows, compress, self.replaces)
 
-    def commit(self, destination: Destination, new_rows: int) -> None:
-        manifest = _manifest(destination.schema)
+    def commit(
+        self, destination: Destination, ends: tuple[int, int], schema: Schema, files: Iterable[str]
+    ) -> None:
+        """`ends` are the rows and sparse entries in all, and `schema` has the final levels."""
+        old_files = self._old_files
+        manifest = Manifest.describing(schema, [*old_files, *files])
         if self.existing:
-            replace(manifest, rows_before_append=self.old_rows).write(self.location)
-        destination.write_metadata(self.old_rows + new_rows)
+            before = Manifest.describing(self.existing.schema, old_files)
+            replace(before, rows_before_append=self.old_rows).write(self.location)
+        destination.write_metadata(*ends)
         manifest.write(destination.location, destination.durable)
         if self.staging and not self.existing:
             self.staging.commit()
@@ -98,7 +117,7 @@ def _require_replaceable(location: Location, mode: str) -> None:
         )
     names = set() if location.fs.isfile(location.path) else set(location.names())
     foreign = sorted(
-        name for name in names - {*ARRAY_NAMES, *_GROUP_FILES} if not name.endswith(".partial")
+        name for name in names - {*MEMBERS, *_GROUP_FILES} if not name.endswith(".partial")
     )
     if "X" not in names or not names & set(_GROUP_FILES) or foreign:
         holds = f": it holds {listing(foreign)}" if foreign else ""
@@ -110,10 +129,5 @@ def _require_replaceable(location: Location, mode: str) -> None:
 
 def _default_chunk_rows(n_rows: int, row_bytes: int) -> int:
     """Equal chunks of up to 16 MB, because a last chunk is padded to the full size."""
-    n_chunks = max(1, -(-n_rows * row_bytes // _CHUNK_BYTES))
+    n_chunks = max(1, -(-n_rows * row_bytes // CHUNK_BYTES))
     return max(1, -(-n_rows // n_chunks), _SMALLEST_CHUNK_BYTES // row_bytes)
-
-
-def _manifest(schema: Schema) -> Manifest:
-    features, targets = schema.names, schema.target_names
-    return Manifest(list(features) if features else None, list(targets) if targets else None)

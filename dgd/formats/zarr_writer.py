@@ -2,9 +2,9 @@
 
 import json
 import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -15,144 +15,227 @@ from numpy.typing import NDArray
 from dgd.core.errors import DataError
 from dgd.core.grid import cut
 from dgd.core.schema import Schema
+from dgd.core.source import Reading
 from dgd.core.tile import Tile, tile_rows
+from dgd.formats import zarr_array
 from dgd.formats.location import Location
 from dgd.formats.zarr_plain import CHECKSUM_BYTES
 
-ARRAY_NAMES = "X", "y", "sample_weight"
+MEMBERS = "X", "y", "sample_weight", "kept"
+TEXT = np.dtype(object)
 _ZSTD_LEVEL = 1
+_ENTRIES_PER_CHUNK = 2**18
+
+
+def write_group(location: Location, attributes: Mapping[str, Any], durable: bool = True) -> None:
+    group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+    (location / "zarr.json").write_bytes(json.dumps(group).encode(), durable)
 
 
 @dataclass(frozen=True)
-class Destination:
-    """A group that rows are written to."""
-
+class Array:
     location: Location
-    schema: Schema
+    dtype: np.dtype[Any]
     chunk_rows: int
     compress: bool
     durable: bool  # worth waiting for the disk, because old data is at stake
+    columns: Mapping[str, int] = field(default_factory=dict)  # a second dimension's name and size
+    rows: str = "sample"  # the first one's name
+
+    @property
+    def fill_value(self) -> Any:
+        """NaN where it can be, so that other readers notice a lost chunk too."""
+        return {"f": np.nan, "O": "", "b": False}.get(self.dtype.kind, -1)
 
     def write_metadata(self, n_rows: int) -> None:
-        codecs: list[dict[str, Any]] = [{"name": "bytes", "configuration": {"endian": "little"}}]
+        text = self.dtype == TEXT
+        codecs: list[dict[str, Any]] = [
+            {"name": "vlen-utf8", "configuration": {}}
+            if text
+            else {"name": "bytes", "configuration": {"endian": "little"}}
+        ]
         if self.compress:
             codecs += [{"name": "zstd", "configuration": {"level": _ZSTD_LEVEL, "checksum": False}}]
-        for name, (dtype, columns) in self._arrays().items():
-            metadata = {
-                "zarr_format": 3,
-                "node_type": "array",
-                "shape": [n_rows, *columns.values()],
-                "data_type": dtype.name,
-                "chunk_grid": {
-                    "name": "regular",
-                    "configuration": {"chunk_shape": [self.chunk_rows, *columns.values()]},
-                },
-                "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-                "fill_value": "NaN",  # so that other readers notice a lost chunk too
-                "codecs": [*codecs, {"name": "crc32c"}],
-                "dimension_names": ["sample", *columns],
-                "attributes": {"dgd_id": secrets.token_hex(8)},
-            }
-            content = json.dumps(metadata, indent=1).encode()
-            (self.location / name / "zarr.json").write_bytes(content, self.durable)
+        metadata = {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": [n_rows, *self.columns.values()],
+            "data_type": "string" if text else self.dtype.name,
+            "chunk_grid": {
+                "name": "regular",
+                "configuration": {"chunk_shape": [self.chunk_rows, *self.columns.values()]},
+            },
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "fill_value": "NaN" if self.dtype.kind == "f" else self.fill_value,
+            "codecs": [*codecs, {"name": "crc32c"}],
+            "dimension_names": [self.rows, *self.columns],
+            "attributes": {"dgd_id": secrets.token_hex(8)},
+        }
+        (self.location / "zarr.json").write_bytes(
+            json.dumps(metadata, indent=1).encode(), self.durable
+        )
 
-    def write_chunks(self, first_chunk: int, tiles: Iterable[Tile]) -> int:
-        """Write `tiles` from the start of a chunk on. Returns the number of rows."""
-        pieces = _Pieces(tiles)
-        chunk = first_chunk
-        while pieces.remain():
-            with ExitStack() as stack:
-                files = {
-                    name: self._open_chunk(stack, name, chunk, dtype, columns)
-                    for name, (dtype, columns) in self._arrays().items()
-                }
-                filled = 0
-                for tile in pieces.take(self.chunk_rows):
-                    for name, values in zip(
-                        ARRAY_NAMES, (tile.X, tile.y, tile.weight), strict=True
-                    ):
-                        if name in files and values is not None:
-                            files[name].write(tile.counted(values))
-                    filled += len(tile)
-                for file in files.values():
-                    file.finish(self.chunk_rows - filled)
-            chunk += 1
-        return pieces.n_rows
+    def stored(self, rows: range) -> Iterator[NDArray[Any]]:
+        array = zarr_array.open_array(self.location)
+        with zarr_array.zarr_columns(array, False, any_type=True).reader(Reading()) as read:
+            yield from map(read, cut(rows, tile_rows(8 * next(iter(self.columns.values()), 1))))
 
-    def _arrays(self) -> dict[str, tuple[np.dtype[Any], dict[str, int]]]:
-        """Each array's type, and the name and size of its second dimension if it has one."""
-        schema, double = self.schema, np.dtype(np.float64)
-        arrays = {"X": (schema.dtype, {"feature": schema.n_features})}
-        if schema.n_targets:
-            arrays["y"] = double, {} if schema.flat_target else {"target": schema.n_targets}
-        if schema.weighted:
-            arrays["sample_weight"] = double, {}
-        return arrays
-
-    def _open_chunk(
-        self, stack: ExitStack, name: str, chunk: int, dtype: np.dtype[Any], columns: dict[str, int]
-    ) -> "_ChunkFile":
-        key = f"c.{chunk}.0" if columns else f"c.{chunk}"
-        file = stack.enter_context((self.location / name / key).replacing(self.durable))
-        width = next(iter(columns.values()), 1)
-        return _ChunkFile(file, dtype, width, self.chunk_rows, self.compress)
+    @contextmanager
+    def writing(self, first_row: int) -> Iterator["Appender"]:
+        """Rows before `first_row` that share its chunk are read from the store, and written again."""
+        chunk, carried = divmod(first_row, self.chunk_rows)
+        with ExitStack() as stack:
+            appender = Appender(self, chunk, stack)
+            for values in self.stored(range(first_row - carried, first_row)) if carried else ():
+                appender.write(values)
+            yield appender
+            appender.finish()
 
 
-class _Pieces:
-    """Tiles, handed out in runs of a given number of rows."""
+class Appender:
+    """Rows in; chunk files out, compressed if asked, each with a crc32c checksum at its end."""
 
-    def __init__(self, tiles: Iterable[Tile]) -> None:
-        self._tiles = filter(len, tiles)
-        self._next: Tile | None = None
-        self.n_rows = 0
-
-    def remain(self) -> bool:
-        self._next = self._next or next(self._tiles, None)
-        return self._next is not None
-
-    def take(self, count: int) -> Iterator[Tile]:
-        while count and self.remain():
-            assert self._next is not None
-            piece, self._next = (
-                self._next.select(slice(count)),
-                self._next.select(slice(count, None)),
-            )
-            count -= len(piece)
-            self.n_rows += len(piece)
-            yield piece
-
-
-class _ChunkFile:
-    """Rows in; bytes out, compressed if asked, with a crc32c checksum after them."""
-
-    def __init__(
-        self, file: BinaryIO, dtype: np.dtype[Any], width: int, n_rows: int, compress: bool
-    ) -> None:
-        self._file, self._dtype, self._width = file, dtype.newbyteorder("<"), width
-        self._checksum = 0
-        self._encoder = None
-        if compress:
-            size = n_rows * width * dtype.itemsize
-            self._encoder = zstandard.ZstdCompressor(_ZSTD_LEVEL).compressobj(size)
+    def __init__(self, array: Array, chunk: int, stack: ExitStack) -> None:
+        self._array, self._chunk, self._stack = array, chunk, stack
+        self._width = next(iter(array.columns.values()), 1)
+        self._file: BinaryIO
+        self._room = self._checksum = 0
+        self._encoder: Any = None
 
     def write(self, values: NDArray[Any]) -> None:
+        while len(values):
+            if not self._room:
+                self._open()
+            part, values = values[: self._room], values[self._room :]
+            self._encode(self._bytes(part))
+            self._room -= len(part)
+            if not self._room:
+                self._close()
+
+    def finish(self) -> None:
+        array = self._array
+        for rows in cut(range(self._room), tile_rows(8 * self._width)):
+            self.write(np.full((len(rows), self._width), array.fill_value, array.dtype))
+
+    def _open(self) -> None:
+        array = self._array
+        key = f"c.{self._chunk}.0" if array.columns else f"c.{self._chunk}"
+        self._file = self._stack.enter_context((array.location / key).replacing(array.durable))
+        self._room, self._checksum, text = array.chunk_rows, 0, array.dtype == TEXT
+        if array.compress:
+            size = -1 if text else array.chunk_rows * self._width * array.dtype.itemsize
+            self._encoder = zstandard.ZstdCompressor(_ZSTD_LEVEL).compressobj(size)
+        if text:
+            self._encode(array.chunk_rows.to_bytes(4, "little"))
+
+    def _close(self) -> None:
+        if self._encoder:
+            self._store(self._encoder.flush())
+        self._file.write(self._checksum.to_bytes(CHECKSUM_BYTES, "little"))
+        self._stack.close()
+        self._chunk += 1
+
+    def _bytes(self, values: NDArray[Any]) -> Any:
+        if self._array.dtype == TEXT:
+            from numcodecs import VLenUTF8
+
+            return memoryview(VLenUTF8().encode(values.astype(object).ravel()))[
+                4:
+            ]  # less its count
         with np.errstate(over="ignore"):
-            stored = np.ascontiguousarray(values, self._dtype)
+            stored = np.ascontiguousarray(values, self._array.dtype.newbyteorder("<"))
         if stored.itemsize < values.itemsize and not np.array_equal(stored, values, equal_nan=True):
             raise DataError(
                 "The store holds float32, which would round these rows. Convert them to float32 "
                 "first, or write a new store."
             )
-        content = stored.reshape(-1).view(np.uint8).data
+        return stored.reshape(-1).view(np.uint8).data
+
+    def _encode(self, content: Any) -> None:
         self._store(self._encoder.compress(content) if self._encoder else content)
 
-    def finish(self, missing_rows: int) -> None:
-        for rows in cut(range(missing_rows), tile_rows(self._width * 8)):
-            self.write(np.full((len(rows), self._width), np.nan, self._dtype))
-        if self._encoder:
-            self._store(self._encoder.flush())
-        self._file.write(self._checksum.to_bytes(CHECKSUM_BYTES, "little"))
-
-    def _store(self, content: bytes | memoryview) -> None:
+    def _store(self, content: Any) -> None:
         self._checksum = crc32c(content, self._checksum)
         self._file.write(content)
+
+
+@dataclass(frozen=True)
+class Destination:
+    """A group that a dataset's rows are written to."""
+
+    location: Location
+    schema: Schema
+    chunk_rows: int
+    compress: bool
+    durable: bool
+
+    def write_rows(self, first_row: int, tiles: Iterable[Tile]) -> tuple[int, int]:
+        """Returns where the rows end, and where their sparse entries do."""
+        arrays, n_rows, n_entries = self._arrays(), first_row, 0
+        if self.schema.n_sparse and first_row:
+            n_entries = next(arrays["X/indptr"].stored(range(first_row, first_row + 1))).item()
+        starts = {
+            "X/indptr": first_row + bool(first_row),
+            "X/indices": n_entries,
+            "X/data": n_entries,
+        }
+        with ExitStack() as stack:
+            out = {
+                name: stack.enter_context(array.writing(starts.get(name, first_row)))
+                for name, array in arrays.items()
+            }
+            if self.schema.n_sparse and not first_row:
+                out["X/indptr"].write(np.zeros(1, np.int64))
+            for tile in map(Tile.compact, filter(len, tiles)):
+                for name, values in self._values(tile, n_entries).items():
+                    if name in out:
+                        out[name].write(values)
+                n_rows += len(tile)
+                n_entries += 0 if tile.S is None else len(tile.S.values)
+        return n_rows, n_entries
+
+    def write_metadata(self, n_rows: int, n_entries: int) -> None:
+        sizes = {"X/indptr": n_rows + 1, "X/indices": n_entries, "X/data": n_entries}
+        for name, array in self._arrays().items():
+            array.write_metadata(sizes.get(name, n_rows))
+        if self.schema.n_sparse:
+            kind = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0"}
+            shape = [n_rows, self.schema.n_features]
+            write_group(self.location / "X", {**kind, "shape": shape}, self.durable)
+        if self.schema.kept:
+            write_group(self.location / "kept", {}, self.durable)
+
+    def _arrays(self) -> dict[str, Array]:
+        schema, arrays = self.schema, {}
+
+        def add(name: str, dtype: Any, rows: str = "sample", **columns: int) -> None:
+            size = _ENTRIES_PER_CHUNK if rows == "entry" else self.chunk_rows
+            options = np.dtype(dtype), size, self.compress, self.durable, columns, rows
+            arrays[name] = Array(self.location / name, *options)
+
+        if schema.n_sparse:
+            add("X/indptr", np.int64, "bound")
+            add("X/indices", np.int32, "entry")
+            add("X/data", schema.dtype, "entry")
+        else:
+            add("X", schema.dtype, feature=schema.n_features)
+        if schema.n_targets:
+            add("y", np.float64, **({} if schema.flat_target else {"target": schema.n_targets}))  # type: ignore[arg-type]
+        if schema.weighted:
+            add("sample_weight", np.float64)
+        for j in range(len(schema.kept)):
+            add(f"kept/{j}", TEXT)
+        return arrays
+
+    def _values(self, tile: Tile, n_entries: int) -> dict[str, Any]:
+        values = {"X": tile.X, "y": tile.y, "sample_weight": tile.weight}
+        if tile.S is not None:
+            values["X/indptr"] = tile.S.starts[1:] + np.int64(n_entries)
+            values["X/indices"], values["X/data"] = tile.S.columns, tile.S.values
+        if self.schema.kept:
+            from dgd.formats.kept_columns import to_text
+
+            values |= {
+                f"kept/{j}": to_text(tile.kept[name]) for j, name in enumerate(self.schema.kept)
+            }
+        return values

@@ -1,40 +1,86 @@
 """What all estimators share: fitting through an objective, predicting, and saving."""
 
 from abc import ABC, abstractmethod
-from functools import partial
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from dgd.core.errors import DataError
+from dgd.core.errors import DataError, listing
 from dgd.core.losses.base import Loss
 from dgd.core.objective import Objective
-from dgd.core.passes import Passes
-from dgd.core.prediction import margins
+from dgd.core.penalty import Penalty
 from dgd.core.randomness import RandomState, as_seed
 from dgd.core.schema import Schema
+from dgd.core.terms import Terms
 from dgd.core.textbook import Schedule
-from dgd.core.tile import Floats, Tile
+from dgd.core.tile import Floats
 from dgd.data import access
 from dgd.data.dataset import Dataset
 from dgd.data.steps import FillMissing
-from dgd.models import model_file
+from dgd.data.views import Step
+from dgd.models import design, display, model_file, predicting
 from dgd.models.checkpoint import CheckpointFile
 from dgd.models.training import Training
 from dgd.solvers.choice import solve
 from dgd.solvers.monitor import Monitor
+from dgd.solvers.separation import NoOptimum
 from dgd.solvers.settings import Settings
 from dgd.solvers.solution import Solution
 
+if TYPE_CHECKING:
+    from dgd.models.summary import Summary
+
 LearningRate = float | Schedule | Literal["auto"]
+Unknown = Literal["error", "reference", "nan"]
+Missing = Literal["error", "nan"]
 
 
+@dataclass
+class Target:
+    """How y is made ready for the loss, and what the model learns of it on the way."""
+
+    steps: Sequence[Step] = ()
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
 class LinearModel(BaseEstimator, ABC):
-    fit_intercept: bool
-    random_state: RandomState
+    """The parameters and attributes that all of dgd's models have.
+
+    Args:
+        fit_intercept: Whether to fit an intercept.
+        solver: "normal" (XᵀX in one pass) for the squared loss, "newton" or "lbfgs" for others,
+            and "gd", "minibatch" or "sgd" for all. "auto" takes the fastest that fits in
+            `dgd.memory`, and is the only one that takes an L1 penalty.
+        learning_rate: "auto" needs no tuning and no scaling. A number, or a function of the
+            update count, gives the textbook update θ ← θ − rate·gradient.
+        max_iter: Iterations (default 1,000), or epochs (default 100).
+        tol: How close to the optimum to get, in any units. 0 runs exactly `max_iter` iterations.
+        batch_size: Rows per update of "minibatch". By default, one chunk.
+        shuffle: Whether "sgd" and "minibatch" take rows in a new order each epoch.
+        random_state: The seed of that order.
+
+    Attributes:
+        coef_, intercept_: Shaped as in scikit-learn. `term_names_` lines up with `coef_`.
+        solver_: The solver that ran.
+        n_samples_: The number of rows of positive weight.
+        n_iter_, n_passes_, converged_: Iterations, reads of the rows, and whether `tol` was met.
+        history_: "loss", "gradient_norm" and "seconds" after each iteration.
+    """
+
+    fit_intercept: bool = True
+    solver: str = "auto"
+    learning_rate: LearningRate = "auto"
+    max_iter: int | None = None
+    tol: float | None = None
+    batch_size: int | None = None
+    shuffle: bool = True
+    random_state: RandomState = None
 
     def fit(
         self,
@@ -52,109 +98,263 @@ class LinearModel(BaseEstimator, ABC):
         A descent starts from `coef_init` and `intercept_init`, or from zero. With `checkpoint`,
         the path of a file (and its `storage_options`), a fit that was killed goes on from there.
         """
-        data = access.as_dataset(X, y, sample_weight)
-        start = self._start(self._require_target(data), coef_init, intercept_init)
-        file = (
-            None
-            if checkpoint is None
-            else CheckpointFile(access.Location.of(checkpoint, storage_options))
-        )
-        return self.train(data, Training(start, file))
+        location = None if checkpoint is None else access.Location.of(checkpoint, storage_options)
+        training = Training(coef_init, intercept_init, location and CheckpointFile(location))
+        return self.train(access.as_dataset(X, y, sample_weight), training)
 
     def train(self, data: Dataset, training: Training) -> Self:
         """`fit`, for callers that watch the progress or place the checkpoints themselves."""
-        solution, monitor, n_passes = training.run(self, data, self._solve)
-        self._adopt(solution, data.source.schema)
-        self.fill_values_ = data.lineage.fill_values
-        self.n_iter_, self.history_, self.n_passes_ = monitor.n_iter, monitor.history(), n_passes
+        settings = self.validate(data)
+        with training.session(self, data, settings) as (passes, settings, monitor):
+            schema, target = passes.schema, self._find_target(passes)
+            terms = design.find_terms(passes, bool(self.fit_intercept), self._keeps_every_level())
+            access.go_on_through(passes, target.steps)
+            access.go_on_through(passes, design.encoding(terms, passes.schema))
+            settings = replace(settings, start=training.start(terms, schema, self.fit_intercept))
+            objective = Objective(passes, self._loss(), bool(self.fit_intercept), self._penalty())
+            try:
+                solution = self._solve(objective, settings, monitor, data)
+            except NoOptimum as error:
+                moving = np.array(terms.names(schema.feature_names), object)[
+                    error.terms[terms.order]
+                ]
+                raise DataError(self._explain_no_optimum(listing(moving))) from None
+        self._adopt(solution, terms, schema, data.lineage.fill_values, target.attributes)
+        self.n_iter_, self.history_ = monitor.n_iter, monitor.history()
+        self.n_passes_ = round(passes.n_passes)
         return self
 
-    def validate(self, data: Dataset) -> None:
+    def validate(self, data: Dataset) -> Settings:
         """Raise the errors that a fit would raise before it reads any rows."""
-        self._require_target(data)
-        Settings.checked(vars(self), as_seed(self.random_state), None)
+        settings = Settings.checked(vars(self), as_seed(self.random_state))
+        settings.require_able(self._loss(), self._penalty())
+        self._require_target(data.schema)
+        return settings
 
-    @property
-    def term_names_(self) -> list[str]:
-        """The name of each entry of `coef_`."""
+    def predict(self, X: Any, *, unknown: Unknown = "error", missing: Missing = "error") -> Any:
+        """One value per row, in order: a dask array for a `Dataset` or lazy input, else numpy.
+
+        Named columns match by name. A level that the model has not seen raises, adds nothing
+        ("reference") or gives NaN. A missing value raises or gives NaN.
+        """
+        return predicting.per_row(self, X, self._prediction(), unknown, missing)
+
+    def write_predictions(
+        self,
+        data: Any,
+        path: access.PathLike,
+        *,
+        keep: Sequence[str] | None = None,
+        unknown: Unknown = "error",
+        storage_options: access.StorageOptions = None,
+    ) -> predicting.Counts:
+        """Stream a row for each row to a .csv, .parquet or .zarr, and return how many they were.
+
+        It has the columns `keep` (by default the data's kept ones) and `prediction`, which is
+        empty where a feature is missing.
+        """
+        return predicting.write(
+            self, data, access.Location.of(path, storage_options), keep, unknown
+        )
+
+    def count_unseen(self, data: Dataset) -> int:
+        """The number of rows with a level that the model was not fitted on."""
+        return predicting.count_unseen(self, data)
+
+    def score(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, unknown: Unknown = "error"
+    ) -> float:
+        """As in scikit-learn: the first entry of `evaluate`."""
+        return next(iter(self.evaluate(X, y, sample_weight, unknown=unknown).values()))
+
+    @abstractmethod
+    def evaluate(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, unknown: Unknown = "error"
+    ) -> dict[str, float]: ...
+
+    def summary(
+        self,
+        data: Any = None,
+        *,
+        cov_type: str = "nonrobust",
+        groups: Any = None,
+        columns: Sequence[str] | None = None,
+    ) -> "Summary":
+        """Standard errors, tests and intervals, for a fit without a penalty.
+
+        Args:
+            data: The training data, as a `Dataset` or a tuple (X, y[, sample_weight]). Only the
+                "nonrobust" summary of a direct fit can do without it.
+            cov_type: "nonrobust", "HC0", "HC1", "HC3" or "cluster", as in statsmodels.
+            groups: For "cluster": a column's name, or an array with an entry for each row.
+            columns: The columns or terms to report, where there are too many to invert XᵀX.
+        """
+        from dgd.models.inference import summarise
+
         check_is_fitted(self)
-        names = getattr(self, "feature_names_in_", None)
-        return Schema(self.n_features_in_).feature_names if names is None else list(names)
+        return summarise(self, data, cov_type, groups, columns)
+
+    def report(
+        self,
+        data: Any,
+        path: access.PathLike,
+        *,
+        summary: "Summary | None" = None,
+        storage_options: access.StorageOptions = None,
+    ) -> None:
+        """Write one HTML page with the fit's facts, and plots of how it does on `data`."""
+        from dgd.models.report import page
+
+        text = page(self, access.as_dataset(*data) if isinstance(data, tuple) else data, summary)
+        access.Location.of(path, storage_options).write_bytes(text.encode())
 
     def save(self, path: access.PathLike, *, storage_options: access.StorageOptions = None) -> None:
         """Write the fitted model to one `.npz` file, which `dgd.load` reads."""
         check_is_fitted(self)
         model_file.write(self, access.Location.of(path, storage_options))
 
+    @property
+    def term_names_(self) -> list[str]:
+        """The name of each entry of `coef_`."""
+        features = self.schema.feature_names
+        return self._terms.names(features)
+
+    @property
+    def schema(self) -> Schema:
+        """The columns that the model was fitted on."""
+        check_is_fitted(self)
+        return access.fitted_columns(
+            self,
+            levels={
+                c.position: tuple(c.levels)
+                for c in sorted(self._terms.categories, key=lambda c: c.position)
+            },
+            n_targets=len(np.atleast_2d(self.coef_)),
+            target_names=self.target_names_ and tuple(self.target_names_),
+            first_index=self._first_index,
+        )
+
+    def __str__(self) -> str:
+        return display.panel(self).text() if hasattr(self, "coef_") else repr(self)
+
+    def _repr_html_inner(self) -> str:  # what scikit-learn shows in a notebook
+        return display.panel(self).html() if hasattr(self, "coef_") else super()._repr_html_inner()
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        return {"text/plain": str(self), "text/html": self._repr_html_inner()}
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
     @abstractmethod
     def _loss(self) -> Loss: ...
 
-    def _solve(self, passes: Passes, settings: Settings, monitor: Monitor) -> Solution:
-        return solve(Objective(passes, self._loss(), bool(self.fit_intercept)), settings, monitor)
+    def _penalty(self) -> Penalty:
+        return Penalty()
 
-    def _adopt(self, solution: Solution, schema: Schema) -> None:
+    def _keeps_every_level(self) -> bool:
+        """A penalty would make the fit depend on which level is the reference."""
+        return bool(self._penalty().l1 or self._penalty().l2)
+
+    def _find_target(self, passes: Any) -> Target:
+        return Target(self._target_steps(passes.schema))
+
+    def _target_steps(self, schema: Schema, training: bool = False) -> Sequence[Step]:
+        """For a fitted model. With `training`, rows get the weights that they had in the fit."""
+        return ()
+
+    def _solve(
+        self, objective: Objective, settings: Settings, monitor: Monitor, data: Dataset
+    ) -> Solution:
+        return solve(objective, settings, monitor)
+
+    def _explain_no_optimum(self, terms: str) -> str:
+        return f"The loss falls for ever as the coefficients of {terms} grow. Add a penalty."
+
+    def _prediction(self) -> predicting.Output:
+        return predicting.Output(
+            predicting.unchanged, np.shape(self.coef_)[:-1] if hasattr(self, "coef_") else ()
+        )
+
+    def _outputs(self) -> dict[str, predicting.Output]:
+        """The columns of a file of predictions."""
+        return {"prediction": self._prediction()}
+
+    def _is_flat(self, schema: Schema) -> bool:
+        """Whether `coef_` is 1-D."""
+        return schema.n_targets == 1
+
+    def _adopt(
+        self,
+        solution: Solution,
+        terms: Terms,
+        schema: Schema,
+        fill_values: Floats | None,
+        more: dict[str, Any],
+    ) -> None:
         if not np.isfinite(solution.theta).all():
             raise DataError("The coefficients overflow float64. Rescale the data with map().")
-        coef, intercept = solution.theta[:, :-1].copy(), solution.theta[:, -1].copy()
-        self.coef_ = coef[0] if schema.flat_target else coef
-        self.intercept_ = (
-            intercept[0] if schema.flat_target or not self.fit_intercept else intercept
+        coef, intercept = (
+            solution.theta[:, :-1][:, terms.order].copy(),
+            solution.theta[:, -1].copy(),
         )
+        flat = self._is_flat(schema)
+        self.coef_ = coef[0] if flat else coef
+        self.intercept_ = intercept[0] if flat or not self.fit_intercept else intercept
         self.solver_, self.converged_ = solution.solver, solution.converged
-        self.n_samples_ = solution.n_rows
-        self.aliased_ = solution.aliased
+        self.n_samples_, self.fill_values_ = solution.n_rows, fill_values
+        self.aliased_ = None if solution.aliased is None else solution.aliased[terms.order]
+        self.target_names_ = schema.target_names and list(schema.target_names)
+        self.batch_ids_: list[Any] = []
+        self._terms, self._first_index = terms, schema.first_index
         self._moments, self._residual_squares = solution.moments, solution.residual_squares
         access.remember_features(self, schema)
+        vars(self).update(more | solution.chosen)
 
-    @property
-    def _theta(self) -> Floats:
+    def _theta(self, encoded: bool = True) -> Floats:
+        """In the order of the solver's terms, or else of `coef_`."""
         coef = np.atleast_2d(np.asarray(self.coef_, np.float64))
+        coef = self._terms.for_solver(coef) if encoded else coef
         return np.column_stack([coef, np.broadcast_to(self.intercept_, len(coef))])
 
-    def _margins(self, X: Any, missing: str) -> Any:
-        if missing not in ("error", "nan"):
-            raise ValueError(f"missing must be 'error' or 'nan', not {missing!r}.")
-        data = self._prepared(access.as_dataset(X))
-        function = partial(_margins, theta=self._theta, allow_missing=missing == "nan")
-        return access.per_row("predict", X, data, function, np.shape(self.coef_)[:-1])
-
-    def _prepared(self, data: Dataset) -> Dataset:
-        """New data, in the form that the training data had."""
-        check_is_fitted(self)
-        data = access.with_features(data, self)
+    def _prepared(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        target: bool = True,
+        keep: Sequence[str] = (),
+    ) -> Dataset:
+        """New data, with the columns that the training data had."""
+        wanted = self.schema if target else self.schema.changed(n_targets=0, target_names=None)
+        data = access.as_dataset(X, y, sample_weight, like=wanted)
+        data = access.with_features(data, wanted, type(self).__name__, keep)
+        if target:
+            self._require_target(data.schema)
+            if data.schema.n_targets != wanted.n_targets:
+                raise DataError(
+                    f"y has {data.schema.n_targets} columns, but the model predicts {wanted.n_targets}."
+                )
         return data if self.fill_values_ is None else data.through(FillMissing(self.fill_values_))
 
-    def _require_target(self, data: Dataset) -> Schema:
-        schema = data.source.schema
+    def _require_target(self, schema: Schema) -> None:
+        name = type(self).__name__
         if not schema.n_targets:
             raise DataError(
-                f"{type(self).__name__} requires y to be passed, but the target y is None. "
-                "Pass y, or name it with target= when opening the data."
+                f"{name} requires y to be passed, but the target y is None. "
+                "Pass y, or name it with target= (--target) when opening the data."
             )
-        return schema
-
-    def _start(self, schema: Schema, coef: Any, intercept: Any) -> Floats | None:
-        if coef is None and intercept is None:
-            return None
-        if intercept is not None and np.any(intercept) and not self.fit_intercept:
-            raise ValueError("intercept_init needs fit_intercept=True.")
-        theta = np.zeros((schema.n_targets, schema.n_features + 1))
-        for name, given, part in (
-            ("coef", coef, theta[:, :-1]),
-            ("intercept", intercept, theta[:, -1]),
+        if (
+            schema.target_levels is not None
+            and self.__sklearn_tags__().estimator_type != "classifier"
         ):
-            if given is None:
-                continue
-            if np.size(given) != part.size or not np.isfinite(given).all():
-                raise ValueError(f"{name}_init must hold {part.size} finite numbers.")
-            part[...] = np.reshape(given, part.shape)
-        return theta
-
-
-def _margins(tile: Tile, theta: Floats, allow_missing: bool) -> Floats:
-    values = margins(tile, theta)
-    if not np.isfinite(values).all():
-        if not allow_missing:
-            tile.require_finite_features("Or predict NaN there, with missing='nan'.")
-        values[~np.isfinite(values)] = np.nan
-    return values
+            raise DataError(
+                f"{name} needs numbers, but the target {listing(schema.target_names or 'y')} holds "
+                "text. For two classes use LogisticRegression."
+            )
+        if schema.n_targets > 1 and not self.__sklearn_tags__().target_tags.multi_output:
+            raise DataError(
+                f"{name} takes one target, but y has {schema.n_targets}. Fit each alone."
+            )

@@ -8,20 +8,29 @@ from dgd.core.chains import Chains
 from dgd.core.errors import DataError
 from dgd.core.gradient import Gradient
 from dgd.core.journal import Part
+from dgd.core.left_out import LeftOut
+from dgd.core.local import Recession
 from dgd.core.means import Means
 from dgd.core.moments import Moments, Outline, Triangle
 from dgd.core.records import flatten, restore
 from dgd.core.residuals import PreciseGradient
+from dgd.core.sparse_moments import SparseMoments
+from dgd.core.tally import Tally
 from dgd.core.textbook import LongestRow, Walk
 from dgd.core.whitening import Survey
 from dgd.data import access
 from dgd.solvers.conjugate import ConjugateState
+from dgd.solvers.line_search import Point, SearchState
 from dgd.solvers.monitor import Milestone, Snapshot
+from dgd.solvers.quasi_newton import Metric
 from dgd.solvers.textbook import TextbookState
 
 FORMAT_VERSION = 1
-_TOTALS = Chains, Gradient, LongestRow, Means, Moments, Outline, PreciseGradient, Survey, Triangle
-_STATES = ConjugateState, Milestone, Part, Snapshot, TextbookState, Walk
+_TOTALS = (
+    *(Chains, Gradient, LeftOut, LongestRow, Means, Moments, Outline, PreciseGradient),
+    *(Recession, SparseMoments, Survey, Tally, Triangle),
+)
+_STATES = ConjugateState, Metric, Milestone, Part, Point, SearchState, Snapshot, TextbookState, Walk
 
 
 @dataclass

@@ -1,49 +1,75 @@
-"""Ordinary least squares."""
+"""Least squares, plain or with a given penalty."""
 
-from dgd.core.randomness import RandomState
-from dgd.models.base import LearningRate
-from dgd.models.regressor import SquaredLossModel
+from dataclasses import KW_ONLY, dataclass
+
+from sklearn.base import MultiOutputMixin
+
+from dgd.core.penalty import Penalty
+from dgd.core.schema import Schema
+from dgd.models.parameters import elastic
+from dgd.models.updating import UpdatableModel
 
 
-class LinearRegression(SquaredLossModel):
-    """Minimise ½·mean((Xθ − y)²) over data of any size.
+@dataclass(kw_only=True, eq=False, repr=False)
+class LinearRegression(MultiOutputMixin, UpdatableModel):
+    """Minimise ½·mean((Xθ − y)²). Dependent columns give the shortest solution.
 
     Args:
-        fit_intercept: Whether to fit an intercept.
-        solver: "normal" (XᵀX in one pass), "gd", "minibatch" or "sgd". "auto" is "normal" where
-            XᵀX fits in `dgd.memory`, else "gd".
-        learning_rate: "auto" needs no tuning and no scaling. A number, or a function of the
-            update count, gives the textbook update θ ← θ − rate·Xᵀ(Xθ − y)/m.
-        max_iter: Iterations of "gd" (default 1,000), or epochs (default 100).
-        tol: How small the gradient must get, in any units. 0 runs exactly `max_iter` iterations.
-        batch_size: Rows per update of "minibatch". By default, one chunk.
-        shuffle: Whether "sgd" and "minibatch" take rows in a new order each epoch.
-        random_state: The seed of that order.
+        positive: Whether to keep the coefficients from being negative.
 
-    Attributes:
-        coef_, intercept_: Shaped as in scikit-learn.
-        solver_: The solver that ran.
-        n_iter_, n_passes_, converged_: Iterations, reads of the rows, and whether `tol` was met.
-        history_: "loss", "gradient_norm" and "seconds" after each iteration.
+    `LinearModel` has the other parameters.
     """
 
-    def __init__(
-        self,
-        *,
-        fit_intercept: bool = True,
-        solver: str = "auto",
-        learning_rate: LearningRate = "auto",
-        max_iter: int | None = None,
-        tol: float | None = None,
-        batch_size: int | None = None,
-        shuffle: bool = True,
-        random_state: RandomState = None,
-    ) -> None:
-        self.fit_intercept = fit_intercept
-        self.solver = solver
-        self.learning_rate = learning_rate
-        self.max_iter = max_iter
-        self.tol = tol
-        self.batch_size = batch_size
-        self.shuffle = shuffle
-        self.random_state = random_state
+    positive: bool = False
+
+    def _penalty(self) -> Penalty:
+        return elastic(self, 0.0, 0.0, on_mean=False)
+
+    def _is_flat(self, schema: Schema) -> bool:
+        return schema.flat_target
+
+
+@dataclass(eq=False, repr=False)
+class Ridge(MultiOutputMixin, UpdatableModel):
+    """Minimise Σ(Xθ − y)² + alpha·‖coef‖².
+
+    Args:
+        alpha: The strength of the penalty.
+        standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
+            is in the data's units either way.
+        positive: Whether to keep the coefficients from being negative.
+
+    `LinearModel` has the other parameters.
+    """
+
+    alpha: float = 1.0
+    _: KW_ONLY
+    standardize: bool = False
+    positive: bool = False
+
+    def _penalty(self) -> Penalty:
+        return elastic(self, self.alpha, 0.0, on_mean=False)
+
+
+@dataclass(eq=False, repr=False)
+class Lasso(MultiOutputMixin, UpdatableModel):
+    """Minimise ½·mean((Xθ − y)²) + alpha·‖coef‖₁. The parameters are those of `Ridge`."""
+
+    alpha: float = 1.0
+    _: KW_ONLY
+    standardize: bool = False
+    positive: bool = False
+
+    def _penalty(self) -> Penalty:
+        return elastic(self, self.alpha, 1.0, on_mean=True)
+
+
+@dataclass(eq=False, repr=False)
+class ElasticNet(Lasso):
+    """Minimise ½·mean((Xθ − y)²) + alpha·(l1_ratio·‖coef‖₁ + ½·(1 − l1_ratio)·‖coef‖²)."""
+
+    _: KW_ONLY
+    l1_ratio: float = 0.5
+
+    def _penalty(self) -> Penalty:
+        return elastic(self, self.alpha, self.l1_ratio, on_mean=True)

@@ -1,7 +1,7 @@
 """The model file: an estimator's parameters and fitted attributes, without pickle."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +9,24 @@ import numpy as np
 
 from dgd import __version__
 from dgd.core.means import Means
-from dgd.core.moments import Moments
+from dgd.core.moments import Arrow, Moments, Triangle
 from dgd.core.randomness import as_seed
 from dgd.core.records import flatten, restore
+from dgd.core.terms import Category, Terms
 from dgd.data import access
 
 FORMAT_VERSION = 1
 _PUBLIC_FITTED = re.compile(r"[a-z][a-z0-9_]*_")
-_PRIVATE_FITTED = "_moments", "_residual_squares"
-_REQUIRED = "coef_", "intercept_", "solver_", "n_iter_", "history_", "fill_values_"
+_PRIVATE_FITTED = "_moments", "_residual_squares", "_terms", "_first_index"
+_REQUIRED = (
+    "coef_",
+    "intercept_",
+    "solver_",
+    "n_iter_",
+    "history_",
+    "fill_values_",
+    *_PRIVATE_FITTED,
+)
 
 
 @dataclass(frozen=True)
@@ -33,22 +42,30 @@ class SavedSchedule:
         )
 
 
+@dataclass(frozen=True)
+class SavedSplitter:
+    """Stands for a `cv` object, of which a file holds only how it printed."""
+
+    text: str
+
+
 def describe(model: Any) -> dict[str, Any]:
     """An estimator's class and parameters, as plain JSON."""
     parameters = {}
     for name, value in model.get_params().items():
-        if callable(value):
-            raise ValueError(
-                f"A job holds no code, so {name} cannot be a function. Use a number or 'auto'."
-            )
+        if isinstance(_storable(value), SavedSchedule | SavedSplitter):
+            raise ValueError(f"A job holds no code, so {name} cannot be {value!r}. Use a number.")
         if isinstance(value, np.random.RandomState | np.random.Generator):
             value = as_seed(value)
-        parameters[name] = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+        parameters[name] = flatten(
+            value.tolist() if isinstance(value, np.ndarray) else value, name, {}
+        )
     return {"class": type(model).__name__, "parameters": parameters}
 
 
 def unfitted(description: Mapping[str, Any], estimators: Mapping[str, type]) -> Any:
-    return estimators[description["class"]](**description["parameters"])
+    parameters = {name: restore(value, {}, []) for name, value in description["parameters"].items()}
+    return estimators[description["class"]](**parameters)
 
 
 def write(model: Any, location: access.Location, once: bool = False) -> None:
@@ -67,9 +84,11 @@ def write(model: Any, location: access.Location, once: bool = False) -> None:
 def read(location: access.Location, estimators: Mapping[str, type]) -> Any:
     with access.read_archive(location, "model", FORMAT_VERSION) as (header, arrays):
         model = estimators[header["model"]](
-            **restore(header["parameters"], arrays, [SavedSchedule])
+            **restore(header["parameters"], arrays, [SavedSchedule, SavedSplitter])
         )
-        fitted = restore(header["fitted"], arrays, [Means, Moments])
+        fitted = restore(
+            header["fitted"], arrays, [Arrow, Category, Means, Moments, Terms, Triangle]
+        )
         if not all(map(_is_fitted, fitted)) or not fitted.keys() >= set(_REQUIRED):
             raise ValueError("its attributes are not those of a fitted model")
         vars(model).update(fitted)
@@ -86,20 +105,52 @@ def _storable(parameter: Any) -> Any:
         return None
     if callable(parameter) and not isinstance(parameter, SavedSchedule):
         return SavedSchedule(getattr(parameter, "__name__", type(parameter).__name__))
-    return parameter
+    indices = isinstance(parameter, list | tuple) and any(
+        isinstance(p, list | tuple) for p in parameter
+    )
+    if indices or hasattr(parameter, "get_n_splits") or isinstance(parameter, Iterator):
+        return SavedSplitter(f"{parameter!r:.200}")
+    return list(parameter) if isinstance(parameter, range) else parameter
 
 
 def _require_consistent(model: Any) -> None:
     """Kernels do not check bounds, so every size that reaches one is checked here."""
-    p, theta = model.n_features_in_, model._theta
-    if model.coef_.ndim not in (1, 2) or theta.shape[1] != p + 1 or not np.isfinite(theta).all():
-        raise ValueError("its coefficients are not one finite number per feature")
-    for name in "feature_names_in_", "fill_values_", "aliased_":
-        if (values := getattr(model, name, None)) is not None and values.shape != (p,):
+    terms, p = model._terms, model.n_features_in_
+    special = [*(c.position for c in terms.categories), *(terms.full or ())]
+    placed = len(set(special)) == len(special) and all(
+        type(j) is int and 0 <= j < p for j in special
+    )
+    if terms.n_features != p or not placed or (terms.categories and terms.full is not None):
+        raise ValueError("its terms are not of its features")
+    coef = model.coef_
+    if (
+        coef.ndim not in (1, 2)
+        or coef.shape[-1] != terms.count
+        or not all(c.levels for c in terms.categories)
+    ):
+        raise ValueError("its coefficients are not one for each term")
+    if not np.isfinite(theta := model._theta()).all():
+        raise ValueError("its coefficients are not finite")
+    sizes = {"feature_names_in_": p, "fill_values_": p, "aliased_": terms.count, "classes_": 2}
+    for name, size in sizes.items():
+        if (values := getattr(model, name, None)) is not None and values.shape != (size,):
             raise ValueError(f"its {name} has the wrong length")
-    if (moments := model._moments) is not None:
-        q = p + len(theta)
-        shapes = moments.scatter.shape, moments.means.shift.shape, moments.means.remainder.shape
-        if shapes != ((q, q), (q,), (q,)):
-            raise ValueError("its moments have the wrong shape")
-        moments.scatter = np.asfortranarray(moments.scatter, np.float64)
+    if model._moments is not None:
+        _require_shapes(model._moments, terms.count + len(theta), terms.count)
+
+
+def _require_shapes(moments: Any, size: int, n_terms: int) -> None:
+    wanted = [(moments.means.shift, (size,)), (moments.means.remainder, (size,))]
+    if isinstance(moments, Arrow):
+        n_levels = len(moments.weights)
+        _require_shapes(moments.head, size - n_levels, n_terms - n_levels)
+        wanted.append((moments.cross, (n_levels, size - n_levels)))
+    else:
+        name = "factor" if isinstance(moments, Triangle) else "scatter"
+        setattr(moments, name, matrix := np.asfortranarray(getattr(moments, name), np.float64))
+        wanted.append((matrix, (size, size)))
+    if (
+        any(array.shape != shape for array, shape in wanted)
+        or getattr(moments, "stop", n_terms) != n_terms
+    ):
+        raise ValueError("its moments have the wrong shape")

@@ -1,15 +1,15 @@
 """One fit, from a dataset to a solution, with its progress bar and its checkpoints."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from dgd.core.passes import Passes
-from dgd.core.randomness import as_seed
+from dgd.core.schema import Schema
 from dgd.core.source import digest_of_array
+from dgd.core.terms import Terms
 from dgd.core.textbook import rates
 from dgd.core.tile import Floats
 from dgd.data import access
@@ -19,22 +19,22 @@ from dgd.models.checkpoint import Checkpoint, CheckpointFile
 from dgd.solvers.monitor import Monitor, Snapshot
 from dgd.solvers.progress import Progress, ProgressBar
 from dgd.solvers.settings import Settings
-from dgd.solvers.solution import Solution
-
-Solve = Callable[[Passes, Settings, Monitor], Solution]
 
 
 @dataclass(frozen=True)
 class Training:
     """The circumstances of a fit, as opposed to the model's parameters."""
 
-    start: Floats | None = None
+    coef_init: Any = None
+    intercept_init: Any = None
     checkpoint: CheckpointFile | None = None
     watch: Callable[[Progress], None] | None = None
 
-    def run(self, model: Any, data: Dataset, solve: Solve) -> tuple[Solution, Monitor, int]:
-        """Returns the number of passes too."""
-        settings = Settings.checked(vars(model), as_seed(model.random_state), self.start)
+    @contextmanager
+    def session(
+        self, model: Any, data: Dataset, settings: Settings
+    ) -> Iterator[tuple[Any, Settings, Monitor]]:
+        """The passes over the data, the settings as a checkpoint has them, and the monitor."""
         with ExitStack() as stack:
             watch = self.watch
             if watch is None and access.progress_enabled():
@@ -49,7 +49,7 @@ class Training:
                     saved.snapshot, lambda now: file.write(replace(saved, snapshot=now))
                 )
             try:
-                solution = solve(passes, settings, monitor)
+                yield passes, settings, monitor
             except (ValueError, ArithmeticError):  # the data or the settings: no use going on
                 raise
             except BaseException:
@@ -57,12 +57,32 @@ class Training:
                     monitor.save_checkpoint()
                 raise
             monitor.save_checkpoint()
-        return solution, monitor, round(passes.n_passes)
+
+    def start(self, terms: Terms, schema: Schema, fit_intercept: bool) -> Floats | None:
+        """The θ to start from, if one was given."""
+        coef, intercept = self.coef_init, self.intercept_init
+        if coef is None and intercept is None:
+            return None
+        if intercept is not None and np.any(intercept) and not fit_intercept:
+            raise ValueError("intercept_init needs fit_intercept=True.")
+        theta = np.zeros((schema.n_targets, terms.count + 1))
+        for name, given, part in (
+            ("coef", coef, theta[:, :-1]),
+            ("intercept", intercept, theta[:, -1]),
+        ):
+            if given is None:
+                continue
+            if np.size(given) != part.size or not np.isfinite(given).all():
+                raise ValueError(f"{name}_init must hold {part.size} finite numbers.")
+            part[...] = np.reshape(given, part.shape)
+        theta[:, :-1] = terms.for_solver(theta[:, :-1])
+        return theta
 
     def _open(
         self, file: CheckpointFile, model: Any, data: Dataset, seed: int, passes: Any
     ) -> Checkpoint:
-        given = {"model": type(model).__name__, "start": self.start, **model.get_params()}
+        given = {"model": type(model).__name__, **model.get_params()}
+        given |= {"coef_init": self.coef_init, "intercept_init": self.intercept_init}
         parameters = {name: _comparable(value) for name, value in given.items()}
         identity = fingerprint(data.source)
         fresh = Checkpoint(
@@ -82,5 +102,7 @@ def _comparable(value: Any) -> Any:
     if callable(value):
         return f"{getattr(value, '__name__', 'a schedule')}, from {rates(value, 0, 3).tolist()}"
     if isinstance(value, np.ndarray | list | tuple):
-        return f"an array with checksum {digest_of_array(np.asarray(value, np.float64))}"
-    return value.item() if isinstance(value, np.generic) else value
+        with suppress(ValueError, TypeError):
+            return f"an array with checksum {digest_of_array(np.atleast_1d(np.asarray(value, np.float64)))}"
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if isinstance(value, str | int | float | None) else repr(value)

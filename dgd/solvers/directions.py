@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from dgd.core.chains import damped_step
+from dgd.core.chains import Epoch, damped_step
 from dgd.core.grid import Grid
 from dgd.core.tile import Floats
 from dgd.core.whitening import Whitening
@@ -28,6 +28,8 @@ def proposer(quadratic: Quadratic, settings: Settings) -> Propose:
         if batches is not None:
             return partial(_epoch_of_large_batches, quadratic, settings, batches)
     whitening = quadratic.whitening.without_needless_rotation()
+    if quadratic.objective.schema.n_sparse:  # a rotated row would be dense
+        whitening = quadratic.whitening.diagonal(quadratic.x_mean)
     return partial(_epoch_of_chains, quadratic, settings, whitening)
 
 
@@ -43,7 +45,7 @@ def _epoch_of_chains(
     per_row = min(0.25 / objective.n_features, 1 / batch_size, _EPOCH_LENGTH / rows_per_chain)
     rate = per_row * quadratic.n_rows / quadratic.weight
     seed = epoch_seed(settings, epoch)
-    delta = objective.chains(whitening, whitening.whiten(gradient), rate, batch_size, seed)
+    delta = objective.chains(Epoch(whitening, whitening.whiten(gradient), rate, batch_size, seed))
     return whitening.restore(delta)
 
 

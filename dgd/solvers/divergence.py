@@ -6,23 +6,26 @@ import numpy as np
 from scipy.linalg import eigvalsh
 
 from dgd.core.errors import DivergenceError
+from dgd.core.losses.squared import Squared
 from dgd.core.objective import Objective
 from dgd.solvers.settings import Settings
 
 _MOST_FEATURES_FOR_EIGENVALUE = 1000
 
 
-def divergence(objective: Objective, settings: Settings) -> DivergenceError:
-    limit = ""
+def divergence(objective: Objective, settings: Settings, ridge: float) -> DivergenceError:
+    longest, limit = objective.longest_row(by_row=settings.solver == "sgd"), ""
     if settings.stochastic:
-        curvature = objective.longest_row(by_row=settings.solver == "sgd")
+        curvature = longest.square
     elif objective.n_features <= _MOST_FEATURES_FOR_EIGENVALUE:
         curvature = _largest_eigenvalue(objective)
-        limit = f" Gradient descent is stable only below {2 / curvature:.5g}."
+        if isinstance(objective.loss, Squared) and not ridge:
+            limit = f" Gradient descent is stable only below {2 / curvature:.5g}."
     else:
-        outline, p = objective.survey().outline, objective.n_features
+        outline, p = objective.survey(False).outline, objective.n_features
         means = outline.means.values[:p]
         curvature = float(1 + means @ means + outline.squares[:p].sum() / outline.means.weight)
+    curvature = curvature * objective.loss.steepest(longest.largest_y) + ridge
     works = _rounded_down(1 / curvature)
     given = "This schedule" if callable(settings.rate) else "This learning rate"
     return DivergenceError(

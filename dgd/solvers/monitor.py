@@ -5,7 +5,8 @@ import math
 import time
 import warnings
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -137,13 +138,26 @@ class Monitor:
                 self._save_if_due()
         if settings.tol > 0 and not converged:
             remedy = "" if settings.rate is None else "learning_rate='auto', "
-            warnings.warn(
+            self.warn(
                 f"solver={settings.solver!r} did not reach tol={settings.tol:g} in "
-                f"{self.n_iter:,} iterations. Use {remedy}a larger max_iter, or solver='auto'.",
-                ConvergenceWarning,
-                stacklevel=6,
+                f"{self.n_iter:,} iterations. Use {remedy}a larger max_iter, or solver='auto'."
             )
         return converged
+
+    def warn(self, message: str) -> None:
+        """That the fit did not converge."""
+        warnings.warn(message, ConvergenceWarning, stacklevel=7)
+
+    @contextmanager
+    def aside(self) -> Iterator["Monitor"]:
+        """For a fit on the way to this one. It has no checkpoints, and is not in the history."""
+        self._passes.journal = None
+        try:
+            other = Monitor(self._passes)
+            self._passes.on_progress = self._on_progress
+            yield other
+        finally:
+            self._passes.journal = self._journal
 
     def _save_if_due(self) -> None:
         if time.perf_counter() >= self._next_save:

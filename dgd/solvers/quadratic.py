@@ -2,19 +2,27 @@
 
 import numpy as np
 
-from dgd.core.objective import Objective
+from dgd.core.objective import Objective, require_rows
 from dgd.core.tile import Floats
-from dgd.core.whitening import Whitening
+from dgd.core.whitening import Survey, Whitening
 
 
 class Quadratic:
     """loss(c) = first_loss + first_gradient·c + ½·cᵀHc, with the intercept always at its best."""
 
-    def __init__(self, objective: Objective) -> None:
+    def __init__(
+        self, objective: Objective, survey: Survey | None = None, ridge: Floats | None = None
+    ) -> None:
+        """`ridge`, against the sum of the losses, takes the place of the objective's penalty."""
         self.objective = objective
-        survey, p = objective.survey(), objective.n_features
+        survey, p = survey or objective.survey(), objective.n_features
         outline, means = survey.outline, survey.outline.means
-        self.whitening = Whitening.of(survey, objective.fit_intercept)
+        require_rows(means.count)
+        self.spread = means.spread(outline.squares)[:p]
+        if ridge is None:
+            ridge = objective.penalty.strengths(means.weight, self.spread).l2
+        self.ridge = ridge / means.weight
+        self.whitening = Whitening.of(survey, objective.fit_intercept, self.ridge)
         self.means = means
         self.weight, self.n_rows = means.weight, means.count
         self.x_mean, self.y_mean = means.values[:p], means.values[p:]
@@ -36,7 +44,7 @@ class Quadratic:
         else:
             level, centre = -direction @ self._mean_rounding, self.x_mean
         total = self.objective.curvature(np.column_stack([direction, level]), centre, rows)
-        product = total.slope[:, :-1] / self.weight
+        product = (total.slope[:, :-1] + total.weight * self.ridge * direction) / self.weight
         if rows is None and not self.objective.fit_intercept:
             product += (direction @ self.x_mean)[:, None] * self.x_mean
         return product

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from dgd.core.losses.base import Loss
+from dgd.core.losses.squared import Squared
+from dgd.core.penalty import Penalty
 from dgd.core.textbook import Schedule
 from dgd.core.tile import Floats
 
 DESCENTS = "gd", "minibatch", "sgd"
-SOLVERS = "auto", "normal", *DESCENTS
+SOLVERS = "auto", "normal", "newton", "lbfgs", *DESCENTS
 
 
 @dataclass(frozen=True)
@@ -22,26 +25,26 @@ class Settings:
     batch_size: int | None
     shuffle: bool
     seed: int
-    start: Floats | None  # θ, if not zero
+    start: Floats | None = None  # θ, if not zero
 
     @classmethod
-    def checked(cls, parameters: Mapping[str, Any], seed: int, start: Floats | None) -> "Settings":
+    def checked(cls, parameters: Mapping[str, Any], seed: int) -> "Settings":
         """From an estimator's parameters."""
         solver, rate = parameters["solver"], parameters["learning_rate"]
         max_iter, tol, batch_size = (parameters[name] for name in ("max_iter", "tol", "batch_size"))
-        _require(solver in SOLVERS, "solver", f"one of {SOLVERS}", solver)
+        require(solver in SOLVERS, "solver", f"one of {SOLVERS}", solver)
         automatic = isinstance(rate, str) and rate == "auto"
         valid = (
             automatic or callable(rate) or (isinstance(rate, Real) and 0 < float(rate) < math.inf)
         )
-        _require(valid, "learning_rate", "'auto', a positive number or a function", rate)
+        require(valid, "learning_rate", "'auto', a positive number or a function", rate)
         for name, count in ("max_iter", max_iter), ("batch_size", batch_size):
             valid = count is None or (isinstance(count, Integral) and int(count) > 0)
-            _require(valid, name, "a positive integer or None", count)
+            require(valid, name, "a positive integer or None", count)
         valid = tol is None or (isinstance(tol, Real) and 0 <= float(tol) < math.inf)
-        _require(valid, "tol", "a number from 0, or None", tol)
+        require(valid, "tol", "a number from 0, or None", tol)
         for name in "shuffle", "fit_intercept":
-            _require(parameters[name] in (True, False), name, "True or False", parameters[name])
+            require(parameters[name] in (True, False), name, "True or False", parameters[name])
 
         if solver == "auto" and batch_size is not None:
             solver = "minibatch"
@@ -60,14 +63,23 @@ class Settings:
             batch_size=batch_size and int(batch_size),
             shuffle=bool(parameters["shuffle"]),
             seed=seed,
-            start=start,
         )
+
+    def require_able(self, loss: Loss, penalty: Penalty) -> None:
+        squared = isinstance(loss, Squared)
+        able = ("auto", *(["normal"] if squared else ["newton", "lbfgs"]), *DESCENTS)
+        require(self.solver in able, "solver", f"one of {able} for this model", self.solver)
+        if not penalty.smooth and self.solver != "auto":
+            raise ValueError(
+                f"solver={self.solver!r} cannot take an L1 penalty or positive=True. "
+                "Use solver='auto', without a learning_rate or a batch_size."
+            )
 
     @property
     def stochastic(self) -> bool:
         return self.solver in ("sgd", "minibatch")
 
 
-def _require(valid: Any, name: str, wanted: str, value: object) -> None:
+def require(valid: Any, name: str, wanted: str, value: object) -> None:
     if not valid:
         raise ValueError(f"{name} must be {wanted}, not {value!r}.")

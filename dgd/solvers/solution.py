@@ -1,11 +1,12 @@
 """What a solver returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.core.moments import Moments
+from dgd.core.moments import Scatter
 from dgd.core.tile import Floats
 
 
@@ -18,6 +19,7 @@ class Solution:
     # The rest is known only to a direct solve.
     weight: float = 0.0
     gradient_norm: float = 0.0
-    moments: Moments | None = None
+    moments: Scatter | None = None
     aliased: NDArray[np.bool_] | None = None  # columns that take part in a linear dependence
-    residual_squares: Floats | None = None
+    residual_squares: Floats | None = None  # with twice the penalty, if there is one
+    chosen: dict[str, Any] = field(default_factory=dict)  # attributes from cross-validation

@@ -1,4 +1,4 @@
-"""Descent at the user's learning rate: θ ← θ − rate·Xᵀ(Xθ − y)/m, and nothing else."""
+"""Descent at the user's learning rate: θ ← θ − rate·(Xᵀ(Xθ − y)/m + l2·θ), and nothing else."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from dgd.core import textbook
 from dgd.core.gradient import Gradient
 from dgd.core.grid import Grid
-from dgd.core.objective import Objective
+from dgd.core.objective import Objective, require_rows
 from dgd.core.textbook import BY_ROW, FULL_BATCH, Rule, Walk
 from dgd.core.tile import Floats, Tile
 from dgd.solvers import stopping
@@ -16,6 +16,7 @@ from dgd.solvers.batches import epoch_order, epoch_seed, large_batches
 from dgd.solvers.divergence import divergence
 from dgd.solvers.monitor import Monitor, Steps
 from dgd.solvers.quadratic import Quadratic
+from dgd.solvers.separation import require_optimum
 from dgd.solvers.settings import Settings
 from dgd.solvers.solution import Solution
 
@@ -37,6 +38,8 @@ def solve(objective: Objective, settings: Settings, monitor: Monitor) -> Solutio
     descent = TextbookDescent(objective, settings)
     converged = monitor.descend(descent, settings)
     assert descent.state.latest is not None
+    if descent.gauge:
+        require_optimum(objective, descent.state.theta, descent.gauge.spread)
     return Solution(settings.solver, descent.state.theta, descent.state.latest.count, converged)
 
 
@@ -44,14 +47,16 @@ class TextbookDescent:
     def __init__(self, objective: Objective, settings: Settings) -> None:
         assert settings.rate is not None
         self._objective, self._settings, self._rate = objective, settings, settings.rate
-        self._gauge = Quadratic(objective) if settings.tol else None  # only to measure `tol` by
+        self.gauge = Quadratic(objective) if settings.tol else None  # only to measure `tol` by
+        self._ridge = self._find_ridge()
         self._batches: Grid | None = None
         layout = objective.data.layout
         # A `batch_size` counts the rows that a view keeps, which row numbers do not.
         if settings.solver == "minibatch" and (layout.dense_numbers or not settings.batch_size):
             self._batches = large_batches(layout, settings.batch_size)
         size = {"gd": FULL_BATCH, "sgd": BY_ROW}.get(settings.solver, settings.batch_size or 1)
-        self._rule = Rule(size, objective.fit_intercept, epoch_seed(settings, 0))
+        l2 = self._ridge if objective.penalty.standardize else self._ridge[:1]
+        self._rule = Rule(size, objective.fit_intercept, epoch_seed(settings, 0), l2)
         zero = np.zeros((objective.n_targets, objective.n_features + 1))
         self.state = TextbookState(zero if settings.start is None else settings.start.copy())
 
@@ -76,7 +81,19 @@ class TextbookDescent:
             ceiling, state.lowest_loss = lowest * 1.000001 + 1e-12 * state.first_loss, lowest[-1]
         sound = np.isfinite(steps.loss) & (steps.loss <= ceiling)
         if not sound.all() or (last and steps.loss[-1] > 10 * state.first_loss):
-            raise divergence(self._objective, self._settings)
+            raise divergence(self._objective, self._settings, self._ridge.max(initial=0.0))
+
+    def _find_ridge(self) -> Floats:
+        """The penalty on each coefficient, against the mean loss. Empty if there is none."""
+        objective, layout = self._objective, self._objective.data.layout
+        penalty = objective.penalty
+        if not penalty:
+            return np.empty(0)
+        rows_are_weight = layout.dense_numbers and not objective.schema.weighted
+        if penalty.standardize or not (penalty.on_mean or rows_are_weight):
+            return (self.gauge or Quadratic(objective, objective.survey(False))).ridge
+        weight = max(layout.n_rows, 1)
+        return penalty.strengths(weight, np.ones(objective.n_features)).l2 / weight
 
     def _one_iteration(self) -> Steps:
         state, objective = self.state, self._objective
@@ -105,9 +122,16 @@ class TextbookDescent:
     def _measure(self) -> tuple[Floats, Floats]:
         state = self.state
         total = self._objective.gradient(state.theta, with_loss_at_zero=state.latest is None)
+        require_rows(total.count)
         state.latest = total
         state.first_loss = max(state.first_loss, total.loss_at_zero / total.weight)
-        return total.loss / total.weight, total.slope / total.weight
+        return self._penalised(total.loss / total.weight, total.slope / total.weight, state.theta)
+
+    def _penalised(self, loss: Floats, slope: Floats, theta: Floats) -> tuple[Floats, Floats]:
+        if len(self._ridge):
+            loss += 0.5 * theta[..., :-1] ** 2 @ self._ridge
+            slope[..., :-1] += self._ridge * theta[..., :-1]
+        return loss, slope
 
     def _many_iterations(self, tile: Tile, most: int) -> Steps:
         state, objective = self.state, self._objective
@@ -117,17 +141,18 @@ class TextbookDescent:
             most,
             _VALUES_PER_CALL // (len(tile) * state.theta.size) + 1,
             _RECORDS_PER_CALL // max(updates, state.theta.size) + 1,
-            max(16, state.iteration) if self._gauge else most,  # do not run far past `tol`
+            max(16, state.iteration) if self.gauge else most,  # do not run far past `tol`
         )
         rates = textbook.rates(self._rate, state.n_updates, count * updates).reshape(count, -1)
         thetas, slopes = np.empty((2, len(state.theta), count, state.theta.shape[1]))
         losses = np.empty((len(state.theta), count))
         for k, theta in enumerate(state.theta):
-            rows = objective.loss, tile.X, tile.target(k), tile.weights, tile.rows
+            rows = objective.loss, tile.X, tile.S, tile.target(k), tile.weights, tile.rows
             records = thetas[k], slopes[k], losses[k]
             textbook.run_epochs(*rows, self._rule, rates, state.n_updates, theta, *records)
         weight = state.latest.weight
-        steps = self._report(losses.T / weight, slopes.transpose(1, 0, 2) / weight)
+        losses, slopes = self._penalised(losses / weight, slopes / weight, thetas)
+        steps = self._report(losses.T, slopes.transpose(1, 0, 2))
         made = len(steps.loss)
         state.theta = thetas[:, made - 1].copy()
         state.iteration += made
@@ -140,7 +165,7 @@ class TextbookDescent:
         if not self._objective.fit_intercept:
             slopes[..., -1] = 0.0
         norms = np.sqrt(np.einsum("ikj,ikj->i", slopes, slopes))
-        if (gauge := self._gauge) is None:
+        if (gauge := self.gauge) is None:
             return Steps(losses.sum(axis=1), norms, math.inf)
         level = slopes[..., -1]
         sizes = np.hypot(gauge.size(slopes[..., :-1] - level[..., None] * gauge.x_mean), level)

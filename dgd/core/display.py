@@ -1,0 +1,56 @@
+"""Tables for a terminal or a page. Text from the data stays text in both."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from html import escape
+
+MOST_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A title, some facts, a table whose first column is names, and notes below."""
+
+    title: str
+    facts: Mapping[str, object] = field(default_factory=dict)
+    headings: Sequence[str] = ()
+    rows: Sequence[Sequence[str]] = ()
+    notes: Sequence[str] = ()
+
+    def text(self) -> str:
+        width = max(map(len, self.facts), default=0)
+        lines = [
+            self.title,
+            *(f"  {k:<{width}}  {printable(str(v))}" for k, v in self.facts.items()),
+        ]
+        if self.rows:
+            table = [list(map(printable, row)) for row in (self.headings, *self.rows)]
+            first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
+            lines.append("")
+            for name, *cells in table:
+                lines.append("  ".join(["", name.ljust(first), *map(str.rjust, cells, others)]))
+        return "\n".join([*lines, *map(printable, self.notes)])
+
+    def html(self) -> str:
+        def row(cells: Sequence[object], tag: str, align: str) -> str:
+            sides = ["left", *[align] * (len(cells) - 1)]
+            return "<tr>{}</tr>".format(
+                "".join(
+                    f'<{tag} style="text-align:{side}">{escape(str(cell))}</{tag}>'
+                    for cell, side in zip(cells, sides, strict=True)
+                )
+            )
+
+        facts = "".join(row(fact, "td", "left") for fact in self.facts.items())
+        parts = [f"<p><strong>{escape(self.title)}</strong></p>", f"<table>{facts}</table>"]
+        if self.rows:
+            body = "".join(row(cells, "td", "right") for cells in self.rows)
+            parts.append(f"<table>{row(self.headings, 'th', 'right')}{body}</table>")
+        return "".join(
+            ["<div>", *parts, *(f"<p>{escape(note)}</p>" for note in self.notes), "</div>"]
+        )
+
+
+def printable(text: str) -> str:
+    """A name from the data must not act on the terminal."""
+    return text if text.isprintable() else repr(text)

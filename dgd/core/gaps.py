@@ -1,0 +1,63 @@
+"""Which rows have missing values, and in which columns."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.core.tile import Tile
+
+
+@dataclass
+class Gaps:
+    """NaN and infinity count as missing."""
+
+    n_rows: int = 0  # that were looked at
+    n_incomplete: int = 0
+    by_column: Counter[str] = field(default_factory=Counter)
+
+    def add(self, tile: Tile) -> None:
+        self.n_rows += len(tile)
+        broken = tile.select(~complete(tile))
+        if not len(broken):
+            return
+        self.n_incomplete += len(broken)
+        schema = tile.schema
+        columns = np.nonzero(~np.isfinite(broken.counted(tile.X)))[1]
+        if tile.S is not None:
+            S = tile.S.take(broken.rows)
+            columns = np.append(columns, S.columns[~np.isfinite(S.values)])
+        counts = zip(*np.unique(columns, return_counts=True), strict=True)
+        self.by_column.update({schema.name(j): int(count) for j, count in counts})
+        names = [
+            *(schema.target_names or ["y"] * schema.n_targets),
+            schema.weight_name or "sample_weight",
+        ]
+        others = np.column_stack([broken.counted(tile.y), broken.counted(tile.weights)])
+        for name, count in zip(names, (~np.isfinite(others)).sum(axis=0).tolist(), strict=True):
+            self.by_column += Counter({name: count})
+
+    def merge(self, other: Self) -> None:
+        self.n_rows += other.n_rows
+        self.n_incomplete += other.n_incomplete
+        self.by_column += other.by_column
+
+    def __str__(self) -> str:
+        columns = ", ".join(f"{name!r} in {n:,}" for name, n in self.by_column.most_common(20))
+        rows = f"{self.n_incomplete:,} of {self.n_rows:,} rows have missing values"
+        return f"{rows}: {columns}" if columns else rows
+
+
+def complete(tile: Tile) -> NDArray[np.bool_]:
+    """For each row that counts, whether all its values are finite."""
+    whole = np.ones(len(tile), bool)
+    for values in tile.X, tile.y, *([] if tile.weight is None else [tile.weight[:, None]]):
+        if not (finite := np.isfinite(values)).all():
+            stored = np.ones(len(values), bool)
+            stored[np.flatnonzero(~finite) // values.shape[1]] = False
+            whole &= tile.counted(stored)
+    if tile.S is not None and not np.isfinite(tile.S.values).all():
+        whole &= ~np.isin(tile.rows, tile.S.row_of(np.flatnonzero(~np.isfinite(tile.S.values))))
+    return whole

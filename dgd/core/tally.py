@@ -1,0 +1,53 @@
+"""Which levels and labels occur among the rows, and which sparse columns are nearly full."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.core.jit import kernel
+from dgd.core.tile import Positions, Tile
+
+_MOST_LABELS = 10  # enough for a message
+
+
+@dataclass
+class Tally:
+    counts: dict[int, NDArray[np.int64]] = field(default_factory=dict)  # by column; -1 is sparse
+    labels: dict[float, float] = field(default_factory=dict)  # the weight of each
+    n_rows: int = 0
+
+    def add_levels(self, tile: Tile) -> None:
+        for j, levels in tile.schema.levels.items():
+            if j not in self.counts:
+                self.counts[j] = np.zeros(len(levels), np.int64)
+            _count(tile.X[:, j], tile.rows, self.counts[j])
+        self.n_rows += len(tile)
+
+    def add_entries(self, tile: Tile) -> None:
+        assert tile.S is not None
+        counts = np.bincount(tile.S.take(tile.rows).columns, minlength=tile.schema.n_features)
+        self.merge(type(self)({-1: counts}, {}, len(tile)))
+
+    def add_labels(self, tile: Tile) -> None:
+        y, w = tile.counted(tile.target(0)), tile.counted(tile.weights)
+        if not np.isfinite(y).all():
+            tile.require_finite()
+        labels = {label: float(w @ (y == label)) for label in np.unique(y)[:_MOST_LABELS].tolist()}
+        self.merge(type(self)({}, labels, len(tile)))
+
+    def merge(self, other: Self) -> None:
+        for j, counts in other.counts.items():
+            self.counts[j] = self.counts[j] + counts if j in self.counts else counts
+        for label, weight in other.labels.items():
+            if label in self.labels or len(self.labels) < _MOST_LABELS:
+                self.labels[label] = self.labels.get(label, 0.0) + weight
+        self.n_rows += other.n_rows
+
+
+@kernel
+def _count(codes: NDArray[np.floating], rows: Positions, counts: NDArray[np.int64]) -> None:
+    for i in rows:
+        if 0 <= codes[i] < len(counts):
+            counts[int(codes[i])] += 1

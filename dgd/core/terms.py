@@ -1,0 +1,226 @@
+"""From a dataset's columns to a model's terms.
+
+Solvers see the dense terms first and the largest category last. Users see them in the order of
+their columns.
+"""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.core.errors import DataError, listing
+from dgd.core.jit import kernel
+from dgd.core.schema import Schema
+from dgd.core.sparse import SparseRows
+from dgd.core.tile import Floats, Positions, Tile
+
+Indices = NDArray[np.intp]
+
+MISSING, UNSEEN, _INVALID = 1, 2, 4  # what can be wrong with a row's categories
+_REFERENCE, _UNKNOWN = -1, -2
+
+
+@dataclass(frozen=True)
+class Category:
+    position: int
+    levels: list[str]
+    has_reference: bool  # the first level has no term
+
+    @property
+    def terms(self) -> list[str]:
+        return self.levels[self.has_reference :]
+
+
+def in_order(labels: Any) -> list[str]:
+    """As numbers if all are numbers, else by code point."""
+    labels = sorted(labels)
+    try:
+        numbers = np.array(labels, object).astype(np.float64)
+    except ValueError:
+        return labels
+    if np.isnan(numbers).any():
+        return labels
+    return [labels[i] for i in np.argsort(numbers, kind="stable").tolist()]
+
+
+@dataclass(frozen=True)
+class Terms:
+    n_features: int
+    categories: list[Category] = field(default_factory=list)
+    # Of sparse features, those that are nearly full. As dense columns they are centred exactly.
+    full: list[int] | None = None
+
+    @classmethod
+    def of_levels(
+        cls, n_features: int, levels: dict[int, Any], fit_intercept: bool, every_level: bool
+    ) -> Self:
+        categories = [
+            Category(j, in_order(levels[j]), not every_level and (fit_intercept or j > min(levels)))
+            for j in sorted(levels)
+        ]
+        return cls(n_features, sorted(categories, key=lambda category: len(category.levels)))
+
+    @property
+    def count(self) -> int:
+        return self.n_features + sum(len(category.terms) - 1 for category in self.categories)
+
+    @cached_property
+    def dense(self) -> Indices:
+        """The positions of the features that are dense terms."""
+        if self.full is not None:
+            return np.array(self.full, np.intp)
+        return np.delete(np.arange(self.n_features), [c.position for c in self.categories])
+
+    @cached_property
+    def columns(self) -> Indices:
+        """The feature that each of a solver's terms comes from."""
+        if not self.categories:
+            return np.append(self.dense, np.delete(np.arange(self.n_features), self.dense))
+        return np.concatenate(
+            [self.dense, *(np.full(len(c.terms), c.position) for c in self.categories)]
+        )
+
+    @cached_property
+    def order(self) -> Indices | slice:
+        """Which of a solver's terms each of the user's is."""
+        return (
+            np.argsort(self.columns, kind="stable") if self.categories or self.full else slice(None)
+        )
+
+    def are_columns_of(self, schema: Schema) -> bool:
+        """Whether tiles of this schema need no encoding."""
+        return not (self.categories or self.full) and bool(schema.n_sparse) == (self.full == [])
+
+    def for_solver(self, values: Floats) -> Floats:
+        """Undo `values[..., order]`."""
+        result = np.empty_like(values)
+        result[..., self.order] = values
+        return result
+
+    def keys(self) -> list[tuple[int, str | None]]:
+        """The feature and level of each of a solver's terms."""
+        levels: list[str | None] = [level for c in self.categories for level in c.terms]
+        levels = [*[None] * (self.count - len(levels)), *levels]
+        return list(zip(self.columns.tolist(), levels, strict=True))
+
+    def names(self, features: list[str]) -> list[str]:
+        """In the user's order."""
+        if not self.categories:
+            return features
+        names = [features[j] if at is None else f"{features[j]}[{at}]" for j, at in self.keys()]
+        return np.array(names, object)[self.order].tolist()
+
+
+class Encoder:
+    """Turns the tiles of one schema into tiles of terms."""
+
+    def __init__(self, terms: Terms, given: Schema) -> None:
+        self._dense, self._given = terms.dense, given
+        self._positions = np.array([c.position for c in terms.categories], np.intp)
+        n_sparse = terms.count - len(self._dense)
+        entries = len(terms.categories) or given.row_entries or n_sparse
+        self.schema = given.changed(
+            n_features=terms.count,
+            names=None,
+            levels={},
+            n_sparse=n_sparse,
+            row_entries=entries if n_sparse else 0,
+            last_levels=len(terms.categories[-1].terms) if terms.categories else 0,
+        )
+        self._columns = None if terms.categories else terms.columns
+        tables, first = [], len(self._dense)
+        for category in terms.categories:
+            term = dict.fromkeys(category.levels, _REFERENCE)
+            term.update(zip(category.terms, range(first, terms.count), strict=False))
+            tables.append([term.get(label, _UNKNOWN) for label in given.levels[category.position]])
+            first += len(category.terms)
+        self._table = np.array([term for table in tables for term in table], np.int32)
+        self._bounds = np.cumsum([0, *map(len, tables)])
+
+    def __call__(self, tile: Tile, allowed: int = 0) -> tuple[Tile, NDArray[np.uint8]]:
+        """The tile, and each row's faults. Those that are not `allowed` raise."""
+        if self._columns is not None:
+            if not allowed & MISSING:  # while the columns still have their own numbers
+                tile.require_finite_features()
+            return self._rearranged(tile), np.zeros(len(tile), np.uint8)
+        X, starts, columns, faults, found = _encode(
+            tile.X, tile.rows, self._dense, self._positions, self._table, self._bounds
+        )
+        if found & ~allowed:
+            self._refuse(tile, faults & ~np.uint8(allowed))
+        S = SparseRows(starts, columns, _ones(len(columns))) if self.schema.n_sparse else None
+        rest = replace(tile, X=tile.X[:, :0]).compact()
+        return replace(rest, schema=self.schema, X=X, S=S), faults
+
+    def _rearranged(self, tile: Tile) -> Tile:
+        d, matrix = len(self._dense), tile.matrix()[:, self._columns]
+        if not self.schema.n_sparse:
+            return tile.with_matrix(self.schema, matrix)
+        sparse = tile.with_matrix(self.schema, matrix[:, d:])
+        assert sparse.S is not None
+        dense = matrix[:, :d] if isinstance(matrix, np.ndarray) else matrix[:, :d].toarray()
+        S = sparse.S._replace(columns=sparse.S.columns + np.uint32(d))
+        return replace(sparse, X=np.ascontiguousarray(dense), S=S)
+
+    def _refuse(self, tile: Tile, faults: NDArray[np.uint8]) -> None:
+        at = int(np.argmax(faults > 0))
+        row = tile.select(slice(at, at + 1))
+        if faults[at] & MISSING:
+            row.require_finite_features("To predict, missing='nan' gives NaN there.")
+        place, codes = self._given.place(row.row_numbers()[0]), row.counted(row.X)[0]
+        for j, first in zip(self._positions.tolist(), self._bounds, strict=False):
+            name, levels = self._given.name(j), self._given.levels[j]
+            if np.isnan(codes[j]):
+                continue
+            if not (0 <= codes[j] < len(levels) and codes[j] % 1 == 0):
+                raise DataError(
+                    f"Column {name!r} holds {codes[j]} at {place}, which is not the code of one "
+                    f"of its levels, {listing(levels)}. A map must leave codes as they are."
+                )
+            if self._table[first + int(codes[j])] == _UNKNOWN:
+                raise DataError(
+                    f"Column {name!r} has the level {levels[int(codes[j])]!r} at {place}, which "
+                    "the model was not fitted on. unknown='reference' lets such levels add "
+                    "nothing, and unknown='nan' predicts NaN for them."
+                )
+
+
+_ONES = np.ones(2**18, np.float32)
+
+
+def _ones(count: int) -> NDArray[np.float32]:
+    return _ONES[:count] if count <= len(_ONES) else np.ones(count, np.float32)
+
+
+@kernel
+def _encode(
+    X: NDArray[Any],
+    rows: Positions,
+    dense: Indices,
+    positions: Indices,
+    table: NDArray[np.int32],
+    bounds: Indices,
+) -> tuple[Any, ...]:
+    numbers = np.empty((len(rows), len(dense)), X.dtype)
+    starts = np.zeros(len(rows) + 1, np.uint32)
+    columns = np.empty(len(rows) * len(positions), np.uint32)
+    faults, found, count = np.zeros(len(rows), np.uint8), 0, 0
+    for at, i in enumerate(rows):
+        fault = 0
+        for j in range(len(dense)):
+            numbers[at, j] = X[i, dense[j]]
+            fault |= MISSING * (not np.isfinite(numbers[at, j]))
+        for j in range(len(positions)):
+            code = X[i, positions[j]]
+            if 0 <= code < bounds[j + 1] - bounds[j] and code == int(code):
+                columns[count] = term = table[bounds[j] + int(code)]
+                count += term >= 0
+                fault |= UNSEEN * (term == _UNKNOWN)
+            else:
+                fault |= MISSING if np.isnan(code) else _INVALID
+        starts[at + 1], faults[at] = count, fault
+        found |= fault
+    return numbers, starts, columns[:count], faults, found

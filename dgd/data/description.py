@@ -1,0 +1,63 @@
+"""How a dataset prints."""
+
+from dataclasses import replace
+from typing import Any
+
+from dgd.core.display import Panel
+from dgd.core.errors import format_bytes, listing
+from dgd.core.gaps import Gaps
+from dgd.core.source import Source
+from dgd.data.sequence import in_sequence
+from dgd.data.views import parts_of
+from dgd.formats.stream import Stream
+
+_MOST_NAMES = 30
+
+
+def describe(source: Source, read: bool = False) -> Panel:
+    """With `read`, files are gone through once."""
+    base: Any = parts_of(source)[0]
+    storage: dict[str, object] = {}
+    if isinstance(base, Stream):
+        size = sum(file.location.fs.size(file.location.path) for file in base.files)
+        storage["files"] = f"{listing(map(str, base.files), 3)}: {format_bytes(size)}"
+    if text := getattr(base, "text_columns", None):
+        storage["text"] = f"{listing(text, _MOST_NAMES)}: name each in categorical or keep"
+        if read and base is source and len(text) < source.schema.n_features:
+            features = [name for name in source.schema.feature_names if name not in text]
+            source = base.choosing(replace(base.choice, features=features))
+    if not isinstance(base, Stream) or (base.parsed and not read):
+        source = source.refreshed() if isinstance(base, Stream) else source
+        schema, layout = source.schema, source.layout()
+        rows = f"{'' if layout.dense_numbers else 'a view of '}{layout.n_rows:,} rows × "
+        about = "about " if schema.n_sparse else ""
+        storage["size"] = (
+            f"{about}{format_bytes(layout.n_rows * schema.row_bytes)} as {schema.dtype}"
+        )
+        storage["chunks"] = f"{len(layout.chunks):,} of up to {layout.chunks.longest:,} rows"
+    elif read:
+        schema, gaps = source.schema, Gaps()
+        for tile in in_sequence(source):
+            gaps.add(tile)
+            schema = tile.schema
+        rows, storage["gaps"] = f"{gaps.n_rows:,} rows × ", gaps
+    else:
+        schema, rows = source.schema, ""
+    counts = (
+        f"{schema.name(j)!r}" + f" ({len(own):,} levels)" * bool(own)
+        for j, own in sorted(schema.levels.items())
+    )
+    names = map(schema.name, range(min(schema.n_features, _MOST_NAMES)))
+    facts = {
+        "features": listing(names, _MOST_NAMES) + ", ..." * (schema.n_features > _MOST_NAMES),
+        "categorical": ", ".join(counts),
+        "sparse": f"about {schema.row_entries:,} values in a row" * bool(schema.n_sparse),
+        "targets": listing(schema.target_names or ()) or schema.n_targets or "none",
+        "labels": listing(schema.target_levels or ()),
+        "weights": (schema.weight_name or "yes") if schema.weighted else "no",
+        "kept": listing(schema.kept, _MOST_NAMES),
+        **storage,
+    }
+    return Panel(
+        f"Dataset: {rows}{schema.n_features:,} features", {k: v for k, v in facts.items() if v}
+    )

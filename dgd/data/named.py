@@ -1,0 +1,76 @@
+"""Any of a dataset's columns by its name: a kept one, a feature, the target or the weight."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dgd.core.errors import DataError
+from dgd.core.schema import Levels, Schema, positions
+from dgd.core.source import Source
+from dgd.core.tile import Tile
+from dgd.data.views import Step, parts_of
+from dgd.formats.stream import Stream
+
+
+def names_in(schema: Schema) -> list[str]:
+    targets = schema.target_names or ["y"] * (schema.n_targets == 1)
+    weights = [schema.weight_name or "sample_weight"] * schema.weighted
+    return list(dict.fromkeys([*schema.kept, *schema.feature_names, *targets, *weights]))
+
+
+def offering(source: Source, names: Iterable[str]) -> tuple[Source, list[str]]:
+    """A source that has these columns, and how it spells them. Files give any that they hold."""
+    found = []
+    for name in names:
+        try:
+            known = names_in(source.schema)
+            found += [known[j] for j in positions([name], known, "the data, or its kept columns")]
+        except DataError:
+            base = parts_of(source)[0]
+            if not (isinstance(base, Stream) and source.schema.names):
+                raise
+            source = source.keeping([*source.schema.kept, name])
+            found.append(name)
+    return source, found
+
+
+def column_of(tile: Tile, name: str) -> Any:
+    """A polars series, for all stored rows. A category is given as its labels."""
+    import polars as pl
+
+    schema = tile.schema
+    levels: Levels | None = None
+    if name in schema.kept:
+        return tile.kept[name]
+    if name in (features := schema.feature_names):
+        j = features.index(name)
+        values = (
+            tile.X[:, j] if tile.S is None else tile.S.matrix(len(features))[:, [j]].toarray()[:, 0]
+        )
+        levels = schema.levels.get(j)
+    elif name in (targets := schema.target_names or ("y",)):
+        values, levels = tile.y[:, targets.index(name)], schema.target_levels
+    else:
+        values = tile.weights
+    column = pl.Series(name, np.ascontiguousarray(values), nan_to_null=True)
+    if levels is None:
+        return column
+    return pl.Series(name, levels, pl.String).gather(column.cast(pl.UInt32))
+
+
+@dataclass(frozen=True)
+class Carry(Step):
+    """Make these the kept columns, so that they outlast a change of features."""
+
+    names: Sequence[str]
+    costly = False
+
+    def __call__(self, tile: Tile) -> Tile:
+        import polars as pl
+
+        return replace(tile, kept=pl.DataFrame([column_of(tile, name) for name in self.names]))
+
+    def kept_needed(self) -> Iterable[str]:
+        return self.names

@@ -1,0 +1,92 @@
+"""Find a model's terms in the rows that it is fitted on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dgd.core.errors import DataError
+from dgd.core.objective import require_rows
+from dgd.core.passes import Passes, Reduction
+from dgd.core.schema import Schema
+from dgd.core.tally import Tally
+from dgd.core.terms import Encoder, Terms
+from dgd.core.tile import Tile
+from dgd.data.categories import Encode
+from dgd.data.views import Step
+
+_SAMPLED_ROWS, _NEARLY_FULL = 256, 0.9
+_FEWEST_IDS, _ID_SHARE = 50, 0.8
+
+
+def find_terms(
+    passes: Passes, fit_intercept: bool, every_level: bool, refuse_ids: bool = True
+) -> Terms:
+    schema = passes.schema
+    if schema.n_sparse:
+        return Terms(schema.n_features, full=_nearly_full(passes))
+    levels: dict[int, Any] = dict(schema.levels)
+    n_rows = passes.layout.n_rows
+    if levels and not schema.every_level_occurs:
+        found = tally(passes, Tally.add_levels, _settles_levels)
+        levels = {
+            j: [levels[j][c] for c in np.flatnonzero(found.counts[j]).tolist()] for j in levels
+        }
+        n_rows = found.n_rows
+    for j, own in levels.items():
+        require_rows(n_rows)
+        if not own:
+            raise DataError(f"Column {schema.name(j)!r} has only missing values. Leave it out.")
+        if refuse_ids and _looks_like_an_id(len(own), n_rows):
+            raise DataError(
+                f"Column {schema.name(j)!r} has {len(own):,} levels in {n_rows:,} rows, so it looks "
+                "like an id, and each row would get a term of its own. Name it in keep, not in "
+                "categorical."
+            )
+    terms = Terms.of_levels(schema.n_features, levels, fit_intercept, every_level)
+    if not terms.count:
+        raise DataError("Every feature is a category with one level, so there is nothing to fit.")
+    return terms
+
+
+def encoding(terms: Terms, schema: Schema, allowed: int = 0) -> list[Step]:
+    return [] if terms.are_columns_of(schema) else [Encode(Encoder(terms, schema), allowed)]
+
+
+def tally(
+    passes: Passes, add: Callable[[Tally, Tile], None], enough: Callable[[Tally], bool]
+) -> Tally:
+    """Of the first block, if that is `enough`. Else it takes a pass."""
+    blocks, reduction = passes.layout.blocks, Reduction("census", Tally, add)
+    require_rows(len(blocks))
+    found = _sample(passes, reduction, blocks[0])
+    if len(blocks) > 1 and not (found.n_rows and enough(found)):
+        found = passes.reduce(reduction)
+    require_rows(found.n_rows)
+    return found
+
+
+def _sample(passes: Passes, reduction: Reduction[Tally], rows: range) -> Tally:
+    counted, found = passes.n_passes, passes.reduce(reduction, rows)
+    passes.n_passes = counted
+    return found
+
+
+def _settles_levels(found: Tally) -> bool:
+    return all(
+        c.all() and not _looks_like_an_id(len(c), found.n_rows) for c in found.counts.values()
+    )
+
+
+def _looks_like_an_id(n_levels: int, n_rows: int) -> bool:
+    return n_levels > max(_FEWEST_IDS, _ID_SHARE * n_rows)
+
+
+def _nearly_full(passes: Passes) -> list[int]:
+    """A column with zeros in the sample has a mean that is not far beyond its spread."""
+    blocks, reduction = passes.layout.blocks, Reduction("census", Tally, Tally.add_entries)
+    for block in blocks:
+        found = _sample(passes, reduction, block[:_SAMPLED_ROWS])
+        if found.n_rows:
+            return np.flatnonzero(found.counts[-1] >= _NEARLY_FULL * found.n_rows).tolist()
+    return []

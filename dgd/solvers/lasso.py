@@ -1,0 +1,55 @@
+"""Minimise ½·cᵀ(XᵀX)c − bᵀc + penalty(c), where the penalty has an L1 part or a sign.
+
+Coordinate descent finds which coefficients are zero. Where correlated columns slow it down, the
+others are solved for directly.
+"""
+
+import numpy as np
+from scipy.linalg import cho_factor, cho_solve
+
+from dgd.core.coordinates import sweep
+from dgd.core.penalty import Strengths
+from dgd.core.tile import Floats
+
+_SWEEPS, _ROUNDS = 60, 200
+_TOLERANCE = 1e-13  # of the fitted values' size
+_ANCHOR = 1e-12  # a pull towards the last point, which makes dependent columns solvable
+
+
+class Lasso:
+    def __init__(self, gram: Floats, size: Floats) -> None:
+        """`size` is each column's norm, or zero to leave it out. `gram` is used up."""
+        self._unit = np.divide(1.0, size, out=np.zeros(len(size)), where=size > 0)
+        gram *= self._unit
+        gram *= self._unit[:, None]
+        self._H = np.ascontiguousarray(gram)
+
+    def solve(
+        self, cross: Floats, norm: float, strengths: Strengths, start: Floats | None = None
+    ) -> tuple[Floats, bool]:
+        """The coefficients, and whether they settled. `norm` is that of y."""
+        unit, positive = self._unit, strengths.positive
+        b, l1, l2 = cross * unit, strengths.l1 * unit, strengths.l2 * unit**2
+        c = np.zeros(len(b))
+        if start is not None:
+            np.divide(start, unit, out=c, where=unit > 0)
+        for _ in range(_ROUNDS):
+            tol = _TOLERANCE * (norm + np.abs(c).max())
+            if settled := sweep(self._H, b, l1, l2, positive, c, tol, _SWEEPS):
+                break
+            self._solve_active(b, l1, l2, positive, c)
+        return c * unit, settled
+
+    def _solve_active(self, b: Floats, l1: Floats, l2: Floats, positive: bool, c: Floats) -> None:
+        """Go to the optimum for the present signs, dropping each coefficient that reaches zero."""
+        while len(active := np.flatnonzero(c)):
+            now, H = c[active], self._H[np.ix_(active, active)]
+            pull = b[active] - H @ now - l2[active] * now - l1[active] * np.sign(now)
+            H[np.diag_indices(len(H))] += l2[active] + _ANCHOR * len(H)
+            step = cho_solve(cho_factor(H, overwrite_a=True, check_finite=False), pull)
+            crossing = (now * (now + step) < 0) & (positive | (l1[active] > 0))
+            if not crossing.any():
+                c[active] += step
+                return
+            shares = np.divide(-now, step, out=np.full(len(now), np.inf), where=crossing)
+            c[active] = np.where(shares == shares.min(), 0.0, now + shares.min() * step)
