@@ -10,6 +10,9 @@ from benchmarks.harness import describe_machine
 SUITES = {
     "speed": "the headline table, on 2,000,000 × 100",
     "shapes": "the same work on tall, wide and float32 data",
+    "files": "from CSV and Parquet to a model and to predictions",
+    "models": "penalties, other losses and standard errors",
+    "sparse": "categories and hashed features (needs DGD_FLIGHTS for one case)",
     "accuracy": "correct digits on the NIST problems",
     "memory": "peak memory under a cap, and growth with size",
     "disk": "a store larger than memory (needs that much free disk)",

@@ -27,7 +27,7 @@ def run(tmp_path, monkeypatch, capsys):
 def test_generate_fit_and_info(run):
     run("generate d.zarr --rows 1e4 --features 3 --seed 0")
     assert "10,000 rows × 3 features" in run("info d.zarr").out
-    assert "held-out rows: 0." in run("fit d.zarr --test-size 0.2 --memory 64MB --out m.npz").out
+    assert "held-out rows: R² 0." in run("fit d.zarr --test-size 0.2 --memory 64MB --out m.npz").out
     assert "LinearRegression" in run("info m.npz").out
 
 
@@ -52,7 +52,7 @@ def test_json(run, solver):
         ("fit b.zarr --memory much", "dgd.memory"),
         ("fit b.zarr --target c", "There is no 'c'"),
         ("fit nowhere://b.zarr", "nowhere"),
-        ("info b.zarr/zarr.json", "not a dgd model"),
+        ("info b.zarr/zarr.json", "dgd reads CSV"),
         ("generate b.zarr --rows 5 --features 2", "exists"),
     ],
 )

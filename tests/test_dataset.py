@@ -38,7 +38,7 @@ def test_pandas_and_xarray_input():
     [
         ((X, Y[:59]), "X has 60 rows but y has 59"),
         ((X[:0], Y[:0]), "no rows"),
-        ((X, Y, np.r_[1, -1, np.ones(58)]), "-1.0 at row 1,"),
+        ((X, Y, np.r_[1, -1, np.ones(58)]), "-1.0 at row 1"),
         ((X, Y, np.zeros(60)), "every sample_weight is zero"),
         ((X[:, 0], Y), "reshape"),
         ((X, None), "requires y"),

@@ -60,7 +60,9 @@ def opened(content=CLEAN, name="h.csv", **options):
 def assert_truth(data, n=N):
     model = dgd.LinearRegression().fit(data)
     names = [name.lower() for name in model.term_names_]
-    assert dict(zip(names, model.coef_, strict=True)) == pytest.approx({k.lower(): v for k, v in TRUTH.items()})
+    assert dict(zip(names, model.coef_, strict=True)) == pytest.approx(
+        {k.lower(): v for k, v in TRUTH.items()}
+    )
     assert (model.n_samples_, model.intercept_) == (n, pytest.approx(7))
     return model
 
@@ -89,7 +91,9 @@ SAVED = {
     "padding": CLEAN.replace(",", " , "),
     "capitals": with_line(1, "ID,Date,Town,Rooms,Area,PRICE"),
     "names in apostrophes": with_line(1, "'id','date','town','rooms','area','price'"),
-    "empty rows": "\n\n" + CLEAN.replace("\n0003", "\n\n  \n0003").replace("\n0020", "\n,,,,,\n0020") + ",,,,,\n\n",
+    "empty rows": "\n\n"
+    + CLEAN.replace("\n0003", "\n\n  \n0003").replace("\n0020", "\n,,,,,\n0020")
+    + ",,,,,\n\n",
     "double spacing": CLEAN.replace("\n", "\r\r\n"),
     "title": "Houses, sold in 2024\n\n" + CLEAN,
     "padded title": "Houses,,,,,\n,,,,,\n" + CLEAN,
@@ -118,7 +122,13 @@ def zipped(content):
 
 @pytest.mark.parametrize(
     ("ending", "compress"),
-    [("gz", gzip.compress), ("bz2", bz2.compress), ("xz", lzma.compress), ("zst", zstandard.compress), ("zip", zipped)],
+    [
+        ("gz", gzip.compress),
+        ("bz2", bz2.compress),
+        ("xz", lzma.compress),
+        ("zst", zstandard.compress),
+        ("zip", zipped),
+    ],
 )
 def test_compressed_files(ending, compress, pieces):
     content = compress(CLEAN.encode())
@@ -132,9 +142,17 @@ def test_compressed_files(ending, compress, pieces):
     [
         (CLEAN.encode("cp1252"), "encoding=", {"encoding": "cp1252"}),
         (CLEAN.encode("utf-16"), "encoding=", {"encoding": "utf-16"}),
-        (HOUSES.assign(area=HOUSES.area.map("{:,}".format)).to_csv(index=False), "thousands", {"thousands": ","}),
+        (
+            HOUSES.assign(area=HOUSES.area.map("{:,}".format)).to_csv(index=False),
+            "thousands",
+            {"thousands": ","},
+        ),
         (CLEAN + "Total,,Oslo,120,40000,20000\n", "total_row", {"total_row": True}),
-        (CLEAN.replace("Oslo", "OSLO").replace("OSLO", "Oslo", 1), "match_case", {"match_case": False}),
+        (
+            CLEAN.replace("Oslo", "OSLO").replace("OSLO", "Oslo", 1),
+            "match_case",
+            {"match_case": False},
+        ),
     ],
 )
 def test_a_message_names_the_option_that_settles_it(content, message, way_out):
@@ -145,18 +163,26 @@ def test_a_message_names_the_option_that_settles_it(content, message, way_out):
 
 @pytest.mark.parametrize(("mark", "as_decimal"), [(",", 1.234), (".", 1.234)])
 def test_three_digits_after_a_mark_are_ambiguous(mark, as_decimal):
-    content, options = f"x;y\n1{mark}234;1\n5;2\n", {"target": "y", "keep": None, "categorical": None}
+    content, options = (
+        f"x;y\n1{mark}234;1\n5;2\n",
+        {"target": "y", "keep": None, "categorical": None},
+    )
     with pytest.raises(dgd.DataError, match="decimal=.*thousands="):
         opened(content, **options).to_dask()
     for option, value in ("decimal", as_decimal), ("thousands", 1234):
-        assert opened(content, **options, read_options={option: mark}).to_dask()[0][0, 0].compute() == value
+        assert (
+            opened(content, **options, read_options={option: mark}).to_dask()[0][0, 0].compute()
+            == value
+        )
 
 
 def test_a_file_without_a_header():
     Path("n.csv").write_text("1,2\n2,4\n3,6.5\n")
     with pytest.raises(dgd.DataError, match="header=False"):
         dgd.open_dataset("n.csv")
-    assert dgd.open_dataset("n.csv", target="column1", read_options={"header": False}).n_samples == 3
+    assert (
+        dgd.open_dataset("n.csv", target="column1", read_options={"header": False}).n_samples == 3
+    )
 
 
 def test_na_may_be_namibia():
@@ -169,7 +195,9 @@ def test_na_may_be_namibia():
 
 @pytest.mark.parametrize("gap", ["", "NA", "n/a", "NULL", "NaN", "#N/A", "?", " "])
 def test_missing_values(gap, pieces):
-    content = with_line(30, f"x,2024-01-01,{gap},1,1,1", with_line(33, f"x,2024-01-01,Oslo,1,{gap},1"))
+    content = with_line(
+        30, f"x,2024-01-01,{gap},1,1,1", with_line(33, f"x,2024-01-01,Oslo,1,{gap},1")
+    )
     with pytest.raises(dgd.DataError, match=r"line 30 of .*h\.csv, column 'town'.*dropna"):
         assert_truth(opened(content))
     assert_truth(data := opened(content).dropna(), N - 2)
@@ -186,7 +214,9 @@ def test_missing_values(gap, pieces):
     ],
 )
 def test_a_bad_cell_is_located(line, message, pieces):
-    content = with_line(35, line, "Title\n" + CLEAN.replace("0002", '"two\nlines"').replace("\n0009", "\n\n0009"))
+    content = with_line(
+        35, line, "Title\n" + CLEAN.replace("0002", '"two\nlines"').replace("\n0009", "\n\n0009")
+    )
     for options in {}, {"keep": None, "features": ["rooms", "area"]}:
         with pytest.raises(dgd.DataError, match=message):
             assert_truth(opened(content, **options))
@@ -197,7 +227,7 @@ def test_names_and_text():
         opened(target="prize")
     with pytest.raises(dgd.DataError, match="'town' has 'Oslo' at line 2.*categorical"):
         assert_truth(opened(categorical=None))
-    with pytest.raises(dgd.DataError, match="more than one column"):
+    with pytest.raises(dgd.DataError, match="More than one column"):
         assert_truth(opened(with_line(1, "id,date,town,area,area,price")))
     with pytest.raises(dgd.DataError, match="no rows"):
         assert_truth(opened(CLEAN.partition("\n")[0]))
@@ -217,11 +247,15 @@ def test_several_files_in_any_order_of_columns():
 
 
 def test_parquet_plain_partitioned_and_remote():
-    HOUSES.astype({"town": "category"}).set_axis(i * 7 % 11).to_parquet("h.parquet", row_group_size=7)
+    HOUSES.astype({"town": "category"}).set_axis(i * 7 % 11).to_parquet(
+        "h.parquet", row_group_size=7
+    )
     assert_truth(dgd.open_dataset("h.parquet", target="price", keep=["id", "date"]))
     HOUSES.to_parquet("parts", partition_cols=["town", "rooms"])
     assert_truth(dgd.open_dataset("parts", **COLUMNS))
-    fsspec.filesystem("memory").pipe({"/r/h.parquet": Path("h.parquet").read_bytes(), "/r/h.csv": CLEAN.encode()})
+    fsspec.filesystem("memory").pipe(
+        {"/r/h.parquet": Path("h.parquet").read_bytes(), "/r/h.csv": CLEAN.encode()}
+    )
     assert_truth(dgd.open_dataset("memory://r/h.*", **COLUMNS), 2 * N)
     with pytest.raises(dgd.DataError, match="damaged"):
         opened(Path("h.parquet").read_bytes()[:-9], "cut.parquet")
@@ -244,9 +278,15 @@ def test_text_is_parsed_once_and_leaves_nothing(pieces, monkeypatch, tmp_path):
     ("condition", "expected"),
     [
         ("town == 'Oslo' and not rooms > 2", (HOUSES.town == "Oslo") & (HOUSES.rooms <= 2)),
-        ('town in ("Oslo", "Bergen") or price < 520', (HOUSES.town != "Tromsø") | (HOUSES.price < 520)),
+        (
+            'town in ("Oslo", "Bergen") or price < 520',
+            (HOUSES.town != "Tromsø") | (HOUSES.price < 520),
+        ),
         ("date >= 2024-06-01", HOUSES.date >= "2024-06-01"),
-        ("'2024-03-01' <= Date < '2024-06-01T12:00'", HOUSES.date.between("2024-03-01", "2024-06-01")),
+        (
+            "'2024-03-01' <= Date < '2024-06-01T12:00'",
+            HOUSES.date.between("2024-03-01", "2024-06-01"),
+        ),
         ("id >= 30 AND `area` != 990.25", (i >= 30) & (HOUSES.area != 990.25)),
         ("id = '0007' or id < rooms", (i == 7) | (i < HOUSES.rooms)),
     ],
@@ -263,9 +303,22 @@ def test_conditions(condition, expected, form, pieces):
         assert view.to_dask()[1].compute().tolist() == HOUSES.price[rows].tolist()
 
 
-@pytest.mark.parametrize("spelling", ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%Y/%m/%d %H:%M", "%Y%m%d", "%Y-%m-%dT%H:%M:%SZ"])
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "%d/%m/%Y",
+        "%m/%d/%Y",
+        "%d.%m.%Y",
+        "%d %b %Y",
+        "%Y/%m/%d %H:%M",
+        "%Y%m%d",
+        "%Y-%m-%dT%H:%M:%SZ",
+    ],
+)
 def test_dates_as_people_write_them(spelling, pieces):
-    content = HOUSES.assign(date=pd.to_datetime(HOUSES.date).dt.strftime(spelling)).to_csv(index=False)
+    content = HOUSES.assign(date=pd.to_datetime(HOUSES.date).dt.strftime(spelling)).to_csv(
+        index=False
+    )
     assert opened(content, keep=None, features=["area"]).where("date < 2024-02-07").n_samples == 5
 
 
@@ -279,7 +332,16 @@ def test_day_or_month_first_is_not_guessed():
 
 @pytest.mark.parametrize(
     "condition",
-    ["__import__('os').mkdir('x')", "rooms >", "rooms > 1 1", "1 < 2", "roms > 1", "town > 3", "area > 'big'", "(" * 999],
+    [
+        "__import__('os').mkdir('x')",
+        "rooms >",
+        "rooms > 1 1",
+        "1 < 2",
+        "roms > 1",
+        "town > 3",
+        "area > 'big'",
+        "(" * 999,
+    ],
 )
 def test_bad_conditions(condition):
     with pytest.raises(ValueError, match=r"condition|Did you mean|must be"):
@@ -293,7 +355,9 @@ def test_appending(capsys, pieces):
     command(capsys, "ingest", "a.csv", "h.zarr", *FLAGS, "--chunk-rows", "6")
     command(capsys, "ingest", "b.csv", "h.zarr", "--append")
     Path("copy.csv").write_bytes(Path("a.csv").read_bytes())
-    assert "already holds" in command(capsys, "ingest", "copy.csv", "h.zarr", "--append", status=1).err
+    assert (
+        "already holds" in command(capsys, "ingest", "copy.csv", "h.zarr", "--append", status=1).err
+    )
     assert "--append" in command(capsys, "ingest", "a.csv", "h.zarr", *FLAGS, status=1).err
     Path("bad.csv").write_text(with_line(39, "x,x,Alta,1,x,1"))
     command(capsys, "ingest", "bad.csv", "h.zarr", "--append", status=1)
@@ -310,11 +374,17 @@ def test_levels_are_those_of_the_fitted_rows(anywhere):
     model = dgd.LinearRegression().fit(train)
     assert model.term_names_ == ["town[Tromsø]", "rooms[4]", "rooms[5]", "area"]
     assert dgd.Ridge().fit(train).term_names_[:3] == ["town[Oslo]", "town[Tromsø]", "rooms[2]"]
-    assert dgd.LinearRegression(fit_intercept=False).fit(train).term_names_[:3] == ["town[Oslo]", "town[Tromsø]", "rooms[4]"]
+    assert dgd.LinearRegression(fit_intercept=False).fit(train).term_names_[:3] == [
+        "town[Oslo]",
+        "town[Tromsø]",
+        "rooms[4]",
+    ]
     with pytest.raises(dgd.DataError, match="'rooms' has the level '1' at row 0.*unknown="):
         model.score(test)
     assert np.isnan(model.predict(test, unknown="nan")).all()
-    assert model.predict(test, unknown="reference")[0].compute() == pytest.approx(HOUSES.price[0] + 2)
+    assert model.predict(test, unknown="reference")[0].compute() == pytest.approx(
+        HOUSES.price[0] + 2
+    )
     assert model.count_unseen(test) == test.n_samples
 
 
@@ -322,7 +392,12 @@ def test_new_rows_match_by_name_in_any_container():
     model = assert_truth(opened())
     new = HOUSES.drop(columns="price").iloc[::-1, ::-1]
     new.to_csv("new.csv", index=False)
-    for X in new, new.astype({"town": "category"}), dgd.open_dataset("new.csv"), new[["town", "rooms", "area"]].to_numpy():
+    for X in (
+        new,
+        new.astype({"town": "category"}),
+        dgd.open_dataset("new.csv"),
+        new[["town", "rooms", "area"]].to_numpy(),
+    ):
         np.testing.assert_allclose(model.predict(X), HOUSES.price[::-1])
 
 
@@ -336,12 +411,19 @@ def test_predictions(out, source, capsys, pieces):
     command(capsys, "ingest", "new.csv", "new.zarr", *FLAGS[2:])
     arguments = "predict", "m.npz", source, "--out", out, "--keep", "id,town"
     assert "'Alta'" in command(capsys, *arguments, status=1).err
-    assert sorted(path.name for path in Path().iterdir()) == ["h.csv", "m.npz", "new.csv", "new.zarr"]
+    assert sorted(path.name for path in Path().iterdir()) == [
+        "h.csv",
+        "m.npz",
+        "new.csv",
+        "new.zarr",
+    ]
     said = command(capsys, *arguments, "--unknown", "nan").err
     assert "1 have a missing feature" in said
     assert "1 have an unseen level" in said
     if out == "p.zarr":
-        found = pd.DataFrame({name: array[:].tolist() for name, array in zarr.open_group(out).arrays()})
+        found = pd.DataFrame(
+            {name: array[:].tolist() for name, array in zarr.open_group(out).arrays()}
+        )
     else:
         found = pd.read_parquet(out) if out == "p.parquet" else pd.read_csv(out, dtype={"id": str})
     assert (found.id.tolist(), found.town.tolist()) == (new.id.tolist(), new.town.tolist())
@@ -352,7 +434,12 @@ def test_the_input_is_never_overwritten(capsys):
     assert_truth(data := opened()).save("m.npz")
     data.to_zarr("h.zarr")
     Path("link.csv").symlink_to("h.csv")
-    for source, out in ("h.csv", "./h.csv"), ("h.csv", "link.csv"), ("h.zarr", "h.zarr"), ("h.csv", "h.zarr"):
+    for source, out in (
+        ("h.csv", "./h.csv"),
+        ("h.csv", "link.csv"),
+        ("h.zarr", "h.zarr"),
+        ("h.csv", "h.zarr"),
+    ):
         command(capsys, "predict", "m.npz", source, "--out", out, status=1)
     command(capsys, "fit", "h.csv", *FLAGS, "--out", "h.csv", status=1)
     assert Path("h.csv").read_text(encoding="utf-8") == CLEAN
@@ -361,10 +448,15 @@ def test_the_input_is_never_overwritten(capsys):
 
 def test_text_from_the_data_stays_text(capsys):
     nasty = ["<script>alert(1)</script>", "=cmd|' /C calc'!A0", "\x1b[31m-x"]
-    frame = HOUSES.assign(town=np.array(nasty)[i % 3], id=-i).rename(columns={"price": "<img src=x>", "area": "^.*$"})
+    frame = HOUSES.assign(town=np.array(nasty)[i % 3], id=-i).rename(
+        columns={"price": "<img src=x>", "area": "^.*$"}
+    )
     frame.to_csv("h.csv", index=False)
     flags = "--target", "<img src=x>", *FLAGS[2:], "--model", "ridge", "--where", "`^.*$` > 0"
-    assert "\x1b" not in command(capsys, "fit", "h.csv", *flags, "--out", "m.npz", "--report", "r.html").out
+    assert (
+        "\x1b"
+        not in command(capsys, "fit", "h.csv", *flags, "--out", "m.npz", "--report", "r.html").out
+    )
     tags, parser = set(), HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.add(tag)
     page = Path("r.html").read_text(encoding="utf-8")
@@ -377,24 +469,67 @@ def test_text_from_the_data_stays_text(capsys):
 
 
 def test_fit_score_and_info(capsys):
-    Path("h.csv").write_text(with_line(5, "x,2024-01-01,Oslo,1,,1"), encoding="utf-8")
-    fit = command(capsys, "fit", "h.csv", *FLAGS, "--dropna", "--test-where", "date >= 2024-11-01", "--json", "--out", "m.npz")
+    Path("h.csv").write_text(with_line(5, "3,2024-01-01,Oslo,1,,1"), encoding="utf-8")
+    fit = command(
+        capsys,
+        "fit",
+        "h.csv",
+        *FLAGS,
+        "--dropna",
+        "--test-where",
+        "date >= 2024-11-01",
+        "--json",
+        "--out",
+        "m.npz",
+    )
     result = json.loads(fit.out)
-    assert (result["coef"], result["n_samples"], result["score"]) == (pytest.approx(TRUTH), 33, pytest.approx(1))
+    assert (result["coef"], result["n_samples"], result["score"]) == (
+        pytest.approx(TRUTH),
+        33,
+        pytest.approx(1),
+    )
     assert "dropped 1 rows" in fit.err
     assert "'area' in 1" in fit.err
-    assert json.loads(command(capsys, "score", "m.npz", "h.csv", "--dropna", "--json").out)["r2"] == pytest.approx(1)
+    assert json.loads(command(capsys, "score", "m.npz", "h.csv", "--dropna", "--json").out)[
+        "r2"
+    ] == pytest.approx(1)
     assert "town[Oslo]" in command(capsys, "info", "m.npz").out
     assert "40 rows" in command(capsys, "info", "h.csv").out
-    held_out = command(capsys, "fit", "h.csv", *FLAGS, "--dropna", "--test-where", "town == 'Tromsø'")
+    held_out = command(
+        capsys, "fit", "h.csv", *FLAGS, "--dropna", "--test-where", "town == 'Tromsø'"
+    )
     assert "13 scored rows have an unseen level" in held_out.err
 
 
-@pytest.mark.parametrize("model", ["ridge", "lasso", "elastic-net", "ridge-cv", "lasso-cv", "elastic-net-cv", "poisson", "logistic"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "ridge",
+        "lasso",
+        "elastic-net",
+        "ridge-cv",
+        "lasso-cv",
+        "elastic-net-cv",
+        "poisson",
+        "logistic",
+    ],
+)
 def test_every_model_from_the_command_line(model, capsys):
     frame = HOUSES.assign(price=np.where(i % 4, "dear", "cheap")) if model == "logistic" else HOUSES
     frame.to_csv("h.csv", index=False)
-    fitted = command(capsys, "fit", "h.csv", *FLAGS, "--model", model, "--out", "m.npz", "--report", "r.html", "--json")
+    fitted = command(
+        capsys,
+        "fit",
+        "h.csv",
+        *FLAGS,
+        "--model",
+        model,
+        "--out",
+        "m.npz",
+        "--report",
+        "r.html",
+        "--json",
+    )
     command(capsys, "predict", "m.npz", "h.csv", "--out", "p.csv")
     scored = command(capsys, "score", "m.npz", "h.csv", "--json")
     assert json.loads(scored.out)["score"] == json.loads(fitted.out)["score"]

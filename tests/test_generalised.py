@@ -29,7 +29,10 @@ def peer_logistic(X, y, weight=None, **parameters):
         return sk.LogisticRegression(**{**EXACT, **parameters}).fit(X, y, weight)
 
 
-@given(st.floats(-20, 20), st.sampled_from([(Logistic(), 0), (Logistic(), 1), (Poisson(), 0), (Poisson(), 3.5)]))
+@given(
+    st.floats(-20, 20),
+    st.sampled_from([(Logistic(), 0), (Logistic(), 1), (Poisson(), 0), (Poisson(), 3.5)]),
+)
 def test_derivatives_match_finite_differences(margin, case):
     loss, y = case
     above, below = (np.array(loss.value_and_slope(margin + h, y)) for h in (1e-5, -1e-5))
@@ -55,7 +58,12 @@ def test_unscaled_weighted_real_data(solver, fit_intercept, tmp_path):
     X, quality = wine()
     weight, options = np.arange(len(X)) % 3, {"fit_intercept": fit_intercept}
     for name, y, peer, parameters in [
-        ("LogisticRegression", quality > 5, peer_logistic(X, quality > 5, weight, C=2, **options), {"C": 2}),
+        (
+            "LogisticRegression",
+            quality > 5,
+            peer_logistic(X, quality > 5, weight, C=2, **options),
+            {"C": 2},
+        ),
         (
             "PoissonRegressor",
             quality,
@@ -68,7 +76,9 @@ def test_unscaled_weighted_real_data(solver, fit_intercept, tmp_path):
         assert model.coef_.shape == peer.coef_.shape
         assert model.n_passes_ < 150
         if solver in STOCHASTIC:
-            np.testing.assert_allclose(X @ model.coef_.T + model.intercept_, X @ peer.coef_.T + peer.intercept_, atol=0.02)
+            np.testing.assert_allclose(
+                X @ model.coef_.T + model.intercept_, X @ peer.coef_.T + peer.intercept_, atol=0.02
+            )
         else:
             np.testing.assert_allclose(theta(model), theta(peer), rtol=1e-6, atol=1e-9)
 
@@ -106,7 +116,9 @@ def test_labels_probabilities_and_class_weights(class_weight, tmp_path):
     assert (model.predict(X) == peer.predict(X)).all()
     np.testing.assert_allclose(model.predict_proba(X), peer.predict_proba(X), rtol=1e-6)
     assert model.score(X, y) == peer.score(X, y)
-    assert model.evaluate(X, y)["log_loss"] == pytest.approx(metrics.log_loss(y, peer.predict_proba(X)))
+    assert model.evaluate(X, y)["log_loss"] == pytest.approx(
+        metrics.log_loss(y, peer.predict_proba(X))
+    )
     assert (model.predict(dgd.Dataset(X)).compute() == peer.predict(X)).all()
 
 

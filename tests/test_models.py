@@ -13,8 +13,12 @@ import zarr
 from cases import case_b, fit, noisy
 from sklearn import metrics
 from sklearn.exceptions import NotFittedError
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import Pipeline
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import dgd
+from dgd.models.loading import ESTIMATORS
 
 X, Y = case_b()
 
@@ -35,8 +39,9 @@ def test_columns_match_by_name():
     frame = pd.DataFrame(X, columns=["age", "size"])
     model = fit("normal", frame, Y)
     np.testing.assert_allclose(model.predict(frame.assign(z=1).iloc[:, ::-1]), Y, atol=1e-12)
-    with pytest.raises(dgd.DataError, match="Did you mean 'Size'"):
-        model.predict(frame.rename(columns={"size": "Size"}))
+    np.testing.assert_allclose(model.predict(frame.rename(columns=str.title)), Y, atol=1e-12)
+    with pytest.raises(dgd.DataError, match="Did you mean 'sizes'"):
+        model.predict(frame.rename(columns={"size": "sizes"}))
     with pytest.raises(dgd.DataError, match="expecting 2 features"):
         model.predict(X[:, :1])
 
@@ -113,8 +118,8 @@ def rewrite(path, header=None, **arrays):
         ({"header": {"model": "system"}}, "damaged"),
         ({"header": {"fitted": {"fields": {"predict": 1}}}}, "not those of a fitted model"),
         ({"coef_": np.array([print, print])}, "not the numeric array"),
-        ({"coef_": np.ones(3)}, "one finite number per feature"),
-        ({"coef_": np.array([1, np.nan])}, "one finite number per feature"),
+        ({"coef_": np.ones(3)}, "its coefficients are not"),
+        ({"coef_": np.array([1, np.nan])}, "its coefficients are not"),
         ({"_moments.scatter": np.ones(2)}, "wrong shape"),
     ],
 )
@@ -151,3 +156,17 @@ def test_a_damaged_file_is_refused_or_unharmed(saved):
             except dgd.DataError:
                 refused += 1
     assert refused > len(content) // 13
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@parametrize_with_checks([kind() for kind in (*ESTIMATORS.values(), dgd.StandardScaler)])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("kind", ESTIMATORS.values())
+def test_pipelines_and_grid_search(kind):
+    y = Y > 4 if kind is dgd.LogisticRegression else Y + 3
+    pipeline = Pipeline([("scale", dgd.StandardScaler()), ("model", kind())])
+    search = GridSearchCV(pipeline, {"model__fit_intercept": [False, True]}, cv=3).fit(X, y)
+    assert search.best_score_ > 0.5

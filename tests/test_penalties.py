@@ -151,7 +151,9 @@ def test_the_whole_path_in_one_pass(name, parameters, anywhere, tmp_path):
     weight = np.arange(len(y)) % 3
     data = dgd.Dataset(X, y, weight).to_zarr(tmp_path / "d", chunk_rows=37)
     model = getattr(dgd, name)(**parameters).fit(data)
-    peer = getattr(sk, name)(**parameters, tol=1e-12, max_iter=10**5).fit(X, y, sample_weight=weight)
+    peer = getattr(sk, name)(**parameters, tol=1e-12, max_iter=10**5).fit(
+        X, y, sample_weight=weight
+    )
     np.testing.assert_allclose(model.alphas_, peer.alphas_, rtol=1e-10)
     np.testing.assert_allclose(model.mse_path_, peer.mse_path_, rtol=1e-6)
     assert (model.alpha_, model.n_passes_) == (pytest.approx(peer.alpha_), 1)

@@ -48,7 +48,9 @@ def forms(seed, every_level, fit_intercept=True):
     rng = np.random.default_rng(seed)
     codes = np.c_[rng.permutation(90) % 7 * 3, rng.normal(size=90), rng.permutation(90) % 3]
     first, last = (codes[:, [j]] == np.unique(codes[:, j]) for j in (0, 2))
-    dense = np.c_[first[:, fit_intercept and not every_level :], codes[:, 1], last[:, not every_level :]]
+    dense = np.c_[
+        first[:, fit_intercept and not every_level :], codes[:, 1], last[:, not every_level :]
+    ]
     y = (dense @ rng.normal(size=dense.shape[1]) + 3 * rng.normal(size=90) > 0) * 1.0
     return codes, sparse.csr_array(dense), dense, y, rng.integers(1, 4, 90) / 2
 
@@ -59,7 +61,9 @@ def assert_same(a, b, tolerance=1e-6):
 
 
 def check_forms(model, seed, store=lambda data, name: data):
-    codes, csr, dense, y, weight = forms(seed, not isinstance(model, dgd.LinearRegression), model.fit_intercept)
+    codes, csr, dense, y, weight = forms(
+        seed, not isinstance(model, dgd.LinearRegression), model.fit_intercept
+    )
     expected = clone(model).fit(dense, y, weight)
     for name, X, categorical in ("coded", codes, [0, 2]), ("sparse", csr, None):
         fitted = clone(model).fit(store(dgd.Dataset(X, y, weight, categorical=categorical), name))
@@ -81,12 +85,16 @@ def test_forms_agree_from_stores_on_a_cluster(model, client, tmp_path):
 
 
 @pytest.mark.parametrize("how", [{"solver": "sgd"}, {"solver": "minibatch"}, {"batch_size": 4}])
-@pytest.mark.parametrize("model", [dgd.Ridge(), dgd.Ridge(fit_intercept=False), dgd.LogisticRegression()], ids=repr)
+@pytest.mark.parametrize(
+    "model", [dgd.Ridge(), dgd.Ridge(fit_intercept=False), dgd.LogisticRegression()], ids=repr
+)
 def test_stochastic_descents_reach_the_loss(model, how, small_blocks):
     for X, y in matrix(), forms(0, True)[1:4:2]:
         found = clone(model).set_params(**how, random_state=0).fit(X, y)
         assert found.solver_ in STOCHASTIC
-        assert found.history_["loss"][-1] == pytest.approx(clone(model).fit(X, y).history_["loss"][-1], rel=1e-5)
+        assert found.history_["loss"][-1] == pytest.approx(
+            clone(model).fit(X, y).history_["loss"][-1], rel=1e-5
+        )
 
 
 @pytest.mark.parametrize("solver", ["normal", "gd"])
@@ -101,11 +109,17 @@ def test_a_timestamp_in_a_sparse_matrix(solver):
 
 
 @pytest.mark.parametrize("n_levels", [20, 400])
-@pytest.mark.parametrize("model", [dgd.LinearRegression(), dgd.LinearRegression(fit_intercept=False), dgd.Ridge()], ids=repr)
+@pytest.mark.parametrize(
+    "model",
+    [dgd.LinearRegression(), dgd.LinearRegression(fit_intercept=False), dgd.Ridge()],
+    ids=repr,
+)
 def test_nested_categories_give_the_shortest_solution(model, n_levels):
     rng = np.random.default_rng(0)
     plane = rng.permutation(3000) % n_levels
-    frame = pd.DataFrame({"fleet": plane % 4, "x": rng.normal(size=3000), "plane": plane, "age": plane / 7})
+    frame = pd.DataFrame(
+        {"fleet": plane % 4, "x": rng.normal(size=3000), "plane": plane, "age": plane / 7}
+    )
     y = frame.x + np.sin(plane) + rng.normal(size=3000)
     fitted = clone(model).fit(dgd.Dataset(frame, y, categorical=["fleet", "plane"]))
     dense = pd.get_dummies(frame, columns=["fleet", "plane"], prefix_sep="[", dtype=float)
@@ -126,7 +140,14 @@ def test_a_million_columns_need_no_square_matrix():
         np.testing.assert_allclose(wide.coef_[::2000], model.fit(X[:, ::2000], y).coef_, atol=1e-6)
 
 
-@pytest.mark.parametrize("convert", [sparse.csc_array, sparse.coo_matrix, lambda X: da.from_array(sparse.csr_matrix(X), (50, 4), asarray=False)])
+@pytest.mark.parametrize(
+    "convert",
+    [
+        sparse.csc_array,
+        sparse.coo_matrix,
+        lambda X: da.from_array(sparse.csr_matrix(X), (50, 4), asarray=False),
+    ],
+)
 def test_other_containers(convert):
     X, y = matrix()
     assert_same(dgd.Ridge().fit(convert(X), y), dgd.Ridge().fit(X.toarray(), y))
@@ -138,7 +159,10 @@ def test_stores_are_those_of_anndata(compress, tmp_path, monkeypatch):
     X, y = matrix()
     dgd.Dataset(X[:70], y[:70]).to_zarr(tmp_path / "d", chunk_rows=30, compress=compress)
     data = dgd.Dataset(X[70:], y[70:]).to_zarr(tmp_path / "d", mode="a")
-    for found in anndata.io.read_elem(zarr.open_group(tmp_path / "d")["X"]), data.to_dask()[0].compute():
+    for found in (
+        anndata.io.read_elem(zarr.open_group(tmp_path / "d")["X"]),
+        data.to_dask()[0].compute(),
+    ):
         assert (found != X).nnz == 0
     (tmp_path / "d/X/indices/c.1").unlink()
     with pytest.raises(dgd.DataError, match=r"c\.1"):
@@ -149,10 +173,14 @@ def test_stores_are_those_of_anndata(compress, tmp_path, monkeypatch):
 @pytest.mark.parametrize("dense", [False, True])
 def test_a_store_that_anndata_wrote(dense, tmp_path):
     X, y = matrix()
-    rows = pd.DataFrame({"age": y, "kind": pd.Categorical(np.where(y, "b", "a"))}, [f"c{i}" for i in range(120)])
+    rows = pd.DataFrame(
+        {"age": y, "kind": pd.Categorical(np.where(y, "b", "a"))}, [f"c{i}" for i in range(120)]
+    )
     genes = pd.DataFrame(index=list("abcdefghi"))
     anndata.AnnData(X.toarray() if dense else X, rows, genes).write_zarr(tmp_path / "a")
-    assert_same(dgd.Ridge().fit(dgd.open_dataset(tmp_path / "a", target="age")), dgd.Ridge().fit(X, y))
+    assert_same(
+        dgd.Ridge().fit(dgd.open_dataset(tmp_path / "a", target="age")), dgd.Ridge().fit(X, y)
+    )
     model = dgd.LogisticRegression().fit(dgd.open_dataset(tmp_path / "a", target="kind"))
     assert (model.classes_.tolist(), model.term_names_) == (["a", "b"], list("abcdefghi"))
 
@@ -184,7 +212,9 @@ def test_views_stay_sparse():
         yield filled.filter(lambda X, y: X.sum(axis=1) > 1).map(lambda X, y: (X[:, :4] * 2, y))
         yield dgd.StandardScaler().fit(filled).transform(filled)
 
-    for thin, full in zip(views(dgd.Dataset(X, y)), views(dgd.Dataset(X.toarray(), y)), strict=True):
+    for thin, full in zip(
+        views(dgd.Dataset(X, y)), views(dgd.Dataset(X.toarray(), y)), strict=True
+    ):
         assert sparse.issparse(thin.to_dask()[0].compute())
         np.testing.assert_allclose(dgd.Ridge().fit(thin).coef_, dgd.Ridge().fit(full).coef_)
 

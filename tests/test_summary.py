@@ -22,7 +22,9 @@ def shops(n=900, n_shops=6, seed=0):
             "day": pd.Categorical(rng.choice(["mo", "tu", "we"], n)),
         }
     )
-    return frame, frame.a + frame.b / 20 + frame.shop.cat.codes % 3 + rng.normal(size=n) * (1 + frame.b / 50)
+    return frame, frame.a + frame.b / 20 + frame.shop.cat.codes % 3 + rng.normal(size=n) * (
+        1 + frame.b / 50
+    )
 
 
 def dummies(frame, model):
@@ -45,7 +47,11 @@ def dummies(frame, model):
 def test_known_errors(cov_type, expected, solver, anywhere, tmp_path):
     data = dgd.Dataset(*case_s()).to_zarr(tmp_path / "s", chunk_rows=2)
     groups = [0, 0, 1, 1, 2] if cov_type == "cluster" else None
-    summary = dgd.LinearRegression(solver=solver).fit(data).summary(data, cov_type=cov_type, groups=groups)
+    summary = (
+        dgd.LinearRegression(solver=solver)
+        .fit(data)
+        .summary(data, cov_type=cov_type, groups=groups)
+    )
     assert summary.stderr == pytest.approx(expected, rel=1e-7)
 
 
@@ -89,16 +95,26 @@ def test_weighted_least_squares_with_categories(cov_type, fit_intercept, n_shops
 @pytest.mark.parametrize("name", ["LogisticRegression", "PoissonRegressor"])
 def test_generalised_models(name, cov_type):
     frame, y = shops()
-    y, family = (y > 2, sm.families.Binomial()) if name[0] == "L" else (y.abs().round(), sm.families.Poisson())
+    y, family = (
+        (y > 2, sm.families.Binomial())
+        if name[0] == "L"
+        else (y.abs().round(), sm.families.Poisson())
+    )
     groups = np.arange(len(y)) % 40 if cov_type == "cluster" else None
     model = getattr(dgd, name)(alpha=0).fit(frame, y)
     X = sm.add_constant(dummies(frame, model))
     options = {"cov_kwds": {"groups": groups}} if groups is not None else {}
     peer = sm.GLM(y.to_numpy(float), X, family).fit(cov_type=cov_type, tol=1e-13, **options)
     summary = model.summary((frame, y), cov_type=cov_type, groups=groups)
-    np.testing.assert_allclose(summary.to_frame()[["coef", "stderr"]].T, [peer.params, peer.bse], rtol=1e-6)
-    assert [summary.aic, summary.r2] == pytest.approx([peer.aic, 1 - peer.deviance / peer.null_deviance])
-    np.testing.assert_allclose(summary.intervals(frame[:9]), peer.get_prediction(X[:9]).conf_int(), rtol=1e-6)
+    np.testing.assert_allclose(
+        summary.to_frame()[["coef", "stderr"]].T, [peer.params, peer.bse], rtol=1e-6
+    )
+    assert [summary.aic, summary.r2] == pytest.approx(
+        [peer.aic, 1 - peer.deviance / peer.null_deviance]
+    )
+    np.testing.assert_allclose(
+        summary.intervals(frame[:9]), peer.get_prediction(X[:9]).conf_int(), rtol=1e-6
+    )
 
 
 def test_a_saved_direct_fit_needs_no_data(tmp_path):
@@ -120,14 +136,19 @@ def test_certified_standard_errors(name, digits):
         inverse, b = (A.T * A) ** -1, matrix(y.tolist())
         variance = mp.norm(A * (inverse * (A.T * b)) - b) ** 2 / (A.rows - A.cols)
         expected = [float(mp.sqrt(variance * inverse[j, j])) for j in range(A.cols)]
-    np.testing.assert_allclose(dgd.LinearRegression().fit(X, y).summary().stderr, expected, rtol=10.0**-digits)
+    np.testing.assert_allclose(
+        dgd.LinearRegression().fit(X, y).summary().stderr, expected, rtol=10.0**-digits
+    )
 
 
 def test_clusters_beyond_the_budget_take_more_passes(small_blocks):
     X, y = noisy(600, 3)
     calls = []
     data = dgd.Dataset(X, y).filter(lambda X, y: calls.append(len(y)) or np.ones(len(y), bool))
-    model, options = dgd.LinearRegression().fit(data), {"cov_type": "cluster", "groups": np.arange(600) % 200}
+    model, options = (
+        dgd.LinearRegression().fit(data),
+        {"cov_type": "cluster", "groups": np.arange(600) % 200},
+    )
     results = []
     for memory in "1GB", "48kB":
         calls.clear()
@@ -141,7 +162,9 @@ def test_clusters_beyond_the_budget_take_more_passes(small_blocks):
 @pytest.mark.parametrize("cov_type", ["nonrobust", "HC1"])
 def test_a_few_errors_without_inverting_everything(cov_type):
     frame, y = shops(n_shops=100)
-    expected = dgd.LinearRegression().fit(frame, y).summary((frame, y), cov_type=cov_type).to_frame()
+    expected = (
+        dgd.LinearRegression().fit(frame, y).summary((frame, y), cov_type=cov_type).to_frame()
+    )
     with dask.config.set({"dgd.memory": "50kB"}):
         model = dgd.LinearRegression().fit(frame, y)
         with pytest.raises(dgd.DataError, match="columns="):
@@ -167,7 +190,12 @@ def test_refusals(solver):
     X, y = noisy(50, 2)
     model = dgd.LinearRegression(solver=solver).fit(X, y)
     model.summary((X[::-1], y[::-1]))
-    for other in (X[1:], y[1:]), noisy(50, 2, seed=1), (X, y + 1e-3 * (np.arange(50) == 3)), (X, y, 1 + np.arange(50) % 2):
+    for other in (
+        (X[1:], y[1:]),
+        noisy(50, 2, seed=1),
+        (X, y + 1e-3 * (np.arange(50) == 3)),
+        (X, y, 1 + np.arange(50) % 2),
+    ):
         with pytest.raises(dgd.DataError, match="fitted on"):
             model.summary(other, cov_type="HC1")
     with pytest.raises(ValueError, match="training data"):
@@ -188,13 +216,17 @@ def test_hc3_names_a_row_of_leverage_one():
 @pytest.mark.parametrize("n_shops", [6, 300])
 def test_updates_and_merges_align_columns_and_levels(name, fit_intercept, n_shops, tmp_path):
     frame, y = shops(n_shops=n_shops, n=2400)
-    options = {"fit_intercept": fit_intercept} | ({} if name[0] + name[1] == "Li" else {"alpha": 0.02})
+    options = {"fit_intercept": fit_intercept} | (
+        {} if name[0] + name[1] == "Li" else {"alpha": 0.02}
+    )
     whole, first, second = (getattr(dgd, name)(**options) for _ in range(3))
     whole.fit(frame, y)
     early = (frame.shop.cat.codes > 1) & (frame.day != "mo") & (np.arange(len(y)) < 1900)
     first.fit(frame[early], y[early]).save(tmp_path / "m.npz")
     later = frame[~early].iloc[:, ::-1], y[~early]
-    second.set_params(**options).fit(*later) if fit_intercept else second.fit(frame[~early], y[~early])
+    second.set_params(**options).fit(*later) if fit_intercept else second.fit(
+        frame[~early], y[~early]
+    )
     for model in first.merge(second), dgd.load(tmp_path / "m.npz").partial_fit(*later):
         assert (model.term_names_, model.n_samples_) == (whole.term_names_, len(y))
         np.testing.assert_allclose(model.predict(frame), whole.predict(frame), atol=1e-8)
@@ -209,7 +241,9 @@ def test_hard_data_row_by_row(name, rtol):
     model = dgd.LinearRegression()
     for at in range(0, len(y), 3):
         model.partial_fit(X[at : at + 3], y[at : at + 3])
-    np.testing.assert_allclose([model.intercept_, *model.coef_], np.array(facts["coef"], float), rtol=rtol)
+    np.testing.assert_allclose(
+        [model.intercept_, *model.coef_], np.array(facts["coef"], float), rtol=rtol
+    )
 
 
 def test_a_batch_is_not_counted_twice():

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import dgd
 from dgd.formats.location import Location
 from dgd.formats.staging import Staging
-from dgd.formats.zarr_writer import _ChunkFile
+from dgd.formats.zarr_writer import Appender
 
 X, Y = case_b()
 
@@ -152,14 +152,14 @@ def test_a_killed_save_leaves_the_old_model(tmp_path):
 @pytest.mark.parametrize("mode", ["w", "a"])
 def test_a_full_disk_leaves_the_old_rows(tmp_path, monkeypatch, mode):
     data = dgd.Dataset(X, Y).to_zarr(tmp_path / "d", chunk_rows=7)
-    writes, real = itertools.count(), _ChunkFile._store
+    writes, real = itertools.count(), Appender._store
 
     def filling(self, content):
         if next(writes) > 8:
             raise OSError(errno.ENOSPC, "No space left on device")
         real(self, content)
 
-    monkeypatch.setattr(_ChunkFile, "_store", filling)
+    monkeypatch.setattr(Appender, "_store", filling)
     with pytest.raises(OSError, match="No space"):
         dgd.Dataset(X, -Y).to_zarr(tmp_path / "d", chunk_rows=7, mode=mode)
     np.testing.assert_array_equal(rows_of(data)[1], Y)

@@ -21,10 +21,12 @@ def sweep(
         for j in range(len(c)):
             bend = H[j, j] + l2[j]
             free = pull[j] + H[j, j] * c[j]
-            size = max((free if positive else abs(free)) - l1[j], 0.0)
-            new = np.sign(free) * size / bend if size and H[j, j] else 0.0
-            if move := new - c[j]:
-                c[j], largest = new, max(largest, abs(move) * np.sqrt(bend))
+            size = (free if positive else abs(free)) - l1[j]
+            new = np.copysign(size, free) / bend if size > 0 and H[j, j] > 0 else 0.0
+            move = new - c[j]
+            if move:
+                c[j] = new
+                largest = max(largest, abs(move) * np.sqrt(bend))
                 for k in range(len(c)):
                     pull[k] -= move * H[j, k]
         if largest <= tol:

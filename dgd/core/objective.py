@@ -95,7 +95,7 @@ class Objective:
         theta: Floats,
         rows: range | None = None,
         centre: Floats | None = None,
-        **options: bool,
+        **options: Any,
     ) -> Gradient:
         """Σ w·loss and its gradient, over all rows or one batch, with X centred on `centre`."""
         d = self.schema.n_dense

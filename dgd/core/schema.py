@@ -124,7 +124,11 @@ def plain_name(name: str) -> str:
 
 def label_of(value: Any) -> str:
     """A level's name: 2 and 2.0 are the same level."""
-    if isinstance(value, float | np.floating) and float(value).is_integer() and abs(value) < 2**53:
+    if (
+        isinstance(value, float | np.floating)
+        and float(value).is_integer()
+        and abs(float(value)) < 2**53
+    ):
         return str(int(value))
     return value.decode() if isinstance(value, bytes) else str(value)
 

@@ -167,10 +167,11 @@ class Tile:
         self, label: str, value: float, i: int, j: int, names: Sequence[str] | None, advice: str
     ) -> DataError:
         place = self.schema.place(self.row_numbers()[i])
-        if names:
-            place += f", column {names[j]!r}"
-        elif label == "X" or self.y.shape[1] > 1:
-            place += f", column {j}"
+        if self.schema.place_of_row:
+            place += f", column {names[j]!r}" if names else ""
+        else:
+            place += f", column {j}" * (label == "X" or self.y.shape[1] > 1)
+            place += (f" ({names[j]!r})" if names else "") + ", counting from 0"
         what = "NaN (a missing value)" if np.isnan(value) else "infinity"
         return DataError(
             f"{label} has {what} at {place}. Leave such rows out with dropna(), which is "

@@ -60,7 +60,7 @@ def settle(source: Source, condition: str) -> tuple[Source, Where]:
     tree = expressions.parse(condition)
     names = expressions.columns_in(tree)
     source, spelt = named.offering(source, names)
-    columns, readings = dict(zip(names, spelt, strict=True)), {}
+    columns, readings = dict(zip(names, spelt, strict=True)), dict[str, str]()
     for each in expressions.comparisons(tree):
         for side, other in (each.left, each.right), (each.right, each.left):
             dated = isinstance(other, Literal) and isinstance(other.value, datetime)

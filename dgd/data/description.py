@@ -8,7 +8,7 @@ from dgd.core.errors import format_bytes, listing
 from dgd.core.gaps import Gaps
 from dgd.core.source import Source
 from dgd.data.sequence import in_sequence
-from dgd.data.views import parts_of
+from dgd.data.views import View, parts_of
 from dgd.formats.stream import Stream
 
 _MOST_NAMES = 30
@@ -23,7 +23,7 @@ def describe(source: Source, read: bool = False) -> Panel:
         storage["files"] = f"{listing(map(str, base.files), 3)}: {format_bytes(size)}"
     if text := getattr(base, "text_columns", None):
         storage["text"] = f"{listing(text, _MOST_NAMES)}: name each in categorical or keep"
-        if read and base is source and len(text) < source.schema.n_features:
+        if read and not isinstance(source, View) and len(text) < source.schema.n_features:
             features = [name for name in source.schema.feature_names if name not in text]
             source = base.choosing(replace(base.choice, features=features))
     if not isinstance(base, Stream) or (base.parsed and not read):

@@ -155,7 +155,7 @@ def _adopt_lazy_frame(frame: Any, categorical: Collection[str | int]) -> _Input:
 
 def _adopt_target(y: Any, fill_missing: bool) -> _Input:
     if not (is_lazy(y) or is_frame(y) or hasattr(y, "tocsr")):
-        column = y if hasattr(y, "iloc") else np.asarray(y)
+        column: Any = y if hasattr(y, "iloc") else np.asarray(y)
         if column.shape[1:] in ((), (1,)) and column.ndim and frames.holds_text(column):
             codes, levels = frames.codes_of(column)
             names = _text_names([getattr(y, "name", None)])

@@ -122,8 +122,6 @@ class Vocabulary:
 
     def _tidy(self, cell: str, options: ReadOptions) -> str | None:
         label = unicodedata.normalize("NFC", cell).strip()
-        if len(label) > 1 and label[0] == label[-1] == '"':  # after a space, quotes stay on
-            label = label[1:-1].strip()
         if (
             options.na_values is None
             and label.lower() in MISSING_LABELS

@@ -127,6 +127,8 @@ class _Parser:
 
     def _by_polars(self, piece: bytes, numbers: frozenset[int]) -> pl.DataFrame | None:
         delimiter = self.options.delimiter or ","
+        if b'"' in piece and f'{delimiter} "'.encode() in piece:  # polars would keep these quotes
+            return None
         # polars notices a row that is too long only if it reads every column.
         some = b'"' not in piece and len(set(self.columns.values())) < self.width
         with suppress(pl.exceptions.PolarsError):

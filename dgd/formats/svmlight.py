@@ -45,7 +45,7 @@ class Svmlight(Stream):
                     yield Tile.whole(blank, SparseRows.of(X, np.float64), y[:, None], None, 0)
 
         spool = Spool.of(tiles(), blank, [self._stamps, repr(self._options)])
-        lowest, highest, entries = np.reshape(facts or [1, 1, 0], (-1, 3)).T
+        lowest, highest, entries = np.array(facts or [(1, 1, 0)]).T
         zero_based, width = self._options.zero_based, self._options.n_features
         first = int(lowest.min() > 0 if zero_based is None else not zero_based)
         width = width or max(int(highest.max()) + 1 - first, 1)

@@ -57,6 +57,7 @@ class _Group:
                 "the arrays to dgd.Dataset(X, y)."
             )
         self._manifest = Manifest.of(self._group.attrs, location)
+        self._is_anndata = self._group.attrs.get("encoding-type") == "anndata"
         self._arrays: dict[str, Any] = {}
         self._levels: dict[str, Levels] = {}  # of the arrays that hold labels
         self._labels_allowed: set[str] = set()
@@ -95,7 +96,9 @@ class _Group:
         )
         schema = Schema(
             n_features=sum(columns.shape[1] for columns in X),
-            names=self._sparse_names() if sparse else self._names(features, frame),
+            names=self._names(features, frame)
+            if features and (choice.features or not self._is_anndata)
+            else self._names_of_x(),
             dtype=tile_dtype(*(columns.dtype for columns in X)),
             n_targets=n_targets,
             target_names=self._names(targets, frame),
@@ -119,7 +122,7 @@ class _Group:
             found = None
             if not {"", ".", ".."} & set(name.replace("\\", "/").split("/")):
                 found = self._group.get(name)
-                if found is None and self._group.attrs.get("encoding-type") == "anndata":
+                if found is None and self._is_anndata:
                     found = self._group.get(f"obs/{name}")
             if isinstance(found, zarr.Group):
                 if found.attrs.get("encoding-type") == "categorical":
@@ -137,7 +140,7 @@ class _Group:
         n_rows = self._manifest.rows_before_append if self._manifest else None
         return CompressedRows.of(group, self._location, n_rows, self._fill_missing)
 
-    def _sparse_names(self) -> tuple[str, ...] | None:
+    def _names_of_x(self) -> tuple[str, ...] | None:
         if self._manifest:
             return self._labels("X", axis=1)
         columns = self._group.get("var")
@@ -187,7 +190,7 @@ class _Group:
         if manifest := self._manifest:
             stored["X"] = manifest.levels
             stored["y"] = {} if manifest.target_levels is None else {"0": manifest.target_levels}
-        found, first = {}, 0
+        found, first = dict[int, Levels](), 0
         for reference in references:
             own = {
                 int(j): tuple(levels) for j, levels in stored.get(reference.array_name, {}).items()

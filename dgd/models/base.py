@@ -1,5 +1,6 @@
 """What all estimators share: fitting through an objective, predicting, and saving."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
+from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
 
 from dgd.core.errors import DataError, listing
@@ -99,7 +101,9 @@ class LinearModel(BaseEstimator, ABC):
         the path of a file (and its `storage_options`), a fit that was killed goes on from there.
         """
         location = None if checkpoint is None else access.Location.of(checkpoint, storage_options)
-        training = Training(coef_init, intercept_init, location and CheckpointFile(location))
+        training = Training(
+            coef_init, intercept_init, CheckpointFile(location) if location else None
+        )
         return self.train(access.as_dataset(X, y, sample_weight), training)
 
     def train(self, data: Dataset, training: Training) -> Self:
@@ -311,7 +315,8 @@ class LinearModel(BaseEstimator, ABC):
         self._terms, self._first_index = terms, schema.first_index
         self._moments, self._residual_squares = solution.moments, solution.residual_squares
         access.remember_features(self, schema)
-        vars(self).update(more | solution.chosen)
+        for name, value in (more | solution.chosen).items():
+            setattr(self, name, value)
 
     def _theta(self, encoded: bool = True) -> Floats:
         """In the order of the solver's terms, or else of `coef_`."""
@@ -354,7 +359,9 @@ class LinearModel(BaseEstimator, ABC):
                 f"{name} needs numbers, but the target {listing(schema.target_names or 'y')} holds "
                 "text. For two classes use LogisticRegression."
             )
-        if schema.n_targets > 1 and not self.__sklearn_tags__().target_tags.multi_output:
-            raise DataError(
-                f"{name} takes one target, but y has {schema.n_targets}. Fit each alone."
-            )
+        if schema.flat_target or self.__sklearn_tags__().target_tags.multi_output:
+            return
+        if schema.n_targets > 1:
+            raise DataError(f"{name} takes one target, not {schema.n_targets}. Fit each alone.")
+        message = "A column-vector y was passed when a 1d array was expected. Use y.ravel()."
+        warnings.warn(message, DataConversionWarning, stacklevel=5)

@@ -58,7 +58,7 @@ class CrossValidatedModel(SquaredLossModel):
 
     def _folds(self, data: Dataset) -> list[Fold]:
         """As scikit-learn's KFold: consecutive rows, with the longer folds first."""
-        cv = 5 if self.cv is None else self.cv
+        cv: Any = 5 if self.cv is None else self.cv
         if type(cv).__name__ == "KFold" and not cv.shuffle:
             cv = cv.n_splits
         source = data.source.keeping(())

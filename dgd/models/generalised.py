@@ -1,16 +1,12 @@
 """What the models with other losses than the squared one share."""
 
-import warnings
 from abc import abstractmethod
 from functools import partial
 from typing import Any
 
-from sklearn.exceptions import DataConversionWarning
-
 from dgd.core.metrics import Averages
 from dgd.core.objective import require_rows
 from dgd.core.passes import Reduction
-from dgd.core.schema import Schema
 from dgd.core.tile import Floats
 from dgd.models import predicting
 from dgd.models.base import LinearModel, Unknown
@@ -46,12 +42,6 @@ class GeneralisedModel(LinearModel):
 
     def _prediction(self) -> predicting.Output:
         return predicting.Output(self._mean)
-
-    def _require_target(self, schema: Schema) -> None:
-        super()._require_target(schema)
-        if not schema.flat_target:
-            message = "A column-vector y was passed when a 1d array was expected. Use y.ravel()."
-            warnings.warn(message, DataConversionWarning, stacklevel=5)
 
 
 def explained(loss: float, featureless: float) -> float:

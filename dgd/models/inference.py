@@ -96,7 +96,7 @@ def _require_invertible(p: int, cov_type: str) -> None:
 def _asked(model: Any, columns: list[str]) -> Indices:
     """In the order of `coef_`. A categorical column stands for all its terms."""
     terms, features = model._terms, model.schema.feature_names
-    owners, asked = terms.columns[terms.order], []
+    owners, asked = terms.columns[terms.order], list[int]()
     for at in positions(
         columns, names := list(dict.fromkeys(features + model.term_names_)), "the model"
     ):

@@ -140,7 +140,10 @@ def _require_consistent(model: Any) -> None:
 
 
 def _require_shapes(moments: Any, size: int, n_terms: int) -> None:
-    wanted = [(moments.means.shift, (size,)), (moments.means.remainder, (size,))]
+    wanted: list[tuple[Any, tuple[int, ...]]] = [
+        (moments.means.shift, (size,)),
+        (moments.means.remainder, (size,)),
+    ]
     if isinstance(moments, Arrow):
         n_levels = len(moments.weights)
         _require_shapes(moments.head, size - n_levels, n_terms - n_levels)

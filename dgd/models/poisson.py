@@ -58,7 +58,9 @@ class PoissonRegressor(RegressorMixin, GeneralisedModel):
             "a penalty the likelihood has no maximum. Use alpha > 0, or leave out those rows."
         )
 
-    _mean = staticmethod(np.exp)
+    @staticmethod
+    def _mean(margins: Floats) -> Floats:
+        return np.exp(margins)
 
     @staticmethod
     def _measures(slope: Floats, y: Floats) -> list[Floats]:

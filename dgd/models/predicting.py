@@ -176,7 +176,7 @@ def _frame(
     predictor: Predictor,
     outputs: dict[str, Output],
     keep: list[str],
-    targets: list[str] | None,
+    targets: Sequence[str] | None,
     tile: Tile,
 ) -> tuple[Any, Counts]:
     import polars as pl

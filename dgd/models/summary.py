@@ -99,7 +99,7 @@ class Summary:
         if not coded:  # the rows then come in the user's order
             order = model._terms.order
             centre, root = centre[order], np.vstack([root[:-1][order], root[-1]])
-        noise = self.dispersion if kind == "prediction" else 0.0
+        noise = (self.dispersion or 0.0) if kind == "prediction" else 0.0
         ends = partial(_ends, model._theta(coded), centre, root, noise, self._quantiles(alpha))
         output = predicting.Output(getattr(model, "_mean", predicting.unchanged), (2,))
         predictor = predicting.Predictor(model._terms, ends, unknown, missing)

@@ -29,7 +29,7 @@ class LevelsInverse:
             return cls(inverse, np.zeros(len(ridge)))
         # total − Σ w²/(w + ridge), as Sherman and Morrison have it, without the cancellation
         rest = max(total - weights.sum(), 0.0) + (weights * inverse) @ ridge
-        return cls(inverse, weights * inverse / np.sqrt(max(rest, 1e-15 * total)))
+        return cls(inverse, weights * inverse / np.sqrt(max(float(rest), 1e-15 * total)))
 
     def __call__(self, rows: Floats) -> Floats:
         return rows * self.inverse + (rows @ self.update)[:, None] * self.update

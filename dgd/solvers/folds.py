@@ -36,6 +36,7 @@ class Fold:
     def training(self, objective: Objective) -> Objective:
         if self.train is not None:
             return objective.through(partial(_marked, self.train))
+        assert isinstance(self.test, range)
         return objective.through(partial(_outside, self.test))
 
 

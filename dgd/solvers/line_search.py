@@ -129,7 +129,7 @@ class LineSearchDescent(ABC):
     def estimate(self) -> tuple[Floats, float]:
         """The step that is left, and the root mean square of what it does to margins. No passes."""
 
-    def learn(self, before: Point, length: float) -> None:  # noqa: B027
+    def learn(self, before: Point, length: float) -> None:
         """Hear of a move to `state.point`, by this share of the proposal."""
 
     def trial(self, step: Floats) -> Floats:
@@ -181,7 +181,7 @@ class LineSearchDescent(ABC):
             # Near the optimum losses differ by less than their rounding, but slopes still tell.
             if abs(gain) <= _ROUNDING * here.loss:
                 gain = (falls + rises) / 2
-            if rises <= 0 or gain <= 0.1 * min(falls, 0):
+            if rises <= 0 or gain <= 0.1 * min(float(falls), 0):
                 return there, length
             if falls >= 0 and problem.objective.penalty.smooth:
                 break

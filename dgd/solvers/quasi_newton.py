@@ -113,14 +113,12 @@ class QuasiNewton(LineSearchDescent):
         whitening, stretch = quadratic.whitening, 1.0
 
         def inverse(gradient: Floats) -> Floats:
-            return stretch * whitening.restore(whitening.whiten(gradient))
+            return whitening.restore(whitening.whiten(gradient))
 
         if state.moves:  # match the curvature that the last move met
-            change = state.changes[-1]
-            stretch = np.vdot(state.moves[-1], change) / np.vdot(
-                change, self._apply(inverse, change)
-            )
-        step = self._two_loops(inverse)
+            move, change = state.moves[-1], state.changes[-1]
+            stretch = float(np.vdot(move, change) / np.vdot(change, self._apply(inverse, change)))
+        step = self._two_loops(inverse, stretch)
         gain = abs(np.vdot(self.problem.steepest(state.point), step)) / min(stretch, 1.0)
         return step, float(np.sqrt(gain / bend))
 
@@ -128,7 +126,7 @@ class QuasiNewton(LineSearchDescent):
         state = self.state
         move, change = state.point.theta - before.theta, state.point.gradient - before.gradient
         bent = np.vdot(move, change)
-        drift = state.memory.drift + np.sqrt(max(bent, 0) / self._quadratic()[1])
+        drift = state.memory.drift + np.sqrt(max(float(bent), 0) / self._quadratic()[1])
         quadratic = isinstance(self.problem.objective.loss, Squared)
         if not length or (drift > _FAR and not quadratic):
             state.moves, state.changes = [], []
@@ -147,7 +145,7 @@ class QuasiNewton(LineSearchDescent):
             result[:, :-1] *= result[:, :-1] * theta[:, :-1] >= 0
         return result
 
-    def _two_loops(self, inverse: Callable[[Floats], Floats]) -> Floats:
+    def _two_loops(self, inverse: Callable[[Floats], Floats], stretch: float = 1.0) -> Floats:
         """Nocedal's recursion for −H⁻¹·gradient, on the coefficients that are free to move."""
         state, smooth = self.state, self.problem.objective.penalty.smooth
         theta, steepest = state.point.theta, self.problem.steepest(state.point)
@@ -161,7 +159,7 @@ class QuasiNewton(LineSearchDescent):
         for move, change, bend in reversed(bent):
             shares.append(np.vdot(move, step) / bend)
             step -= shares[-1] * change
-        step = self._apply(inverse, step)
+        step = stretch * self._apply(inverse, step)
         for (move, change, bend), share in zip(bent, reversed(shares), strict=True):
             step += (share - np.vdot(change, step) / bend) * move
         if not smooth:  # a zero may only move downhill
