@@ -57,6 +57,12 @@ class KillableCluster:
             self.workers[name] = self._dask("worker", self.address, *options)
         until(lambda: set(self.names().values()) == self.workers.keys())
 
+    def add_crowd(self, n):
+        """Several workers in one process."""
+        options = {"nthreads": 1, "host": LOOPBACK, "dashboard_address": f"{LOOPBACK}:0"}
+        spec = {str(next(self._names)): {"cls": "distributed.Worker", "opts": options} for _ in range(n)}
+        self.workers[min(spec)] = self._start("spec", self.address, "--spec", json.dumps(spec))
+
     def names(self):
         workers = self.client.scheduler_info(n_workers=-1)["workers"]
         return {address: worker["name"] for address, worker in workers.items()}
@@ -80,9 +86,12 @@ class KillableCluster:
 
     def _dask(self, role, *options):
         private = "--host", LOOPBACK, "--no-dashboard", "--dashboard-address", f"{LOOPBACK}:0"
+        return self._start(role, *options, *private)
+
+    def _start(self, *arguments):
         with (self.folder / "log").open("a") as log:
             return subprocess.Popen(
-                [sys.executable, "-m", "dask", role, *options, *private],
+                [sys.executable, "-m", "dask", *arguments],
                 cwd=self.folder,
                 env={**os.environ, "DASK_TEMPORARY_DIRECTORY": str(self.folder)},
                 stdout=log,

@@ -2,6 +2,7 @@
 
 import gc
 import time
+from contextlib import contextmanager
 
 import dask
 import numpy as np
@@ -10,7 +11,7 @@ from distributed import Client, LocalCluster
 
 import dgd
 from benchmarks.harness import cluster, heading, row, timed
-from benchmarks.processes import LOOPBACK
+from benchmarks.processes import KillableCluster
 
 
 def run(folder, only):
@@ -47,17 +48,27 @@ def speed_up(folder):
 def coordination(folder):
     heading("workers", "ms per iteration", "of which the scheduler's processor, ms")
     for n_workers in 2, 4, 8, 16, 32, 64:
-        options = {"host": LOOPBACK, "dashboard_address": f"{LOOPBACK}:0", "memory_limit": "1GB"}
-        workers = LocalCluster(
-            n_workers=n_workers, threads_per_worker=1, silence_logs=50, **options
-        )
-        with workers, Client(workers) as client:
+        with crowded_cluster(folder / f"crowd-{n_workers}", n_workers) as client:
             data = idle_blocks(n_workers)
             descend(data, 3)
             before = client.run_on_scheduler(time.thread_time)
             model = descend(data, 100)
             busy = (client.run_on_scheduler(time.thread_time) - before) / model.n_passes_
         row(n_workers, f"{milliseconds_per_iteration(model):.1f}", f"{1000 * busy:.1f}")
+
+
+@contextmanager
+def crowded_cluster(folder, n_workers):
+    """At most 16 processes, because each takes 300 MB. The scheduler sees every worker alike."""
+    processes = KillableCluster(folder, n_workers=0)
+    try:
+        for _ in range(min(n_workers, 16)):
+            processes.add_crowd(max(n_workers // 16, 1))
+        processes.client.wait_for_workers(n_workers, timeout=300)
+        with dask.config.set(scheduler=processes.client):
+            yield processes.client
+    finally:
+        processes.close()
 
 
 def traffic(folder):
@@ -73,8 +84,6 @@ def traffic(folder):
 
 
 def scheduler_memory(folder):
-    from benchmarks.processes import KillableCluster
-
     workers, sizes = KillableCluster(folder / "cluster"), {}
 
     def rate(iteration):

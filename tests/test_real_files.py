@@ -24,8 +24,8 @@ def test_wine(capsys):
     assert found == pytest.approx((4898, 0.2818703641, 150.1928425, -150.2841806), rel=1e-9)
 
 
-def test_california(capsys, reference_data):
-    arguments = reference_data / "real/california_housing.csv", "--target", "median_house_value"
+def test_california(capsys):
+    arguments = ROOT / "data/california_housing.csv.gz", "--target", "median_house_value"
     assert all(name in fit(capsys, *arguments) for name in ("ocean_proximity", "total_bedrooms"))
     arguments += "--categorical", "ocean_proximity"
     assert "total_bedrooms" in fit(capsys, *arguments)

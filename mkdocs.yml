@@ -1,0 +1,38 @@
+site_name: dgd
+theme:
+  name: readthedocs
+  highlightjs: false
+nav:
+  - index.md
+  - Tutorial: tutorial.md
+  - data.md
+  - files.md
+  - models.md
+  - solvers.md
+  - Moving over: migrating.md
+  - running.md
+  - jobs.md
+  - clusters.md
+  - accuracy.md
+  - performance.md
+  - scaling.md
+  - formats.md
+  - limits.md
+  - api.md
+  - architecture.md
+validation:
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            merge_init_into_class: true
+            members_order: source
+            show_root_heading: true
+            show_root_full_path: false
+            show_bases: false
+            show_source: false
+            docstring_options: {warnings: false}
