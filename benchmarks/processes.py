@@ -60,7 +60,9 @@ class KillableCluster:
     def add_crowd(self, n):
         """Several workers in one process."""
         options = {"nthreads": 1, "host": LOOPBACK, "dashboard_address": f"{LOOPBACK}:0"}
-        spec = {str(next(self._names)): {"cls": "distributed.Worker", "opts": options} for _ in range(n)}
+        spec = {
+            str(next(self._names)): {"cls": "distributed.Worker", "opts": options} for _ in range(n)
+        }
         self.workers[min(spec)] = self._start("spec", self.address, "--spec", json.dumps(spec))
 
     def names(self):

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 import dask
 import numpy as np
 import psutil
-from distributed import Client, LocalCluster
 
 import dgd
 from benchmarks.harness import cluster, heading, row, timed

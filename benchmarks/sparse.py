@@ -1,6 +1,5 @@
 """Categories with many levels, and hashed features. dgd reads zarr; peers get matrices."""
 
-import multiprocessing
 import os
 import time
 import warnings
@@ -23,7 +22,7 @@ ROWS, COLUMNS, PER_ROW = 2_000_000, 2**18, 50
 
 
 def run(folder, only):
-    print(METHOD, f"A peer that needs over {PATIENCE} s is stopped.")
+    print(METHOD, f"A peer gets about {PATIENCE} s. Hashed data is not cached.")
     comparison_heading()
     with dask.config.set({"dgd.progress": False}), warnings.catch_warnings(action="ignore"):
         for case in flights, two_categories, hashed_ridge, hashed_logistic, hashed_epoch:
@@ -106,60 +105,54 @@ def hashed():
     return X, margin + rng.normal(size=ROWS), (rng.random(ROWS) < expit(margin)) * 1.0
 
 
-def _fit(model, X, y, results):
-    started = time.perf_counter()
-    model.fit(X, y)
-    results.put((time.perf_counter() - started, np.ravel(model.coef_)))
+def race(work, name, folder, y, solvers):
+    """To coefficients within 1e-4 of the optimum. A peer gets as many iterations as it needs."""
+    X = hashed()[0]
+    exact = np.ravel(getattr(dgd, name)().fit(X, y).coef_)
 
+    def error(coef):
+        return np.linalg.norm(np.ravel(coef) - exact) / np.linalg.norm(exact)
 
-def race(work, ours, peers, X, y):
-    """Against the fastest solver that comes within 1e-4 of the optimum in time."""
-    context, best = multiprocessing.get_context("fork"), None
-    for solver, peer in peers.items():
-        process = context.Process(target=_fit, args=(peer, X, y, results := context.Queue()))
-        process.start()
-        try:
-            seconds, coef = results.get(timeout=best[0] if best else PATIENCE)
-            if np.linalg.norm(coef - ours[1]) < 1e-4 * np.linalg.norm(coef):
-                best = seconds, solver
-        except multiprocessing.queues.Empty:
-            pass
-        process.kill()
-    seconds, name = best or (PATIENCE, f"none of {', '.join(peers)} got there")
-    over, ratio = "over " * (best is None), seconds / ours[0]
-    row(
-        work,
-        f"scikit-learn ({name})",
-        f"{over}{seconds:.3g}",
-        f"{ours[0]:.3g}",
-        f"{over}{ratio:.1f}×",
-        "15×" + " **missed**" * (ratio < 15),
-    )
+    seconds, coef = streamed(model := getattr(dgd, name)(tol=1e-6), folder, X, y)
+    assert error(coef) < 1e-4
+    for solver in solvers:
+        iterations, taken, gap, unfinished = 4, 0, 1, 0
+        while gap >= 1e-4 and taken < PATIENCE:
+            unfinished, started = taken, time.perf_counter()
+            peer = getattr(sk, name)(solver=solver, tol=1e-14, max_iter=iterations).fit(X, y)
+            taken, gap = time.perf_counter() - started, error(peer.coef_)
+            iterations = (
+                int(
+                    iterations
+                    * np.clip(1.05 * PATIENCE / taken, 1.3, 2 if solver == "newton-cg" else 8)
+                )
+                + 1
+            )
+        bound = taken if gap >= 1e-4 else unfinished
+        ratio, target = bound / seconds, "15×" + " **missed**" * (bound < 15 * seconds)
+        peer_name = f"scikit-learn `{solver}` (off by {gap:.0e} after {taken:.0f} s)"
+        row(
+            f"{work} ({model.n_passes_} passes)",
+            peer_name,
+            f"over {bound:.3g}",
+            f"{seconds:.3g}",
+            f"over {ratio:.1f}×",
+            target,
+        )
 
 
 def streamed(model, folder, X, y):
     data = dgd.Dataset(X, y).to_zarr(folder / "hashed", mode="w")
-    return timed(lambda: np.ravel(model.fit(data).coef_))
+    with dask.config.set({"dgd.cache": False}):
+        return timed(lambda: np.ravel(model.fit(data).coef_))
 
 
 def hashed_ridge(folder):
-    X, y, _ = hashed()
-    ours = streamed(model := dgd.Ridge(), folder, X, y)
-    peers = {
-        solver: sk.Ridge(solver=solver, tol=tol)
-        for solver, tol in (("sparse_cg", 1e-9), ("lsqr", 1e-9))
-    }
-    race(f"ridge, 2,000,000 × 262,144 hashed ({model.n_passes_} passes)", ours, peers, X, y)
+    race("ridge, 2,000,000 × 262,144 hashed", "Ridge", folder, hashed()[1], ["sparse_cg"])
 
 
 def hashed_logistic(folder):
-    X, _, y = hashed()
-    ours = streamed(model := dgd.LogisticRegression(), folder, X, y)
-    peers = {
-        s: sk.LogisticRegression(solver=s, tol=1e-10, max_iter=10**4)
-        for s in ("newton-cg", "lbfgs")
-    }
-    race(f"logistic, the same ({model.n_passes_} passes)", ours, peers, X, y)
+    race("logistic, the same", "LogisticRegression", folder, hashed()[2], ["lbfgs", "newton-cg"])
 
 
 def hashed_epoch(folder):

@@ -167,7 +167,7 @@ def test_three_digits_after_a_mark_are_ambiguous(mark, as_decimal):
         f"x;y\n1{mark}234;1\n5;2\n",
         {"target": "y", "keep": None, "categorical": None},
     )
-    with pytest.raises(dgd.DataError, match="decimal=.*thousands="):
+    with pytest.raises(dgd.DataError, match=r"decimal=.*thousands="):
         opened(content, **options).to_dask()
     for option, value in ("decimal", as_decimal), ("thousands", 1234):
         assert (
@@ -225,7 +225,7 @@ def test_a_bad_cell_is_located(line, message, pieces):
 def test_names_and_text():
     with pytest.raises(dgd.DataError, match="Did you mean 'price'"):
         opened(target="prize")
-    with pytest.raises(dgd.DataError, match="'town' has 'Oslo' at line 2.*categorical"):
+    with pytest.raises(dgd.DataError, match=r"'town' has 'Oslo' at line 2.*categorical"):
         assert_truth(opened(categorical=None))
     with pytest.raises(dgd.DataError, match="More than one column"):
         assert_truth(opened(with_line(1, "id,date,town,area,area,price")))
@@ -379,7 +379,7 @@ def test_levels_are_those_of_the_fitted_rows(anywhere):
         "town[Tromsø]",
         "rooms[4]",
     ]
-    with pytest.raises(dgd.DataError, match="'rooms' has the level '1' at row 0.*unknown="):
+    with pytest.raises(dgd.DataError, match=r"'rooms' has the level '1' at row 0.*unknown="):
         model.score(test)
     assert np.isnan(model.predict(test, unknown="nan")).all()
     assert model.predict(test, unknown="reference")[0].compute() == pytest.approx(
@@ -550,3 +550,16 @@ def test_the_report_bins_every_row():
     assert parts[0].axes == whole.axes
     assert (parts[0].weights == whole.weights).all()
     assert whole.weights.sum() == 3000
+
+
+@pytest.mark.parametrize(("noise", "spooled"), [(1, False), (0, True)])
+def test_a_one_pass_fit_keeps_no_rows(noise, spooled, pieces, monkeypatch):
+    monkeypatch.setattr("dgd.models.streaming._FEWEST_BYTES", 0)
+    frame = pd.DataFrame(np.random.default_rng(0).random((900, 3)), columns=["a", "w", "y"])
+    frame.y, frame.loc[5, "a"], frame.loc[9, "w"] = frame.a + noise * frame.y, np.nan, 0
+    frame.to_csv("f.csv", index=False)
+    data = dgd.open_dataset("f.csv", target="y", weight="w").dropna()
+    model, frame = dgd.LinearRegression().fit(data), frame.dropna()
+    assert (data.dropped().n_incomplete, data.unread.base.parsed) == (1, spooled)
+    expected = dgd.LinearRegression().fit(frame[["a"]], frame.y, frame.w)
+    assert (model.n_samples_, model.coef_) == (898, pytest.approx(expected.coef_, rel=1e-12))

@@ -1,6 +1,7 @@
 """`dgd fit`."""
 
 import json
+import math
 from typing import Any
 
 from dgd.cli import options as shared
@@ -44,7 +45,16 @@ def run(options: shared.Options) -> None:
         if options.out:
             model.save(options.out)
         summary, scored = _summary(model, train, options), train if test is None else test
-        scores = shared.evaluate(model, scored, "error" if test is None else "reference")
+        if (
+            test is None
+            and summary is not None
+            and summary.use_t
+            and model.fit_intercept
+            and math.isfinite(summary.r2)
+        ):
+            scores = {"r2": summary.r2, "rmse": (2 * model.history_["loss"][-1]) ** 0.5}  # no pass
+        else:
+            scores = shared.evaluate(model, scored, "error" if test is None else "reference")
         if options.report:
             model.report(scored, options.report, summary=summary)
     if options.json:
@@ -84,6 +94,6 @@ def _as_json(model: Any, summary: Any, scores: dict[str, float]) -> dict[str, An
     if hasattr(model, "classes_"):
         result["classes"] = model.classes_.tolist()
     if summary is not None:
-        errors = (None if error != error else error for error in summary.stderr.tolist())  # NaN
+        errors = (None if math.isnan(error) else error for error in summary.stderr.tolist())
         result["stderr"] = dict(zip(summary.names, errors, strict=True))
     return result

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.core.tile import Tile
+from dgd.core.jit import kernel
+from dgd.core.tile import Positions, Tile
 
 
 @dataclass
@@ -20,9 +21,9 @@ class Gaps:
 
     def add(self, tile: Tile) -> None:
         self.n_rows += len(tile)
-        broken = tile.select(~complete(tile))
-        if not len(broken):
+        if (whole := complete(tile)).all():
             return
+        broken = tile.select(~whole)
         self.n_incomplete += len(broken)
         schema = tile.schema
         columns = np.nonzero(~np.isfinite(broken.counted(tile.X)))[1]
@@ -54,10 +55,21 @@ def complete(tile: Tile) -> NDArray[np.bool_]:
     """For each row that counts, whether all its values are finite."""
     whole = np.ones(len(tile), bool)
     for values in tile.X, tile.y, *([] if tile.weight is None else [tile.weight[:, None]]):
-        if not (finite := np.isfinite(values)).all():
-            stored = np.ones(len(values), bool)
-            stored[np.flatnonzero(~finite) // values.shape[1]] = False
-            whole &= tile.counted(stored)
+        _clear_incomplete(values, tile.rows, whole)
     if tile.S is not None and not np.isfinite(tile.S.values).all():
         whole &= ~np.isin(tile.rows, tile.S.row_of(np.flatnonzero(~np.isfinite(tile.S.values))))
     return whole
+
+
+@kernel
+def _clear_incomplete(values: NDArray[Any], rows: Positions, whole: NDArray[np.bool_]) -> None:
+    """Zero times a value is zero only if the value is finite."""
+    flat, total = values.ravel(), 0.0
+    for at in range(len(flat)):
+        total += 0.0 * flat[at]
+    if total != 0:
+        for t, i in enumerate(rows):
+            total = 0.0
+            for j in range(values.shape[1]):
+                total += 0.0 * values[i, j]
+            whole[t] &= total == 0

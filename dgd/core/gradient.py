@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dgd.core.jit import kernel, prefetch
 from dgd.core.losses.base import Loss, value_and_slope
-from dgd.core.sparse import SparseRows, add_row, dot
+from dgd.core.sparse import SparseRows, add_row, dots
 from dgd.core.tile import Floats, Positions, Tile
 
 
@@ -87,6 +87,8 @@ def add_gradient(
     quarter = len(rows) // 4
     address, stride = np.int64(X.ctypes.data), X.strides[0]
     total = intercept_slope = 0.0
+    if S is not None:  # θ and `slope` may each fill the cache, so they take turns
+        sparse = dots(S, rows, theta)
     for i in range(quarter):
         a, b, c, d = rows[i], rows[i + quarter], rows[i + 2 * quarter], rows[i + 3 * quarter]
         ma = mb = mc = md = 0.0
@@ -96,8 +98,8 @@ def add_gradient(
             mc += (X[c, j] - centre[j]) * theta[j]
             md += (X[d, j] - centre[j]) * theta[j]
         if S is not None:
-            ma, mb = ma + stretch * dot(S, a, theta), mb + stretch * dot(S, b, theta)
-            mc, md = mc + stretch * dot(S, c, theta), md + stretch * dot(S, d, theta)
+            ma, mb = ma + stretch * sparse[i], mb + stretch * sparse[i + quarter]
+            mc, md = mc + stretch * sparse[i + 2 * quarter], md + stretch * sparse[i + 3 * quarter]
         if 128 <= stride <= 4096:  # shorter and longer rows are left to the hardware
             for ahead in range(address + 1024, address + 1024 + stride, 64):
                 prefetch(ahead + a * stride)
@@ -119,13 +121,12 @@ def add_gradient(
                 + rd * (X[d, j] - centre[j])
             )
         if S is not None:
-            add_row(S, a, ra, slope)
-            add_row(S, b, rb, slope)
-            add_row(S, c, rc, slope)
-            add_row(S, d, rd, slope)
+            sparse[i], sparse[i + quarter] = ra, rb
+            sparse[i + 2 * quarter], sparse[i + 3 * quarter] = rc, rd
     for i in range(4 * quarter, len(rows)):
-        a = rows[i]
-        ma = stretch * dot(S, a, theta)
+        a, ma = rows[i], 0.0
+        if S is not None:
+            ma = stretch * sparse[i]
         for j in range(p):
             ma += (X[a, j] - centre[j]) * theta[j]
         la, ra = value_and_slope(loss, ma + intercept, y[a])
@@ -133,7 +134,11 @@ def add_gradient(
         intercept_slope += w[a] * ra
         for j in range(p):
             slope[j] += w[a] * ra * (X[a, j] - centre[j])
-        add_row(S, a, w[a] * ra, slope)
+        if S is not None:
+            sparse[i] = w[a] * ra
+    if S is not None:
+        for i in range(len(rows)):
+            add_row(S, rows[i], sparse[i], slope)
     slope[-1] += intercept_slope
     return total
 

@@ -74,7 +74,8 @@ class Objective:
     @property
     def n_levels(self) -> int:
         """How many columns `arrow` leaves out of its head."""
-        return self.schema.last_levels if self.schema.last_levels >= _MANY_LEVELS else 0
+        largest = max(self.schema.category_sizes, default=0)
+        return largest if largest >= _MANY_LEVELS else 0
 
     @property
     def arrow_bytes(self) -> int:

@@ -132,8 +132,9 @@ def _room(tile: Tile, scores: Scores, weights: Floats) -> Floats:
     )
     room = 1 - weights * np.concatenate([np.einsum("ij,ij->i", Z, Z) for Z in whitened])
     if room.min() < 1e-9:
+        place = tile.schema.place(tile.row_numbers()[room.argmin()])
         raise DataError(
-            f"HC3 is undefined: {tile.schema.place(tile.row_numbers()[room.argmin()])} has leverage "
-            "1, as the only row of a level has. Use cov_type='HC1', or leave the row out."
+            f"HC3 is undefined: {place} has leverage 1, as the only row of a level has. "
+            "Use cov_type='HC1', or leave the row out."
         )
     return room

@@ -37,7 +37,7 @@ class Schema:
     # The last `n_sparse` features are stored as CSR, with about `row_entries` values in a row.
     n_sparse: int = 0
     row_entries: int = field(default=0, compare=False)
-    last_levels: int = 0  # how many of the last features are the levels of one category
+    category_sizes: tuple[int, ...] = ()  # if the sparse features are the levels of categories
     first_index: int | None = None  # what an svmlight file calls column 0
     kept: Mapping[str, str] = field(default_factory=dict)  # name → polars type, of other columns
     date_format: str | None = None  # these two are how kept text is written

@@ -73,21 +73,29 @@ def stack(parts: list[SparseRows]) -> SparseRows:
 
 
 @kernel
-def dot(S: SparseRows | None, i: Any, vector: NDArray[Any]) -> float:
-    """Row i times `vector`. For dense data S is None, and the call compiles to nothing."""
+def dot(S: SparseRows, i: Any, vector: NDArray[Any]) -> float:
+    """Row i times `vector`."""
+    starts, columns, values = S
     total = 0.0
-    if S is not None:
-        for at in range(S.starts[i], S.starts[i + 1]):
-            total += S.values[at] * vector[S.columns[at]]
+    for at in range(starts[i], starts[i + np.uint32(1)]):
+        total += values[at] * vector[columns[at]]
     return total
 
 
 @kernel
-def add_row(S: SparseRows | None, i: Any, factor: float, vector: NDArray[Any]) -> None:
+def dots(S: SparseRows, rows: NDArray[np.uint32], vector: NDArray[Any]) -> NDArray[np.float64]:
+    result = np.empty(len(rows))
+    for t in range(len(rows)):
+        result[t] = dot(S, rows[t], vector)
+    return result
+
+
+@kernel
+def add_row(S: SparseRows, i: Any, factor: float, vector: NDArray[Any]) -> None:
     """vector += factor · row i."""
-    if S is not None:
-        for at in range(S.starts[i], S.starts[i + 1]):
-            vector[S.columns[at]] += factor * S.values[at]
+    starts, columns, values = S
+    for at in range(starts[i], starts[i + np.uint32(1)]):
+        vector[columns[at]] += factor * values[at]
 
 
 _DAMAGED, _UNORDERED, _CANONICAL = range(3)

@@ -105,22 +105,28 @@ def _add_sums(
     sums: Floats,
 ) -> float:
     """Returns something that is finite if the values are."""
-    d, q = np.uint32(X.shape[1]), len(shift)
-    crossed, h = q - y.shape[1], sums.shape[1] - 2 - q
-    z, check = np.empty(q), 0.0
+    # Unsigned throughout, which spares each index the test for a negative one.
+    d, q, width = np.uint64(X.shape[1]), np.uint64(len(shift)), np.uint64(sums.shape[1])
+    crossed, one, two = q - np.uint64(y.shape[1]), np.uint64(1), np.uint64(2)
+    flat, z, check = sums.ravel(), np.empty(q), 0.0
     for i in rows:
         for j in range(crossed):
             z[j] = X[i, j] - shift[j]
-        for j in range(y.shape[1]):
-            z[crossed + j] = y[i, j] - shift[crossed + j]
-        for at in range(S.starts[i], S.starts[i + 1]):
-            s, value = S.columns[at] - d, w[i] * S.values[at]
+        for j in range(crossed, q):
+            z[j] = y[i, j - crossed] - shift[j]
+        first, weight, last_z = S.starts[i], w[i], z[-1] if q else 0.0
+        for at in range(first, S.starts[i + 1]):
+            row, x = (S.columns[at] - d) * width, S.values[at]
+            value = weight * x
             check += value
-            sums[s, 0] += value
-            sums[s, 1] += value * S.values[at]
+            flat[row] += value
+            flat[row + one] += value * x
+            if width == 3 and q == 1:  # an outline, for which the loops below cost the most
+                flat[row + two] += value * last_z
+                continue
             for j in range(q):
-                sums[s, 2 + j] += value * z[j]
-            if h:
-                for earlier in range(S.starts[i], at):
-                    sums[s, 2 + q + (S.columns[earlier] - d)] += value * S.values[earlier]
+                flat[row + two + j] += value * z[j]
+            if width > two + q:
+                for earlier in range(first, at):
+                    flat[row + two + q + (S.columns[earlier] - d)] += value * S.values[earlier]
     return check

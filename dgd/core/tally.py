@@ -1,4 +1,4 @@
-"""Which levels and labels occur among the rows, and which sparse columns are nearly full."""
+"""Which levels and labels occur among the rows, and which sparse columns have an offset."""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -14,9 +14,10 @@ _MOST_LABELS = 10  # enough for a message
 
 @dataclass
 class Tally:
-    counts: dict[int, NDArray[np.int64]] = field(default_factory=dict)  # by column; -1 is sparse
+    counts: dict[int, NDArray[np.int64]] = field(default_factory=dict)  # of each column's levels
     labels: dict[float, float] = field(default_factory=dict)  # the weight of each
     n_rows: int = 0
+    offset_columns: list[int] = field(default_factory=list)
 
     def add_levels(self, tile: Tile) -> None:
         for j, levels in tile.schema.levels.items():
@@ -25,10 +26,16 @@ class Tally:
             _count(tile.X[:, j], tile.rows, self.counts[j])
         self.n_rows += len(tile)
 
-    def add_entries(self, tile: Tile) -> None:
+    def add_offsets(self, tile: Tile) -> None:
+        """Those whose mean is over 10 deviations from zero in the first tile."""
         assert tile.S is not None
-        counts = np.bincount(tile.S.take(tile.rows).columns, minlength=tile.schema.n_features)
-        self.merge(type(self)({-1: counts}, {}, len(tile)))
+        if not self.n_rows:
+            S = tile.S.take(tile.rows)
+            columns, which = np.unique(S.columns, return_inverse=True)
+            with np.errstate(all="ignore"):
+                total, square = (np.bincount(which, S.values.astype(float) ** k) for k in (1, 2))
+                self.offset_columns = columns[total**2 > 0.99 * len(tile) * square].tolist()
+        self.n_rows += len(tile)
 
     def add_labels(self, tile: Tile) -> None:
         y, w = tile.counted(tile.target(0)), tile.counted(tile.weights)
@@ -43,6 +50,7 @@ class Tally:
         for label, weight in other.labels.items():
             if label in self.labels or len(self.labels) < _MOST_LABELS:
                 self.labels[label] = self.labels.get(label, 0.0) + weight
+        self.offset_columns = self.offset_columns if self.n_rows else other.offset_columns
         self.n_rows += other.n_rows
 
 

@@ -50,7 +50,7 @@ def in_order(labels: Any) -> list[str]:
 class Terms:
     n_features: int
     categories: list[Category] = field(default_factory=list)
-    # Of sparse features, those that are nearly full. As dense columns they are centred exactly.
+    # Of sparse features, those with a large offset. As dense columns they are centred exactly.
     full: list[int] | None = None
 
     @classmethod
@@ -61,7 +61,7 @@ class Terms:
             Category(j, in_order(levels[j]), not every_level and (fit_intercept or j > min(levels)))
             for j in sorted(levels)
         ]
-        return cls(n_features, sorted(categories, key=lambda category: len(category.levels)))
+        return cls(n_features, sorted(categories, key=lambda category: len(category.terms)))
 
     @property
     def count(self) -> int:
@@ -128,9 +128,9 @@ class Encoder:
             levels={},
             n_sparse=n_sparse,
             row_entries=entries if n_sparse else 0,
-            last_levels=len(terms.categories[-1].terms) if terms.categories else 0,
+            category_sizes=tuple(len(category.terms) for category in terms.categories),
         )
-        self._columns = None if terms.categories else terms.columns
+        self._term_of = None if terms.categories else np.argsort(terms.columns).astype(np.uint32)
         tables, first = [], len(self._dense)
         for category in terms.categories:
             term = dict.fromkeys(category.levels, _REFERENCE)
@@ -142,10 +142,8 @@ class Encoder:
 
     def __call__(self, tile: Tile, allowed: int = 0) -> tuple[Tile, NDArray[np.uint8]]:
         """The tile, and each row's faults. Those that are not `allowed` raise."""
-        if self._columns is not None:
-            if not allowed & MISSING:  # while the columns still have their own numbers
-                tile.require_finite_features()
-            return self._rearranged(tile), np.zeros(len(tile), np.uint8)
+        if self._term_of is not None:
+            return self._rearranged(tile, self._term_of), np.zeros(len(tile), np.uint8)
         X, starts, columns, faults, found = _encode(
             tile.X, tile.rows, self._dense, self._positions, self._table, self._bounds
         )
@@ -155,15 +153,14 @@ class Encoder:
         rest = replace(tile, X=tile.X[:, :0]).compact()
         return replace(rest, schema=self.schema, X=X, S=S), faults
 
-    def _rearranged(self, tile: Tile) -> Tile:
-        d, matrix = len(self._dense), tile.matrix()[:, self._columns]
-        if not self.schema.n_sparse:
-            return tile.with_matrix(self.schema, matrix)
-        sparse = tile.with_matrix(self.schema, matrix[:, d:])
-        assert sparse.S is not None
-        dense = matrix[:, :d] if isinstance(matrix, np.ndarray) else matrix[:, :d].toarray()
-        S = sparse.S._replace(columns=sparse.S.columns + np.uint32(d))
-        return replace(sparse, X=np.ascontiguousarray(dense), S=S)
+    def _rearranged(self, tile: Tile, term_of: Positions) -> Tile:
+        if tile.S is None:
+            tile = tile.with_matrix(self._given.changed(n_sparse=len(term_of)), tile.matrix())
+        X, starts, columns, values, check = _split(tile.S, tile.rows, term_of, len(self._dense))
+        if not np.isfinite(check):  # while the columns still have their own numbers
+            tile.require_finite_features()
+        S = SparseRows(starts, columns, values) if self.schema.n_sparse else None
+        return replace(replace(tile, S=None).compact(), schema=self.schema, X=X, S=S)
 
     def _refuse(self, tile: Tile, faults: NDArray[np.uint8]) -> None:
         at = int(np.argmax(faults > 0))
@@ -224,3 +221,22 @@ def _encode(
         starts[at + 1], faults[at] = count, fault
         found |= fault
     return numbers, starts, columns[:count], faults, found
+
+
+@kernel
+def _split(S: Any, rows: Positions, term_of: Positions, n_dense: int) -> tuple[Any, ...]:
+    dense = np.zeros((len(rows), n_dense), S.values.dtype)
+    starts = np.zeros(len(rows) + 1, np.uint32)
+    columns, values = np.empty_like(S.columns), np.empty_like(S.values)
+    count, check = np.uint64(0), 0.0
+    for t, i in enumerate(rows):
+        for at in range(S.starts[i], S.starts[i + 1]):
+            term, value = term_of[S.columns[at]], S.values[at]
+            check += value
+            if term < n_dense:
+                dense[t, term] = value
+            else:
+                columns[count], values[count] = term, value
+                count += np.uint64(1)
+        starts[t + 1] = count
+    return dense, starts, columns[:count], values[:count], check

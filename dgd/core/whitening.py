@@ -1,6 +1,7 @@
 """Coordinates in which the columns are close to uncorrelated and of unit size."""
 
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -53,16 +54,20 @@ class Whitening:
     A ridge penalty counts as part of those moments.
 
     W = diag(scale) · rotation · (I − tilt·tiltᵀ). The rotation removes correlation. The tilt
-    shrinks the direction of the mean, in a model that has no intercept to take it.
+    shrinks the direction of the mean, in a model that has no intercept to take it. Without a
+    rotation, a lift I + v·vᵀ does its work within each category, whose levels add up to about 1.
     """
 
     centre: Floats
     scale: Floats
     rotation: Floats | None = None
     tilt: Floats | None = None
+    lifts: tuple[tuple[slice, Floats], ...] = ()
 
     @classmethod
-    def of(cls, survey: Survey, fit_intercept: bool, ridge: Floats) -> Self:
+    def of(
+        cls, survey: Survey, fit_intercept: bool, ridge: Floats, category_sizes: tuple[int, ...]
+    ) -> Self:
         """`ridge` is the penalty on each coefficient, against the mean loss."""
         outline, p = survey.outline, len(ridge)
         mean, own = outline.means.values[:p], outline.means.spread(outline.squares)[:p]
@@ -76,7 +81,8 @@ class Whitening:
         rotation = None if survey.sample is None else _decorrelate(survey.sample, own, spread)
         scale = np.divide(1.0, spread, out=np.zeros(p), where=spread > 0)
         if fit_intercept:
-            return cls(mean, scale, rotation)
+            plain = cls(mean, scale, rotation)
+            return plain._lifted(ridge, category_sizes) if rotation is None else plain
         uncentred = cls(np.zeros(p), scale, rotation)
         offset = uncentred.whiten(mean)
         root = np.sqrt(1 + offset @ offset)
@@ -112,7 +118,20 @@ class Whitening:
         return type(self)(self.centre, self.scale / np.hypot(1.0, offset))
 
     def _tilted(self, rows: Floats) -> Floats:
+        rows = rows.copy() if self.lifts else rows
+        for levels, lift in self.lifts:
+            rows[..., levels] += (rows[..., levels] @ lift)[..., None] * lift
         return rows if self.tilt is None else rows - (rows @ self.tilt)[..., None] * self.tilt
+
+    def _lifted(self, ridge: Floats, category_sizes: tuple[int, ...]) -> Self:
+        """Levels with shares f have moments diag(f + ridge) − f·fᵀ, which scale to I − u·uᵀ."""
+        scale, lifts = self.scale.copy(), []
+        for ends in pairwise(accumulate(category_sizes, initial=len(scale) - sum(category_sizes))):
+            share, own = self.centre[slice(*ends)], scale[slice(*ends)]
+            own[own > 0] = (share + ridge[slice(*ends)])[own > 0] ** -0.5
+            root = np.sqrt(max(1 - float(np.sum((share * own) ** 2)), 1e-10))
+            lifts.append((slice(*ends), share * own / np.sqrt(root * (1 + root))))
+        return replace(self, scale=scale, lifts=tuple(lifts))
 
 
 def _decorrelate(sample: Moments, spread: Floats, with_ridge: Floats) -> Floats | None:

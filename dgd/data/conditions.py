@@ -93,7 +93,8 @@ def _reading(source: Source, name: str, dated: bool) -> str | None:
     if candidates:
         raise DataError(
             f"The dates in column {name!r}, such as {example!r}, may have the day or the month "
-            f"first. Say which with the read option date_format={candidates[0]!r} or {candidates[1]!r}."
+            f"first. Say which with the read option date_format={candidates[0]!r} or "
+            f"{candidates[1]!r}."
         )
     raise DataError(
         f"Column {name!r} has {example!r}, which is not a date that dgd knows. Give its form "

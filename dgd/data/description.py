@@ -19,8 +19,7 @@ def describe(source: Source, read: bool = False) -> Panel:
     base: Any = parts_of(source)[0]
     storage: dict[str, object] = {}
     if isinstance(base, Stream):
-        size = sum(file.location.fs.size(file.location.path) for file in base.files)
-        storage["files"] = f"{listing(map(str, base.files), 3)}: {format_bytes(size)}"
+        storage["files"] = f"{listing(map(str, base.files), 3)}: {format_bytes(base.size)}"
     if text := getattr(base, "text_columns", None):
         storage["text"] = f"{listing(text, _MOST_NAMES)}: name each in categorical or keep"
         if read and not isinstance(source, View) and len(text) < source.schema.n_features:

@@ -172,7 +172,8 @@ class _Parser:
 
     def _error(self, wanted: str) -> ValueError:
         rest = self._text[self._at :].strip()
+        place = repr(rest[:30]) if rest else "its end"
         return ValueError(
-            f"The condition {self._text!r:.200} cannot be read at {repr(rest[:30]) if rest else 'its end'}: "
+            f"The condition {self._text!r:.200} cannot be read at {place}: "
             f"it needs {wanted}. An example is: town == 'Oslo' and date >= 2024-01-31"
         )

@@ -16,7 +16,7 @@ from dgd.formats.frames import codes_of
 
 @dataclass(frozen=True)
 class KeyFromKept(Step):
-    """A 64-bit hash of the one kept column. Of a million clusters, two share one once in 10⁷ tries."""
+    """A 64-bit hash of the kept column. Among a million clusters, a clash has odds under 1e-7."""
 
     costly = False
 

@@ -130,7 +130,7 @@ class Reorder(Step):
 
 @dataclass(frozen=True)
 class Renumber(Step):
-    """The columns of one svmlight file, as another numbers them. Those that it lacks are left out."""
+    """The columns of one svmlight file, as another numbers them. Extra ones are left out."""
 
     first_index: int
     n_features: int

@@ -11,9 +11,9 @@ from dask.task_spec import Task, TaskRef
 
 from dgd.core.errors import DataError
 from dgd.core.grid import Grid
+from dgd.core.process import one_blas_thread, reuse_freed_tiles
 from dgd.core.source import Read, Reading, Source
 from dgd.core.tile import Tile
-from dgd.engine.process import one_blas_thread, reuse_freed_tiles
 from dgd.engine.session import Session
 
 

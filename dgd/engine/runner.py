@@ -20,6 +20,7 @@ from dgd.core.errors import DataError
 from dgd.core.grid import Grid
 from dgd.core.journal import Journal
 from dgd.core.passes import Collected, Reduction, State, Total
+from dgd.core.process import one_blas_thread
 from dgd.core.source import Read, Source
 from dgd.core.tile import Tile, concatenate, tile_rows
 from dgd.engine import settings
@@ -27,7 +28,6 @@ from dgd.engine.assignment import Assignment, require_unchanged
 from dgd.engine.executors import Graph, Threads, choose_executor
 from dgd.engine.kept import Kept, collect
 from dgd.engine.pace import Pace
-from dgd.engine.process import one_blas_thread
 from dgd.engine.session import Session
 from dgd.engine.tree import UNLIMITED_DEPTH, Tree, merge
 

@@ -18,7 +18,7 @@ from dgd.formats.cells import Batch
 from dgd.formats.csv_options import ReadOptions, records, sniff
 from dgd.formats.files import File, reading, whole_lines
 
-_PIECE_BYTES, _START_BYTES = 2**23, 2**18
+_PIECE_BYTES, _START_BYTES = 2**22, 2**18
 _MOST_LINES_IN_A_CELL = 1000
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _EMPTY_LINE = re.compile(rb'(?:\A|\n)(?:[ \t\r",;|]*\n|[ \t\r",;|]+\Z)')
@@ -106,7 +106,7 @@ class _Parser:
     gap: str
 
     def parse(self, piece: bytes, line: int) -> Batch:
-        """polars takes a piece in which all is in order. The `csv` module takes, or blames, the rest."""
+        """polars takes an orderly piece. The `csv` module takes, or blames, any other."""
         options = self.options
         # With a decimal comma polars takes a point too, and it has no thousands separator.
         typed = not (

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from dask.system import CPU_COUNT
 
+from dgd.core.process import reuse_freed_tiles
 from dgd.core.source import Layout, Read, Reading, Source
 from dgd.core.tile import Tile
 from dgd.formats.files import File
@@ -36,6 +37,11 @@ class Stream(Source):
     def _parse(self) -> Spool: ...
 
     @property
+    def size(self) -> int:
+        """In bytes, as stored."""
+        return sum(file.location.fs.size(file.location.path) for file in self.files)
+
+    @property
     def parsed(self) -> bool:
         return self._spool is not None and self._stamps == self._current_stamps()
 
@@ -61,6 +67,7 @@ class Stream(Source):
 
 def in_order(works: Iterable[Callable[[], Value]]) -> Iterator[Value]:
     """The results of `works`, of which a few run ahead on threads."""
+    reuse_freed_tiles()
     threads = min(CPU_COUNT, _MOST_THREADS)
     pool, coming = ThreadPoolExecutor(threads, "dgd-parse"), deque[Future[Value]]()
     try:

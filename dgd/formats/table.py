@@ -139,7 +139,8 @@ def require_numbers(name: str, dtype: np.dtype[Any]) -> None:
         raise DataError(f"Complex data not supported: split {name} into real and imaginary parts.")
     if dtype.kind not in "biuf":
         raise DataError(
-            f"{name} holds {dtype} values, not numbers. Name a column of text in categorical, or leave it out."
+            f"{name} holds {dtype} values, not numbers. Name a column of text in categorical, "
+            "or leave it out."
         )
 
 

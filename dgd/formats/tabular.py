@@ -220,7 +220,7 @@ class Tabular(Stream):
         return _Parsed(replace(batch, frame=frame, place=batch.lasting_place), X, others, labels)
 
     def _explain(self, bad: cells.BadCell, batch: Batch) -> DataError:
-        found = f"Column {bad.column!r} has {bad.value!r:.80} at {batch.place(bad.row)}, which is not a number."
+        found = f"Column {bad.column!r} has {bad.value!r:.80} at {batch.place(bad.row)}"
         if bad.column in self.text_columns:
             others = [name for name in self.text_columns if name != bad.column]
             advice = (
@@ -241,7 +241,7 @@ class Tabular(Stream):
                 "Correct it, or make it a missing value with the read option na_values. If the "
                 "column holds labels, name it in categorical."
             )
-        return DataError(f"{found} {advice}")
+        return DataError(f"{found}, which is not a number. {advice}")
 
     def _grown(self, schema: Schema, vocabularies: dict[str, Vocabulary], batch: Batch) -> Schema:
         """`schema` with the levels seen so far."""

@@ -44,6 +44,7 @@ class PlainChunks(Columns):
     compressed: bool
     checksummed: bool
     policy: ChunkPolicy
+    one_of_many: bool = True  # a 1-D array may be read beside thousands of others
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -66,7 +67,8 @@ class PlainChunks(Columns):
         if not self.location.is_local:
             return self.chunk_bytes <= _WHOLE_REMOTE
         # Many narrow arrays or chunks side by side would use up the open files.
-        return (self.across > 1 or self.shape[1] == 1) and self.chunk_bytes <= _WHOLE_LOCAL
+        narrow = self.across > 1 or (self.shape[1] == 1 and self.one_of_many)
+        return narrow and self.chunk_bytes <= _WHOLE_LOCAL
 
     def storage(self) -> Storage:
         remote = not self.location.is_local

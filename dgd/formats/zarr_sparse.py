@@ -13,6 +13,7 @@ from dgd.core.source import Reading
 from dgd.core.sparse import SparseRows
 from dgd.formats import zarr_array
 from dgd.formats.columns import Columns, ReadRows, Storage
+from dgd.formats.zarr_plain import PlainChunks
 
 PARTS = "indptr", "indices", "data"
 
@@ -34,6 +35,7 @@ class CompressedRows(Columns):
             )
         stored, width = group.attrs["shape"]
         parts = [zarr_array.zarr_columns(group[name], fill_missing) for name in PARTS]
+        parts = [replace(p, one_of_many=False) if isinstance(p, PlainChunks) else p for p in parts]
         n_rows = stored if n_rows is None else n_rows
         if parts[0].shape[0] <= n_rows or any(part.dtype.kind not in "iu" for part in parts[:2]):
             raise DataError(f"The indptr or indices of X in {place} do not fit it. Write it again.")
@@ -54,7 +56,7 @@ class CompressedRows(Columns):
     def storage(self) -> Storage:
         parts = [part.storage() for part in (self.indptr, self.indices, self.data)]
         working = sum(part.working_bytes for part in parts)
-        return Storage(None, True, working, parts[0].in_process, any(p.costly for p in parts[1:]))
+        return Storage(None, True, working, parts[0].in_process, costly=True)
 
     @contextmanager
     def reader(self, reading: Reading) -> Iterator[ReadRows]:
@@ -68,7 +70,8 @@ class CompressedRows(Columns):
             def read(span: range) -> SparseRows:
                 first = ends.pop(span.start, None)
                 starts = indptr(range(span.start + (first is not None), span.stop + 1))[:, 0]
-                starts = np.append([] if first is None else first, starts).astype(np.int64)
+                starts = starts.astype(np.int64)
+                starts = starts if first is None else np.concatenate([[first], starts])
                 ends.clear()
                 ends[span.stop] = starts[-1]
                 entries = range(max(int(starts[0]), 0), min(int(starts[-1]), n_entries))

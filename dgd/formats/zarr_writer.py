@@ -82,7 +82,7 @@ class Array:
 
     @contextmanager
     def writing(self, first_row: int) -> Iterator["Appender"]:
-        """Rows before `first_row` that share its chunk are read from the store, and written again."""
+        """Stored rows that share a chunk with `first_row` are read, and written again."""
         chunk, carried = divmod(first_row, self.chunk_rows)
         with ExitStack() as stack:
             appender = Appender(self, chunk, stack)

@@ -340,7 +340,8 @@ class LinearModel(BaseEstimator, ABC):
             self._require_target(data.schema)
             if data.schema.n_targets != wanted.n_targets:
                 raise DataError(
-                    f"y has {data.schema.n_targets} columns, but the model predicts {wanted.n_targets}."
+                    f"y has {data.schema.n_targets} columns, but the model predicts "
+                    f"{wanted.n_targets}."
                 )
         return data if self.fill_values_ is None else data.through(FillMissing(self.fill_values_))
 

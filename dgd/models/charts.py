@@ -69,7 +69,8 @@ def _figure(
         f'<text x="{_LEFT + _WIDTH / 2}" y="{bottom + 36}" text-anchor="middle">{across}</text>'
     )
     parts.append(
-        f'<text transform="translate(11 {_TOP + _HEIGHT / 2}) rotate(-90)" text-anchor="middle">{up}</text>'
+        f'<text transform="translate(11 {_TOP + _HEIGHT / 2}) rotate(-90)" '
+        f'text-anchor="middle">{up}</text>'
     )
     return (
         f'<figure><svg viewBox="0 0 {_LEFT + _WIDTH + 24} {bottom + 44}" role="img" '
@@ -115,7 +116,8 @@ def density(histogram: Histogram, caption: str, labels: tuple[str, str], slope: 
     shades = np.log1p(weights / weights[weights > 0].min())
     size = f'width="{x(sizes[0]) - x(0):.2f}" height="{y(0) - y(sizes[1]):.2f}"'
     marks = [
-        f'<rect x="{x(across[i]):.2f}" y="{y(up[j] + sizes[1]):.2f}" {size} opacity="{0.1 + 0.9 * shades[i, j] / shades.max():.2f}"/>'
+        f'<rect x="{x(across[i]):.2f}" y="{y(up[j] + sizes[1]):.2f}" {size} '
+        f'opacity="{0.1 + 0.9 * shades[i, j] / shades.max():.2f}"/>'
         for i, j in np.argwhere(weights > 0)
     ]
     totals, ends = weights.sum(axis=1), np.array([x.low, x.high])

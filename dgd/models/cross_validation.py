@@ -246,7 +246,7 @@ class LassoCV(CrossValidatedModel):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class ElasticNetCV(LassoCV):
-    """`ElasticNet`, chosen as in `LassoCV`. `l1_ratio` may be a list, and `l1_ratio_` is the best."""
+    """`ElasticNet`, chosen as in `LassoCV`. Of a list of `l1_ratio`, `l1_ratio_` is the best."""
 
     l1_ratio: Any = 0.5
 

@@ -15,7 +15,7 @@ from dgd.core.tile import Tile
 from dgd.data.categories import Encode
 from dgd.data.views import Step
 
-_SAMPLED_ROWS, _NEARLY_FULL = 256, 0.9
+_SAMPLED_ROWS = 256
 _FEWEST_IDS, _ID_SHARE = 50, 0.8
 
 
@@ -24,7 +24,7 @@ def find_terms(
 ) -> Terms:
     schema = passes.schema
     if schema.n_sparse:
-        return Terms(schema.n_features, full=_nearly_full(passes))
+        return Terms(schema.n_features, full=_with_offsets(passes))
     levels: dict[int, Any] = dict(schema.levels)
     n_rows = passes.layout.n_rows
     if levels and not schema.every_level_occurs:
@@ -39,9 +39,9 @@ def find_terms(
             raise DataError(f"Column {schema.name(j)!r} has only missing values. Leave it out.")
         if refuse_ids and _looks_like_an_id(len(own), n_rows):
             raise DataError(
-                f"Column {schema.name(j)!r} has {len(own):,} levels in {n_rows:,} rows, so it looks "
-                "like an id, and each row would get a term of its own. Name it in keep, not in "
-                "categorical."
+                f"Column {schema.name(j)!r} has {len(own):,} levels in {n_rows:,} rows, so it "
+                "looks like an id, and each row would get a term of its own. Name it in keep, not "
+                "in categorical."
             )
     terms = Terms.of_levels(schema.n_features, levels, fit_intercept, every_level)
     if not terms.count:
@@ -82,11 +82,11 @@ def _looks_like_an_id(n_levels: int, n_rows: int) -> bool:
     return n_levels > max(_FEWEST_IDS, _ID_SHARE * n_rows)
 
 
-def _nearly_full(passes: Passes) -> list[int]:
-    """A column with zeros in the sample has a mean that is not far beyond its spread."""
-    blocks, reduction = passes.layout.blocks, Reduction("census", Tally, Tally.add_entries)
+def _with_offsets(passes: Passes) -> list[int]:
+    """Any other column varies enough in this sample alone to be centred after it is summed."""
+    blocks, reduction = passes.layout.blocks, Reduction("census", Tally, Tally.add_offsets)
     for block in blocks:
         found = _sample(passes, reduction, block[:_SAMPLED_ROWS])
         if found.n_rows:
-            return np.flatnonzero(found.counts[-1] >= _NEARLY_FULL * found.n_rows).tolist()
+            return found.offset_columns
     return []

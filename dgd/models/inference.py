@@ -89,7 +89,8 @@ def _require_invertible(p: int, cov_type: str) -> None:
             else "Name the columns that you need, with columns="
         )
         raise DataError(
-            f"This summary of {p:,} terms needs {format_bytes(needed)}. {way_out}, or raise dgd.memory."
+            f"This summary of {p:,} terms needs {format_bytes(needed)}. "
+            f"{way_out}, or raise dgd.memory."
         )
 
 

@@ -237,7 +237,7 @@ def _as_number(label: Any) -> float:
 def _too_many(labels: list[Any], place: str = "") -> DataError:
     if any(isinstance(label, float) and label % 1 for label in labels):
         return DataError(
-            f"Unknown label type: y is continuous, with values such as {listing(labels, 3)}{place}. "
+            f"Unknown label type: y is continuous, with values like {listing(labels, 3)}{place}. "
             "Make two classes of it, or use a regression model."
         )
     return DataError(

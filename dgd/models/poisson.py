@@ -54,8 +54,8 @@ class PoissonRegressor(RegressorMixin, GeneralisedModel):
 
     def _explain_no_optimum(self, terms: str) -> str:
         return (
-            f"Some rows whose counts are all zero are separable from the others by {terms}. Without "
-            "a penalty the likelihood has no maximum. Use alpha > 0, or leave out those rows."
+            f"Some rows whose counts are all zero are separable from the others by {terms}. "
+            "Without a penalty the likelihood has no maximum. Use alpha > 0, or leave them out."
         )
 
     @staticmethod
@@ -78,8 +78,9 @@ class _Counts(Step):
     def __call__(self, tile: Tile) -> Tile:
         if (negative := tile.counted(tile.y)[:, 0] < 0).any():
             row = tile.select(negative)
+            place = tile.schema.place(row.row_numbers()[0])
             raise DataError(
-                f"y is {row.counted(row.y)[0, 0]:g} at {tile.schema.place(row.row_numbers()[0])}, but "
-                "counts cannot be negative. Correct it, leave the row out, or use another model."
+                f"y is {row.counted(row.y)[0, 0]:g} at {place}, but counts cannot be negative. "
+                "Correct it, leave the row out, or use another model."
             )
         return tile

@@ -21,6 +21,7 @@ from dgd.models import charts, display, predicting
 from dgd.models.summary import Summary
 
 _MOST_TERMS = 1000
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
 body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
@@ -91,7 +92,7 @@ def page(model: Any, data: Dataset, summary: Summary | None) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         f"<title>{title}</title><style>{_STYLE}</style></head>\n<body><h1>{title}</h1>\n"
         f"<h2>Results</h2>{results.html()}\n<section>{''.join(figures)}</section>\n"
         f"<h2>The fit and its coefficients</h2>{fit.html()}\n</body></html>\n"

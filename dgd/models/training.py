@@ -30,6 +30,10 @@ class Training:
     checkpoint: CheckpointFile | None = None
     watch: Callable[[Progress], None] | None = None
 
+    @property
+    def is_plain(self) -> bool:
+        return all(value is None for value in vars(self).values())
+
     @contextmanager
     def session(
         self, model: Any, data: Dataset, settings: Settings
@@ -103,6 +107,7 @@ def _comparable(value: Any) -> Any:
         return f"{getattr(value, '__name__', 'a schedule')}, from {rates(value, 0, 3).tolist()}"
     if isinstance(value, np.ndarray | list | tuple):
         with suppress(ValueError, TypeError):
-            return f"an array with checksum {digest_of_array(np.atleast_1d(np.asarray(value, np.float64)))}"
+            numbers = np.atleast_1d(np.asarray(value, np.float64))
+            return f"an array with checksum {digest_of_array(numbers)}"
     value = value.item() if isinstance(value, np.generic) else value
     return value if isinstance(value, str | int | float | None) else repr(value)

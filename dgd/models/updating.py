@@ -15,10 +15,14 @@ from dgd.core.schema import Schema, plain_name
 from dgd.core.terms import Terms
 from dgd.core.tile import Floats
 from dgd.data import access
-from dgd.models import design
+from dgd.data.dataset import Dataset
+from dgd.models import design, streaming
 from dgd.models.regressor import SquaredLossModel
+from dgd.models.training import Training
 from dgd.solvers import merging, normal
 from dgd.solvers.direct import Equations
+from dgd.solvers.monitor import HISTORY
+from dgd.solvers.solution import Solution
 
 _COPIES = 6  # of XᵀX, held at once
 
@@ -35,6 +39,17 @@ class _Part:
 
 
 class UpdatableModel(SquaredLossModel):
+    def train(self, data: Dataset, training: Training) -> Self:
+        direct = (
+            training.is_plain
+            and streaming.applies(data)
+            and self.validate(data).solver in ("auto", "normal")
+        )
+        if not (found := direct and streaming.in_one_pass(self, data)):
+            return super().train(data, training)
+        self._adopt(found[0], Terms(data.n_features), data.schema, data.lineage.fill_values, {})
+        return self._record(*found, n_passes=1)
+
     def partial_fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, batch_id: str | int | None = None
     ) -> Self:
@@ -68,7 +83,7 @@ class UpdatableModel(SquaredLossModel):
         return self._become(parts, fill_values, started, None if fitted else solution)
 
     def merge(self, other: Self) -> Self:
-        """A new model: the exact fit on the rows of both. Columns and levels are matched by name."""
+        """A new model: the exact fit on the rows of both, with columns and levels by name."""
         started = time.perf_counter()
         if type(other) is not type(self):
             raise ValueError(
@@ -118,14 +133,14 @@ class UpdatableModel(SquaredLossModel):
             )
         self._adopt(solution, terms, first.schema, fill_values, {})
         self.batch_ids_ = [each for part in parts for each in part.batch_ids]
-        loss = solution.residual_squares.sum() / (2 * solution.weight)
-        last_step = {
-            "loss": loss,
-            "gradient_norm": solution.gradient_norm,
-            "seconds": time.perf_counter() - started,
-        }
-        self.history_ = {name: np.array([value]) for name, value in last_step.items()}
-        self.n_iter_, self.n_passes_ = 1, max(part.n_passes for part in parts)
+        return self._record(
+            solution, time.perf_counter() - started, max(part.n_passes for part in parts)
+        )
+
+    def _record(self, solution: Solution, seconds: float, n_passes: int) -> Self:
+        step = solution.loss, solution.gradient_norm, seconds
+        self.history_ = {name: np.array([value]) for name, value in zip(HISTORY, step, strict=True)}
+        self.n_iter_, self.n_passes_ = 1, n_passes
         return self
 
 

@@ -105,7 +105,7 @@ class FromMoments:
 
 
 class ByDescents:
-    """Where the moments do not fit: a descent for each fold and penalty, from where the last ended."""
+    """Where the moments do not fit: for each fold and penalty, a descent from the last."""
 
     moments = None
 

@@ -10,6 +10,7 @@ from dgd.core.errors import DataError, format_bytes
 from dgd.core.means import EPSILON
 from dgd.core.moments import Moments, Scatter
 from dgd.core.objective import Objective, require_rows
+from dgd.core.penalty import Penalty
 from dgd.core.tile import Floats
 from dgd.solvers import factors, wide
 from dgd.solvers.direct import AnyFactor, Equations
@@ -20,6 +21,7 @@ _ONE_PASS_CONDITION = 1e6
 _TINY_VALUES, _TINY_CONDITION = 2000, 100  # a further pass over so few values costs nothing
 _NEAR_PERFECT = 1e-4  # 1 − R² below which the moments say too little about the residuals
 _MOST_REFINEMENTS = 8
+_SMALL_BYTES = 2**26
 _CHOLESKY_COPIES, _SPARSE_COPIES, _QR_COPIES = 2, 4, 5  # of XᵀX, held at once
 
 
@@ -38,6 +40,9 @@ def slower_than_descent(objective: Objective) -> bool:
 def solve(objective: Objective) -> Solution:
     if wide.applies(objective):
         return wide.solve(objective)
+    schema = objective.schema
+    if schema.category_sizes and objective.data.layout.n_rows * schema.row_bytes <= _SMALL_BYTES:
+        objective.data.expect_many_passes()  # categories are often nested, and then checked
     return from_moments(objective, gather(objective))
 
 
@@ -59,11 +64,23 @@ def from_moments(objective: Objective, moments: Scatter) -> Solution:
         means.with_intercept(coef, objective.fit_intercept),
         equations.squares_left(coef),
     )
-    tiny = means.count * objective.n_columns <= _TINY_VALUES
-    hard = factor.condition > (_TINY_CONDITION if tiny else _ONE_PASS_CONDITION)
-    if hard or (squares < _NEAR_PERFECT * equations.total_squares).any():
+    if _needs_refining(equations, factor, squares):
         theta, squares = _refine(objective, equations, factor, ridge, theta)
     return equations.solution(factor, theta, squares, ridge)
+
+
+def without_rows(
+    moments: Moments, p: int, fit_intercept: bool, penalty: Penalty
+) -> Solution | None:
+    """What `from_moments` gives, or None if that would take a further pass."""
+    equations = Equations(moments, p, fit_intercept)
+    if penalty.smooth:
+        factor = factors.by_cholesky(moments, fit_intercept, equations.strengths(penalty).l2)
+        if factor is None or _needs_refining(
+            equations, factor, equations.squares_left(factor.solve(equations.cross))
+        ):
+            return None
+    return equations.solve(penalty)
 
 
 def trusted_factor(
@@ -87,9 +104,7 @@ def trusted_factor(
 
 
 def recorded(solution: Solution, monitor: Monitor) -> Solution:
-    assert solution.residual_squares is not None
-    loss = solution.residual_squares.sum() / (2 * solution.weight)
-    monitor.record(np.array([loss]), np.array([solution.gradient_norm]))
+    monitor.record(np.array([solution.loss]), np.array([solution.gradient_norm]))
     if not solution.converged:
         monitor.warn("Coordinate descent did not settle. Use a larger alpha, or fewer columns.")
     return solution
@@ -109,6 +124,13 @@ def require_bytes(objective: Objective, needed: int) -> None:
             f"features (XᵀX alone is {format_bytes(objective.scatter_bytes)}), but dgd.memory is "
             f"{format_bytes(objective.data.memory)}. Use solver='gd', or raise dgd.memory."
         )
+
+
+def _needs_refining(equations: Equations, factor: AnyFactor, squares: Floats) -> bool:
+    means = equations.moments.means
+    tiny = means.count * len(means.shift) <= _TINY_VALUES
+    hard = factor.condition > (_TINY_CONDITION if tiny else _ONE_PASS_CONDITION)
+    return bool(hard or (squares < _NEAR_PERFECT * equations.total_squares).any())
 
 
 def _dependence_is_exact(objective: Objective, equations: Equations, factor: AnyFactor) -> bool:

@@ -23,3 +23,8 @@ class Solution:
     aliased: NDArray[np.bool_] | None = None  # columns that take part in a linear dependence
     residual_squares: Floats | None = None  # with twice the penalty, if there is one
     chosen: dict[str, Any] = field(default_factory=dict)  # attributes from cross-validation
+
+    @property
+    def loss(self) -> float:
+        assert self.residual_squares is not None
+        return float(self.residual_squares.sum() / (2 * self.weight))

@@ -1,0 +1,52 @@
+"""Fit large files as they are parsed, without a temporary file, if one pass will do."""
+
+import time
+from typing import Any
+
+from dgd.core.moments import Moments
+from dgd.core.process import one_blas_thread
+from dgd.data import access
+from dgd.data.dataset import Dataset
+from dgd.data.sequence import in_sequence
+from dgd.data.steps import DropMissing, PositiveWeights
+from dgd.data.views import View, parts_of
+from dgd.solvers import normal
+from dgd.solvers.solution import Solution
+
+_FEWEST_BYTES = 2**25  # below it, parsed rows are simply kept in memory
+_MOST_FEATURES = 1000
+_ROWS_TO_JUDGE_BY = 20  # for each feature
+
+
+def applies(data: Dataset) -> bool:
+    """Not with categories, whose levels are unknown yet, or a view that leaves rows for later."""
+    files: Any
+    files, steps = parts_of(data.unread)
+    if not hasattr(files, "choosing") or files.parsed or set(map(type, steps)) - {DropMissing}:
+        return False
+    p = data.n_features
+    fits = p <= _MOST_FEATURES and 32 * p**2 <= access.memory()
+    return fits and not data.schema.levels and files.size >= _FEWEST_BYTES
+
+
+def in_one_pass(model: Any, data: Dataset) -> tuple[Solution, float] | None:
+    """The solution and its seconds. None for hard data, which mostly shows in its first rows."""
+    started, source = time.perf_counter(), data.unread
+    p, size = source.schema.n_features, source.schema.n_features + source.schema.n_targets
+    moments, judged = Moments.zero(size), False
+    problem = p, bool(model.fit_intercept), model._penalty()
+    with one_blas_thread():
+        for tile in in_sequence(
+            View.of(source, *[PositiveWeights()] * source.schema.weighted), _same
+        ):
+            moments.add(tile)
+            if not judged and moments.means.count >= _ROWS_TO_JUDGE_BY * p:
+                if normal.without_rows(moments, *problem) is None:
+                    return None
+                judged = True
+        solution = normal.without_rows(moments, *problem) if judged else None
+    return None if solution is None else (solution, time.perf_counter() - started)
+
+
+def _same(tile: Any) -> Any:
+    return tile
