@@ -13,6 +13,8 @@ SUITES = {
     "files": "from CSV and Parquet to a model and to predictions",
     "models": "penalties, other losses and standard errors",
     "sparse": "categories and hashed features (needs DGD_FLIGHTS for one case)",
+    "survey": "every call on shapes that nothing was tuned to, worst ratio first",
+    "spark": "the headline fits beside Spark ML (needs Java)",
     "accuracy": "correct digits on the NIST problems",
     "memory": "peak memory under a cap, and growth with size",
     "disk": "a store larger than memory (needs that much free disk)",

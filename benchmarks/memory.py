@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import zarr
+from scipy import sparse
 
 import dgd
 from benchmarks.capped import measure
@@ -19,6 +20,10 @@ CALLS = {
         f'fit, "{solver}"': f"dgd.LinearRegression(solver='{solver}').fit({OPEN})"
         for solver in ("normal", "gd", "minibatch", "sgd")
     },
+    "LassoCV": f"dgd.LassoCV().fit({OPEN})",
+    "RidgeCV": f"dgd.RidgeCV().fit({OPEN})",
+    "logistic": f"dgd.LogisticRegression().fit({OPEN}.map(lambda X, y: (X, y > 0)))",
+    "fit, then HC3 errors": f"{FIT}.summary({OPEN}, cov_type='HC3')",
     "fit, then score": f"{FIT}.score({OPEN})",
     "fit, then predict": f"{FIT}.predict({OPEN}).sum().compute()",
     "to_zarr of a split": f"{OPEN}.split()[0].to_zarr(path + '-copy', mode='w')",
@@ -28,7 +33,15 @@ CALLS = {
 def run(folder, only):
     print(f"dgd.memory is {BUDGET // MB} MB. Each call runs in a new process that is killed if it")
     print(f"passes the budget plus {SLACK // MB} MB above the same call on 1,000 rows.")
-    for case in large_store, other_codecs, wide_stores, billion_rows, growth, hostile_files:
+    for case in (
+        large_store,
+        other_codecs,
+        wide_stores,
+        many_levels,
+        billion_rows,
+        growth,
+        hostile_files,
+    ):
         if only in case.__name__:
             (scratch := folder / case.__name__).mkdir()
             case(scratch)
@@ -89,6 +102,37 @@ def wide_stores(folder):
         dgd.make_regression(1000, p, noise=1).to_zarr(small := folder / f"small-{p}")
         dgd.make_regression(10**8 // p, p, noise=1).to_zarr(large := folder / f"large-{p}")
         bounded(f"{p:,} columns", FIT, small, large)
+
+
+def many_levels(folder):
+    rng = np.random.default_rng(0)
+    for name, n, levels in ("small", 1000, 100), ("large", 5_000_000, 1_000_000):
+        X = np.c_[
+            rng.normal(size=(n, 8)),
+            rng.integers(levels // 10, size=n),
+            rng.integers(levels, size=n),
+        ]
+        dgd.Dataset(
+            X,
+            X[:, 0] + rng.normal(size=n),
+            feature_names=[f"x{j}" for j in range(10)],
+            categorical=[8],
+        ).to_zarr(folder / name)
+        rows = sparse.random_array((n, 2**18), density=20 / 2**18, format="csr", rng=rng)
+        dgd.Dataset(rows, rng.random(n) < 0.5).to_zarr(folder / f"{name}-sparse")
+    bounded_heading("5,000,000 rows")
+    numbers = (
+        "dgd.open_dataset(path, features=['x0', 'x1', 'x2', 'x3', 'x4', 'x5', 'x6', 'x7', 'x9'])"
+    )
+    clustered = (
+        f"dgd.LinearRegression().fit(d := {numbers}).summary(d, cov_type='cluster', groups='x9')"
+    )
+    for name, call in ("100,000 levels", FIT), ("errors for 1,000,000 clusters", clustered):
+        bounded(name, call, folder / "small", folder / "large")
+    call = f"dgd.LogisticRegression().fit({OPEN})"
+    bounded(
+        "logistic, 262,144 sparse columns", call, folder / "small-sparse", folder / "large-sparse"
+    )
 
 
 def billion_rows(folder):

@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from contextlib import suppress
 
 import dask
 import numpy as np
@@ -63,6 +64,32 @@ def test_stopping_again_and_again_inside_passes(tasks, tmp_path, settings):
     tasks.rows = 0
     assert outcome(model.fit(X, Y, checkpoint=tmp_path / "c")) == expected
     assert tasks.rows == 0
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        dgd.Ridge(solver="gd"),
+        dgd.LassoCV(alphas=3),
+        dgd.RidgeCV(),
+        dgd.PoissonRegressor(alpha=0),
+        dgd.LogisticRegression(l1_ratio=0.5, class_weight="balanced"),
+        *(dgd.LogisticRegression(solver=s, alpha=0, random_state=0) for s in ("lbfgs", "sgd")),
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize("categorical", [None, [4]])
+def test_every_model_resumes(tasks, tmp_path, model, categorical):
+    data = dgd.Dataset(np.c_[X, np.arange(600) % 3], Y > 1, categorical=categorical)
+    tasks.rows = 0
+    expected, needed = outcome(model.fit(data)), tasks.rows
+    for stops in itertools.count():
+        assert stops < needed / 100
+        tasks.rows, tasks.stop_at = 0, 350
+        with suppress(KeyboardInterrupt):
+            assert outcome(model.fit(data, checkpoint=tmp_path / "c")) == expected
+            break
+    assert stops >= 1
 
 
 def test_qr_and_refinement_passes_resume(tasks, tmp_path):

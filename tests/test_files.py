@@ -15,6 +15,7 @@ import fsspec
 import numpy as np
 import pandas as pd
 import pytest
+import xarray
 import zarr
 import zstandard
 
@@ -147,6 +148,11 @@ def test_compressed_files(ending, compress, pieces):
             "thousands",
             {"thousands": ","},
         ),
+        (
+            CLEAN.replace("Oslo", "Oslo.").replace("Oslo.", "Oslo", 1),
+            "match_case",
+            {"match_case": False},
+        ),
         (CLEAN + "Total,,Oslo,120,40000,20000\n", "total_row", {"total_row": True}),
         (
             CLEAN.replace("Oslo", "OSLO").replace("OSLO", "Oslo", 1),
@@ -223,6 +229,8 @@ def test_a_bad_cell_is_located(line, message, pieces):
 
 
 def test_names_and_text():
+    with pytest.raises(dgd.DataError, match=r"'price' has '\$514"):
+        assert_truth(opened(HOUSES.assign(price=HOUSES.price.map("${}".format)).to_csv()))
     with pytest.raises(dgd.DataError, match="Did you mean 'price'"):
         opened(target="prize")
     with pytest.raises(dgd.DataError, match=r"'town' has 'Oslo' at line 2.*categorical"):
@@ -291,12 +299,17 @@ def test_text_is_parsed_once_and_leaves_nothing(pieces, monkeypatch, tmp_path):
         ("id = '0007' or id < rooms", (i == 7) | (i < HOUSES.rooms)),
     ],
 )
-@pytest.mark.parametrize("form", ["csv", "zarr", "typed"])
+@pytest.mark.parametrize("form", ["csv", "zarr", "typed", "xarray"])
 def test_conditions(condition, expected, form, pieces):
     data = opened()
     if form == "typed":
         HOUSES.assign(date=pd.to_datetime(HOUSES.date, utc=True)).to_parquet("h.parquet")
         data = dgd.open_dataset("h.parquet", **COLUMNS)
+    if form == "xarray":
+        columns = {name: ("row", np.array(HOUSES[name].tolist())) for name in HOUSES}
+        columns["date"] = "row", columns["date"][1].astype("M8[s]")
+        xarray.Dataset(columns).to_zarr("x.zarr", consolidated=False, zarr_format=2)
+        data = dgd.open_dataset("x.zarr", features=["town", "Rooms", "area"], **COLUMNS)
     data = data if form == "csv" else data.to_zarr("h.zarr", chunk_rows=9)
     train, test = data.split(test_where=condition)
     for view, rows in (data.where(condition), expected), (test, expected), (train, ~expected):
@@ -396,6 +409,8 @@ def test_new_rows_match_by_name_in_any_container():
         new,
         new.astype({"town": "category"}),
         dgd.open_dataset("new.csv"),
+        dgd.open_dataset("new.csv").dropna().where("date > 2020-01-01"),
+        xarray.Dataset.from_dataframe(new[["town", "rooms", "area"]]),
         new[["town", "rooms", "area"]].to_numpy(),
     ):
         np.testing.assert_allclose(model.predict(X), HOUSES.price[::-1])
@@ -488,7 +503,7 @@ def test_fit_score_and_info(capsys):
         33,
         pytest.approx(1),
     )
-    assert "dropped 1 rows" in fit.err
+    assert "1 of 40 rows" in fit.err
     assert "'area' in 1" in fit.err
     assert json.loads(command(capsys, "score", "m.npz", "h.csv", "--dropna", "--json").out)[
         "r2"
@@ -563,3 +578,8 @@ def test_a_one_pass_fit_keeps_no_rows(noise, spooled, pieces, monkeypatch):
     assert (data.dropped().n_incomplete, data.unread.base.parsed) == (1, spooled)
     expected = dgd.LinearRegression().fit(frame[["a"]], frame.y, frame.w)
     assert (model.n_samples_, model.coef_) == (898, pytest.approx(expected.coef_, rel=1e-12))
+
+
+def test_files_under_a_client(client, pieces):
+    data = opened().where("id >= 0")
+    np.testing.assert_allclose(assert_truth(data).predict(data).compute(), HOUSES.price)

@@ -11,12 +11,13 @@ import numpy as np
 import psutil
 import pytest
 import zarr
-from cases import case_b, fit
+from cases import ROOT, case_b, fit
 from distributed import Client
 
 import dgd
 from benchmarks.processes import LOOPBACK, KillableCluster, free_port, s3_server, until
 from dgd.cli import main
+from dgd.models.loading import ESTIMATORS
 
 LONG = {"solver": "gd", "learning_rate": 0.01, "tol": 0, "max_iter": 300}
 
@@ -68,6 +69,27 @@ def test_views_and_several_jobs_on_one_cluster(cluster, data, tmp_path):
         assert model.coef_.tolist() == expected.coef_.tolist()
         np.testing.assert_array_equal(model.fill_values_, expected.fill_values_)
     assert len(list(dgd.Job.list(tmp_path))) == 3
+
+
+def test_every_model_as_a_job(cluster, tmp_path):
+    path = ROOT / "data/california_housing.csv.gz"
+    files = dgd.open_dataset(
+        path, target="median_income", categorical="ocean_proximity", keep="latitude"
+    )
+    with pytest.raises(dgd.DataError, match="ingest"):
+        dgd.submit(dgd.Ridge(), files, tmp_path / "refused", client=cluster.client)
+    files.dropna().map(lambda X, y: (X, y > 4)).to_zarr(tmp_path / "d", chunk_rows=5000)
+    data = dgd.open_dataset(tmp_path / "d", categorical="housing_median_age")
+    train = data.where("ocean_proximity != 'ISLAND'").split(test_where="latitude > 38")[0]
+    special = {
+        "LogisticRegression": {"class_weight": {0: 2}},
+        "RidgeCV": {"alphas": np.array([1.0, 9])},
+    }
+    for name, kind in ESTIMATORS.items():
+        model = kind(**special.get(name, {}))
+        found = dgd.submit(model, train, tmp_path / name, client=cluster.client).result(120)
+        assert found.coef_.tolist() == model.fit(train).coef_.tolist()
+        assert found.term_names_ == model.term_names_
 
 
 def test_the_commands(cluster, data, undisturbed, tmp_path, capsys):

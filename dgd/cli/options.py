@@ -127,7 +127,7 @@ def say(message: object) -> None:
 
 def say_dropped(data: "dgd.Dataset") -> None:
     if (gaps := data.dropped()).n_incomplete:
-        say(f"dgd: dropped {gaps.n_incomplete:,} rows. {gaps}.")
+        say(f"dgd: {gaps}. They were dropped.")
 
 
 def evaluate(model: Any, data: "dgd.Dataset", unknown: str) -> dict[str, float]:

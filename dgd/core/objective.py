@@ -24,6 +24,7 @@ from dgd.core.tile import Floats, Tile, concatenate
 from dgd.core.whitening import Survey
 
 _MOST_SAMPLED_FEATURES, _MOST_SAMPLED_SPARSE = 4096, 1024
+_NEGLIGIBLE = 2e7  # operations, which take as long as starting a few passes
 _MANY_LEVELS = 256  # below it, a category's own block of XᵀX costs nothing
 
 Lens = Callable[[Tile], Tile]
@@ -109,6 +110,7 @@ class Objective:
         # Starting and merging a total costs as much as going through a few times its size in rows.
         total = self.reduce(Reduction("gradient", start, add, 4 * theta.nbytes), rows)
         if offset is not None:
+            total = replace(total, slope=total.slope.copy())  # a checkpoint may hold the original
             with np.errstate(over="ignore", invalid="ignore"):
                 total.slope[:, d:-1] -= total.slope[:, -1:] * offset
         return total
@@ -144,6 +146,7 @@ class Objective:
                 min(max(2000, 40 * p, 8 * n // max(p, 100)), n // 4),
                 _MOST_SAMPLED_FEATURES,
             )
+        size = n if n * p * p <= _NEGLIGIBLE else size
         fits = correlations and p <= most and 4 * self.scatter_bytes <= self.data.memory
         sampled = fits and min(size, n) >= 2 * p
         fraction = min(1.0, size / max(n if self.rows is None else len(self.rows), 1))

@@ -8,11 +8,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from dgd.core.errors import DataError, listing
 from dgd.core.passes import Collected, Reduction
-from dgd.core.schema import Schema, positions
+from dgd.core.schema import Schema, plain_name, positions
 from dgd.core.tile import Tile
 from dgd.data import census, named, steps
 from dgd.data.dataset import Dataset
-from dgd.data.sequence import is_stream
 from dgd.data.views import Step, View, parts_of
 from dgd.engine import settings
 from dgd.engine.lazy import lazy_array
@@ -35,16 +34,14 @@ def as_dataset(
 ) -> Dataset:
     """`like` says which of a data frame's columns to take, and which columns hold labels."""
     if not isinstance(X, Dataset):
-        if like and like.names and is_frame(X) and all(isinstance(c, str) for c in X.columns):
-            own = list(X.columns)
+        own = list(X.columns) if is_frame(X) else list(getattr(X, "data_vars", ()))
+        if like and like.names and own and all(isinstance(name, str) for name in own):
             X = (
                 X
                 if tuple(own) == like.names
                 else X[[own[j] for j in positions(like.names, own, "X")]]
             )
-        fits = (
-            like and like.levels and np.shape(X)[1:] == (like.n_features,) and not hasattr(X, "nnz")
-        )
+        fits = like and like.levels and _width(X) == like.n_features and not hasattr(X, "nnz")
         return Dataset(
             X, y, sample_weight, categorical=list(like.levels) if like and fits else None
         )
@@ -54,6 +51,13 @@ def as_dataset(
             "Give them to dgd.Dataset or dgd.open_dataset."
         )
     return X
+
+
+def _width(X: Any) -> int | None:
+    if hasattr(X, "data_vars"):
+        return len(X.data_vars)
+    shape = X.shape if hasattr(X, "shape") else np.shape(X)
+    return shape[1] if len(shape) == 2 else None
 
 
 def passes_over(data: Dataset) -> Runner:
@@ -110,18 +114,23 @@ def with_features(data: Dataset, wanted: Schema, user: str, keep: Sequence[str] 
 
 
 def _reopened(data: Dataset, wanted: Schema, keep: Sequence[str]) -> Dataset:
-    """Files that no view depends on yet can be read for just the columns that are wanted."""
-    files, schema = data.unread, data.schema
-    if not (is_stream(files) and hasattr(files, "choosing") and wanted.names):
+    """Files can be read for just the columns that are wanted, and in the wanted way."""
+    files: Any
+    (files, views), schema = parts_of(data.unread), data.schema
+    if not (hasattr(files, "choosing") and wanted.names and all(v.any_columns for v in views)):
         return data
-    same = (wanted.names, list(wanted.levels)) == (schema.names, list(schema.levels))
-    if same and set(keep) <= set(schema.kept) and (schema.n_targets or not wanted.target_names):
+    declared = {plain_name(schema.name(j)) for j in schema.levels}
+    usable = not files.text_columns and all(
+        plain_name(wanted.name(j)) in declared for j in wanted.levels
+    )
+    usable = usable and bool(schema.n_targets or not wanted.target_names)
+    # Other columns would change which rows dropna leaves, and would mean parsing again.
+    if usable and (views or wanted.names == schema.names):
         return data
-    target = schema.target_names if wanted.n_targets else None
-    choice = Choice(
-        target, weight=schema.weight_name if wanted.n_targets else None, keep=keep
-    ).like(wanted)
-    return Dataset.from_source(files.choosing(choice), data.lineage)
+    needed = list(dict.fromkeys([*keep, *(name for view in views for name in view.kept_needed())]))
+    target, weight = (schema.target_names, schema.weight_name) if wanted.n_targets else (None, None)
+    source = files.choosing(Choice(target, weight=weight, keep=needed).like(wanted))
+    return Dataset.from_source(View.of(source, *views), data.lineage)
 
 
 def per_row(

@@ -30,7 +30,7 @@ class Where(Step):
     holds: bool  # if not, the rows for which it is not true
     columns: Mapping[str, str]  # how the data spells each name
     readings: Mapping[str, str]  # of text that stands for something else: a date format, or numbers
-    drops_rows = True
+    drops_rows = any_columns = True
 
     def __call__(self, tile: Tile) -> Tile:
         true = self._evaluate(self._tree, _Columns(self, tile)).fill_null(False).to_numpy()

@@ -26,7 +26,7 @@ class RandomShare(Step):
     seed: int
     low: float
     high: float
-    drops_rows, reads_values, costly = True, False, False
+    drops_rows, reads_values, costly, any_columns = True, False, False, True
 
     def __call__(self, tile: Tile) -> Tile:
         rows = draw(tile.rows, tile.row_numbers(), self.seed, self.low, self.high)
@@ -37,7 +37,7 @@ class RandomShare(Step):
 class RowRange(Step):
     start: int
     stop: int
-    drops_rows, reads_values, costly = True, False, False
+    drops_rows, reads_values, costly, any_columns = True, False, False, True
 
     def __call__(self, tile: Tile) -> Tile:
         return tile.within(range(self.start, self.stop))
@@ -48,7 +48,7 @@ class RowRange(Step):
 
 @dataclass(frozen=True)
 class DropMissing(Step):
-    drops_rows = True
+    drops_rows = any_columns = True
 
     def __call__(self, tile: Tile) -> Tile:
         whole = complete(tile)

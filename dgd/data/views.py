@@ -20,6 +20,7 @@ class Step(ABC):
     drops_rows: ClassVar[bool] = False
     reads_values: ClassVar[bool] = True  # not just row numbers
     costly: ClassVar[bool] = True
+    any_columns: ClassVar[bool] = False  # it does not depend on where the features are
 
     @abstractmethod
     def __call__(self, tile: Tile) -> Tile: ...

@@ -25,7 +25,7 @@ from dgd.core.source import Read, Source
 from dgd.core.tile import Tile, concatenate, tile_rows
 from dgd.engine import settings
 from dgd.engine.assignment import Assignment, require_unchanged
-from dgd.engine.executors import Graph, Threads, choose_executor
+from dgd.engine.executors import Executor, Graph, Threads, choose_executor
 from dgd.engine.kept import Kept, collect
 from dgd.engine.pace import Pace
 from dgd.engine.session import Session
@@ -49,7 +49,11 @@ class Runner:
         self.journal: Journal | None = None
         self.cache_enabled = settings.cache_enabled()
         self._session = Session.of(secrets.token_hex(16))
-        self._executor = choose_executor(in_process or self.layout.in_process, self._most_threads)
+        self._executor: Executor = Threads(1)
+        if not (self.layout.in_process and self.layout.n_rows <= tile_rows(self.schema.row_bytes)):
+            self._executor = choose_executor(
+                in_process or self.layout.in_process, self._most_threads
+            )
         self._serial = count()
         self._pace = Pace(self.schema.row_bytes)
         self._caching = False

@@ -117,6 +117,8 @@ def _adopt_features(
         if is_lazy(X):
             return _adopt_lazy_frame(X, categorical)
         columns = [column for _, column in X.items()] if hasattr(X, "iloc") else X.get_columns()
+    elif categorical and _is(X, "xarray", "Dataset") and not is_lazy(X) and len(X.sizes) == 1:
+        own, columns = tuple(map(str, X.data_vars)), [array.values for array in X.values()]
     elif categorical and isinstance(X, list | np.ndarray) and np.asarray(X).dtype.kind in "OUST":
         own, columns = None, list(np.asarray(X, object).T)
     else:

@@ -136,11 +136,13 @@ class Vocabulary:
         label = whole[1] if (whole := _WHOLE.fullmatch(label)) else label
         if options.match_case:
             return label
-        first = self._by_folded.setdefault(unicodedata.normalize("NFKC", label).casefold(), label)
+        first = self._by_folded.setdefault(
+            unicodedata.normalize("NFKC", label).casefold().rstrip("."), label
+        )
         if first != label and options.match_case is None:
             raise DataError(
                 f"Column {self._column!r} has both {first!r} and {label!r}, which differ only in "
-                "letter case or width. The read option match_case=False makes them one level, "
-                "and match_case=True keeps two."
+                "case, width or a last full stop. The read option match_case=False makes them one "
+                "level, and match_case=True keeps two."
             )
         return first

@@ -39,6 +39,9 @@ class CsvFile:
     def holds_labels(self, column: int) -> bool:
         return self._dialect.holds_labels(column)
 
+    def holds_classes(self, column: int) -> bool:
+        return self.holds_labels(column) and not self._dialect.holds_amounts(column)
+
     def kind(self, column: int) -> str:
         return "text"
 

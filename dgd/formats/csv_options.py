@@ -110,6 +110,10 @@ class Dialect:
         cells = [cell for cell in self.cells(column) if not self.options.is_missing(cell)]
         return bool(cells) and not any(map(_is_number, cells))
 
+    def holds_amounts(self, column: int) -> bool:
+        """Such as $12 or 12 kg, which are faulty numbers rather than labels."""
+        return len({cell for cell in self.cells(column) if re.match(r"\W{0,3}\d", cell)}) > 2
+
     def for_numbers(self, columns: Sequence[int], file: object) -> tuple[ReadOptions, str]:
         """The options with the decimal mark settled, and the usual spelling of a gap."""
         cells = Counter(cell for column in columns[:200] for cell in self.cells(column))

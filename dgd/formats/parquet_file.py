@@ -28,6 +28,9 @@ class ParquetFile:
         self.categories = [field.name for field in schema if pa.types.is_dictionary(field.type)]
 
     def holds_labels(self, column: int) -> bool:
+        return self.holds_classes(column) or self._dtype(column).is_temporal()
+
+    def holds_classes(self, column: int) -> bool:
         return self._dtype(column) in (pl.String, pl.Categorical)
 
     def kind(self, column: int) -> str:

@@ -7,7 +7,7 @@ import io
 import tempfile
 import threading
 import weakref
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -68,7 +68,7 @@ class Spool(Source):
     schema: Schema
     shelf: Shelf
     tiles: Grid
-    parts: list[list[Stored]]  # of each tile: y, the weights, the kept columns, then X
+    parts: Mapping[int, list[Stored]]  # of each tile: y, the weights, the kept columns, then X
     digests: Any
 
     @classmethod
@@ -84,7 +84,7 @@ class Spool(Source):
             parts.append(list(map(shelf.put, (tile.y, tile.weight, kept, *(tile.S or [tile.X])))))
             sizes.append(len(tile))
             schema = tile.schema
-        return cls(schema, shelf, Grid.of_sizes(sizes), parts, digests)
+        return cls(schema, shelf, Grid.of_sizes(sizes), dict(enumerate(parts)), digests)
 
     def layout(self) -> Layout:
         blocks = self.tiles.coarsen(BLOCK_BYTES // self.schema.row_bytes)
@@ -95,6 +95,15 @@ class Spool(Source):
 
     def identity(self) -> Any:
         return self.digests
+
+    def part(self, spans: Sequence[range] | Grid) -> Self:
+        wanted = (index for span in spans for index in self.tiles.overlapping(span))
+        return replace(self, parts={index: self.parts[index] for index in wanted})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process cannot open the file, so a lazy array's task takes its rows along."""
+        parts = {index: list(map(self.shelf.get, part)) for index, part in self.parts.items()}
+        return _in_memory, (self.schema, self.tiles, parts, self.digests)
 
     def keeping(self, names: Collection[str]) -> Self:
         return replace(self, schema=self.schema.keeping(names))
@@ -113,3 +122,7 @@ class Spool(Source):
                 frame = pl.read_ipc_stream(io.BytesIO(get(kept)))
             first = self.tiles[index].start
             yield Tile.whole(schema, X, get(y), get(weight), first, frame).within(span)
+
+
+def _in_memory(schema: Schema, *rest: Any) -> Spool:
+    return Spool(schema, Shelf(), *rest)

@@ -140,7 +140,7 @@ class Tabular(Stream):
                 "those should be more columns, give the read option delimiter."
             )
         labelled = {*declared, *(j for j in features if names[j] in first.categories)}
-        labelled |= {j for j in targets if j < stored and first.holds_labels(j)}
+        labelled |= {j for j in targets if j < stored and first.holds_classes(j)}
         if labelled & targets.keys() and len(targets) > 1:
             raise DataError("With several targets, all must be numbers.")
         self._features, self._others = (

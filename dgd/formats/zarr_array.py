@@ -22,6 +22,10 @@ from dgd.formats.zarr_general import DecodedChunks
 from dgd.formats.zarr_plain import PlainChunks
 
 _MOST_CHUNKS_ACROSS = 256
+_MICROSECONDS = {
+    "days": 864e8, "hours": 36e8, "minutes": 6e7, "seconds": 1e6,
+    "milliseconds": 1e3, "microseconds": 1.0, "nanoseconds": 1e-3,
+}
 
 
 @contextmanager
@@ -157,6 +161,25 @@ def _unpacked(columns: Columns, array: Any) -> Columns:
         return columns
     unpack = partial(_unpack, gaps=numbers, unsigned=unsigned, scale=scale, offset=offset)
     return Converted(columns, unpack, columns.shape[1], np.dtype(np.float64))
+
+
+def as_times(columns: Columns, array: Any) -> Columns:
+    """xarray stores times as numbers, with units such as "days since 2024-01-01"."""
+    unit, since, origin = str(array.attrs.get("units")).partition(" since ")
+    usual = array.attrs.get("calendar", "standard") in (
+        "standard",
+        "gregorian",
+        "proleptic_gregorian",
+    )
+    if not (since and usual and unit in _MICROSECONDS):
+        return columns
+    start = np.datetime64(origin.removesuffix("+00:00"), "us")
+    return Converted(columns, partial(_times, start, _MICROSECONDS[unit]), 1, start.dtype)
+
+
+def _times(start: np.datetime64, unit: float, stored: NDArray[Any]) -> NDArray[Any]:
+    offsets = np.where(stored == np.iinfo(np.int64).min, np.nan, stored * unit).round()
+    return start + offsets.astype("m8[us]")
 
 
 def _as_number(value: Any) -> float:

@@ -9,8 +9,8 @@ from typing import Any
 
 import zarr
 
-from dgd.core.errors import DataError, listing, unknown_name
-from dgd.core.schema import MAX_COLUMNS, Levels, Schema, tile_dtype
+from dgd.core.errors import DataError, listing
+from dgd.core.schema import MAX_COLUMNS, Levels, Schema, positions, tile_dtype
 from dgd.formats import zarr_array, zarr_labels
 from dgd.formats.choice import Choice
 from dgd.formats.columns import Columns, pick
@@ -158,7 +158,9 @@ class _Group:
         kept = {}
         for name in names or stored:
             if name in stored or self._find(name).column is None:
-                kept[name] = self._read(stored.get(name, name), frame, any_type=True)
+                array_name = stored.get(name) or self._find(name).array_name
+                kept[name] = self._read(array_name, frame, any_type=True)
+                kept[name] = zarr_array.as_times(kept[name], self._array(array_name))
                 if name in self._levels and name not in stored:
                     kept[name] = zarr_labels.decoded(kept[name], self._levels[name])
         return kept
@@ -220,7 +222,8 @@ class _Group:
             return _Reference(name, name)
         if name in self._labelled:
             return self._labelled[name]
-        raise unknown_name(name, [*self._group.array_keys(), *self._labelled], str(self._location))
+        known = list(dict.fromkeys([*self._group.array_keys(), *self._labelled]))
+        return self._find(known[positions([name], known, str(self._location))[0]])
 
     @cached_property
     def _labelled(self) -> dict[str, _Reference]:

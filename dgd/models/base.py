@@ -322,7 +322,9 @@ class LinearModel(BaseEstimator, ABC):
         """In the order of the solver's terms, or else of `coef_`."""
         coef = np.atleast_2d(np.asarray(self.coef_, np.float64))
         coef = self._terms.for_solver(coef) if encoded else coef
-        return np.column_stack([coef, np.broadcast_to(self.intercept_, len(coef))])
+        theta = np.empty((len(coef), coef.shape[1] + 1))
+        theta[:, :-1], theta[:, -1] = coef, self.intercept_
+        return theta
 
     def _prepared(
         self,

@@ -9,7 +9,7 @@ import numpy as np
 from dgd.core.histogram import Histogram
 from dgd.core.tile import Floats
 
-_LEFT, _TOP, _WIDTH, _HEIGHT = 72, 12, 372, 280
+_LEFT, _TOP, _WIDTH, _HEIGHT = 92, 12, 352, 280
 _MOST_CELLS, _MOST_POINTS = 80, 400
 
 

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from dgd.core.errors import DataError
 from dgd.core.passes import Reduction
-from dgd.core.prediction import margins
+from dgd.core.prediction import dot_rows, margins
 from dgd.core.schema import Schema
 from dgd.core.terms import MISSING, UNSEEN, Encoder, Terms
-from dgd.core.tile import Floats, Tile
+from dgd.core.tile import Floats, Tile, every_row
 from dgd.data import access
 from dgd.data.dataset import Dataset, listed
 from dgd.data.sequence import in_sequence
@@ -22,6 +22,8 @@ from dgd.models import design
 
 if TYPE_CHECKING:
     from dgd.models.base import LinearModel
+
+_FEW_VALUES = 2**20
 
 
 @dataclass(frozen=True)
@@ -104,12 +106,30 @@ def per_row(
     missing: str,
     predictor: Predictor | None = None,
 ) -> Any:
+    if predictor is None and (quick := _few_plain_rows(model, X)) is not None:
+        allowed_faults(unknown, missing)
+        return output.convert(quick).reshape(len(X), *output.row_shape)
     data = model._prepared(X, target=False)
     function = partial(
         _converted, predictor or Predictor.of(model, unknown, missing), output.convert
     )
     dtype = output.dtype_with_gaps if "nan" in (unknown, missing) else output.dtype
     return access.per_row("predict", X, data, function, output.row_shape, dtype)
+
+
+def _few_plain_rows(model: "LinearModel", X: Any) -> Floats | None:
+    """The margins of a small, clean array. A pass would cost several times as much as they do."""
+    plain = type(X) is np.ndarray and X.dtype == np.float64 and X.flags.c_contiguous
+    if not (
+        plain
+        and 0 < X.size <= _FEW_VALUES
+        and X.shape[1:] == (getattr(model, "n_features_in_", 0),)
+    ):
+        return None
+    if model._terms.categories:
+        return None
+    values = dot_rows(X, None, every_row(len(X)), model._theta(encoded=False))
+    return values if np.isfinite(values).all() else None
 
 
 @contextmanager

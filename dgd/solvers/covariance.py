@@ -119,7 +119,7 @@ def row_meat(objective: Objective, scores: Scores, project: bool) -> tuple[Evide
 
 
 def cluster_meat(objective: Objective, scores: Scores) -> tuple[Evidence, Floats, int]:
-    """The same for the sums of clusters, and their number. Short of memory, it takes more passes."""
+    """The same for the sums of clusters, and their number. Less memory means more passes."""
     assert scores.directions is not None
     width = scores.directions.shape[1]
     most = max(16, objective.data.memory // 24 // (8 * width + 8))

@@ -82,7 +82,8 @@ class Problem:
         with np.errstate(over="ignore", invalid="ignore"):  # the line search steps back
             gradient[:, :-1] += strengths.l2 / total.weight * coef
             loss = (total.loss.sum() + strengths.value(coef)) / total.weight
-        gradient[:, -1] *= self.objective.fit_intercept
+        if not self.objective.fit_intercept:
+            gradient[:, -1] = 0.0
         return Point(theta, float(loss), gradient, total.weight, total.count)
 
     def steepest(self, point: Point, signs: Floats | None = None) -> Floats:

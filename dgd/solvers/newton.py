@@ -33,7 +33,7 @@ def worthwhile(objective: Objective) -> bool:
         return n * schema.row_entries**2 + head**2 * p / 10 <= max(
             _CHEAP, 20 * n * schema.row_entries
         )
-    return n * p**2 + p**3 <= _CHEAP or (not objective.penalty.smooth and p <= 500)
+    return n * (p**2 + 2000) + p**3 <= _CHEAP or (not objective.penalty.smooth and p <= 500)
 
 
 def solve(objective: Objective, settings: Settings, monitor: Monitor) -> Solution:

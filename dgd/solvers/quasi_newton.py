@@ -54,11 +54,12 @@ def _from_the_head(objective: Objective, settings: Settings) -> "QuasiNewton | N
     """Make the first iterations on the first rows, if those turn out to be like the rest."""
     n, blocks = objective.data.layout.n_rows, objective.data.layout.blocks
     few = n // _HEAD_SHARE < _HEAD_ROWS_PER_FEATURE * objective.n_features
-    if few or len(blocks) < _HEAD_SHARE or settings.stochastic or settings.start is not None:
+    if few or objective.data.resident() or settings.stochastic or settings.start is not None:
         return None
     if objective.penalty.standardize or not objective.penalty.smooth or objective.schema.n_sparse:
         return None
-    head = replace(objective, rows=range(blocks[len(blocks) // _HEAD_SHARE].start))
+    whole_blocks = blocks[len(blocks) // _HEAD_SHARE].start
+    head = replace(objective, rows=range(whole_blocks or n // _HEAD_SHARE))
     if not (survey := head.survey()).outline.means.count:
         return None
     problem = Problem.of(head, survey)
