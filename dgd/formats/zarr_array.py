@@ -23,8 +23,13 @@ from dgd.formats.zarr_plain import PlainChunks
 
 _MOST_CHUNKS_ACROSS = 256
 _MICROSECONDS = {
-    "days": 864e8, "hours": 36e8, "minutes": 6e7, "seconds": 1e6,
-    "milliseconds": 1e3, "microseconds": 1.0, "nanoseconds": 1e-3,
+    "days": 864e8,
+    "hours": 36e8,
+    "minutes": 6e7,
+    "seconds": 1e6,
+    "milliseconds": 1e3,
+    "microseconds": 1.0,
+    "nanoseconds": 1e-3,
 }
 
 
