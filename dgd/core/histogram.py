@@ -74,5 +74,6 @@ class Histogram:
             across, up = (new.cells(old.middles) for old, new in zip(self.axes, axes, strict=True))
             weights = np.zeros((CELLS, CELLS))
             np.add.at(weights, np.ix_(across, up), self.weights[: len(across), : len(up)])
-            self.y_sums = np.bincount(across, self.y_sums[: len(across)], CELLS)
-            self.axes, self.weights = axes, weights
+            y_sums = np.zeros(CELLS)
+            np.add.at(y_sums, across, self.y_sums[: len(across)])
+            self.axes, self.weights, self.y_sums = axes, weights, y_sums

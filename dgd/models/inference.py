@@ -147,7 +147,7 @@ class _Inference:
             self._directions, self._plain = hessian.root(p), None
             intercept = np.append(-hessian.centre(p), 1.0) @ self._directions
             self._B = np.vstack([intercept, self._directions[self._terms]])
-            self._unsolved = np.zeros(p + 1, bool)
+            self._unsolved: Any = np.zeros(p + 1, bool)
         else:
             directions, L = hessian.inverse_for(self._terms, p)
             self._unsolved, self._directions = (
