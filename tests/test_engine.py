@@ -104,7 +104,7 @@ def test_ctrl_c_leaves_nothing_running(anywhere, tmp_path):
         return np.ones(len(X), bool)
 
     def interrupt():
-        while not log.exists():
+        while not log.exists() or log.stat().st_size < 10:  # until the main thread is waiting
             time.sleep(0.01)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 

@@ -335,6 +335,10 @@ def test_dates_as_people_write_them(spelling, pieces):
     assert opened(content, keep=None, features=["area"]).where("date < 2024-02-07").n_samples == 5
 
 
+def test_a_date_in_a_condition_need_not_be_declared():
+    assert_truth(opened(keep="id").split(test_where="date >= 2024-11-01")[0], 34)
+
+
 def test_day_or_month_first_is_not_guessed():
     content = HOUSES.assign(date=[f"{k % 12 + 1}/2/2024" for k in i]).to_csv(index=False)
     with pytest.raises(dgd.DataError, match="date_format"):

@@ -136,7 +136,7 @@ def test_bad_groups(tmp_path):
     with pytest.raises(dgd.DataError, match="X has 60 rows but y has 59"):
         dgd.open_dataset(path)
     with pytest.raises(dgd.DataError, match="Did you mean 'y'"):
-        dgd.open_dataset(path, target="Y")
+        dgd.open_dataset(path, target="yy")
     with pytest.raises(dgd.DataError, match="single zarr array"):
         dgd.open_dataset(path / "X")
     (path / "X/zarr.json").write_text("{")

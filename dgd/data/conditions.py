@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property, reduce
 from typing import Any
@@ -15,7 +15,7 @@ from dgd.core.tile import Tile
 from dgd.data import expressions, named
 from dgd.data.expressions import Column, Comparison, Literal, Node
 from dgd.data.sequence import in_sequence
-from dgd.data.views import Step
+from dgd.data.views import Step, parts_of
 from dgd.formats import cells, dates
 from dgd.formats.csv_options import MISSING_LABELS, ReadOptions
 
@@ -74,7 +74,7 @@ def _reading(source: Source, name: str, dated: bool) -> str | None:
     """Go through the rows until only one way of writing dates fits them."""
     given, example = source.schema.date_format, None
     candidates = [given] if given else list(dates.DATE_FORMATS)
-    for tile in in_sequence(source):
+    for tile in in_sequence(_readable(source, name)):
         text = named.column_of(tile, name)[tile.rows]
         if text.dtype not in (pl.String, pl.Categorical):
             return None
@@ -99,6 +99,17 @@ def _reading(source: Source, name: str, dated: bool) -> str | None:
     raise DataError(
         f"Column {name!r} has {example!r}, which is not a date that dgd knows. Give its form "
         "with the read option date_format, such as '%d/%m/%y'."
+    )
+
+
+def _readable(source: Source, name: str) -> Source:
+    """Without undeclared text, which a model that is given this data may know how to read."""
+    files: Any = parts_of(source)[0]
+    if not hasattr(files, "choosing") or files.parsed or not files.text_columns:
+        return source
+    numbers = [each for each in files.schema.feature_names if each not in files.text_columns]
+    return (
+        files.choosing(replace(files.choice, features=numbers, keep=[name])) if numbers else source
     )
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from dgd.core.errors import DataError
-from dgd.core.schema import Levels, Schema, positions
+from dgd.core.schema import Levels, Schema, plain_name, positions
 from dgd.core.source import Source
 from dgd.core.tile import Tile
-from dgd.data.views import Step, parts_of
+from dgd.data.views import Step, View, parts_of
 from dgd.formats.stream import Stream
 
 
@@ -22,7 +22,8 @@ def names_in(schema: Schema) -> list[str]:
 
 def offering(source: Source, names: Iterable[str]) -> tuple[Source, list[str]]:
     """A source that has these columns, and how it spells them. Files give any that they hold."""
-    found = []
+    found, names = [], list(names)
+    source = _keeping_text(source, names)
     for name in names:
         try:
             known = names_in(source.schema)
@@ -34,6 +35,17 @@ def offering(source: Source, names: Iterable[str]) -> tuple[Source, list[str]]:
             source = source.keeping([*source.schema.kept, name])
             found.append(name)
     return source, found
+
+
+def _keeping_text(source: Source, names: list[str]) -> Source:
+    """Text that is a feature only by default, and that a condition names, is meant to be kept."""
+    files: Any
+    files, steps = parts_of(source)
+    wanted = set(map(plain_name, names))
+    text = [name for name in getattr(files, "text_columns", ()) if plain_name(name) in wanted]
+    if not text or files.choice.features is not None or not all(s.any_columns for s in steps):
+        return source
+    return View.of(files.choosing(replace(files.choice, keep=[*files.schema.kept, *text])), *steps)
 
 
 def column_of(tile: Tile, name: str) -> Any:

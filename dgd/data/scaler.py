@@ -25,10 +25,16 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     Only a fixed `learning_rate` needs this: dgd's own step sizes work in any units. Categorical
     columns are left as they are. Sparse columns are only divided, so that they stay sparse.
 
+    Args:
+        with_mean, with_std: Whether to subtract, and whether to divide.
+
     Attributes:
         mean_, var_: Each feature's weighted mean and variance.
         scale_: The standard deviation, or 1 for a constant feature.
     """
+
+    def __init__(self, *, with_mean: bool = True, with_std: bool = True) -> None:
+        self.with_mean, self.with_std = with_mean, with_std
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         data = access.as_dataset(X, None, sample_weight)
@@ -45,7 +51,8 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             outline.means.values,
             np.maximum(outline.squares, 0) / outline.means.weight,
         )
-        self.scale_, self.with_mean_ = np.where(spread > 0, spread, 1.0), not schema.n_sparse
+        self.scale_ = np.where((spread > 0) & bool(self.with_std), spread, 1.0)
+        self.with_mean_ = bool(self.with_mean) and not schema.n_sparse
         self._categorical = list(schema.levels)
         self.mean_[self._categorical], self.scale_[self._categorical] = 0.0, 1.0
         self.n_samples_seen_ = outline.means.count

@@ -5,11 +5,13 @@ import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from zarr.abc.store import RangeByteRequest
 from zarr.core.sync import sync
 
 from dgd.core.errors import DataError, format_bytes
@@ -138,6 +140,15 @@ class DecodedChunks(Columns):
                 raise size
             elif size == 0:
                 raise self.policy.damaged(key, "is empty")
+            elif self._ends_in_blosc and sync(_blosc_size(self.array.store_path / key)) > size:
+                raise self.policy.damaged(key, "is cut short")
+
+    @cached_property
+    def _ends_in_blosc(self) -> bool:
+        """Older numcodecs believe the size in a blosc header, and read past a short chunk's end."""
+        metadata = self.array.metadata.to_dict()
+        last = metadata.get("compressor") or metadata.get("codecs", [{}])[-1]
+        return str(last.get("id") or last.get("name")).endswith("blosc")
 
     def _blame_a_chunk(self, region: list[range]) -> None:
         for key, part in self._stored(region):
@@ -152,6 +163,11 @@ class DecodedChunks(Columns):
 async def _sizes(store_path: Any, keys: list[str]) -> list[Any]:
     sizes = (store_path.store.getsize((store_path / key).path) for key in keys)
     return await asyncio.gather(*sizes, return_exceptions=True)
+
+
+async def _blosc_size(chunk: Any) -> int:
+    field = await chunk.get(byte_range=RangeByteRequest(12, 16))
+    return int.from_bytes(field.to_bytes(), "little") if len(field) == 4 else MAX_CHUNK_BYTES
 
 
 def _grids(array: Any, files: bool) -> list[Grid]:

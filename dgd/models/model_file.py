@@ -54,7 +54,9 @@ def describe(model: Any) -> dict[str, Any]:
     parameters = {}
     for name, value in model.get_params().items():
         if isinstance(_storable(value), SavedSchedule | SavedSplitter):
-            raise ValueError(f"A job holds no code, so {name} cannot be {value!r}. Use a number.")
+            raise ValueError(
+                f"A job holds no code, so {name} cannot be a function or a splitter. Use a number."
+            )
         if isinstance(value, np.random.RandomState | np.random.Generator):
             value = as_seed(value)
         parameters[name] = flatten(
