@@ -94,7 +94,7 @@ def calls(folder, X, y, write):
         ("LogisticRegression", {}, exact, classes, labels),
         ("PoissonRegressor", {}, exact, counts, np.abs(y).round()),
     ]:
-        if n * p < 10**8 or name in ("Ridge", "Lasso", "LogisticRegression"):
+        if n * p < 5 * 10**7 or name in ("Ridge", "Lasso", "LogisticRegression"):
             yield (
                 name,
                 partial(getattr(sk, name)(**theirs).fit, X, target),
@@ -105,7 +105,7 @@ def calls(folder, X, y, write):
         ("sgd", sk.SGDRegressor(eta0=0.1 / p)),
         ("minibatch", sk.SGDRegressor(eta0=0.1 / p)),
     ):
-        if n * p < 10**8 or solver == "gd":
+        if n * p < 5 * 10**7 or solver == "gd":
             yield (
                 f'Ridge, "{solver}"',
                 partial(peer.fit, X, y),
@@ -129,6 +129,10 @@ def calls(folder, X, y, write):
         )
 
 
+def gram(X):
+    return X.T @ X
+
+
 def limits(folder):
     heading(
         "pass",
@@ -149,7 +153,7 @@ def limits(folder):
         )
         with ThreadPoolExecutor(os.cpu_count()) as pool, threadpool_limits(1):
             reading = quick(lambda parts=parts: list(pool.map(np.max, parts))) * (p + 1) / p
-        syrk = max(reading, quick(lambda X=X: X.T @ X)) if p > 10 else reading
+            syrk = quick(lambda parts=parts: list(pool.map(gram, parts))) if p > 10 else reading
         descent = dgd.LinearRegression(learning_rate=1e-4, tol=0, max_iter=4)
         for name, model, passes, limit in (
             ("gradient", descent, 5, reading),

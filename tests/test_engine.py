@@ -1,5 +1,6 @@
 """Passes: the same bits anywhere, few tasks, a bounded cache, and a prompt stop."""
 
+import importlib
 import signal
 import subprocess
 import sys
@@ -104,12 +105,13 @@ def test_ctrl_c_leaves_nothing_running(anywhere, tmp_path):
         return np.ones(len(X), bool)
 
     def interrupt():
-        while not log.exists() or log.stat().st_size < 10:  # until the main thread is waiting
+        while not log.exists():
             time.sleep(0.01)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("only the main thread hears Ctrl-C")
+    importlib.import_module("polars")  # it installs a handler of its own
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         fit("normal", dgd.make_regression(10**9, 10).filter(slowly))

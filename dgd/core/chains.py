@@ -5,17 +5,16 @@ With g the full gradient at the epoch's start and δ the distance gone since, a 
 """
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dgd.core.jit import kernel
 from dgd.core.randomness import scramble, shuffled
 from dgd.core.sparse import SparseRows
 from dgd.core.textbook import NO_SHUFFLE
 from dgd.core.tile import Floats, Positions, Tile
-from dgd.core.whitening import Whitening
+from dgd.core.whitening import Whitening, standardised
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Chains:
 
     def add(self, tile: Tile, epoch: Epoch) -> None:
         rows, whitening = _order(tile, epoch), epoch.whitening
-        Z = whitening.turn(_standardise(tile.X, rows, whitening.centre, whitening.scale))
+        Z = whitening.turn(standardised(tile.X, rows, whitening.centre, whitening.scale))
         weights = tile.weights[rows]
         for delta, pull in zip(self.delta, epoch.gradient, strict=True):
             if epoch.batch_size == 1:
@@ -58,7 +57,7 @@ class Chains:
         """`offset` is the whitened centre of the sparse columns; `products`, offset·[g, offset]."""
         assert tile.S is not None
         rows, whitening = _order(tile, epoch), epoch.whitening
-        Z = _standardise(tile.X, rows, whitening.centre, whitening.scale)
+        Z = standardised(tile.X, rows, whitening.centre, whitening.scale)
         data = Z, tile.S, tile.weights, rows, whitening.scale, offset, epoch.rate, epoch.batch_size
         for k, pull in enumerate(epoch.gradient):
             _sparse_chain(*data, pull, products[k], products[-1], self.delta[k], self.owed[k])
@@ -169,13 +168,3 @@ def _sparse_chain(
                 offset_delta -= move * offset[c]
             a, b = a - rate * w[i], b + moves[t]
     owed[0], owed[1], owed[2] = a, b, offset_delta
-
-
-@kernel
-def _standardise(X: NDArray[Any], rows: Positions, centre: Floats, scale: Floats) -> Floats:
-    Z = np.empty((len(rows), X.shape[1]))
-    for at in range(len(rows)):
-        i = rows[at]
-        for j in range(X.shape[1]):
-            Z[at, j] = (X[i, j] - centre[j]) * scale[j]
-    return Z

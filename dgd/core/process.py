@@ -1,7 +1,8 @@
-"""Two settings of the whole process that passes depend on: BLAS threads and the allocator."""
+"""Settings of the whole process that passes depend on: Ctrl-C, the allocator and BLAS threads."""
 
 import ctypes
 import platform
+import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,12 @@ from typing import Any
 from threadpoolctl import ThreadpoolController
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def let_ctrl_c_end_waits() -> None:
+    """This is Python's own setting. Importing polars undoes it, and a pass would then run on."""
+    if hasattr(signal, "siginterrupt"):
+        signal.siginterrupt(signal.SIGINT, True)
 
 
 @cache

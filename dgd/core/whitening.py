@@ -5,13 +5,15 @@ from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.linalg import cholesky, lapack
 
+from dgd.core.jit import kernel
 from dgd.core.moments import Moments, Outline
 from dgd.core.randomness import draw
 from dgd.core.schema import Schema
 from dgd.core.sparse_moments import SparseMoments, centred
-from dgd.core.tile import Floats, Tile
+from dgd.core.tile import Floats, Positions, Tile
 
 _RIDGE = 1e-6  # keeps dependent columns, and luck in the sample, from giving endless steps
 
@@ -149,3 +151,13 @@ def _decorrelate(sample: Moments, spread: Floats, with_ridge: Floats) -> Floats 
     np.fill_diagonal(correlation, 1 + _RIDGE)
     factor = cholesky(correlation, overwrite_a=True, check_finite=False)
     return lapack.dtrtri(factor, overwrite_c=True)[0]
+
+
+@kernel
+def standardised(X: NDArray[Any], rows: Positions, centre: Floats, scale: Floats) -> Floats:
+    Z = np.empty((len(rows), X.shape[1]))
+    for at in range(len(rows)):
+        i = rows[at]
+        for j in range(X.shape[1]):
+            Z[at, j] = (X[i, j] - centre[j]) * scale[j]
+    return Z

@@ -11,7 +11,8 @@ from dgd.core.errors import DataError
 from dgd.core.gaps import complete
 from dgd.core.randomness import draw
 from dgd.core.schema import DOUBLE, Schema
-from dgd.core.tile import Floats, Tile
+from dgd.core.tile import Floats, Tile, every_row
+from dgd.core.whitening import standardised
 from dgd.data.views import Step
 
 _UNMAPPED = "kept", "date_format", "decimal", "weight_name", "place_of_row"
@@ -97,8 +98,7 @@ class Standardise(Step):
         if tile.S is not None:
             S = tile.S._replace(values=tile.S.values / self.scale[tile.S.columns])
             return replace(tile, schema=schema, X=tile.X.astype(DOUBLE), S=S)
-        X = tile.X - self.centre
-        X /= self.scale
+        X = standardised(tile.X, every_row(len(tile.X)), self.centre, 1 / self.scale)
         return replace(tile, schema=schema, X=X)
 
     def schema_after(self, schema: Schema) -> Schema:

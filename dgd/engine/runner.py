@@ -20,7 +20,7 @@ from dgd.core.errors import DataError
 from dgd.core.grid import Grid
 from dgd.core.journal import Journal
 from dgd.core.passes import Collected, Reduction, State, Total
-from dgd.core.process import one_blas_thread
+from dgd.core.process import let_ctrl_c_end_waits, one_blas_thread
 from dgd.core.source import Read, Source
 from dgd.core.tile import Tile, concatenate, tile_rows
 from dgd.engine import settings
@@ -63,6 +63,7 @@ class Runner:
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
+        let_ctrl_c_end_waits()
         self._cleanup.enter_context(one_blas_thread())
         self._cleanup.callback(self._executor.close)
         self._cleanup.callback(self._session.stop)
