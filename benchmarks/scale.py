@@ -16,7 +16,7 @@ from benchmarks.processes import KillableCluster
 def run(folder, only):
     with dask.config.set({"dgd.progress": False}):
         for case in speed_up, coordination, traffic, scheduler_memory, checkpoints:
-            if only in case.__name__:
+            if not only or case.__name__ in only.split(","):
                 case(folder)
 
 

@@ -116,19 +116,14 @@ def race(work, name, folder, y, solvers):
     seconds, coef = streamed(model := getattr(dgd, name)(tol=1e-6), folder, X, y)
     assert error(coef) < 1e-4
     for solver in solvers:
-        iterations, taken, gap, unfinished = 4, 0, 1, 0
-        while gap >= 1e-4 and taken < PATIENCE:
+        iterations, taken, gap, unfinished = 8, 0, 1, 0
+        while gap >= 1e-4 and taken < 0.7 * PATIENCE:
             unfinished, started = taken, time.perf_counter()
             peer = getattr(sk, name)(solver=solver, tol=1e-14, max_iter=iterations).fit(X, y)
             taken, gap = time.perf_counter() - started, error(peer.coef_)
-            iterations = (
-                int(
-                    iterations
-                    * np.clip(1.05 * PATIENCE / taken, 1.3, 2 if solver == "newton-cg" else 8)
-                )
-                + 1
-            )
-        bound = taken if gap >= 1e-4 else unfinished
+            growth = 2 if solver == "newton-cg" else 100  # its iterations get longer
+            iterations = int(iterations * np.clip(PATIENCE / taken, 1.2, growth))
+        bound = min(taken, PATIENCE) if gap >= 1e-4 else unfinished
         ratio, target = bound / seconds, "15×" + " **missed**" * (bound < 15 * seconds)
         peer_name = f"scikit-learn `{solver}` (off by {gap:.0e} after {taken:.0f} s)"
         row(
@@ -176,6 +171,8 @@ def hashed_epoch(folder):
     losses = (log_loss(y, each.predict_proba(X)) for each in (peer, model))
     compare(work, "scikit-learn", *zip(times, losses, strict=True), 1.5, 1e-2)
 
+    X, y = X[: ROWS // 10], y[: ROWS // 10]  # writing its text takes long
+    ours = streamed(model, folder, X, y)[0]
     dump_svmlight_file(X, 2 * y - 1, str(folder / "text"))
     (folder / "vw").write_bytes(
         b"".join(line.replace(b" ", b" | ", 1) for line in (folder / "text").open("rb"))
@@ -189,11 +186,5 @@ def hashed_epoch(folder):
 
     epoch()  # writes its binary cache
     seconds = timed(epoch)[0]
-    row(
-        "one SGD epoch, the same",
-        "Vowpal Wabbit, from its cache",
-        f"{seconds:.3g}",
-        f"{times[1]:.3g}",
-        f"{seconds / times[1]:.1f}×",
-        "",
-    )
+    cells = f"{seconds:.3g}", f"{ours:.3g}", f"{seconds / ours:.1f}×"
+    row("one SGD epoch, a tenth of those rows", "Vowpal Wabbit, from its cache", *cells, "")

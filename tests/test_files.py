@@ -587,3 +587,10 @@ def test_a_one_pass_fit_keeps_no_rows(noise, spooled, pieces, monkeypatch):
 def test_files_under_a_client(client, pieces):
     data = opened().where("id >= 0")
     np.testing.assert_allclose(assert_truth(data).predict(data).compute(), HOUSES.price)
+
+
+def test_a_store_is_scored_on_the_models_own_target(capsys):
+    opened().to_zarr("h.zarr")
+    fitted = command(capsys, "fit", "h.zarr", "--target", "rooms", "--out", "m.npz", "--json")
+    scored = command(capsys, "score", "m.npz", "h.zarr", "--json")
+    assert json.loads(scored.out)["score"] == pytest.approx(json.loads(fitted.out)["score"])

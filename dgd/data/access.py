@@ -24,6 +24,7 @@ from dgd.formats.choice import Choice
 from dgd.formats.location import Location as Location
 from dgd.formats.location import PathLike as PathLike
 from dgd.formats.location import StorageOptions as StorageOptions
+from dgd.formats.stream import NamedColumns as NamedColumns
 
 memory, progress_enabled = settings.memory, settings.progress_enabled
 portable_settings, settings_override = settings.portable, settings.override
@@ -115,9 +116,8 @@ def with_features(data: Dataset, wanted: Schema, user: str, keep: Sequence[str] 
 
 def _reopened(data: Dataset, wanted: Schema, keep: Sequence[str]) -> Dataset:
     """Files can be read for just the columns that are wanted, and in the wanted way."""
-    files: Any
     (files, views), schema = parts_of(data.unread), data.schema
-    if not (hasattr(files, "choosing") and wanted.names and all(v.any_columns for v in views)):
+    if not (isinstance(files, NamedColumns) and wanted.names and all(v.any_columns for v in views)):
         return data
     declared = {plain_name(schema.name(j)) for j in schema.levels}
     usable = not files.text_columns and all(

@@ -19,6 +19,7 @@ from dgd.data.sequence import in_sequence
 from dgd.data.steps import PositiveWeights
 from dgd.data.views import View
 from dgd.engine.runner import Runner
+from dgd.formats.stream import NamedColumns
 
 
 def weighed(source: Source) -> Source:
@@ -59,7 +60,7 @@ def first_rows(source: Source) -> Tile:
 
 
 def gaps(source: Source) -> Gaps:
-    known = getattr(source, "gaps", None)  # files are counted as they are parsed
+    known = source.gaps if isinstance(source, NamedColumns) else None  # counted while parsing
     if known is None:
         with Runner(source.refreshed().keeping(())) as runner:
             return runner.reduce(Reduction("gaps", Gaps, Gaps.add))

@@ -18,6 +18,7 @@ from dgd.data.sequence import in_sequence
 from dgd.data.views import Step, parts_of
 from dgd.formats import cells, dates
 from dgd.formats.csv_options import MISSING_LABELS, ReadOptions
+from dgd.formats.stream import NamedColumns
 
 _NUMBERS = "numbers"
 
@@ -104,8 +105,8 @@ def _reading(source: Source, name: str, dated: bool) -> str | None:
 
 def _readable(source: Source, name: str) -> Source:
     """Without undeclared text, which a model that is given this data may know how to read."""
-    files: Any = parts_of(source)[0]
-    if not hasattr(files, "choosing") or files.parsed or not files.text_columns:
+    files = parts_of(source)[0]
+    if not isinstance(files, NamedColumns) or files.parsed or not files.text_columns:
         return source
     numbers = [each for each in files.schema.feature_names if each not in files.text_columns]
     return (

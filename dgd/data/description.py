@@ -1,7 +1,6 @@
 """How a dataset prints."""
 
 from dataclasses import replace
-from typing import Any
 
 from dgd.core.display import Panel
 from dgd.core.errors import format_bytes, listing
@@ -9,18 +8,18 @@ from dgd.core.gaps import Gaps
 from dgd.core.source import Source
 from dgd.data.sequence import in_sequence
 from dgd.data.views import View, parts_of
-from dgd.formats.stream import Stream
+from dgd.formats.stream import NamedColumns, Stream
 
 _MOST_NAMES = 30
 
 
 def describe(source: Source, read: bool = False) -> Panel:
     """With `read`, files are gone through once."""
-    base: Any = parts_of(source)[0]
+    base = parts_of(source)[0]
     storage: dict[str, object] = {}
     if isinstance(base, Stream):
         storage["files"] = f"{listing(map(str, base.files), 3)}: {format_bytes(base.size)}"
-    if text := getattr(base, "text_columns", None):
+    if isinstance(base, NamedColumns) and (text := base.text_columns):
         storage["text"] = f"{listing(text, _MOST_NAMES)}: name each in categorical or keep"
         if read and not isinstance(source, View) and len(text) < source.schema.n_features:
             features = [name for name in source.schema.feature_names if name not in text]

@@ -11,7 +11,7 @@ from dgd.core.schema import Levels, Schema, plain_name, positions
 from dgd.core.source import Source
 from dgd.core.tile import Tile
 from dgd.data.views import Step, View, parts_of
-from dgd.formats.stream import Stream
+from dgd.formats.stream import NamedColumns
 
 
 def names_in(schema: Schema) -> list[str]:
@@ -29,8 +29,7 @@ def offering(source: Source, names: Iterable[str]) -> tuple[Source, list[str]]:
             known = names_in(source.schema)
             found += [known[j] for j in positions([name], known, "the data, or its kept columns")]
         except DataError:
-            base = parts_of(source)[0]
-            if not (isinstance(base, Stream) and source.schema.names):
+            if not isinstance(parts_of(source)[0], NamedColumns):
                 raise
             source = source.keeping([*source.schema.kept, name])
             found.append(name)
@@ -39,11 +38,11 @@ def offering(source: Source, names: Iterable[str]) -> tuple[Source, list[str]]:
 
 def _keeping_text(source: Source, names: list[str]) -> Source:
     """Text that is a feature only by default, and that a condition names, is meant to be kept."""
-    files: Any
-    files, steps = parts_of(source)
-    wanted = set(map(plain_name, names))
-    text = [name for name in getattr(files, "text_columns", ()) if plain_name(name) in wanted]
-    if not text or files.choice.features is not None or not all(s.any_columns for s in steps):
+    (files, steps), wanted = parts_of(source), set(map(plain_name, names))
+    if not isinstance(files, NamedColumns) or files.choice.features is not None:
+        return source
+    text = [name for name in files.text_columns if plain_name(name) in wanted]
+    if not text or not all(step.any_columns for step in steps):
         return source
     return View.of(files.choosing(replace(files.choice, keep=[*files.schema.kept, *text])), *steps)
 

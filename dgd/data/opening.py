@@ -72,13 +72,9 @@ def open_dataset(
     schema = table.schema
     # Columns of numbers get their levels from a step, which a job records with what it found.
     coded = [*map(schema.name, schema.levels), *(schema.target_names or ())]
-    given = {"target": target, "features": features, "weight": weight, "keep": keep}
-    given |= {"categorical": [name for name in choice.categorical if name in coded]}
-    lineage = Lineage.opened(
-        location,
-        **{k: listed(v) if k != "weight" else v for k, v in given.items()},
-        missing_chunks=missing_chunks,
-    )
+    recorded = replace(choice, categorical=[name for name in choice.categorical if name in coded])
+    arguments = {k: v for k, v in vars(recorded).items() if k != "target_is_optional"}
+    lineage = Lineage.opened(location, **arguments, missing_chunks=missing_chunks)
     data = Dataset.from_source(table, lineage if like is None else replace(lineage, origin=None))
     if schema.n_sparse and features is not None:
         data = data.through(

@@ -44,9 +44,12 @@ def write_zarr(
         )
         occurs = source.schema.every_level_occurs
         if existing := transaction.existing:
+            same_type = schema.label_type == existing.schema.label_type
             occurs &= existing.schema.every_level_occurs
             schema = existing.schema.changed(
-                levels=schema.levels, target_levels=schema.target_levels
+                levels=schema.levels,
+                target_levels=schema.target_levels,
+                label_type=schema.label_type if same_type else None,
             )
         transaction.commit(destination, ends, schema.changed(every_level_occurs=occurs), files)
 

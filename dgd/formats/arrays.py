@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dgd.core.errors import DataError, listing
+from dgd.core.errors import DataError
 from dgd.core.schema import Levels, Schema, label_of, plain_name, tile_dtype
 from dgd.formats import frames
 from dgd.formats.columns import Columns, Computed, InMemory, SparseInMemory
@@ -110,9 +110,7 @@ def _adopt_features(
 ) -> _Input:
     if is_frame(X):
         own, types = _text_names(X.columns), set(X.dtypes)
-        if len(types) == 1 and all(
-            getattr(t, "kind", "O") in "biuf" and isinstance(t, np.dtype) for t in types
-        ):
+        if len(types) == 1 and all(isinstance(t, np.dtype) and t.kind in "biuf" for t in types):
             return replace(_adopt("X", X if is_lazy(X) else X.to_numpy(), fill_missing), names=own)
         if is_lazy(X):
             return _adopt_lazy_frame(X, categorical)
@@ -123,17 +121,14 @@ def _adopt_features(
         own, columns = None, list(np.asarray(X, object).T)
     else:
         return _adopt("X", X, fill_missing)
-    declared, arrays, levels = (
-        {c if isinstance(c, int) else plain_name(c) for c in categorical},
-        [],
-        {},
-    )
+    declared = {c if isinstance(c, int) else plain_name(c) for c in categorical}
+    names, arrays, levels = names or own or (), [], {}
     for j, column in enumerate(columns):
-        name = (names or own or [f"x{j}"] * (j + 1))[j : j + 1]
-        if frames.is_category(column) or declared & {j, *map(plain_name, name)}:
+        name = names[j] if j < len(names) else f"x{j}"
+        if frames.is_category(column) or declared & {j, plain_name(name)}:
             values, levels[j] = frames.codes_of(column)
         else:
-            label = f"Column {listing(name)} of X"
+            label = f"Column {name!r} of X"
             require_numbers(label, (values := frames.numbers_of(label, column)).dtype)
         arrays.append(InMemory(values[:, None]))
     return _Input(tuple(arrays), 2, own, levels=levels)

@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 
 from dask.system import CPU_COUNT
 
+from dgd.core.gaps import Gaps
 from dgd.core.process import reuse_freed_tiles
 from dgd.core.source import Layout, Read, Reading, Source
 from dgd.core.tile import Tile
+from dgd.formats.choice import Choice
 from dgd.formats.files import File
 from dgd.formats.spool import Spool
 
@@ -63,6 +65,17 @@ class Stream(Source):
 
     def _current_stamps(self) -> list[Any]:
         return [file.location.stamp() for file in self.files]
+
+
+class NamedColumns(Stream):
+    """Files whose columns have names, so that they can be read again for other ones."""
+
+    choice: Choice
+    text_columns: list[str]  # features that look like text, but were not declared categorical
+    gaps: Gaps | None = None  # once the files have been read to their end
+
+    @abstractmethod
+    def choosing(self, choice: Choice) -> "NamedColumns": ...
 
 
 def in_order(works: Iterable[Callable[[], Value]]) -> Iterator[Value]:

@@ -22,7 +22,7 @@ from dgd.formats.csv_file import CsvFile
 from dgd.formats.csv_options import ReadOptions
 from dgd.formats.files import File
 from dgd.formats.spool import Spool
-from dgd.formats.stream import Stream, in_order
+from dgd.formats.stream import NamedColumns, in_order
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,10 @@ class _Places:
         return self.within[index](row - self.starts[index])
 
 
-class Tabular(Stream):
+class Tabular(NamedColumns):
     def __init__(self, files: list[File], choice: Choice, options: ReadOptions) -> None:
         super().__init__(files)
         self.choice, self._options = choice, options
-        self.gaps: Gaps | None = None  # once the files have been read to their end
         first, self.names = self._open(files[0])
         self._settle_columns(first)
 

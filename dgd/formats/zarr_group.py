@@ -1,34 +1,24 @@
-"""A zarr group as a table: find the arrays and columns that the user named."""
+"""A zarr group as a table: lay the arrays and columns that the user named side by side."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 import zarr
 
 from dgd.core.errors import DataError, listing
-from dgd.core.schema import MAX_COLUMNS, Levels, Schema, positions, tile_dtype
+from dgd.core.schema import MAX_COLUMNS, Levels, Schema, tile_dtype
 from dgd.formats import zarr_array, zarr_labels
 from dgd.formats.choice import Choice
 from dgd.formats.columns import Columns, pick
 from dgd.formats.location import Location
 from dgd.formats.staging import recover
 from dgd.formats.table import Table, require_equal_rows
-from dgd.formats.zarr_manifest import Manifest
+from dgd.formats.zarr_members import Members, Reference
 from dgd.formats.zarr_sparse import PARTS, CompressedRows
-
-
-@dataclass(frozen=True)
-class _Reference:
-    """An array, or one labelled column of it."""
-
-    name: str
-    array_name: str
-    column: int | None = None
-    axis: int = 1  # along which the label was found
 
 
 def open_group(location: Location, choice: Choice, fill_missing: bool) -> Table:
@@ -43,43 +33,29 @@ def open_group(location: Location, choice: Choice, fill_missing: bool) -> Table:
 class _Group:
     def __init__(self, location: Location, fill_missing: bool) -> None:
         self._location, self._fill_missing = location, fill_missing
-        try:
-            self._group = zarr.open(
-                zarr_array.open_store(location), mode="r", use_consolidated=False
-            )
-        except (FileNotFoundError, NotADirectoryError):
-            raise DataError(
-                f"{location} is not a zarr group, or it was left incomplete. Check the path."
-            ) from None
-        if isinstance(self._group, zarr.Array):
-            raise DataError(
-                f"{location} is a single zarr array. Open the group that holds X and y, or pass "
-                "the arrays to dgd.Dataset(X, y)."
-            )
-        self._manifest = Manifest.of(self._group.attrs, location)
-        self._is_anndata = self._group.attrs.get("encoding-type") == "anndata"
-        self._arrays: dict[str, Any] = {}
-        self._levels: dict[str, Levels] = {}  # of the arrays that hold labels
+        self._members = Members(location)
+        self._manifest, self._array = self._members.manifest, self._members.array
         self._labels_allowed: set[str] = set()
 
     def table(self, choice: Choice) -> Table:
-        matrix = self._group.get("X")
+        matrix = self._members.group.get("X")
         sparse = self._sparse(matrix) if isinstance(matrix, zarr.Group) else None
-        if choice.target_is_optional:  # the names are a model's: the group's own X and y come first
-            choice = replace(choice, features=choice.features if matrix is None else None)
-            if self._array("y") is not None or not all(map(self._has, choice.target or ())):
+        if choice.target_is_optional:  # the names are a model's, which the group may not use
+            if matrix is not None:
+                choice = replace(choice, features=None)
+            if not all(map(self._members.has, choice.target or ())):
                 choice = replace(choice, target=None)
             if self._array("sample_weight") is not None:
                 choice = replace(choice, weight=None)
-        targets = self._resolve(choice.target, default="y")
-        weights = self._resolve(choice.weight, default="sample_weight")
-        features = [] if sparse else self._resolve(choice.features, default="X")
+        targets = self._members.resolve(choice.target, default="y")
+        weights = self._members.resolve(choice.weight, default="sample_weight")
+        features = [] if sparse else self._members.resolve(choice.features, default="X")
         if choice.features is None:
             features = self._without(features, targets + weights)
         if not features and not sparse:
             raise DataError(
                 f"{self._location} has no array named 'X'. Say which arrays to use with features= "
-                f"and target=. It has {listing(self._group.array_keys())}."
+                f"and target=. It has {listing(self._members.group.array_keys())}."
             )
         self._labels_allowed = {*choice.categorical, *(target.array_name for target in targets)}
         frame = {"": sparse.shape[0]} if sparse else self._frame(features, targets)
@@ -97,8 +73,8 @@ class _Group:
         schema = Schema(
             n_features=sum(columns.shape[1] for columns in X),
             names=self._names(features, frame)
-            if features and (choice.features or not self._is_anndata)
-            else self._names_of_x(),
+            if features and (choice.features or not self._members.is_anndata)
+            else self._members.names_of_x(),
             dtype=tile_dtype(*(columns.dtype for columns in X)),
             n_targets=n_targets,
             target_names=self._names(targets, frame),
@@ -111,43 +87,16 @@ class _Group:
             kept={name: self._kind(name, columns) for name, columns in kept.items()},
             **(self._manifest.facts() if self._manifest else {}),
         )
+        if not targets or targets[0].array_name != "y":
+            schema = schema.changed(label_type=None)
         watched = {reference.array_name for reference in features + targets + weights}
         watched |= {f"X/{name}" for name in PARTS if sparse}
         stamps = sum((zarr_array.stamps(self._array(name)) for name in sorted(watched)), ())
         return Table(schema, X, y, weight, stamps, kept=tuple(kept.values()))
 
-    def _array(self, name: str) -> Any:
-        """anndata keeps the columns that describe rows under obs, and categories as groups."""
-        if name not in self._arrays:
-            found = None
-            if not {"", ".", ".."} & set(name.replace("\\", "/").split("/")):
-                found = self._group.get(name)
-                if found is None and self._is_anndata:
-                    found = self._group.get(f"obs/{name}")
-            if isinstance(found, zarr.Group):
-                if found.attrs.get("encoding-type") == "categorical":
-                    self._levels[name] = zarr_labels.labels_in(found["categories"])
-                    found = found["codes"]
-                elif found.attrs.get("encoding-type") == "nullable-string-array":
-                    found = found["values"]
-            self._arrays[name] = found if isinstance(found, zarr.Array) else None
-        return self._arrays[name]
-
-    def _has(self, name: str) -> bool:
-        return self._array(name) is not None or name in self._labelled
-
     def _sparse(self, group: Any) -> CompressedRows:
         n_rows = self._manifest.rows_before_append if self._manifest else None
         return CompressedRows.of(group, self._location, n_rows, self._fill_missing)
-
-    def _names_of_x(self) -> tuple[str, ...] | None:
-        if self._manifest:
-            return self._labels("X", axis=1)
-        columns = self._group.get("var")
-        if columns is None or "_index" not in columns.attrs:
-            return None
-        names = zarr_labels.labels_in(columns[columns.attrs["_index"]])
-        return names if len(set(names)) == len(names) else None
 
     def _kept(self, names: Sequence[str], frame: dict[str, int]) -> dict[str, Columns]:
         """All that dgd stored, unless some are named. A feature is there to be read anyway."""
@@ -157,12 +106,12 @@ class _Group:
         }
         kept = {}
         for name in names or stored:
-            if name in stored or self._find(name).column is None:
-                array_name = stored.get(name) or self._find(name).array_name
+            if name in stored or self._members.find(name).column is None:
+                array_name = stored.get(name) or self._members.find(name).array_name
                 kept[name] = self._read(array_name, frame, any_type=True)
                 kept[name] = zarr_array.as_times(kept[name], self._array(array_name))
-                if name in self._levels and name not in stored:
-                    kept[name] = zarr_labels.decoded(kept[name], self._levels[name])
+                if name in self._members.levels and name not in stored:
+                    kept[name] = zarr_labels.decoded(kept[name], self._members.levels[name])
         return kept
 
     def _kind(self, name: str, columns: Columns) -> str:
@@ -183,12 +132,14 @@ class _Group:
         text = zarr_labels.is_text(self._array(name)) and name in self._labels_allowed
         columns = self._read(name, frame, any_type=text)
         if text:
-            columns, self._levels[name] = zarr_labels.coded_text(columns)
+            columns, self._members.levels[name] = zarr_labels.coded_text(columns)
             return columns
-        return zarr_labels.coded_numbers(columns) if name in self._levels else columns
+        return zarr_labels.coded_numbers(columns) if name in self._members.levels else columns
 
-    def _levels_of(self, references: list[_Reference], frame: dict[str, int]) -> dict[int, Levels]:
-        stored: dict[str, Any] = {name: {"0": levels} for name, levels in self._levels.items()}
+    def _levels_of(self, references: list[Reference], frame: dict[str, int]) -> dict[int, Levels]:
+        stored: dict[str, Any] = {
+            name: {"0": levels} for name, levels in self._members.levels.items()
+        }
         if manifest := self._manifest:
             stored["X"] = manifest.levels
             stored["y"] = {} if manifest.target_levels is None else {"0": manifest.target_levels}
@@ -209,53 +160,15 @@ class _Group:
                 first += 1
         return found
 
-    def _resolve(self, names: str | Sequence[str] | None, default: str) -> list[_Reference]:
-        if names is None:
-            return [] if self._array(default) is None else [_Reference(default, default)]
-        return [self._find(name) for name in ([names] if isinstance(names, str) else names)]
-
-    def _find(self, name: str) -> _Reference:
-        # In dgd's own stores the user's names come first: a feature may be called "y".
-        if self._manifest and name in self._labelled:
-            return self._labelled[name]
-        if self._array(name) is not None:
-            return _Reference(name, name)
-        if name in self._labelled:
-            return self._labelled[name]
-        known = list(dict.fromkeys([*self._group.array_keys(), *self._labelled]))
-        return self._find(known[positions([name], known, str(self._location))[0]])
-
-    @cached_property
-    def _labelled(self) -> dict[str, _Reference]:
-        return {
-            label: _Reference(label, name, column, axis)
-            for name in (("X", "y") if self._manifest else sorted(self._group.array_keys()))
-            for axis in (0, 1)
-            for column, label in enumerate(self._labels(name, axis) or ())
-        }
-
-    def _labels(self, name: str, axis: int) -> tuple[str, ...] | None:
-        """The names of an array's columns: dgd's own, or an xarray coordinate of text."""
-        if self._manifest:
-            names = {"X": self._manifest.feature_names, "y": self._manifest.target_names}.get(name)
-            return tuple(names) if names else None
-        dimensions = zarr_array.dimensions(self._array(name))
-        if not dimensions or len(dimensions) != 2:
-            return None
-        coordinate = self._array(dimensions[axis])
-        if coordinate is None or not zarr_labels.is_text(coordinate):
-            return None
-        return zarr_labels.labels_in(coordinate)
-
-    def _without(self, features: list[_Reference], used: list[_Reference]) -> list[_Reference]:
+    def _without(self, features: list[Reference], used: list[Reference]) -> list[Reference]:
         """A column of X that serves as the target or the weight is not also a feature."""
         taken = {reference.column for reference in used if reference.array_name == "X"}
         if not taken:
             return features
-        labels = self._labels("X", axis=-1) or ()
-        return [_Reference(label, "X", j) for j, label in enumerate(labels) if j not in taken]
+        labels = self._members.labels("X", axis=-1) or ()
+        return [Reference(label, "X", j) for j, label in enumerate(labels) if j not in taken]
 
-    def _frame(self, features: list[_Reference], targets: list[_Reference]) -> dict[str, int]:
+    def _frame(self, features: list[Reference], targets: list[Reference]) -> dict[str, int]:
         """The dimensions whose cells are the rows: one, or all of a gridded target's."""
         leader = self._array((targets or features)[0].array_name)
         dimensions = zarr_array.dimensions(leader)
@@ -285,7 +198,7 @@ class _Group:
         return axes
 
     def _columns(
-        self, references: list[_Reference], frame: dict[str, int]
+        self, references: list[Reference], frame: dict[str, int]
     ) -> list[tuple[str, Columns]]:
         result = []
         for (name, whole), run in groupby(references, lambda r: (r.array_name, r.column is None)):
@@ -299,12 +212,12 @@ class _Group:
                 result.append((name, pick(columns, [each.column or 0 for each in chosen])))
         return result
 
-    def _names(self, references: list[_Reference], frame: dict[str, int]) -> tuple[str, ...] | None:
+    def _names(self, references: list[Reference], frame: dict[str, int]) -> tuple[str, ...] | None:
         names: list[str] = []
         for reference in references:
             array, axes = self._array(reference.array_name), self._axes(reference.array_name, frame)
             across = [axis for axis in range(array.ndim) if axis not in axes]
-            labels = self._labels(reference.array_name, across[0] if across else -1)
+            labels = self._members.labels(reference.array_name, across[0] if across else -1)
             if reference.column is not None:
                 names.append(reference.name)
             elif labels and (across or self._manifest):

@@ -255,6 +255,16 @@ class LinearModel(BaseEstimator, ABC):
     @abstractmethod
     def _loss(self) -> Loss: ...
 
+    @staticmethod
+    def _mean(margins: Floats) -> Floats:
+        """The expected y."""
+        return margins
+
+    @staticmethod
+    def _measures(slope: Floats, y: Floats) -> list[Floats]:
+        """What a score needs of each row, besides its loss."""
+        return []
+
     def _penalty(self) -> Penalty:
         return Penalty()
 

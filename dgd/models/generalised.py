@@ -15,8 +15,7 @@ from dgd.models.base import LinearModel, Unknown
 class GeneralisedModel(LinearModel):
     @staticmethod
     @abstractmethod
-    def _mean(margins: Floats) -> Floats:
-        """The expected y."""
+    def _mean(margins: Floats) -> Floats: ...
 
     @staticmethod
     @abstractmethod

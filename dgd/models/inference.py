@@ -194,9 +194,12 @@ class _Inference:
 
     def _from_rows(self, objective: Objective) -> tuple[_Fit, Floats | None, int | None]:
         model, hessian, kind, n = self._model, self._hessian, self._cov_type, self._n
-        measures = getattr(model, "_measures", _no_measures)
         scores = Scores(
-            model._loss(), model._theta(), measures, hessian.centre(self._p), self._directions
+            model._loss(),
+            model._theta(),
+            model._measures,
+            hessian.centre(self._p),
+            self._directions,
         )
         meat, n_groups, df = None, None, self._df if self._df > 0 else math.nan
         if kind == "nonrobust":
@@ -320,7 +323,3 @@ def _root(K: Floats) -> Floats:
     unit = np.divide(1.0, size, out=np.zeros(len(K)), where=size > 0)
     sizes, turn = eigh(K * unit * unit[:, None], check_finite=False)
     return size[:, None] * turn * np.sqrt(np.maximum(sizes, 0))
-
-
-def _no_measures(slope: Floats, y: Floats) -> list[Floats]:
-    return []

@@ -18,6 +18,7 @@ from dgd.core.prediction import margins
 from dgd.core.tile import Floats, Tile
 from dgd.data.dataset import Dataset
 from dgd.models import charts, display, predicting
+from dgd.models.generalised import GeneralisedModel
 from dgd.models.summary import Summary
 
 _MOST_TERMS = 1000
@@ -101,13 +102,13 @@ def page(model: Any, data: Dataset, summary: Summary | None) -> str:
 
 def _diagnose(model: Any, data: Dataset) -> tuple[_Diagnosis, dict[str, float]]:
     """In one pass. Unseen levels count as the reference."""
-    general = hasattr(model, "_measures")
+    general = isinstance(model, GeneralisedModel)
     with predicting.scoring(model, model._prepared(data), "reference") as (passes, theta):
         options = {"loss": model._loss(), "measures": model._measures} if general else {}
         add = partial(
             _Diagnosis.add,
             theta=theta,
-            mean=getattr(model, "_mean", predicting.unchanged),
+            mean=model._mean,
             **options,
         )
         start = partial(_start, Averages if general else partial(Errors.zero, len(theta)))

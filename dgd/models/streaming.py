@@ -20,13 +20,12 @@ _ROWS_TO_JUDGE_BY = 20  # for each feature
 
 def applies(data: Dataset) -> bool:
     """Not with categories, whose levels are unknown yet, or a view that leaves rows for later."""
-    files: Any
     files, steps = parts_of(data.unread)
-    if not hasattr(files, "choosing") or files.parsed or set(map(type, steps)) - {DropMissing}:
+    if not isinstance(files, access.NamedColumns) or set(map(type, steps)) - {DropMissing}:
         return False
     p = data.n_features
     fits = p <= _MOST_FEATURES and 32 * p**2 <= access.memory()
-    return fits and not data.schema.levels and files.size >= _FEWEST_BYTES
+    return fits and not data.schema.levels and not files.parsed and files.size >= _FEWEST_BYTES
 
 
 def in_one_pass(model: Any, data: Dataset) -> tuple[Solution, float] | None:

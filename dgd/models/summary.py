@@ -101,7 +101,7 @@ class Summary:
             centre, root = centre[order], np.vstack([root[:-1][order], root[-1]])
         noise = (self.dispersion or 0.0) if kind == "prediction" else 0.0
         ends = partial(_ends, model._theta(coded), centre, root, noise, self._quantiles(alpha))
-        output = predicting.Output(getattr(model, "_mean", predicting.unchanged), (2,))
+        output = predicting.Output(model._mean, (2,))
         predictor = predicting.Predictor(model._terms, ends, unknown, missing)
         return predicting.per_row(model, X, output, unknown, missing, predictor)
 

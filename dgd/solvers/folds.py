@@ -20,6 +20,8 @@ from dgd.solvers.direct import Equations
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.settings import Settings
 
+_ENOUGH = 1e-10  # a tolerance for errors that only choose a penalty
+
 Rows = range | NDArray[np.bool_]  # by their numbers
 
 
@@ -100,7 +102,9 @@ class FromMoments:
                 continue
             lasso = lasso or equations.lasso()
             sides = zip(equations.cross, norms, coefs[-1], strict=True)
-            coefs.append(np.array([lasso.solve(b, y, strengths, last)[0] for b, y, last in sides]))
+            coefs.append(
+                np.array([lasso.solve(b, y, strengths, last, _ENOUGH)[0] for b, y, last in sides])
+            )
         return np.array(coefs[1:])
 
 

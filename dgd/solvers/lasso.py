@@ -12,7 +12,6 @@ from dgd.core.penalty import Strengths
 from dgd.core.tile import Floats
 
 _SWEEPS, _ROUNDS = 60, 200
-_TOLERANCE = 1e-13  # of the fitted values' size
 _ANCHOR = 1e-12  # a pull towards the last point, which makes dependent columns solvable
 
 
@@ -25,16 +24,21 @@ class Lasso:
         self._H = np.ascontiguousarray(gram)
 
     def solve(
-        self, cross: Floats, norm: float, strengths: Strengths, start: Floats | None = None
+        self,
+        cross: Floats,
+        norm: float,
+        strengths: Strengths,
+        start: Floats | None = None,
+        tolerance: float = 1e-13,
     ) -> tuple[Floats, bool]:
-        """The coefficients, and whether they settled. `norm` is that of y."""
+        """The coefficients, and whether they settled. `tolerance` is a share of y's `norm`."""
         unit, positive = self._unit, strengths.positive
         b, l1, l2 = cross * unit, strengths.l1 * unit, strengths.l2 * unit**2
         c = np.zeros(len(b))
         if start is not None:
             np.divide(start, unit, out=c, where=unit > 0)
         for _ in range(_ROUNDS):
-            tol = _TOLERANCE * (norm + np.abs(c).max())
+            tol = tolerance * (norm + np.abs(c).max())
             if settled := sweep(self._H, b, l1, l2, positive, c, tol, _SWEEPS):
                 break
             self._solve_active(b, l1, l2, positive, c)
