@@ -10,10 +10,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.core.jit import kernel, prefetch
+from dgd.core import products
+from dgd.core.jit import kernel
 from dgd.core.losses.base import Loss, value_and_slope
-from dgd.core.sparse import SparseRows, add_row, dots
+from dgd.core.losses.squared import Squared
+from dgd.core.sparse import SparseRows
 from dgd.core.tile import Floats, Positions, Tile
+
+_NARROW = 32  # below this many columns, a row costs less than the exp and log of its loss
+_SLAB = 1024  # narrow rows that stay in the cache from one stage to the next
 
 
 @dataclass
@@ -44,9 +49,11 @@ class Gradient:
         Without `fit_y` the target is zero, which gives XᵀXθ.
         """
         w, rows = tile.weights, tile.rows
+        staged = tile.X.shape[1] < _NARROW and not isinstance(loss, Squared)
+        add = _in_stages if staged else add_gradient
         for k in range(len(theta)):
             y = tile.target(k) if fit_y else np.zeros(len(w))
-            value = add_gradient(loss, tile.X, tile.S, y, w, rows, centre, theta[k], self.slope[k])
+            value = add(loss, tile.X, tile.S, y, w, rows, centre, theta[k], self.slope[k], 1.0)
             if not math.isfinite(value):
                 tile.require_finite()
             self.loss[k] += value
@@ -75,77 +82,76 @@ def add_gradient(
     centre: Floats,
     theta: Floats,
     slope: Floats,
-    stretch: float = 1.0,
+    stretch: float,
 ) -> float:
     """slope += Σ w·loss′·[x − centre, 1] over `rows`. Returns Σ w·loss.
 
-    Four rows go together, one from each quarter of the tile: they share the loads of θ and
-    `slope`, and four streams keep more of the memory bus busy than one. The coefficients of
-    sparse columns count `stretch` times.
+    Dense rows are added to the slope while they are still in the first-level cache.
     """
-    p, intercept = X.shape[1], theta[-1]
-    quarter = len(rows) // 4
-    address, stride = np.int64(X.ctypes.data), X.strides[0]
-    total = intercept_slope = 0.0
-    if S is not None:  # θ and `slope` may each fill the cache, so they take turns
-        sparse = dots(S, rows, theta)
-    for i in range(quarter):
-        a, b, c, d = rows[i], rows[i + quarter], rows[i + 2 * quarter], rows[i + 3 * quarter]
-        ma = mb = mc = md = 0.0
-        for j in range(p):
-            ma += (X[a, j] - centre[j]) * theta[j]
-            mb += (X[b, j] - centre[j]) * theta[j]
-            mc += (X[c, j] - centre[j]) * theta[j]
-            md += (X[d, j] - centre[j]) * theta[j]
-        if S is not None:
-            ma, mb = ma + stretch * sparse[i], mb + stretch * sparse[i + quarter]
-            mc, md = mc + stretch * sparse[i + 2 * quarter], md + stretch * sparse[i + 3 * quarter]
-        if 128 <= stride <= 4096:  # shorter and longer rows are left to the hardware
-            for ahead in range(address + 1024, address + 1024 + stride, 64):
-                prefetch(ahead + a * stride)
-                prefetch(ahead + b * stride)
-                prefetch(ahead + c * stride)
-                prefetch(ahead + d * stride)
+    if S is not None:
+        return _in_stages(loss, X, S, y, w, rows, centre, theta, slope, stretch)
+    quarter, intercept = len(rows) // 4, theta[-1]
+    total = level = 0.0
+    for t in range(quarter):
+        a, b, c, d = products.quartet(t, quarter)
+        a, b, c, d = four = rows[a], rows[b], rows[c], rows[d]
+        ma, mb, mc, md = products.dot_four(X, four, centre, theta)
         la, ra = value_and_slope(loss, ma + intercept, y[a])
         lb, rb = value_and_slope(loss, mb + intercept, y[b])
         lc, rc = value_and_slope(loss, mc + intercept, y[c])
         ld, rd = value_and_slope(loss, md + intercept, y[d])
         total += w[a] * la + w[b] * lb + w[c] * lc + w[d] * ld
-        ra, rb, rc, rd = w[a] * ra, w[b] * rb, w[c] * rc, w[d] * rd
-        intercept_slope += ra + rb + rc + rd
-        for j in range(p):
-            slope[j] += (
-                ra * (X[a, j] - centre[j])
-                + rb * (X[b, j] - centre[j])
-                + rc * (X[c, j] - centre[j])
-                + rd * (X[d, j] - centre[j])
-            )
-        if S is not None:
-            sparse[i], sparse[i + quarter] = ra, rb
-            sparse[i + 2 * quarter], sparse[i + 3 * quarter] = rc, rd
-    for i in range(4 * quarter, len(rows)):
-        a, ma = rows[i], 0.0
-        if S is not None:
-            ma = stretch * sparse[i]
-        for j in range(p):
-            ma += (X[a, j] - centre[j]) * theta[j]
-        la, ra = value_and_slope(loss, ma + intercept, y[a])
+        ra, rb, rc, rd = pulls = w[a] * ra, w[b] * rb, w[c] * rc, w[d] * rd
+        level += ra + rb + rc + rd
+        products.add_four(X, four, centre, pulls, slope)
+    for t in range(4 * quarter, len(rows)):
+        a = rows[t]
+        la, ra = value_and_slope(loss, products.dot_one(X, a, centre, theta) + intercept, y[a])
         total += w[a] * la
-        intercept_slope += w[a] * ra
-        for j in range(p):
-            slope[j] += w[a] * ra * (X[a, j] - centre[j])
-        if S is not None:
-            sparse[i] = w[a] * ra
-    if S is not None:
-        for i in range(len(rows)):
-            add_row(S, rows[i], sparse[i], slope)
-    slope[-1] += intercept_slope
+        level += w[a] * ra
+        products.add_one(X, a, centre, w[a] * ra, slope)
+    slope[-1] += level
     return total
 
 
 @kernel
-def _loss_at_zero(loss: Loss, y: Floats, w: Floats, rows: Positions) -> float:
-    total = 0.0
-    for i in range(len(rows)):
-        total += w[rows[i]] * value_and_slope(loss, 0.0, y[rows[i]])[0]
+def _in_stages(
+    loss: Loss,
+    X: NDArray[Any],
+    S: SparseRows | None,
+    y: Floats,
+    w: Floats,
+    rows: Positions,
+    centre: Floats,
+    theta: Floats,
+    slope: Floats,
+    stretch: float,
+) -> float:
+    """The same in stages: the loss vectorises, and θ and `slope` take turns in the cache."""
+    total, size = 0.0, _SLAB if S is None else max(len(rows), 1)
+    for first in range(0, len(rows), size):
+        slab = rows[first : first + size]
+        values = products.times(X, S, slab, centre, theta, stretch)
+        value, level = _to_pulls(loss, values, products.of_rows(y, slab), products.of_rows(w, slab))
+        products.add_rows(X, S, slab, centre, values, slope)
+        total += value
+        slope[-1] += level
     return total
+
+
+@kernel
+def _to_pulls(loss: Loss, margins: Floats, y: Floats, w: Floats) -> tuple[float, float]:
+    """Replace each margin by w·loss′. Returns Σ w·loss and Σ w·loss′."""
+    total = level = 0.0
+    for t in range(len(margins)):
+        value, slope = value_and_slope(loss, margins[t], y[t])
+        margins[t] = w[t] * slope
+        total += w[t] * value
+        level += w[t] * slope
+    return total, level
+
+
+@kernel
+def _loss_at_zero(loss: Loss, y: Floats, w: Floats, rows: Positions) -> float:
+    margins = np.zeros(len(rows))
+    return _to_pulls(loss, margins, products.of_rows(y, rows), products.of_rows(w, rows))[0]

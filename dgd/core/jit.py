@@ -12,15 +12,17 @@ from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_FREE_SUMS = {"reassoc", "contract"}
+
 # numba's disk cache misses edits to a callee in another file, so names carry all of core.
 _CORE_DIGEST = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 ).hexdigest()[:8]
 
 
-def _compile(function: Function, fastmath: set[str] | bool) -> Function:
+def _compile(function: Function, fastmath: set[str] | bool, **options: Any) -> Function:
     function.__qualname__ += f"_{_CORE_DIGEST}"
-    options = {"nogil": True, "error_model": "numpy", "fastmath": fastmath}
+    options |= {"nogil": True, "error_model": "numpy", "fastmath": fastmath}
     try:
         return cast(Function, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # no folder is writable
@@ -29,12 +31,22 @@ def _compile(function: Function, fastmath: set[str] | bool) -> Function:
 
 def kernel(function: Function) -> Function:
     """Compile with sums free to vectorise. NaN and infinity still propagate."""
-    return _compile(function, {"reassoc", "contract"})
+    return _compile(function, _FREE_SUMS)
 
 
 def strict_kernel(function: Function) -> Function:
     """Compile with every operation rounded exactly as it is written."""
     return _compile(function, False)
+
+
+def inlined_kernel(function: Function) -> Function:
+    """A kernel that becomes part of each loop that calls it."""
+    return _compile(function, _FREE_SUMS, inline="always")
+
+
+def strict_inlined_kernel(function: Function) -> Function:
+    """Inlined only after it is compiled, so that it stays strict inside any loop."""
+    return _compile(function, False, forceinline=True)
 
 
 @intrinsic

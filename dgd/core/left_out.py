@@ -5,7 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from dgd.core.prediction import project
+from dgd.core.jit import kernel
+from dgd.core.products import project
 from dgd.core.tile import Floats, Tile
 
 
@@ -32,11 +33,23 @@ class LeftOut:
         rank, n_penalties, n_targets = ridges.coefs.shape
         for piece in tile.pieces(8 * (rank + n_penalties * n_targets)):
             Z, w = project(piece, ridges.centre, ridges.directions), piece.counted(piece.weights)
-            errors = (Z @ ridges.coefs.reshape(rank, -1)).reshape(len(Z), n_penalties, n_targets)
-            errors -= (piece.counted(piece.y) - ridges.y_centre)[:, None]
+            fitted = (Z @ ridges.coefs.reshape(rank, -1)).reshape(len(Z), n_penalties, n_targets)
             Z *= Z
-            room = np.maximum(1 - w[:, None] * (Z @ ridges.shrinkage), 1e-30)
-            self.squared += w @ ((errors**2).mean(axis=2) / room**2)
+            y = piece.counted(piece.y) - ridges.y_centre
+            _add_errors(fitted, y, w, Z @ ridges.shrinkage, self.squared)
 
     def merge(self, other: Self) -> None:
         self.squared += other.squared
+
+
+@kernel
+def _add_errors(fitted: Floats, y: Floats, w: Floats, reach: Floats, squared: Floats) -> None:
+    """A row's leverage is w·reach."""
+    n, n_penalties, n_targets = fitted.shape
+    for a in range(n_penalties):
+        for k in range(n_targets):
+            total = 0.0
+            for i in range(n):
+                room = max(1 - w[i] * reach[i, a], 1e-30)
+                total += w[i] * ((fitted[i, a, k] - y[i, k]) / room) ** 2
+            squared[a] += total / n_targets

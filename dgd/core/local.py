@@ -7,7 +7,7 @@ import numpy as np
 
 from dgd.core.jit import kernel
 from dgd.core.losses.base import Loss, curvature, escape, value_and_slope
-from dgd.core.prediction import margins
+from dgd.core.products import margins
 from dgd.core.tile import Floats, Tile
 
 _FLATTEST = 1e-30  # rows keep some weight, so that every column keeps a scale

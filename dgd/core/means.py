@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.core.errors import DataError
-from dgd.core.jit import strict_kernel
+from dgd.core.jit import kernel, strict_kernel
+from dgd.core.products import add_rows, of_rows
 from dgd.core.tile import Floats, Positions, Tile
 
 EPSILON = float(np.finfo(np.float64).eps)
@@ -32,7 +33,9 @@ class Means:
 
     @classmethod
     def of(cls, tile: Tile) -> Self:
-        shift, remainder, weight = _means(tile.X, tile.y, tile.weights, tile.rows)
+        w = of_rows(tile.weights, tile.rows)
+        heaviest = tile.rows[0 if tile.weight is None else w.argmax()]
+        shift, remainder, weight = _means(tile.X, tile.y, w, tile.rows, heaviest)
         if not np.isfinite(remainder).all():
             tile.require_finite()
         return cls(shift, remainder, weight, len(tile))
@@ -47,7 +50,9 @@ class Means:
         That is the update of Chan, Golub and LeVeque: √(wa·wb / (wa + wb)) · (mean b − mean a).
         """
         if not self.weight:
-            self.shift = other.shift
+            self.shift, self.remainder, self.weight = other.shift, other.remainder, other.weight
+            self.count += other.count
+            return np.zeros(len(self.shift))
         gap = (other.shift - self.shift) + (other.remainder - self.remainder)
         share = other.weight / (self.weight + other.weight) if other.weight else 0.0
         bridge = np.sqrt(self.weight * share) * gap
@@ -68,12 +73,17 @@ class Means:
         """θ for these coefficients: the best intercept puts the fit through the means."""
         p, mean = coef.shape[1], self.values
         intercept = mean[p:] - coef @ mean[:p] if fit_intercept else np.zeros(len(coef))
-        return np.column_stack([coef, intercept])
+        return np.concatenate([coef, intercept[:, None]], axis=1)
 
     def spread(self, squares: Floats) -> Floats:
         """Standard deviations: zero for the columns that vary by no more than their rounding."""
-        squares = np.maximum(squares, 0.0)
-        return np.sqrt(squares / self.weight) * self.varies(squares)
+        spread, out_of_range = _spread(self.shift, self.remainder, squares / self.weight)
+        if out_of_range >= 0:
+            raise DataError(
+                f"Column {out_of_range} of [X, y] has values beyond 1e±140, whose squares do not "
+                "fit in float64. Rescale it with map()."
+            )
+        return spread
 
     def inserted(self, at: int, values: Floats) -> Self:
         """With more columns, which have these means."""
@@ -81,48 +91,39 @@ class Means:
         remainder = np.concatenate([self.remainder[:at], 0 * values, self.remainder[at:]])
         return type(self)(shift, remainder, self.weight, self.count)
 
-    def varies(self, squares: Floats) -> NDArray[np.bool_]:
-        """Which columns vary by more than their rounding, given their centred sums of squares."""
-        spread, size = np.sqrt(squares / self.weight), np.abs(self.values)
-        underflow = (spread < 1e-140) & (size < 1e-120) & ((size > 0) | (self.remainder != 0))
-        out_of_range = ~(spread < 1e140) | ~(size < 1e140) | underflow
-        if out_of_range.any():
-            raise DataError(
-                f"Column {np.argmax(out_of_range)} of [X, y] has values beyond 1e±140, whose "
-                "squares do not fit in float64. Rescale it with map()."
-            )
-        return spread > EPSILON * size
-
 
 @strict_kernel
-def _means(X: NDArray[Any], y: Floats, w: Floats, rows: Positions) -> tuple[Floats, Floats, float]:
-    p, k = X.shape[1], y.shape[1]
-    heaviest, most, weight = rows[0], 0.0, 0.0
-    for i in rows:
-        weight += w[i]
-        if w[i] > most:
-            heaviest, most = i, w[i]
-    shift, total = np.empty(p + k), np.zeros(p + k)
-    for j in range(p):
-        shift[j] = X[heaviest, j]
-    quarter = len(rows) // 4
-    for at in range(quarter):
-        a, b, c, d = rows[at], rows[at + quarter], rows[at + 2 * quarter], rows[at + 3 * quarter]
-        wa, wb, wc, wd = w[a], w[b], w[c], w[d]
-        for j in range(p):
-            total[j] += (wa * (X[a, j] - shift[j]) + wb * (X[b, j] - shift[j])) + (
-                wc * (X[c, j] - shift[j]) + wd * (X[d, j] - shift[j])
-            )
-    for i in rows[4 * quarter :]:
-        for j in range(p):
-            total[j] += w[i] * (X[i, j] - shift[j])
-    for j in range(k):
-        shift[p + j] = origin = y[heaviest, j]
+def _spread(shift: Floats, remainder: Floats, variances: Floats) -> tuple[Floats, int]:
+    """Also the first column whose squares overflow or underflow, or −1."""
+    result = np.zeros(len(shift))
+    for j in range(len(shift)):
+        spread = 0.0 if variances[j] < 0 else np.sqrt(variances[j])
+        size = abs(shift[j] + remainder[j])
+        underflow = spread < 1e-140 and size < 1e-120 and (size > 0 or remainder[j] != 0)
+        if underflow or not (spread < 1e140 and size < 1e140):
+            return result, j
+        result[j] = spread if spread > EPSILON * size else 0.0
+    return result, -1
+
+
+@kernel
+def _means(
+    X: NDArray[Any], y: Floats, w: Floats, rows: Positions, origin: int
+) -> tuple[Floats, Floats, float]:
+    """`w` has a weight for each of `rows`. The shift is the row `origin`."""
+    p, q = X.shape[1], X.shape[1] + y.shape[1]
+    shift, total, weight = np.empty(q), np.zeros(q), 0.0
+    for j in range(q):
+        shift[j] = X[origin, j] if j < p else y[origin, j - p]
+    for t in range(len(w)):
+        weight += w[t]
+    add_rows(X, None, rows, shift, w, total)
+    for k in range(q - p):
         running = 0.0
-        for i in rows:
-            running += w[i] * (y[i, j] - origin)
-        total[p + j] = running
-    for j in range(p + k):
+        for t in range(len(w)):
+            running += w[t] * (y[rows[t], k] - shift[p + k])
+        total[p + k] = running
+    for j in range(q):
         total[j] /= weight
     return shift, total, weight
 

@@ -10,7 +10,7 @@ from dgd.core.jit import kernel
 from dgd.core.local import derivatives
 from dgd.core.losses.base import Loss
 from dgd.core.means import Means
-from dgd.core.prediction import margins
+from dgd.core.products import margins
 from dgd.core.tile import Floats, Tile
 
 Measures = Callable[[Floats, Floats], list[Floats]]  # of each row, from its loss's slope and its y

@@ -10,6 +10,7 @@ from dgd.core import gram
 from dgd.core.blas import add_gram, add_to_triangle
 from dgd.core.jit import kernel
 from dgd.core.means import Means
+from dgd.core.products import add_rows, of_rows, quartet
 from dgd.core.tile import Floats, Positions, Tile
 
 
@@ -133,6 +134,7 @@ class Outline:
     means: Means
     squares: Floats  # (columns,)
     cross: Floats  # (targets, features)
+    row_sums: float = 0.0  # the centred sum of squares of the sparse columns' sum
 
     @classmethod
     def zero(cls, n_features: int, n_targets: int) -> Self:
@@ -142,7 +144,12 @@ class Outline:
     def add(self, tile: Tile) -> None:
         own = Means.of(tile)
         centre = own.values
-        _add_products(tile.X, tile.y, tile.weights, tile.rows, centre, self.squares, self.cross)
+        p, w = tile.X.shape[1], of_rows(tile.weights, tile.rows)
+        _add_squares(tile.X, tile.rows, centre, w, self.squares)
+        for k, cross in enumerate(self.cross):
+            pulls, square = _deviations(of_rows(tile.target(k), tile.rows), centre[p + k], w)
+            add_rows(tile.X, None, tile.rows, centre, pulls, cross)
+            self.squares[p + k] += square
         rounding = (own.shift - centre) + own.remainder
         self._add_row(rounding, -own.weight)
         self._add_row(self.means.absorb(own), 1.0)
@@ -154,31 +161,38 @@ class Outline:
 
     def _add_row(self, row: Floats, weight: float) -> None:
         p = self.cross.shape[1]
-        with np.errstate(over="ignore", invalid="ignore"):  # `Means.varies` reports it
+        with np.errstate(over="ignore", invalid="ignore"):  # `Means.spread` reports it
             self.squares += weight * row * row
             self.cross += weight * row[p:, None] * row[:p]
 
 
 @kernel
-def _add_products(
-    X: NDArray[Any],
-    y: Floats,
-    w: Floats,
-    rows: Positions,
-    centre: Floats,
-    squares: Floats,
-    cross: Floats,
+def _deviations(y: Floats, centre: float, w: Floats) -> tuple[Floats, float]:
+    """w·(y − centre), and Σ w·(y − centre)²."""
+    result, square = np.empty(len(y)), 0.0
+    for t in range(len(y)):
+        result[t] = w[t] * (y[t] - centre)
+        square += result[t] * (y[t] - centre)
+    return result, square
+
+
+@kernel
+def _add_squares(
+    X: NDArray[Any], rows: Positions, centre: Floats, w: Floats, total: Floats
 ) -> None:
-    n, p = len(rows), X.shape[1]
-    half = (n + 1) // 2
-    for at in range(half):
-        a, b = rows[at], rows[n - 1 - at]
-        wa, wb = w[a], (0.0 if a == b else w[b])
-        for j in range(p):
-            squares[j] += wa * (X[a, j] - centre[j]) ** 2 + wb * (X[b, j] - centre[j]) ** 2
-        for k in range(y.shape[1]):
-            ya, yb = y[a, k] - centre[p + k], y[b, k] - centre[p + k]
-            squares[p + k] += wa * ya * ya + wb * yb * yb
-            ya, yb = wa * ya, wb * yb
-            for j in range(p):
-                cross[k, j] += ya * (X[a, j] - centre[j]) + yb * (X[b, j] - centre[j])
+    """total += Σ w·(x − centre)²."""
+    quarter = len(rows) // 4 if X.shape[1] else 0
+    for t in range(quarter):
+        a, b, c, d = quartet(t, quarter)
+        wa, wb, wc, wd = w[a], w[b], w[c], w[d]
+        a, b, c, d = rows[a], rows[b], rows[c], rows[d]
+        for j in range(X.shape[1]):
+            total[j] += (
+                wa * (X[a, j] - centre[j]) ** 2
+                + wb * (X[b, j] - centre[j]) ** 2
+                + wc * (X[c, j] - centre[j]) ** 2
+                + wd * (X[d, j] - centre[j]) ** 2
+            )
+    for t in range(4 * quarter, len(rows) if X.shape[1] else 0):
+        for j in range(X.shape[1]):
+            total[j] += w[t] * (X[rows[t], j] - centre[j]) ** 2

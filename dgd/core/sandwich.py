@@ -14,7 +14,7 @@ from dgd.core.local import derivatives, reweighed
 from dgd.core.losses.base import Loss
 from dgd.core.metrics import Averages, Measures
 from dgd.core.moments import Outline
-from dgd.core.prediction import project
+from dgd.core.products import project
 from dgd.core.tile import Floats, Tile
 
 Keys = NDArray[np.uint64]

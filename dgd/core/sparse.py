@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.core.errors import DataError
-from dgd.core.jit import kernel
+from dgd.core.jit import inlined_kernel, kernel
 
 
 class SparseRows(NamedTuple):
@@ -72,7 +72,7 @@ def stack(parts: list[SparseRows]) -> SparseRows:
     )
 
 
-@kernel
+@inlined_kernel
 def dot(S: SparseRows, i: Any, vector: NDArray[Any]) -> float:
     """Row i times `vector`."""
     starts, columns, values = S
@@ -82,15 +82,7 @@ def dot(S: SparseRows, i: Any, vector: NDArray[Any]) -> float:
     return total
 
 
-@kernel
-def dots(S: SparseRows, rows: NDArray[np.uint32], vector: NDArray[Any]) -> NDArray[np.float64]:
-    result = np.empty(len(rows))
-    for t in range(len(rows)):
-        result[t] = dot(S, rows[t], vector)
-    return result
-
-
-@kernel
+@inlined_kernel
 def add_row(S: SparseRows, i: Any, factor: float, vector: NDArray[Any]) -> None:
     """vector += factor · row i."""
     starts, columns, values = S

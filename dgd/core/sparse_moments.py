@@ -28,6 +28,7 @@ class SparseMoments:
     dense: Moments | Outline
     shift: Floats
     sums: Floats
+    row_sums: float = 0.0  # Σ w·(Σ s)²
 
     @classmethod
     def for_outline(cls, schema: Schema) -> Self:
@@ -47,14 +48,16 @@ class SparseMoments:
         if first:
             self.shift = self.dense.means.shift[len(self.dense.means.shift) - len(self.shift) :]
         assert tile.S is not None
-        rows = tile.X, tile.S, tile.y, tile.weights, tile.rows
-        if not np.isfinite(_add_sums(*rows, self.shift, self.sums)):
+        add = _add_outline if isinstance(self.dense, Outline) else _add_products
+        self.row_sums += add(tile.X, tile.S, tile.y, tile.weights, tile.rows, self.shift, self.sums)
+        if not np.isfinite(self.row_sums):
             tile.require_finite()
 
     def merge(self, other: Self) -> None:
         if not self.dense.means.count:
             self.shift = other.shift
         self.sums += other.sums
+        self.row_sums += other.row_sums
         self.sums[:, 2 : 2 + len(self.shift)] += other.sums[:, :1] * (other.shift - self.shift)
         self.dense.merge(other.dense)  # type: ignore[arg-type]
 
@@ -66,13 +69,14 @@ class SparseMoments:
         means = dense.means.inserted(d, mean)
         crossed = slice(len(dense.means.shift) - q, None)
         gap = (dense.means.shift[crossed] - self.shift) + dense.means.remainder[crossed]
-        with np.errstate(over="ignore", invalid="ignore"):  # `Means.varies` reports it
+        with np.errstate(over="ignore", invalid="ignore"):  # `Means.spread` reports it
             squares = raw - totals * mean
             squares[squares <= _CONSTANT * raw] = 0.0
             cross = self.sums[:, 2 : 2 + q] - np.outer(totals, gap)
         if isinstance(dense, Outline):
             squares = np.concatenate([dense.squares[:d], squares, dense.squares[d:]])
-            return Outline(means, squares, np.hstack([dense.cross, cross.T]))
+            row_sums = self.row_sums - totals.sum() * mean.sum()
+            return Outline(means, squares, np.hstack([dense.cross, cross.T]), row_sums)
 
         products = self.sums[:, 2 + q :] - np.outer(totals, mean[: self.sums.shape[1] - 2 - q])
         h = products.shape[1]
@@ -95,7 +99,7 @@ def centred(total: Any, schema: Schema) -> Any:
 
 
 @kernel
-def _add_sums(
+def _add_outline(
     X: NDArray[Any],
     S: SparseRows,
     y: Floats,
@@ -104,29 +108,55 @@ def _add_sums(
     shift: Floats,
     sums: Floats,
 ) -> float:
-    """Returns something that is finite if the values are."""
+    """Returns Σ w·(Σ s)². One target at a time, because a loop over them would cost the most."""
+    (starts, columns, values), d, row_sums = S, np.uint64(X.shape[1]), 0.0
+    for k in range(max(len(shift), 1)):
+        for t in range(len(rows)):
+            i = rows[t]
+            weight, row_sum = w[i], 0.0
+            z = y[i, k] - shift[k] if len(shift) else 0.0
+            for at in range(starts[i], starts[i + np.uint32(1)]):
+                j, x = columns[at] - d, values[at]
+                if k == 0:
+                    sums[j, 0] += weight * x
+                    sums[j, 1] += weight * x * x
+                    row_sum += x
+                if len(shift):
+                    sums[j, 2 + k] += weight * x * z
+            row_sums += weight * row_sum * row_sum
+    return row_sums
+
+
+@kernel
+def _add_products(
+    X: NDArray[Any],
+    S: SparseRows,
+    y: Floats,
+    w: Floats,
+    rows: Positions,
+    shift: Floats,
+    sums: Floats,
+) -> float:
+    """Returns Σ w·(Σ s)²."""
     # Unsigned throughout, which spares each index the test for a negative one.
     d, q, width = np.uint64(X.shape[1]), np.uint64(len(shift)), np.uint64(sums.shape[1])
-    crossed, one, two = q - np.uint64(y.shape[1]), np.uint64(1), np.uint64(2)
-    flat, z, check = sums.ravel(), np.empty(q), 0.0
-    for i in rows:
-        for j in range(crossed):
+    n_dense, one, two = q - np.uint64(y.shape[1]), np.uint64(1), np.uint64(2)
+    (starts, columns, values), flat, z, row_sums = S, sums.ravel(), np.empty(q), 0.0
+    for t in range(len(rows)):
+        i = rows[t]
+        for j in range(n_dense):
             z[j] = X[i, j] - shift[j]
-        for j in range(crossed, q):
-            z[j] = y[i, j - crossed] - shift[j]
-        first, weight, last_z = S.starts[i], w[i], z[-1] if q else 0.0
-        for at in range(first, S.starts[i + 1]):
-            row, x = (S.columns[at] - d) * width, S.values[at]
-            value = weight * x
-            check += value
+        for j in range(n_dense, q):
+            z[j] = y[i, j - n_dense] - shift[j]
+        first, weight, row_sum = starts[i], w[i], 0.0
+        for at in range(first, starts[i + np.uint32(1)]):
+            row, value = (columns[at] - d) * width, weight * values[at]
+            row_sum += values[at]
             flat[row] += value
-            flat[row + one] += value * x
-            if width == 3 and q == 1:  # an outline, for which the loops below cost the most
-                flat[row + two] += value * last_z
-                continue
+            flat[row + one] += value * values[at]
             for j in range(q):
                 flat[row + two + j] += value * z[j]
-            if width > two + q:
-                for earlier in range(first, at):
-                    flat[row + two + q + (S.columns[earlier] - d)] += value * S.values[earlier]
-    return check
+            for earlier in range(first, at):
+                flat[row + two + q + (columns[earlier] - d)] += value * values[earlier]
+        row_sums += weight * row_sum * row_sum
+    return row_sums

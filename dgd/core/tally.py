@@ -41,7 +41,11 @@ class Tally:
         y, w = tile.counted(tile.target(0)), tile.counted(tile.weights)
         if not np.isfinite(y).all():
             tile.require_finite()
-        labels = {label: float(w @ (y == label)) for label in np.unique(y)[:_MOST_LABELS].tolist()}
+        labels: dict[float, float] = {}
+        label = y.min()
+        while label < np.inf and len(labels) < _MOST_LABELS:  # mostly two: faster than sorting
+            labels[float(label)] = float(w @ (y == label))
+            label = np.where(y > label, y, np.inf).min()
         self.merge(type(self)({}, labels, len(tile)))
 
     def merge(self, other: Self) -> None:

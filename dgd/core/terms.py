@@ -4,6 +4,7 @@ Solvers see the dense terms first and the largest category last. Users see them 
 their columns.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -33,17 +34,28 @@ class Category:
     def terms(self) -> list[str]:
         return self.levels[self.has_reference :]
 
+    def term_numbers(self, labels: Sequence[str], first: int) -> NDArray[np.int32]:
+        """For each label, if this category's terms are numbered from `first`."""
+        numbers = np.arange(len(self.levels), dtype=np.int32) + (first - self.has_reference)
+        numbers[: self.has_reference] = _REFERENCE
+        if list(labels) == self.levels:
+            return numbers
+        number_of = dict(zip(self.levels, numbers.tolist(), strict=True))
+        return np.array([number_of.get(label, _UNKNOWN) for label in labels], np.int32)
+
 
 def in_order(labels: Any) -> list[str]:
     """As numbers if all are numbers, else by code point."""
-    labels = sorted(labels)
+    labels = list(labels)
     try:
-        numbers = np.array(labels, object).astype(np.float64)
+        numbers = np.fromiter(map(float, labels), np.float64, len(labels))
     except ValueError:
+        return sorted(labels)
+    if (numbers[1:] > numbers[:-1]).all():
         return labels
     if np.isnan(numbers).any():
-        return labels
-    return [labels[i] for i in np.argsort(numbers, kind="stable").tolist()]
+        return sorted(labels)
+    return [label for _, label in sorted(zip(numbers.tolist(), labels, strict=True))]
 
 
 @dataclass(frozen=True)
@@ -133,11 +145,9 @@ class Encoder:
         self._term_of = None if terms.categories else np.argsort(terms.columns).astype(np.uint32)
         tables, first = [], len(self._dense)
         for category in terms.categories:
-            term = dict.fromkeys(category.levels, _REFERENCE)
-            term.update(zip(category.terms, range(first, terms.count), strict=False))
-            tables.append([term.get(label, _UNKNOWN) for label in given.levels[category.position]])
+            tables.append(category.term_numbers(given.levels[category.position], first))
             first += len(category.terms)
-        self._table = np.array([term for table in tables for term in table], np.int32)
+        self._table = np.concatenate([np.empty(0, np.int32), *tables])
         self._bounds = np.cumsum([0, *map(len, tables)])
 
     def __call__(self, tile: Tile, allowed: int = 0) -> tuple[Tile, NDArray[np.uint8]]:
@@ -201,26 +211,42 @@ def _encode(
     table: NDArray[np.int32],
     bounds: Indices,
 ) -> tuple[Any, ...]:
-    numbers = np.empty((len(rows), len(dense)), X.dtype)
-    starts = np.zeros(len(rows) + 1, np.uint32)
-    columns = np.empty(len(rows) * len(positions), np.uint32)
-    faults, found, count = np.zeros(len(rows), np.uint8), 0, 0
-    for at, i in enumerate(rows):
-        fault = 0
+    n, k = len(rows), len(positions)
+    numbers, faults = np.empty((n, len(dense)), X.dtype), np.zeros(n, np.uint8)
+    for t in range(n if len(dense) else 0):
         for j in range(len(dense)):
-            numbers[at, j] = X[i, dense[j]]
-            fault |= MISSING * (not np.isfinite(numbers[at, j]))
-        for j in range(len(positions)):
-            code = X[i, positions[j]]
-            if 0 <= code < bounds[j + 1] - bounds[j] and code == int(code):
-                columns[count] = term = table[bounds[j] + int(code)]
-                count += term >= 0
-                fault |= UNSEEN * (term == _UNKNOWN)
+            numbers[t, j] = X[rows[t], np.uint64(dense[j])]
+            faults[t] |= MISSING * (not np.isfinite(numbers[t, j]))
+    terms = np.empty((n, k), np.int32)
+    for j in range(k):
+        term_of, position = table[bounds[j] : bounds[j + 1]], np.uint64(positions[j])
+        for t in range(n):
+            code = X[rows[t], position]
+            if 0 <= code < len(term_of) and code == np.uint32(code):
+                terms[t, j] = term_of[np.uint32(code)]
+                if terms[t, j] == _UNKNOWN:
+                    faults[t] |= UNSEEN
             else:
-                fault |= MISSING if np.isnan(code) else _INVALID
-        starts[at + 1], faults[at] = count, fault
-        found |= fault
-    return numbers, starts, columns[:count], faults, found
+                terms[t, j] = _UNKNOWN
+                faults[t] |= MISSING if np.isnan(code) else _INVALID
+    starts, columns = _without_negatives(terms)
+    found = 0
+    for t in range(n):
+        found |= faults[t]
+    return numbers, starts, columns, faults, found
+
+
+@kernel
+def _without_negatives(terms: NDArray[np.int32]) -> tuple[Positions, Positions]:
+    """As compressed rows, in place."""
+    flat, k = terms.ravel(), np.uint64(terms.shape[1])
+    starts, count, row, left = np.zeros(len(terms) + 1, np.uint32), np.uint32(0), np.uint32(1), k
+    for at in range(len(flat)):  # one loop, because rows are too short to repay their own
+        term = flat[count] = flat[at]
+        count = starts[row] = np.uint32(count + (term >= 0))
+        left -= np.uint64(1)
+        row, left = (row, left) if left else (np.uint32(row + 1), k)
+    return starts, flat[:count].view(np.uint32)
 
 
 @kernel

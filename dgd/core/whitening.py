@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import cholesky, lapack
+from scipy.linalg import lapack
 
 from dgd.core.jit import kernel
 from dgd.core.moments import Moments, Outline
@@ -39,9 +39,12 @@ class Survey:
     def add(self, tile: Tile, fraction: float) -> None:
         self.outline.add(tile)
         if self.sample is not None:
-            chosen = draw(tile.rows, tile.row_numbers(), 0x5A3B1E, 0.0, fraction)
-            if len(chosen):
-                self.sample.add(replace(tile, rows=chosen))
+            if fraction < 1:
+                tile = replace(
+                    tile, rows=draw(tile.rows, tile.row_numbers(), 0x5A3B1E, 0.0, fraction)
+                )
+            if len(tile):
+                self.sample.add(tile)
 
     def merge(self, other: Self) -> None:
         self.outline.merge(other.outline)
@@ -57,7 +60,8 @@ class Whitening:
 
     W = diag(scale) · rotation · (I − tilt·tiltᵀ). The rotation removes correlation. The tilt
     shrinks the direction of the mean, in a model that has no intercept to take it. Without a
-    rotation, a lift I + v·vᵀ does its work within each category, whose levels add up to about 1.
+    rotation, a lift I + v·vᵀ does its work on sparse columns whose sum hardly varies: the levels
+    of a category, or rows that all have about as many words.
     """
 
     centre: Floats
@@ -67,10 +71,8 @@ class Whitening:
     lifts: tuple[tuple[slice, Floats], ...] = ()
 
     @classmethod
-    def of(
-        cls, survey: Survey, fit_intercept: bool, ridge: Floats, category_sizes: tuple[int, ...]
-    ) -> Self:
-        """`ridge` is the penalty on each coefficient, against the mean loss."""
+    def of(cls, survey: Survey, fit_intercept: bool, ridge: Floats, schema: Schema | None) -> Self:
+        """`ridge` is each coefficient's penalty, against the mean loss. Lifts need the `schema`."""
         outline, p = survey.outline, len(ridge)
         mean, own = outline.means.values[:p], outline.means.spread(outline.squares)[:p]
         varies = own > 0
@@ -84,7 +86,11 @@ class Whitening:
         scale = np.divide(1.0, spread, out=np.zeros(p), where=spread > 0)
         if fit_intercept:
             plain = cls(mean, scale, rotation)
-            return plain._lifted(ridge, category_sizes) if rotation is None else plain
+            if rotation is not None or schema is None or not schema.n_sparse:
+                return plain
+            if schema.category_sizes:
+                return plain._with_levels_lifted(ridge, schema.category_sizes)
+            return plain._with_sum_lifted(ridge, schema.n_dense, outline)
         uncentred = cls(np.zeros(p), scale, rotation)
         offset = uncentred.whiten(mean)
         root = np.sqrt(1 + offset @ offset)
@@ -125,7 +131,7 @@ class Whitening:
             rows[..., levels] += (rows[..., levels] @ lift)[..., None] * lift
         return rows if self.tilt is None else rows - (rows @ self.tilt)[..., None] * self.tilt
 
-    def _lifted(self, ridge: Floats, category_sizes: tuple[int, ...]) -> Self:
+    def _with_levels_lifted(self, ridge: Floats, category_sizes: tuple[int, ...]) -> Self:
         """Levels with shares f have moments diag(f + ridge) − f·fᵀ, which scale to I − u·uᵀ."""
         scale, lifts = self.scale.copy(), []
         for ends in pairwise(accumulate(category_sizes, initial=len(scale) - sum(category_sizes))):
@@ -134,6 +140,16 @@ class Whitening:
             root = np.sqrt(max(1 - float(np.sum((share * own) ** 2)), 1e-10))
             lifts.append((slice(*ends), share * own / np.sqrt(root * (1 + root))))
         return replace(self, scale=scale, lifts=tuple(lifts))
+
+    def _with_sum_lifted(self, ridge: Floats, n_dense: int, outline: Outline) -> Self:
+        """Without a ridge there may be many optima, and a lift would miss the shortest."""
+        scale, ridge = self.scale[n_dense:], ridge[n_dense:]
+        ones = np.divide(1.0, scale, out=np.zeros(len(scale)), where=scale > 0)
+        actual = max(outline.row_sums, 0) / outline.means.weight + ridge @ (scale > 0)
+        if not (ridge.all() and 1e-10 * (expected := ones @ ones) < actual < 0.25 * expected):
+            return self
+        lift = ones * np.sqrt((np.sqrt(expected / actual) - 1) / expected)
+        return replace(self, lifts=((slice(n_dense, None), lift),))
 
 
 def _decorrelate(sample: Moments, spread: Floats, with_ridge: Floats) -> Floats | None:
@@ -149,8 +165,8 @@ def _decorrelate(sample: Moments, spread: Floats, with_ridge: Floats) -> Floats 
     correlation = sample.scatter[:p, :p] * inverse
     correlation *= inverse[:, None]
     np.fill_diagonal(correlation, 1 + _RIDGE)
-    factor = cholesky(correlation, overwrite_a=True, check_finite=False)
-    return lapack.dtrtri(factor, overwrite_c=True)[0]
+    factor, failed = lapack.dpotrf(correlation, overwrite_a=True)
+    return None if failed else lapack.dtrtri(factor, overwrite_c=True)[0]
 
 
 @kernel

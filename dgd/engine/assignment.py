@@ -35,7 +35,7 @@ class Assignment:
         cached = self.session.blocks if self.session else {}
         reading = Reading((span for span in self.spans if span not in cached), inputs, self.verify)
         reuse_freed_tiles()
-        with one_blas_thread(), self.source.reader(reading) as read:
+        with one_blas_thread, self.source.reader(reading) as read:
             result = self.work(partial(self._read, read, _cancellation_on_worker()))
         if self.session is None:  # a lazy array's task: no runner checks the store for it
             require_unchanged(self.source)

@@ -4,9 +4,8 @@ import copy
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, count
@@ -21,7 +20,7 @@ from dgd.core.grid import Grid
 from dgd.core.journal import Journal
 from dgd.core.passes import Collected, Reduction, State, Total
 from dgd.core.process import let_ctrl_c_end_waits, one_blas_thread
-from dgd.core.source import Read, Source
+from dgd.core.source import Read, Reading, Source
 from dgd.core.tile import Tile, concatenate, tile_rows
 from dgd.engine import settings
 from dgd.engine.assignment import Assignment, require_unchanged
@@ -50,7 +49,8 @@ class Runner:
         self.cache_enabled = settings.cache_enabled()
         self._session = Session.of(secrets.token_hex(16))
         self._executor: Executor = Threads(1)
-        if not (self.layout.in_process and self.layout.n_rows <= tile_rows(self.schema.row_bytes)):
+        self._small = self.layout.in_process and self._fits_one_tile
+        if not self._small:
             self._executor = choose_executor(
                 in_process or self.layout.in_process, self._most_threads
             )
@@ -60,19 +60,20 @@ class Runner:
         self._largest_totals = 0
         self._verified = False
         self._resident: Tile | None = None
-        self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
         let_ctrl_c_end_waits()
-        self._cleanup.enter_context(one_blas_thread())
-        self._cleanup.callback(self._executor.close)
-        self._cleanup.callback(self._session.stop)
+        one_blas_thread.__enter__()
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        self._cleanup.close()
+        try:
+            self._session.stop()
+            self._executor.close()
+        finally:
+            one_blas_thread.__exit__()
         if error is None or isinstance(error, DataError):
             require_unchanged(self._opened)
 
@@ -90,14 +91,15 @@ class Runner:
 
     def use(self, view: Source) -> None:
         """Go on with another view of the same rows. Call it before `expect_many_passes`."""
-        self._source, self.schema, self.layout = view, view.schema, view.layout()
+        if view is not self._source:
+            self._source, self.schema, self.layout = view, view.schema, view.layout()
 
     def expect_many_passes(self) -> None:
         layout = self.layout
         free = layout.in_process and not layout.worth_caching
         if not (free or self.cache_enabled):
             return
-        if 0 < layout.n_rows <= tile_rows(self.schema.row_bytes):
+        if layout.n_rows and self._fits_one_tile:
             self._make_resident()
         elif self._source.graph() and layout.worth_caching:
             if self._data_bytes(layout.n_rows) <= self.memory // 2:
@@ -114,11 +116,11 @@ class Runner:
         return self._resident
 
     def reduce(self, reduction: Reduction[Total], rows: range | None = None) -> Total:
-        if self._resident is not None:
-            total = reduction.start()
-            if len(tile := self._resident if rows is None else self._resident.within(rows)):
+        if self._resident is not None or (self._small and self.journal is None):
+            total, span = reduction.start(), range(self.layout.n_rows) if rows is None else rows
+            for tile in filter(len, self._tiles_here(span)):
                 reduction.add(total, tile)
-            self.count_passes(1 if rows is None else len(rows) / self.layout.n_rows)
+            self._count_rows(len(span))
             return total
         blocks = self.layout.blocks if rows is None else self.layout.blocks.clip(rows)
         size = self._data_bytes(blocks.n_rows)
@@ -204,14 +206,30 @@ class Runner:
         parts = Tree(grid, UNLIMITED_DEPTH).subtrees((n_tasks - 1).bit_length())
         return [part.blocks for part in parts]
 
+    def _tiles_here(self, span: range) -> Iterator[Tile]:
+        """Without tasks, which would cost more than these few rows."""
+        if self._resident is not None:
+            yield self._resident.within(span)
+            return
+        with self._source.reader(Reading([span])) as read:
+            yield from read(span)
+
+    @property
+    def _fits_one_tile(self) -> bool:
+        return self.layout.n_rows <= tile_rows(self.schema.row_bytes)
+
     def _make_resident(self) -> None:
         everything = range(self.layout.n_rows)
-        (tiles,) = self.run("read", [(partial(collect, everything), [everything])])
+        if self._small:
+            tiles = [tile.compact() for tile in filter(len, self._tiles_here(everything))]
+        else:
+            (tiles,) = self.run("read", [(partial(collect, everything), [everything])])
         self.n_passes = 0.0  # the first pass that uses these rows counts the read
         if tiles:
             self._resident = concatenate(tiles)
             self.layout = replace(self.layout, blocks=Grid.even(len(everything), len(everything)))
             self._source = Kept.of(self.schema, self.layout, [[self._resident]])
+            self._executor.close()
             self._executor = Threads(1)
 
     def _reduce_tree(self, reduction: Reduction[Total], tree: Tree, fill_cache: bool) -> Total:

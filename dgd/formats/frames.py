@@ -11,6 +11,8 @@ from dgd.formats.columns import plain_array
 
 
 def is_category(column: Any) -> bool:
+    if isinstance(column.dtype, np.dtype):
+        return False
     return str(column.dtype).lower().startswith(("categor", "enum"))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from dgd.core.grid import Grid
 from dgd.core.jit import strict_kernel
-from dgd.core.prediction import dot_rows
+from dgd.core.products import dot_rows
 from dgd.core.schema import Schema
 from dgd.core.source import Layout, Read, Reading, Source, digest_of_array
 from dgd.core.tile import Floats, Tile, every_row

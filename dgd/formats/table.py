@@ -4,6 +4,7 @@ from collections import ChainMap
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -31,6 +32,10 @@ class Table(Source):
     kept: tuple[Columns, ...] = ()  # in the order of `schema.kept`
 
     def layout(self) -> Layout:
+        return self._layout
+
+    @cached_property
+    def _layout(self) -> Layout:
         arrays, row_bytes = self._arrays, self.schema.row_bytes
         n_rows = arrays[0].shape[0]
         storages = [array.storage() for array in arrays]

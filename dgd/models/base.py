@@ -270,7 +270,8 @@ class LinearModel(BaseEstimator, ABC):
 
     def _keeps_every_level(self) -> bool:
         """A penalty would make the fit depend on which level is the reference."""
-        return bool(self._penalty().l1 or self._penalty().l2)
+        penalty = self._penalty()
+        return bool(penalty.l1 or penalty.l2)
 
     def _find_target(self, passes: Any) -> Target:
         return Target(self._target_steps(passes.schema))

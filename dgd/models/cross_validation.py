@@ -100,12 +100,8 @@ def _refit(
 def _given_alphas(alphas: Any) -> Floats:
     values = np.atleast_1d(np.asarray(alphas))
     valid = values.ndim == 1 and values.size and values.dtype.kind in "iuf"
-    require(
-        valid and (values >= 0).all() and np.isfinite(values).all(),
-        "alphas",
-        "finite numbers from 0",
-        alphas,
-    )
+    valid = valid and all(0 <= value < np.inf for value in values.tolist())
+    require(valid, "alphas", "finite numbers from 0", alphas)
     return values.astype(np.float64)
 
 
@@ -132,9 +128,10 @@ class RidgeCV(MultiOutputMixin, CrossValidatedModel):
     def _penalty(self) -> Penalty:
         known = None, "r2", "neg_mean_squared_error"
         require(self.scoring in known, "scoring", f"one of {known}", self.scoring)
-        if self.cv is None and (self.positive or not _given_alphas(self.alphas).all()):
+        alphas = _given_alphas(self.alphas).tolist()
+        if self.cv is None and (self.positive or 0 in alphas):
             raise ValueError("Leave-one-out needs alphas above 0, and positive=False. Use cv=5.")
-        return elastic(self, _given_alphas(self.alphas).max(), 0.0, on_mean=False)
+        return elastic(self, max(alphas), 0.0, on_mean=False)
 
     def _choose(self, validation: Validation) -> tuple[Penalty, dict[str, Any]]:
         alphas = _given_alphas(self.alphas)

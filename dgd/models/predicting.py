@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dgd.core.errors import DataError
 from dgd.core.passes import Reduction
-from dgd.core.prediction import dot_rows, margins
+from dgd.core.products import dot_rows, margins
 from dgd.core.schema import Schema
 from dgd.core.terms import MISSING, UNSEEN, Encoder, Terms
 from dgd.core.tile import Floats, Tile, every_row

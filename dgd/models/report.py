@@ -14,7 +14,7 @@ from dgd.core.histogram import Histogram
 from dgd.core.metrics import Averages, Errors
 from dgd.core.objective import require_rows
 from dgd.core.passes import Reduction
-from dgd.core.prediction import margins
+from dgd.core.products import margins
 from dgd.core.tile import Floats, Tile
 from dgd.data.dataset import Dataset
 from dgd.models import charts, display, predicting

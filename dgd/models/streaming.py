@@ -34,7 +34,7 @@ def in_one_pass(model: Any, data: Dataset) -> tuple[Solution, float] | None:
     p, size = source.schema.n_features, source.schema.n_features + source.schema.n_targets
     moments, judged = Moments.zero(size), False
     problem = p, bool(model.fit_intercept), model._penalty()
-    with one_blas_thread():
+    with one_blas_thread:
         for tile in in_sequence(
             View.of(source, *[PositiveWeights()] * source.schema.weighted), _same
         ):

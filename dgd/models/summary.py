@@ -10,7 +10,7 @@ from scipy.special import fdtrc, ndtr, ndtri, stdtr, stdtrit
 
 from dgd.core.display import MOST_ROWS, Panel
 from dgd.core.errors import listing
-from dgd.core.prediction import margins, project
+from dgd.core.products import margins, project
 from dgd.core.tile import Floats, Tile
 from dgd.models import display, predicting
 from dgd.solvers.settings import require

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import cho_solve, lapack, qr, qr_multiply, solve_triangular
+from scipy.linalg import lapack, qr, qr_multiply, solve_triangular
 
 from dgd.core.blas import add_gram
 from dgd.core.means import EPSILON, Means
@@ -34,11 +34,10 @@ class Factor:
 
     def solve(self, right_sides: Floats) -> Floats:
         """(XᵀX)⁻¹·b for each row b, with zero for the columns outside the basis."""
-        result = np.zeros_like(right_sides)
+        result = np.zeros(right_sides.shape)
         if len(self.basis):
-            scaled = (right_sides[:, self.basis] / self.scale).T
-            result[:, self.basis] = cho_solve((self.R, False), scaled, check_finite=False).T
-            result[:, self.basis] /= self.scale
+            scaled = (right_sides.take(self.basis, axis=1) / self.scale).T
+            result[:, self.basis] = lapack.dpotrs(self.R, scaled)[0].T / self.scale
         return result
 
     @property
@@ -67,8 +66,7 @@ class Factor:
 
     def shortest(self, coef: Floats) -> Floats:
         """The coefficients of least norm, in the user's units, that predict as `coef` does."""
-        involved = self.recipes.any(axis=1)
-        if not involved.any():
+        if not (len(self.dependent) and (involved := self.recipes.any(axis=1)).any()):
             return coef
         basis = self.basis[involved]
         system = np.vstack([np.eye(len(basis)), self.recipes[involved].T])  # [I, recipes]·c = coef
@@ -95,7 +93,7 @@ def column_sizes(
     means: Means, squares: Floats, p: int, fit_intercept: bool
 ) -> tuple[Floats, Floats]:
     """Each feature's norm as it is fitted (zero if it cannot be), and as it is stored."""
-    varies = means.varies(squares)[:p]
+    varies = means.spread(squares)[:p] > 0
     stored = np.sqrt(squares[:p] + means.weight * means.values[:p] ** 2)
     return np.sqrt(squares[:p]) * varies if fit_intercept else stored, stored
 
@@ -114,7 +112,7 @@ def by_cholesky(
     """
     means, p = moments.means, len(ridge)
     size, _ = column_sizes(means, moments.squares, p, fit_intercept)
-    basis = np.flatnonzero(size)
+    (basis,) = size.nonzero()
     scale = np.hypot(size, np.sqrt(ridge))[basis]
     nothing = np.empty(0, np.intp), np.empty((len(basis), 0))
     if not len(basis):
@@ -127,7 +125,7 @@ def by_cholesky(
         add_gram(matrix, np.sqrt(means.weight) * means.values[None, basis])
     if explained is not None:
         matrix -= np.triu(explained[np.ix_(basis, basis)])
-    matrix[np.diag_indices(len(basis))] += ridge[basis]
+    matrix.flat[:: len(basis) + 1] += ridge[basis]
     matrix /= scale
     matrix /= scale[:, None]
     norm = max(2 * lapack.dlange("1", matrix) - 1, 1)  # about right for the half that is stored

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from scipy.linalg import eigh
 
 from dgd.core.left_out import LeftOut, Ridges
 from dgd.core.moments import Moments
@@ -24,17 +23,14 @@ def from_moments(objective: Objective, moments: Moments, alphas: Floats) -> Floa
     equations = Equations(moments, p, fit_intercept)
     unit = equations.strengths(replace(objective.penalty, l2=1.0)).l2
     root = equations.factorise(alphas.min() * unit)[0].root(p)
-    stiffness, turn = eigh(root.T * unit @ root, check_finite=False)
-    root = root @ turn
-    shrinkage = 1 / (1 + np.outer(np.maximum(stiffness, 0), alphas - alphas.min()))
-    coefs = shrinkage[:, :, None] * (root.T @ equations.cross.T)[:, None]
-    directions = np.pad(root, (0, 1))
-    directions[-1, -1] = fit_intercept / np.sqrt(means.weight)
+    stiffness, turn = np.linalg.eigh(root.T * unit @ root)
+    # The last coordinate is the intercept's, which no penalty shrinks.
+    directions = np.zeros((p + 1, len(turn) + 1))
+    directions[:-1, :-1], directions[-1, -1] = root @ turn, fit_intercept / np.sqrt(means.weight)
+    stiffness = np.append(np.maximum(stiffness, 0), 0.0)
+    shrinkage = 1 / (1 + stiffness[:, None] * (alphas - alphas.min()))
+    coefs = shrinkage[:, :, None] * (equations.cross @ directions[:-1]).T[:, None]
     centre = means.values * fit_intercept
-    shrinkage, coefs = (
-        np.pad(shrinkage, ((0, 1), (0, 0)), constant_values=1),
-        np.pad(coefs, ((0, 1), (0, 0), (0, 0))),
-    )
     ridges = Ridges(centre[:p], directions, shrinkage, coefs, centre[p:])
     start, add = partial(LeftOut.zero, len(alphas)), partial(LeftOut.add, ridges=ridges)
     return objective.reduce(Reduction("leave-one-out", start, add)).squared
@@ -46,7 +42,7 @@ def from_rows(objective: Objective, rows: Rows, alphas: Floats) -> Floats:
     products = rows.X / unit @ rows.X.T
     # The intercept is not penalised, so its direction is lifted above the others and left out.
     products += 2 * np.trace(products) * np.outer(rows.null, rows.null)
-    sizes, U = eigh(products, check_finite=False)
+    sizes, U = np.linalg.eigh(products)
     kept = slice(len(sizes) - objective.fit_intercept)
     sizes, U = np.maximum(sizes[kept], 0), U[:, kept]
     inverses = (1 / (sizes + alpha) for alpha in alphas)

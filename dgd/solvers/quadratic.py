@@ -22,8 +22,8 @@ class Quadratic:
         if ridge is None:
             ridge = objective.penalty.strengths(means.weight, self.spread).l2
         self.ridge = ridge / means.weight
-        sizes = objective.schema.category_sizes * objective.penalty.smooth
-        self.whitening = Whitening.of(survey, objective.fit_intercept, self.ridge, sizes)
+        schema = objective.schema if objective.penalty.smooth else None
+        self.whitening = Whitening.of(survey, objective.fit_intercept, self.ridge, schema)
         self.means = means
         self.weight, self.n_rows = means.weight, means.count
         self.x_mean, self.y_mean = means.values[:p], means.values[p:]

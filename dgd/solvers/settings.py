@@ -34,14 +34,12 @@ class Settings:
         max_iter, tol, batch_size = (parameters[name] for name in ("max_iter", "tol", "batch_size"))
         require(solver in SOLVERS, "solver", f"one of {SOLVERS}", solver)
         automatic = isinstance(rate, str) and rate == "auto"
-        valid = (
-            automatic or callable(rate) or (isinstance(rate, Real) and 0 < float(rate) < math.inf)
-        )
+        valid = automatic or callable(rate) or (is_number(rate) and 0 < rate < math.inf)
         require(valid, "learning_rate", "'auto', a positive number or a function", rate)
         for name, count in ("max_iter", max_iter), ("batch_size", batch_size):
             valid = count is None or (isinstance(count, Integral) and int(count) > 0)
             require(valid, name, "a positive integer or None", count)
-        valid = tol is None or (isinstance(tol, Real) and 0 <= float(tol) < math.inf)
+        valid = tol is None or (is_number(tol) and 0 <= tol < math.inf)
         require(valid, "tol", "a number from 0, or None", tol)
         for name in "shuffle", "fit_intercept":
             require(parameters[name] in (True, False), name, "True or False", parameters[name])
@@ -78,6 +76,10 @@ class Settings:
     @property
     def stochastic(self) -> bool:
         return self.solver in ("sgd", "minibatch")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, (float, int, Real))  # the first two are quicker to test
 
 
 def require(valid: Any, name: str, wanted: str, value: object) -> None:

@@ -1,5 +1,6 @@
 """What a loss provides, and how kernels call it."""
 
+from functools import partial
 from typing import Any, Protocol
 
 from numba.extending import overload
@@ -40,6 +41,7 @@ def escape(self: Loss, y: Any) -> float:
 
 
 # Inside a kernel, each function above is the method of that name.
-overload(value_and_slope, strict=False)(lambda self, margin, y: self.instance_class.value_and_slope)
-overload(curvature, strict=False)(lambda self, margin, y: self.instance_class.curvature)
-overload(escape, strict=False)(lambda self, y: self.instance_class.escape)
+_method = partial(overload, strict=False, jit_options={"forceinline": True, "error_model": "numpy"})
+_method(value_and_slope)(lambda self, margin, y: self.instance_class.value_and_slope)
+_method(curvature)(lambda self, margin, y: self.instance_class.curvature)
+_method(escape)(lambda self, y: self.instance_class.escape)

@@ -3,17 +3,19 @@
 import math
 from typing import NamedTuple
 
+from dgd.core.elementary import exp, log1p
+
 
 class Logistic(NamedTuple):
     def value_and_slope(self, margin: float, y: float) -> tuple[float, float]:
         sign = 1.0 - 2.0 * y
         wrong = sign * margin  # the log-odds of the other class
-        small = math.exp(-abs(wrong))
-        value = 0.5 * (wrong + abs(wrong)) + math.log1p(small)
+        small = exp(-abs(wrong))
+        value = 0.5 * (wrong + abs(wrong)) + log1p(small)
         return value, sign * (1.0 if wrong > 0 else small) / (1.0 + small)
 
     def curvature(self, margin: float, y: float) -> float:
-        small = math.exp(-abs(margin))
+        small = exp(-abs(margin))
         return small / (1.0 + small) ** 2
 
     def escape(self, y: float) -> float:

@@ -3,14 +3,16 @@
 import math
 from typing import NamedTuple
 
+from dgd.core.elementary import exp, log
+
 
 class Poisson(NamedTuple):
     def value_and_slope(self, margin: float, y: float) -> tuple[float, float]:
-        residual = math.exp(margin) - y
-        return residual - y * (margin - math.log(y if y > 0 else 1.0)), residual
+        residual = exp(margin) - y
+        return residual - y * (margin - log(y if y > 0 else 1.0)), residual
 
     def curvature(self, margin: float, y: float) -> float:
-        return math.exp(margin)
+        return exp(margin)
 
     def escape(self, y: float) -> float:
         return 0.0 if y > 0 else -1.0
