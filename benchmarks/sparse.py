@@ -72,23 +72,21 @@ def flights(folder):
 
 def two_categories(folder):
     rng, n = np.random.default_rng(0), 20_000_000
-    codes = rng.integers(100_000, size=n), rng.integers(1000, size=n)
+    large, small = rng.integers(100_000, size=n), rng.integers(1000, size=n)
+    by_codes(folder, "20,000,000 rows, 100,000 and 1,000 levels", (large, small))
+    nearby = (large // 100 + rng.geometric(0.02, size=n)) % 1000
+    by_codes(folder, "the same, with correlated categories", (large, nearby))
+
+
+def by_codes(folder, work, codes):
+    rng, n = np.random.default_rng(1), len(codes[0])
     y = sum(rng.normal(size=c.max() + 1)[c] for c in codes) + rng.normal(size=n)
-    data = dgd.Dataset(np.column_stack(codes).astype("f4"), y, categorical=[0, 1]).to_zarr(
-        folder / "two"
-    )
-    X = scaled_dummies(codes)
+    table = dgd.Dataset(np.column_stack(codes).astype("f4"), y, categorical=[0, 1])
+    data, X = table.to_zarr(folder / "two", mode="w"), scaled_dummies(codes)
     seconds, solution = timed(lambda: lsmr(X, y, atol=1e-10, btol=1e-10)[0])
     ours, model = timed(lambda: dgd.LinearRegression().fit(data))
-    work = f"20,000,000 rows, 100,000 and 1,000 levels ({model.n_passes_} passes)"
-    compare(
-        work,
-        "scipy `lsmr`",
-        (seconds, X @ solution),
-        (ours, model.predict(data).compute()),
-        4,
-        1e-6,
-    )
+    answers = (seconds, X @ solution), (ours, model.predict(data).compute())
+    compare(f"{work} ({model.n_passes_} passes)", "scipy `lsmr`", *answers, 4, 1e-6)
 
 
 @cache
@@ -106,14 +104,17 @@ def hashed():
 
 
 def race(work, name, folder, y, solvers):
-    """To coefficients within 1e-4 of the optimum. A peer gets as many iterations as it needs."""
+    """To coefficients within 1e-4 of the optimum. Each side gets the iterations that it needs."""
     X = hashed()[0]
     exact = np.ravel(getattr(dgd, name)().fit(X, y).coef_)
 
     def error(coef):
         return np.linalg.norm(np.ravel(coef) - exact) / np.linalg.norm(exact)
 
-    seconds, coef = streamed(model := getattr(dgd, name)(tol=1e-6), folder, X, y)
+    for tol in 1e-4, 1e-5, 1e-6:
+        seconds, coef = streamed(model := getattr(dgd, name)(tol=tol), folder, X, y)
+        if error(coef) < 1e-4:
+            break
     assert error(coef) < 1e-4
     for solver in solvers:
         iterations, taken, gap, unfinished = 8, 0, 1, 0
@@ -138,6 +139,7 @@ def race(work, name, folder, y, solvers):
 
 def streamed(model, folder, X, y):
     data = dgd.Dataset(X, y).to_zarr(folder / "hashed", mode="w")
+    os.sync()  # or the disk's work would be timed too
     with dask.config.set({"dgd.cache": False}):
         return timed(lambda: np.ravel(model.fit(data).coef_))
 

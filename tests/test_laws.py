@@ -8,6 +8,7 @@ from cases import fit, noisy
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dgd.core import elementary
 from dgd.core.gradient import Gradient
 from dgd.core.grid import Grid
 from dgd.core.losses.squared import Squared
@@ -105,3 +106,20 @@ def test_grids_cover_their_rows_once(sizes, rows, data):
     wanted = range(start, data.draw(st.integers(start + 1, grid.stop)))
     assert [i for span in grid.coarsen(rows) for i in span] == list(range(sum(sizes) + 1))
     assert [i for span in grid.clip(wanted) for i in span] == list(wanted)
+
+
+@given(st.floats(-800, 800))
+def test_exp_is_within_two_roundings(x):
+    with np.errstate(over="ignore"):
+        assert elementary.exp(x) == pytest.approx(np.exp(x), rel=4.5e-16, abs=5e-324)
+
+
+@given(st.floats(0, 1), st.floats(1e-300, 1e300))
+def test_logs_are_within_two_roundings(small, x):
+    assert elementary.log1p(small) == pytest.approx(np.log1p(small), rel=4.5e-16, abs=1e-323)
+    assert elementary.log(x) == pytest.approx(np.log(x), rel=4.5e-16, abs=3e-16)
+
+
+def test_exp_passes_on_what_is_not_finite():
+    values = [elementary.exp(x) for x in (-np.inf, np.inf, np.nan)]
+    np.testing.assert_array_equal(values, [0, np.inf, np.nan])

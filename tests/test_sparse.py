@@ -230,3 +230,17 @@ def test_an_id_is_not_a_category():
     frame = pd.DataFrame({"x": np.arange(500.0), "id": np.arange(500) % 480})
     with pytest.raises(dgd.DataError, match="'id' has 480 levels in 500 rows"):
         dgd.Ridge().fit(dgd.Dataset(frame, frame.x, categorical="id"))
+
+
+def test_rows_of_equal_length_take_no_more_passes():
+    """Their columns add up to a constant, which only the penalty tells from the intercept."""
+    rng, n, p = np.random.default_rng(0), 60_000, 4000
+    words = np.exp(rng.random(10 * n) * np.log(p)).astype(int)
+    equal = sparse.csr_array((np.ones(10 * n), words, np.arange(0, 10 * n + 1, 10)), (n, p))
+    equal.sum_duplicates()
+    unequal = equal * rng.uniform(0.5, 1.5, (n, 1))
+    y = equal @ rng.normal(size=p) + rng.normal(size=n)
+    model, other = (dgd.Ridge(solver="gd").fit(X, y) for X in (equal, unequal))
+    assert model.n_passes_ <= other.n_passes_
+    residuals = y - model.predict(equal)
+    np.testing.assert_allclose(equal.T @ residuals, model.coef_, atol=1e-4)

@@ -23,6 +23,7 @@ _CORE_DIGEST = hashlib.sha256(
 def _compile(function: Function, fastmath: set[str] | bool, **options: Any) -> Function:
     function.__qualname__ += f"_{_CORE_DIGEST}"
     options |= {"nogil": True, "error_model": "numpy", "fastmath": fastmath}
+    options["no_cfunc_wrapper"] = True  # nothing calls it, and it takes time to compile
     try:
         return cast(Function, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # no folder is writable

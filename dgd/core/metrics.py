@@ -16,6 +16,13 @@ from dgd.core.tile import Floats, Tile
 Measures = Callable[[Floats, Floats], list[Floats]]  # of each row, from its loss's slope and its y
 
 
+def r_squared(squared: Floats, variation: Floats) -> Floats:
+    """The mean over targets, which are the last axis. A constant target scores 1 or 0."""
+    unexplained = np.where(squared > 0, 1.0, 0.0)
+    np.divide(squared, variation, out=unexplained, where=variation > 0)
+    return 1 - unexplained.mean(axis=-1)
+
+
 @dataclass
 class Errors:
     """Weighted sums per target."""
@@ -44,10 +51,8 @@ class Errors:
 
     def scores(self) -> dict[str, float]:
         """R², RMSE and MAE, averaged over targets as in scikit-learn."""
-        perfect = np.where(self.squared > 0, 1.0, 0.0)  # what a constant target scores against
-        unexplained = np.divide(self.squared, self.variation, out=perfect, where=self.variation > 0)
         return {
-            "r2": float(1 - unexplained.mean()),
+            "r2": float(r_squared(self.squared, self.variation)),
             "rmse": float(np.sqrt(self.squared / self.means.weight).mean()),
             "mae": float(self.absolute.mean() / self.means.weight),
         }

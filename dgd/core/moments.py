@@ -50,9 +50,7 @@ class Moments:
         return self
 
     def symmetric(self) -> Floats:
-        upper = np.triu(self.scatter)
-        upper += np.triu(self.scatter, 1).T
-        return upper
+        return np.where(np.tri(len(self.scatter), dtype=bool), self.scatter.T, self.scatter)
 
 
 @dataclass

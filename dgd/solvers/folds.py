@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.core.errors import DataError
-from dgd.core.metrics import Errors
+from dgd.core.metrics import Errors, r_squared
 from dgd.core.moments import Moments
 from dgd.core.objective import Objective
 from dgd.core.passes import Reduction
@@ -20,7 +20,7 @@ from dgd.solvers.direct import Equations
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.settings import Settings
 
-_ENOUGH = 1e-10  # a tolerance for errors that only choose a penalty
+_ENOUGH = 1e-9  # a tolerance for errors that only choose a penalty
 
 Rows = range | NDArray[np.bool_]  # by their numbers
 
@@ -68,7 +68,7 @@ class FromMoments:
         results = []
         for train, test in zip(self._trainings(), self._tests, strict=True):
             equations = Equations(train, p, objective.fit_intercept)
-            coefs = self._path(equations, penalties)
+            coefs = _path(equations, penalties)
             residuals = np.concatenate([coefs, np.broadcast_to(-np.eye(k), (len(coefs), k, k))], -1)
             gap = test.means.values
             if objective.fit_intercept:
@@ -89,23 +89,30 @@ class FromMoments:
                 _require_fold_rows(moments.means.count)
                 yield moments
 
-    @staticmethod
-    def _path(equations: Equations, penalties: Sequence[Penalty]) -> Floats:
-        coefs, lasso, norms = (
-            [np.zeros_like(equations.cross)],
-            None,
-            np.sqrt(equations.total_squares),
-        )
-        for strengths in map(equations.strengths, penalties):
-            if not (strengths.l1.any() or strengths.positive):
-                coefs.append(equations.factorise(strengths.l2)[1])
-                continue
-            lasso = lasso or equations.lasso()
-            sides = zip(equations.cross, norms, coefs[-1], strict=True)
-            coefs.append(
-                np.array([lasso.solve(b, y, strengths, last, _ENOUGH)[0] for b, y, last in sides])
-            )
-        return np.array(coefs[1:])
+
+def _path(equations: Equations, penalties: Sequence[Penalty]) -> Floats:
+    """The coefficients for each penalty and target."""
+    coefs, lasso = np.zeros((len(penalties), *equations.cross.shape)), None
+    norms = np.sqrt(equations.total_squares)
+    for at, penalty in enumerate(penalties):
+        strengths = equations.strengths(penalty)
+        if penalty.smooth:
+            coefs[at] = equations.factorise(strengths.l2)[1]
+            continue
+        lasso = lasso or equations.lasso()
+        for k, start in enumerate(_next_on_path(coefs, penalties, at)):
+            coefs[at, k] = lasso.solve(equations.cross[k], norms[k], strengths, start, _ENOUGH)[0]
+    return coefs
+
+
+def _next_on_path(coefs: Floats, penalties: Sequence[Penalty], at: int) -> Floats:
+    """A lasso's coefficients are linear in its penalty, until one reaches or leaves zero."""
+    last = coefs[max(at - 1, 0)]
+    if at < 2 or not penalties[at - 2].l1 > penalties[at - 1].l1 > penalties[at].l1:
+        return last
+    a, b, c = (penalty.l1 for penalty in penalties[at - 2 : at + 1])
+    guess = last + min((b - c) / (a - b), 2.0) * (last - coefs[at - 2])
+    return guess * (guess * last > 0)
 
 
 class ByDescents:
@@ -145,9 +152,7 @@ class ByDescents:
 
 
 def _scores(squared: Floats, variation: Floats, weight: float) -> Floats:
-    perfect = np.where(squared > 0, 1.0, 0.0)
-    unexplained = np.divide(squared, variation, out=perfect, where=variation > 0)
-    return np.array([squared.mean(axis=-1) / weight, 1 - unexplained.mean(axis=-1)])
+    return np.array([squared.mean(axis=-1) / weight, r_squared(squared, variation)])
 
 
 def _merged(parts: Sequence[Moments]) -> Moments:

@@ -18,6 +18,7 @@ _ANCHOR = 1e-12  # a pull towards the last point, which makes dependent columns 
 class Lasso:
     def __init__(self, gram: Floats, size: Floats) -> None:
         """`size` is each column's norm, or zero to leave it out. `gram` is used up."""
+        self._size = size
         self._unit = np.divide(1.0, size, out=np.zeros(len(size)), where=size > 0)
         gram *= self._unit
         gram *= self._unit[:, None]
@@ -34,9 +35,7 @@ class Lasso:
         """The coefficients, and whether they settled. `tolerance` is a share of y's `norm`."""
         unit, positive = self._unit, strengths.positive
         b, l1, l2 = cross * unit, strengths.l1 * unit, strengths.l2 * unit**2
-        c = np.zeros(len(b))
-        if start is not None:
-            np.divide(start, unit, out=c, where=unit > 0)
+        c = np.zeros(len(b)) if start is None else start * self._size
         for _ in range(_ROUNDS):
             tol = tolerance * (norm + np.abs(c).max())
             if settled := sweep(self._H, b, l1, l2, positive, c, tol, _SWEEPS):
