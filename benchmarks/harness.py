@@ -9,6 +9,7 @@ from importlib.metadata import version
 import numpy as np
 import psutil
 from distributed import Client
+from numba.core.event import install_recorder
 from threadpoolctl import threadpool_info
 
 import dgd
@@ -29,17 +30,25 @@ def describe_machine():
     )
 
 
-def timed(action):
+def timed(action, most=7, seconds=3):
     """(seconds, result). Work that takes over 5 s is run once: a warm-up would not matter."""
     time.sleep(0.2)  # the threads of the last BLAS call are still spinning
-    started = time.perf_counter()
-    result = action()
-    times = [time.perf_counter() - started]
-    while times[0] < 5 and len(times) < 8 and sum(times[1:]) < 3:
+    with install_recorder("numba:compile") as compiled:
+        started = time.perf_counter()
+        result = action()
+        times = [time.perf_counter() - started]
+    if compiled.buffer and times[0] >= 5:
+        return timed(action, most, seconds)
+    while times[0] < 5 and len(times) <= most and sum(times[1:]) < seconds:
         started = time.perf_counter()
         result = action()
         times.append(time.perf_counter() - started)
     return min(times), result
+
+
+def quick(action):
+    """The best of a few runs, in about half a second."""
+    return timed(action, most=50, seconds=0.5)[0]
 
 
 def fastest(actions):

@@ -12,11 +12,15 @@ from benchmarks.harness import compare, comparison_heading, row, timed
 from benchmarks.processes import LOOPBACK, free_port, s3_server
 
 
-def run(folder, only):
+def seaweed(folder):
     port = free_port()
     command = ["weed", "server", "-s3", f"-dir={folder}", f"-ip={LOOPBACK}", f"-ip.bind={LOOPBACK}"]
     command += [f"-s3.port={port}", f"-s3.port.grpc={free_port()}", "-master.telemetry=false"]
-    with s3_server(command, port) as options, dask.config.set({"dgd.progress": False}):
+    return s3_server(command, port)
+
+
+def run(folder, only):
+    with seaweed(folder) as options, dask.config.set({"dgd.progress": False}):
         truth = dgd.make_regression(2_000_000, 100, noise=1)
         data = truth.to_zarr("s3://test/d", storage_options=options)
         X, y = (da.from_zarr(f"s3://test/d/{name}", storage_options=options) for name in "Xy")

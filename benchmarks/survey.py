@@ -1,7 +1,6 @@
 """Every call beside a peer and beside its limit. dgd reads zarr; scikit-learn gets arrays."""
 
 import os
-import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -16,7 +15,7 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
 import dgd
-from benchmarks.harness import cluster, heading, row
+from benchmarks.harness import cluster, heading, quick, row
 
 SHAPES = {
     "small": (1000, 3, "f8", None, False),
@@ -30,16 +29,6 @@ SHAPES = {
     "wide": (30_000, 3000, "f4", None, False),
     "cluster": (1_000_000, 100, "f8", None, False),
 }
-
-
-def quick(action):
-    """The best of a few runs, in about half a second."""
-    times = []
-    while len(times) < 50 and (sum(times[1:]) < 0.5 if times[1:] else sum(times) < 3):
-        started = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - started)
-    return min(times)
 
 
 def run(folder, only):

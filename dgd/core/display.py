@@ -53,4 +53,6 @@ class Panel:
 
 def printable(text: str) -> str:
     """A name from the data must not act on the terminal."""
-    return text if text.isprintable() else repr(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

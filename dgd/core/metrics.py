@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from dgd.core.jit import kernel
 from dgd.core.local import derivatives
 from dgd.core.losses.base import Loss
 from dgd.core.means import Means
+from dgd.core.passes import Reduction
 from dgd.core.products import margins
 from dgd.core.tile import Floats, Tile
 
@@ -35,6 +37,14 @@ class Errors:
     @classmethod
     def zero(cls, n_targets: int) -> Self:
         return cls(Means.zero(n_targets), *np.zeros((3, n_targets)))
+
+    @classmethod
+    def reduction(cls, theta: Floats) -> Reduction[Self]:
+        return Reduction("score", partial(cls.zero, len(theta)), partial(cls.add, theta=theta))
+
+    @property
+    def count(self) -> int:
+        return self.means.count
 
     def add(self, tile: Tile, theta: Floats) -> None:
         y, w = tile.counted(tile.y), tile.counted(tile.weights)

@@ -24,6 +24,18 @@ MISSING, UNSEEN, _INVALID = 1, 2, 4  # what can be wrong with a row's categories
 _REFERENCE, _UNKNOWN = -1, -2
 
 
+class UnseenLevel(DataError):
+    def __init__(self, found: str) -> None:
+        super().__init__(found)
+        self.found = found
+
+    def __str__(self) -> str:
+        return (
+            f"{self.found} unknown='reference' lets such levels add nothing, and unknown='nan' "
+            "predicts NaN for them."
+        )
+
+
 @dataclass(frozen=True)
 class Category:
     position: int
@@ -188,10 +200,9 @@ class Encoder:
                     f"of its levels, {listing(levels)}. A map must leave codes as they are."
                 )
             if self._table[first + int(codes[j])] == _UNKNOWN:
-                raise DataError(
+                raise UnseenLevel(
                     f"Column {name!r} has the level {levels[int(codes[j])]!r} at {place}, which "
-                    "the model was not fitted on. unknown='reference' lets such levels add "
-                    "nothing, and unknown='nan' predicts NaN for them."
+                    "the model was not fitted on."
                 )
 
 

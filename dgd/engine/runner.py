@@ -137,8 +137,8 @@ class Runner:
         else:
             total = self._reduce_in_legs(reduction, tree, rows is None, journal)
             journal.note_pass(total)
-        # Data that fits in the page cache is not read from disk again, so one check is enough.
-        self._verified |= rows is None and size < self._page_cache
+        if rows is None:
+            self._note_verified()
         return total
 
     def walk(
@@ -161,6 +161,7 @@ class Runner:
             done += len(spans)
             journal.note_part(0, done, state)
         journal.note_pass(state)
+        self._note_verified()
         return state
 
     def run(
@@ -314,9 +315,9 @@ class Runner:
         row_bytes = self.schema.row_bytes
         return self.layout.working_bytes + 4 * row_bytes * tile_rows(row_bytes)
 
-    @property
-    def _page_cache(self) -> int:
-        return settings.machine_memory() // 2
+    def _note_verified(self) -> None:
+        """Data that fits in the page cache is not read from disk again, so one check is enough."""
+        self._verified = self._data_bytes(self.layout.n_rows) < settings.machine_memory() // 2
 
     def _data_bytes(self, n_rows: int) -> int:
         return n_rows * self.schema.row_bytes

@@ -15,6 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from dgd.core.errors import DataError, listing
 from dgd.core.losses.base import Loss
 from dgd.core.objective import Objective
+from dgd.core.passes import Reduction
 from dgd.core.penalty import Penalty
 from dgd.core.randomness import RandomState, as_seed
 from dgd.core.schema import Schema
@@ -171,10 +172,16 @@ class LinearModel(BaseEstimator, ABC):
         """As in scikit-learn: the first entry of `evaluate`."""
         return next(iter(self.evaluate(X, y, sample_weight, unknown=unknown).values()))
 
-    @abstractmethod
     def evaluate(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, unknown: Unknown = "error"
-    ) -> dict[str, float]: ...
+    ) -> dict[str, float]:
+        """The model's usual metrics, in one pass.
+
+        Least squares has `r2`, `rmse` and `mae`; logistic regression `accuracy`, `log_loss` and
+        `d2`; Poisson regression `d2` and `deviance`.
+        """
+        data = self._prepared(X, y, sample_weight)
+        return self._scores(predicting.score(self, data, unknown, self._scoring))
 
     def summary(
         self,
@@ -254,6 +261,14 @@ class LinearModel(BaseEstimator, ABC):
 
     @abstractmethod
     def _loss(self) -> Loss: ...
+
+    @abstractmethod
+    def _scoring(self, theta: Floats) -> Reduction[Any]:
+        """The pass behind `evaluate`. Its total has a `count` of rows."""
+
+    @abstractmethod
+    def _scores(self, total: Any) -> dict[str, float]:
+        """From that pass. The first is `score`."""
 
     @staticmethod
     def _mean(margins: Floats) -> Floats:

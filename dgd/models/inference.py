@@ -14,7 +14,7 @@ from dgd.core.losses.squared import Squared
 from dgd.core.objective import Objective
 from dgd.core.sandwich import Evidence, Scores
 from dgd.core.schema import positions
-from dgd.core.terms import Indices
+from dgd.core.terms import Indices, UnseenLevel
 from dgd.core.tile import Floats
 from dgd.data import access
 from dgd.data.dataset import listed
@@ -123,12 +123,8 @@ def _training_rows(model: Any, data: Any, groups: Any) -> Iterator[Objective | N
         access.go_on_through(passes, design.encoding(model._terms, passes.schema))
         try:
             yield Objective(passes, model._loss(), bool(model.fit_intercept))
-        except DataError as error:
-            if "was not fitted on" in str(error):
-                raise DataError(
-                    f"{_NOT_THE_SAME}. {str(error).partition(' unknown=')[0]}"
-                ) from None
-            raise
+        except UnseenLevel as error:
+            raise DataError(f"{_NOT_THE_SAME}. {error.found}") from None
 
 
 class _Inference:
@@ -304,7 +300,7 @@ class _Inference:
     def _likelihood(self, fit: _Fit) -> dict[str, Any]:
         assert fit.evidence is not None
         averages = fit.evidence.averages
-        scores = self._model._scores(*averages.means)
+        scores = self._model._scores(averages)
         return {"r2": scores["d2"], **self._criteria(float(averages.sums[1] - fit.loss))}
 
     def _criteria(self, log_likelihood: float) -> dict[str, float]:

@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from dgd.core.errors import DataError, listing
 from dgd.core.losses.base import Loss
 from dgd.core.losses.logistic import Logistic
+from dgd.core.metrics import Averages
 from dgd.core.penalty import Penalty
 from dgd.core.schema import Schema, label_of
 from dgd.core.tally import Tally
@@ -177,8 +178,8 @@ class LogisticRegression(ClassifierMixin, GeneralisedModel):
     def _measures(slope: Floats, y: Floats) -> list[Floats]:
         return [0 * y, y, np.where(y == 1, slope > -0.5, slope <= 0.5)]
 
-    def _scores(self, loss: float, *measures: float) -> dict[str, float]:
-        _, share, right = measures
+    def _scores(self, total: Averages) -> dict[str, float]:
+        loss, _, share, right = total.means
         entropy = float(entr(share) + entr(max(1 - share, 0)))
         return {"accuracy": right, "log_loss": loss, "d2": explained(loss, entropy)}
 

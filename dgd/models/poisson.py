@@ -10,6 +10,7 @@ from sklearn.base import RegressorMixin
 from dgd.core.errors import DataError
 from dgd.core.losses.base import Loss
 from dgd.core.losses.poisson import Poisson
+from dgd.core.metrics import Averages
 from dgd.core.penalty import Penalty
 from dgd.core.schema import Schema
 from dgd.core.tile import Floats, Tile
@@ -67,8 +68,8 @@ class PoissonRegressor(RegressorMixin, GeneralisedModel):
         own = xlogy(y, y)
         return [own - y - gammaln(y + 1), y, own]
 
-    def _scores(self, loss: float, *measures: float) -> dict[str, float]:
-        _, mean, own = measures
+    def _scores(self, total: Averages) -> dict[str, float]:
+        loss, _, mean, own = total.means
         return {"d2": explained(loss, own - float(xlogy(mean, mean))), "deviance": 2 * loss}
 
 

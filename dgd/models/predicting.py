@@ -1,7 +1,6 @@
 """A fitted model's outputs for new rows: as an array, or streamed to a file."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.core.errors import DataError
+from dgd.core.objective import require_rows
 from dgd.core.passes import Reduction
 from dgd.core.products import dot_rows, margins
 from dgd.core.schema import Schema
@@ -132,9 +132,10 @@ def _few_plain_rows(model: "LinearModel", X: Any) -> Floats | None:
     return values if np.isfinite(values).all() else None
 
 
-@contextmanager
-def scoring(model: "LinearModel", data: Dataset, unknown: str) -> Iterator[tuple[Any, Floats]]:
-    """Passes over prepared data as the model's loss takes it, and the θ that goes with them."""
+def score(
+    model: "LinearModel", data: Dataset, unknown: str, scoring: Callable[[Floats], Reduction[Any]]
+) -> Any:
+    """Run `scoring`, which takes θ, over prepared data as the model's loss takes it."""
     if unknown == "nan":
         raise ValueError("A score needs every row, so unknown must be 'error' or 'reference'.")
     allowed, coded = allowed_faults(unknown), bool(model._terms.categories)
@@ -142,7 +143,9 @@ def scoring(model: "LinearModel", data: Dataset, unknown: str) -> Iterator[tuple
         access.go_on_through(passes, model._target_steps(passes.schema))
         if coded:
             access.go_on_through(passes, design.encoding(model._terms, passes.schema, allowed))
-        yield passes, model._theta(encoded=coded)
+        total = passes.reduce(scoring(model._theta(encoded=coded)))
+    require_rows(total.count)
+    return total
 
 
 def count_unseen(model: "LinearModel", data: Dataset) -> int:

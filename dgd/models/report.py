@@ -11,14 +11,11 @@ import numpy as np
 
 from dgd.core.display import Panel
 from dgd.core.histogram import Histogram
-from dgd.core.metrics import Averages, Errors
-from dgd.core.objective import require_rows
 from dgd.core.passes import Reduction
 from dgd.core.products import margins
 from dgd.core.tile import Floats, Tile
 from dgd.data.dataset import Dataset
 from dgd.models import charts, display, predicting
-from dgd.models.generalised import GeneralisedModel
 from dgd.models.summary import Summary
 
 _MOST_TERMS = 1000
@@ -46,10 +43,10 @@ class _Diagnosis:
     count: int = 0
 
     def add(
-        self, tile: Tile, theta: Floats, mean: Callable[[Floats], Floats], **options: Any
+        self, tile: Tile, scoring: Reduction[Any], theta: Floats, mean: Callable[[Floats], Floats]
     ) -> None:
         """The plots are of the first target."""
-        self.scores.add(tile, theta=theta, **options)
+        scoring.add(self.scores, tile)
         predicted = np.minimum(mean(margins(tile, theta[:1])[:, 0]), 1e300)
         y, w = tile.counted(tile.target(0)), tile.counted(tile.weights)
         self.actual.add(predicted, y, w)
@@ -64,7 +61,8 @@ class _Diagnosis:
 
 
 def page(model: Any, data: Dataset, summary: Summary | None) -> str:
-    found, scores = _diagnose(model, data)
+    found = predicting.score(model, model._prepared(data), "reference", partial(_diagnosis, model))
+    scores = model._scores(found.scores)
     if summary is None:
         with suppress(ValueError):  # only a direct, unpenalised fit has one without its data
             summary = model.summary()
@@ -100,21 +98,10 @@ def page(model: Any, data: Dataset, summary: Summary | None) -> str:
     )
 
 
-def _diagnose(model: Any, data: Dataset) -> tuple[_Diagnosis, dict[str, float]]:
-    """In one pass. Unseen levels count as the reference."""
-    general = isinstance(model, GeneralisedModel)
-    with predicting.scoring(model, model._prepared(data), "reference") as (passes, theta):
-        options = {"loss": model._loss(), "measures": model._measures} if general else {}
-        add = partial(
-            _Diagnosis.add,
-            theta=theta,
-            mean=model._mean,
-            **options,
-        )
-        start = partial(_start, Averages if general else partial(Errors.zero, len(theta)))
-        found = passes.reduce(Reduction("report", start, add, 2**23))
-    require_rows(found.count)
-    return found, model._scores(*found.scores.means) if general else found.scores.scores()
+def _diagnosis(model: Any, theta: Floats) -> Reduction[_Diagnosis]:
+    scoring = model._scoring(theta)
+    add = partial(_Diagnosis.add, scoring=scoring, theta=theta, mean=model._mean)
+    return Reduction("report", partial(_start, scoring.start), add, 2**23)
 
 
 def _start(scores: Callable[[], Any]) -> _Diagnosis:

@@ -34,10 +34,9 @@ def in_one_pass(model: Any, data: Dataset) -> tuple[Solution, float] | None:
     p, size = source.schema.n_features, source.schema.n_features + source.schema.n_targets
     moments, judged = Moments.zero(size), False
     problem = p, bool(model.fit_intercept), model._penalty()
+    weighted = View.of(source, PositiveWeights()) if source.schema.weighted else source
     with one_blas_thread:
-        for tile in in_sequence(
-            View.of(source, *[PositiveWeights()] * source.schema.weighted), _same
-        ):
+        for tile in in_sequence(weighted, lambda tile: tile):
             moments.add(tile)
             if not judged and moments.means.count >= _ROWS_TO_JUDGE_BY * p:
                 if normal.without_rows(moments, *problem) is None:
@@ -45,7 +44,3 @@ def in_one_pass(model: Any, data: Dataset) -> tuple[Solution, float] | None:
                 judged = True
         solution = normal.without_rows(moments, *problem) if judged else None
     return None if solution is None else (solution, time.perf_counter() - started)
-
-
-def _same(tile: Any) -> Any:
-    return tile

@@ -76,11 +76,12 @@ class UpdatableModel(SquaredLossModel):
             terms = design.find_terms(passes, fit_intercept, self._keeps_every_level(), not fitted)
             access.go_on_through(passes, design.encoding(terms, schema))
             objective = Objective(passes, self._loss(), fit_intercept, self._penalty())
-            solution = normal.from_moments(objective, normal.gather(objective))
-        assert solution.moments is not None
-        parts.append(_Part(schema, terms, solution.moments, ids, round(passes.n_passes)))
+            solution = None if fitted else normal.from_moments(objective, normal.gather(objective))
+            moments = solution.moments if solution else normal.trusted_moments(objective)
+        assert moments is not None
+        parts.append(_Part(schema, terms, moments, ids, round(passes.n_passes)))
         fill_values = self.fill_values_ if fitted else data.lineage.fill_values
-        return self._become(parts, fill_values, started, None if fitted else solution)
+        return self._become(parts, fill_values, started, solution)
 
     def merge(self, other: Self) -> Self:
         """A new model: the exact fit on the rows of both, with columns and levels by name."""

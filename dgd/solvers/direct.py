@@ -75,29 +75,26 @@ class Equations:
         strengths = self.strengths(penalty)
         if penalty.smooth:
             factor, coef = self.factorise(strengths.l2)
-            theta = self.moments.means.with_intercept(coef, self.fit_intercept)
-            return self.solution(factor, theta, self.squares_left(coef), strengths.l2)
+            return self.solution(factor, *self.completed(coef), strengths.l2)
         lasso, means = self.lasso(), self.moments.means
         sides = zip(self.cross, np.sqrt(self.total_squares), strict=True)
         coefs, settled = zip(*(lasso.solve(b, size, strengths) for b, size in sides), strict=True)
         coef = np.array(coefs)
-        squares = self.squares_left(coef) + np.abs(coef) @ strengths.l1
-        theta = means.with_intercept(coef, self.fit_intercept)
+        theta, squares = self.completed(coef)
         return Solution(
             "normal",
             theta,
             means.count,
-            all(settled),
-            means.weight,
-            0.0,
-            self.moments,
-            None,
-            squares,
+            converged=all(settled),
+            weight=means.weight,
+            moments=self.moments,
+            residual_squares=squares + np.abs(coef) @ strengths.l1,
         )
 
-    def squares_left(self, coef: Floats) -> Floats:
-        """The residual sum of squares with twice the ridge penalty, at the optimum `coef`."""
-        return np.maximum(self.total_squares - np.einsum("kj,kj->k", coef, self.cross), 0.0)
+    def completed(self, coef: Floats) -> tuple[Floats, Floats]:
+        """For an optimum: θ, and the residual sum of squares with twice the ridge penalty."""
+        squares = np.maximum(self.total_squares - np.einsum("kj,kj->k", coef, self.cross), 0.0)
+        return self.moments.means.with_intercept(coef, self.fit_intercept), squares
 
     def solution(
         self, factor: AnyFactor, theta: Floats, squares: Floats, ridge: Floats

@@ -12,7 +12,6 @@ from dgd.core.errors import DataError
 from dgd.core.metrics import Errors, r_squared
 from dgd.core.moments import Moments
 from dgd.core.objective import Objective
-from dgd.core.passes import Reduction
 from dgd.core.penalty import Penalty
 from dgd.core.tile import Floats, Tile
 from dgd.solvers import choice, normal
@@ -137,17 +136,14 @@ class ByDescents:
         return Scores(*np.transpose(results, (2, 1, 0)))
 
     def _path(self, fold: Fold, penalties: Sequence[Penalty]) -> Iterator[Floats]:
-        theta, k = None, self._objective.n_targets
+        theta = None
         for penalty in penalties:
             objective = replace(fold.training(self._objective), penalty=penalty)
             settings = replace(self._settings, solver="gd", start=theta)
             with self._monitor.aside() as monitor:
                 theta = choice.solve(objective, settings, monitor).theta
-                score = Reduction(
-                    "score", partial(Errors.zero, k), partial(Errors.add, theta=theta)
-                )
-                errors = fold.held_out(self._objective).reduce(score)
-            _require_fold_rows(errors.means.count)
+                errors = fold.held_out(self._objective).reduce(Errors.reduction(theta))
+            _require_fold_rows(errors.count)
             yield _scores(errors.squared, errors.variation, errors.means.weight)
 
 

@@ -59,11 +59,7 @@ def from_moments(objective: Objective, moments: Scatter) -> Solution:
         return equations.solve(objective.penalty)
     ridge = equations.strengths(objective.penalty).l2
     equations, factor, coef = trusted_factor(objective, equations, ridge)
-    means = equations.moments.means
-    theta, squares = (
-        means.with_intercept(coef, objective.fit_intercept),
-        equations.squares_left(coef),
-    )
+    theta, squares = equations.completed(coef)
     if _needs_refining(equations, factor, squares):
         theta, squares = _refine(objective, equations, factor, ridge, theta)
     return equations.solution(factor, theta, squares, ridge)
@@ -74,13 +70,23 @@ def without_rows(
 ) -> Solution | None:
     """What `from_moments` gives, or None if that would take a further pass."""
     equations = Equations(moments, p, fit_intercept)
-    if penalty.smooth:
-        factor = factors.by_cholesky(moments, fit_intercept, equations.strengths(penalty).l2)
-        if factor is None or _needs_refining(
-            equations, factor, equations.squares_left(factor.solve(equations.cross))
-        ):
-            return None
-    return equations.solve(penalty)
+    if not penalty.smooth:
+        return equations.solve(penalty)
+    ridge = equations.strengths(penalty).l2
+    if (factor := factors.by_cholesky(moments, fit_intercept, ridge)) is None:
+        return None
+    theta, squares = equations.completed(factor.solve(equations.cross))
+    hard = _needs_refining(equations, factor, squares)
+    return None if hard else equations.solution(factor, theta, squares, ridge)
+
+
+def trusted_moments(objective: Objective) -> Scatter:
+    """As many digits of the moments as a solve with them needs."""
+    equations = Equations(gather(objective), objective.n_features, objective.fit_intercept)
+    if objective.penalty.smooth:
+        ridge = equations.strengths(objective.penalty).l2
+        equations = trusted_factor(objective, equations, ridge)[0]
+    return equations.moments
 
 
 def trusted_factor(

@@ -21,7 +21,9 @@ from dgd.solvers.settings import Settings
 from dgd.solvers.solution import Solution
 
 _MOST_PAIRS = 30
-_FAR = 0.3  # a change in margins, as a root mean square, after which the curvature is another
+# A change in margins, as a root mean square, after which the curvature is surveyed again. Sparse
+# columns are only scaled by a survey, which is worth less than the steps remembered since the last.
+_FAR, _FAR_IF_SPARSE = 0.3, 2.0
 _HEAD_SHARE, _HEAD_ROWS_PER_FEATURE, _HEAD_ITERATIONS = 16, 200, 6
 
 
@@ -87,6 +89,11 @@ class QuasiNewton(LineSearchDescent):
         )
         room = problem.objective.data.memory // 16 // (2 * start.theta.nbytes)
         self._most_pairs = max(3, min(room, _MOST_PAIRS))
+        self._far = (
+            _FAR_IF_SPARSE
+            if metric.survey.sample is None and problem.objective.schema.n_sparse
+            else _FAR
+        )
         self._known: tuple[Survey, Quadratic, float] | None = None
 
     def surveyed(self) -> Metric:
@@ -100,7 +107,7 @@ class QuasiNewton(LineSearchDescent):
 
     def propose(self) -> Floats:
         state = self.state
-        if state.memory.drift > _FAR:
+        if state.memory.drift > self._far:
             state.memory = self.surveyed()
         if not self.settings.stochastic:
             return self.estimate()[0]
@@ -129,7 +136,7 @@ class QuasiNewton(LineSearchDescent):
         bent = np.vdot(move, change)
         drift = state.memory.drift + np.sqrt(max(float(bent), 0) / self._quadratic()[1])
         quadratic = isinstance(self.problem.objective.loss, Squared)
-        if not length or (drift > _FAR and not quadratic):
+        if not length or (drift > self._far and not quadratic):
             state.moves, state.changes = [], []
         elif bent > 0:
             state.moves = [*state.moves, move][-self._most_pairs :]
