@@ -83,9 +83,13 @@ def by_codes(folder, work, codes):
     y = sum(rng.normal(size=c.max() + 1)[c] for c in codes) + rng.normal(size=n)
     table = dgd.Dataset(np.column_stack(codes).astype("f4"), y, categorical=[0, 1])
     data, X = table.to_zarr(folder / "two", mode="w"), scaled_dummies(codes)
-    seconds, solution = timed(lambda: lsmr(X, y, atol=1e-10, btol=1e-10)[0])
     ours, model = timed(lambda: dgd.LinearRegression().fit(data))
-    answers = (seconds, X @ solution), (ours, model.predict(data).compute())
+    exact, fitted = X @ lsmr(X, y, atol=1e-13, btol=1e-13)[0], model.predict(data).compute()
+    for tol in np.logspace(-8, -12, 9):  # the loosest that is as accurate
+        solve = partial(lsmr, X, y, atol=tol, btol=tol)
+        if np.linalg.norm(X @ solve()[0] - exact) <= np.linalg.norm(fitted - exact):
+            break
+    answers = (timed(solve)[0], exact), (ours, fitted)
     compare(f"{work} ({model.n_passes_} passes)", "scipy `lsmr`", *answers, 4, 1e-6)
 
 
@@ -118,12 +122,12 @@ def race(work, name, folder, y, solvers):
     assert error(coef) < 1e-4
     for solver in solvers:
         iterations, taken, gap, unfinished = 8, 0, 1, 0
-        while gap >= 1e-4 and taken < 0.7 * PATIENCE:
+        while gap >= 1e-4 and taken < 0.95 * PATIENCE:
             unfinished, started = taken, time.perf_counter()
             peer = getattr(sk, name)(solver=solver, tol=1e-14, max_iter=iterations).fit(X, y)
             taken, gap = time.perf_counter() - started, error(peer.coef_)
             growth = 2 if solver == "newton-cg" else 100  # its iterations get longer
-            iterations = int(iterations * np.clip(PATIENCE / taken, 1.2, growth))
+            iterations = int(iterations * np.clip(1.15 * PATIENCE / taken, 1.2, growth))
         bound = min(taken, PATIENCE) if gap >= 1e-4 else unfinished
         ratio, target = bound / seconds, "15×" + " **missed**" * (bound < 15 * seconds)
         peer_name = f"scikit-learn `{solver}` (off by {gap:.0e} after {taken:.0f} s)"

@@ -10,10 +10,11 @@ from typing import Self
 import numpy as np
 
 from dgd.core.jit import kernel
+from dgd.core.positions import Positions
 from dgd.core.randomness import scramble, shuffled
 from dgd.core.sparse import SparseRows
 from dgd.core.textbook import NO_SHUFFLE
-from dgd.core.tile import Floats, Positions, Tile
+from dgd.core.tile import Floats, Tile
 from dgd.core.whitening import Whitening, standardised
 
 
@@ -55,10 +56,11 @@ class Chains:
 
     def add_sparse(self, tile: Tile, epoch: Epoch, offset: Floats, products: Floats) -> None:
         """`offset` is the whitened centre of the sparse columns; `products`, offset·[g, offset]."""
-        assert tile.S is not None
+        S = tile.csr
+        assert S is not None
         rows, whitening = _order(tile, epoch), epoch.whitening
         Z = standardised(tile.X, rows, whitening.centre, whitening.scale)
-        data = Z, tile.S, tile.weights, rows, whitening.scale, offset, epoch.rate, epoch.batch_size
+        data = Z, S, tile.weights, rows, whitening.scale, offset, epoch.rate, epoch.batch_size
         for k, pull in enumerate(epoch.gradient):
             _sparse_chain(*data, pull, products[k], products[-1], self.delta[k], self.owed[k])
         self.count += len(rows)

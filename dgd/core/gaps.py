@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.core.jit import kernel
-from dgd.core.tile import Positions, Tile
+from dgd.core.positions import Positions
+from dgd.core.tile import Tile
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Gaps:
         schema = tile.schema
         columns = np.nonzero(~np.isfinite(broken.counted(tile.X)))[1]
         if tile.S is not None:
-            S = tile.S.take(broken.rows)
+            S = tile.S.take(broken.rows).compressed()
             columns = np.append(columns, S.columns[~np.isfinite(S.values)])
         counts = zip(*np.unique(columns, return_counts=True), strict=True)
         self.by_column.update({schema.name(j): int(count) for j, count in counts})
@@ -56,8 +57,8 @@ def complete(tile: Tile) -> NDArray[np.bool_]:
     whole = np.ones(len(tile), bool)
     for values in tile.X, tile.y, *([] if tile.weight is None else [tile.weight[:, None]]):
         _clear_incomplete(values, tile.rows, whole)
-    if tile.S is not None and not np.isfinite(tile.S.values).all():
-        whole &= ~np.isin(tile.rows, tile.S.row_of(np.flatnonzero(~np.isfinite(tile.S.values))))
+    if (S := tile.csr) is not None and not np.isfinite(S.values).all():
+        whole &= ~np.isin(tile.rows, S.row_of(np.flatnonzero(~np.isfinite(S.values))))
     return whole
 
 

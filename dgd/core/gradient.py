@@ -14,8 +14,8 @@ from dgd.core import products
 from dgd.core.jit import kernel
 from dgd.core.losses.base import Loss, value_and_slope
 from dgd.core.losses.squared import Squared
-from dgd.core.sparse import SparseRows
-from dgd.core.tile import Floats, Positions, Tile
+from dgd.core.positions import Positions, of_rows
+from dgd.core.tile import Floats, Sparse, Tile, zeros
 
 _NARROW = 32  # below this many columns, a row costs less than the exp and log of its loss
 _SLAB = 1024  # narrow rows that stay in the cache from one stage to the next
@@ -52,7 +52,7 @@ class Gradient:
         staged = tile.X.shape[1] < _NARROW and not isinstance(loss, Squared)
         add = _in_stages if staged else add_gradient
         for k in range(len(theta)):
-            y = tile.target(k) if fit_y else np.zeros(len(w))
+            y = tile.target(k) if fit_y else zeros(len(w))
             value = add(loss, tile.X, tile.S, y, w, rows, centre, theta[k], self.slope[k], 1.0)
             if not math.isfinite(value):
                 tile.require_finite()
@@ -75,7 +75,7 @@ class Gradient:
 def add_gradient(
     loss: Loss,
     X: NDArray[Any],
-    S: SparseRows | None,
+    S: Sparse | None,
     y: Floats,
     w: Floats,
     rows: Positions,
@@ -118,7 +118,7 @@ def add_gradient(
 def _in_stages(
     loss: Loss,
     X: NDArray[Any],
-    S: SparseRows | None,
+    S: Sparse | None,
     y: Floats,
     w: Floats,
     rows: Positions,
@@ -132,7 +132,7 @@ def _in_stages(
     for first in range(0, len(rows), size):
         slab = rows[first : first + size]
         values = products.times(X, S, slab, centre, theta, stretch)
-        value, level = _to_pulls(loss, values, products.of_rows(y, slab), products.of_rows(w, slab))
+        value, level = _to_pulls(loss, values, of_rows(y, slab), of_rows(w, slab))
         products.add_rows(X, S, slab, centre, values, slope)
         total += value
         slope[-1] += level
@@ -154,4 +154,4 @@ def _to_pulls(loss: Loss, margins: Floats, y: Floats, w: Floats) -> tuple[float,
 @kernel
 def _loss_at_zero(loss: Loss, y: Floats, w: Floats, rows: Positions) -> float:
     margins = np.zeros(len(rows))
-    return _to_pulls(loss, margins, products.of_rows(y, rows), products.of_rows(w, rows))[0]
+    return _to_pulls(loss, margins, of_rows(y, rows), of_rows(w, rows))[0]

@@ -7,7 +7,8 @@ from llvmlite.binding import get_host_cpu_features
 from numpy.typing import NDArray
 
 from dgd.core.jit import kernel, strict_kernel
-from dgd.core.tile import Floats, Positions
+from dgd.core.positions import Positions
+from dgd.core.tile import Floats
 
 # The kernel keeps 16 sums in registers, which leaves room to spare only with AVX-512.
 MOST_COLUMNS = 400 if get_host_cpu_features().get("avx512f") else 48

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import numba
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, overload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -48,6 +48,14 @@ def inlined_kernel(function: Function) -> Function:
 def strict_inlined_kernel(function: Function) -> Function:
     """Inlined only after it is compiled, so that it stays strict inside any loop."""
     return _compile(function, False, forceinline=True)
+
+
+def method(function: Function) -> Function:
+    """In a kernel, `function(value, ...)` becomes the method of that name of a `NamedTuple`."""
+    options = {"forceinline": True, "error_model": "numpy"}
+    choose = overload(function, strict=False, jit_options=options)
+    choose(lambda value, *_: getattr(value.instance_class, function.__name__))
+    return function
 
 
 @intrinsic

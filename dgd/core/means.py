@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from dgd.core.errors import DataError
 from dgd.core.jit import kernel, strict_kernel
-from dgd.core.products import add_rows, of_rows
-from dgd.core.tile import Floats, Positions, Tile
+from dgd.core.positions import Positions, of_rows
+from dgd.core.products import add_rows
+from dgd.core.tile import Floats, Tile
 
 EPSILON = float(np.finfo(np.float64).eps)
 

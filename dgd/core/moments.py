@@ -10,8 +10,9 @@ from dgd.core import gram
 from dgd.core.blas import add_gram, add_to_triangle
 from dgd.core.jit import kernel
 from dgd.core.means import Means
-from dgd.core.products import add_rows, of_rows, quartet
-from dgd.core.tile import Floats, Positions, Tile
+from dgd.core.positions import Positions, of_rows
+from dgd.core.products import add_rows, quartet
+from dgd.core.tile import Floats, Tile
 
 
 @dataclass

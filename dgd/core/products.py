@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.core.jit import inlined_kernel, kernel, prefetch
-from dgd.core.sparse import SparseRows, add_row, dot
-from dgd.core.tile import Floats, Positions, Tile
+from dgd.core.jit import inlined_kernel, kernel, method, prefetch
+from dgd.core.positions import Positions
+from dgd.core.tile import Floats, Sparse, Tile
 
 Four = tuple[Any, Any, Any, Any]
 
@@ -21,7 +21,7 @@ def margins(tile: Tile, theta: Floats) -> Floats:
     return dot_rows(tile.X, tile.S, tile.rows, theta)
 
 
-def dot_rows(X: NDArray[Any], S: SparseRows | None, rows: Positions, theta: Floats) -> Floats:
+def dot_rows(X: NDArray[Any], S: Sparse | None, rows: Positions, theta: Floats) -> Floats:
     origin = np.zeros(X.shape[1])
     columns = [times(X, S, rows, origin, each, 1.0) for each in theta]
     return columns[0][:, None] if len(columns) == 1 else np.column_stack(columns)
@@ -33,14 +33,14 @@ def project(tile: Tile, centre: Floats, directions: Floats) -> Floats:
     result = (tile.counted(tile.X) - centre[:d]) @ directions[:d]
     result += directions[-1] - centre[d:] @ directions[d:-1]
     if tile.S is not None:
-        result += tile.S.take(tile.rows).matrix(len(directions)) @ directions
+        result += tile.S.take(tile.rows).compressed().matrix(len(directions)) @ directions
     return result
 
 
 @kernel
 def times(
     X: NDArray[Any],
-    S: SparseRows | None,
+    S: Sparse | None,
     rows: Positions,
     centre: Floats,
     theta: Floats,
@@ -57,15 +57,14 @@ def times(
     for t in range(np.uint64(4 * quarter), np.uint64(len(rows))):
         result[t] = dot_one(X, rows[t], centre, theta) + intercept
     if S is not None:
-        for t in range(len(rows)):
-            result[t] += stretch * dot(S, rows[t], theta)
+        add_dots(S, rows, theta, stretch, result)
     return result
 
 
 @kernel
 def add_rows(
     X: NDArray[Any],
-    S: SparseRows | None,
+    S: Sparse | None,
     rows: Positions,
     centre: Floats,
     factors: Floats,
@@ -80,22 +79,19 @@ def add_rows(
     for t in range(4 * quarter, len(rows) if X.shape[1] else 0):
         add_one(X, rows[t], centre, factors[t], total)
     if S is not None:
-        for t in range(len(rows)):
-            add_row(S, rows[t], factors[t], total)
+        add_scaled(S, rows, factors, total)
 
 
-@kernel
-def of_rows(values: Floats, rows: Positions) -> Floats:
-    """values[rows], without a copy if the rows are consecutive."""
-    gaps = np.uint32(len(rows) == 0)
-    for t in range(len(rows) - 1):
-        gaps |= np.uint32(rows[t + 1] - rows[t] - 1)
-    if not gaps:
-        return values[rows[0] : rows[0] + len(rows)]
-    result = np.empty(len(rows))
-    for t in range(len(rows)):
-        result[t] = values[rows[t]]
-    return result
+@method
+def add_dots(S: Sparse, rows: Positions, vector: Floats, factor: float, result: Floats) -> None:
+    """result += factor · (each row times `vector`)."""
+    S.add_dots(rows, vector, factor, result)
+
+
+@method
+def add_scaled(S: Sparse, rows: Positions, factors: Floats, total: Floats) -> None:
+    """total += Σ factor · row."""
+    S.add_scaled(rows, factors, total)
 
 
 @inlined_kernel

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.core.jit import kernel
-from dgd.core.tile import Positions
+from dgd.core.positions import Positions
 
 RandomState = int | np.random.RandomState | np.random.Generator | None
 

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.core.jit import fma, strict_kernel
+from dgd.core.positions import Positions
 from dgd.core.sparse import SparseRows
-from dgd.core.tile import Floats, Positions, Tile
+from dgd.core.tile import Floats, Tile
 
 _GROUP = 32  # rows whose residuals are summed side by side, in vector registers
 
@@ -35,7 +36,7 @@ class PreciseGradient:
 
     def add(self, tile: Tile, theta: Floats) -> None:
         for k in range(len(theta)):
-            rows = tile.X, tile.S, tile.target(k), tile.weights, tile.rows
+            rows = tile.X, tile.csr, tile.target(k), tile.weights, tile.rows
             self.squares[k] += _add(*rows, theta[k], self.high[k], self.low[k])
 
     def merge(self, other: Self) -> None:

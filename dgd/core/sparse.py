@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from dgd.core.errors import DataError
 from dgd.core.jit import inlined_kernel, kernel
+from dgd.core.positions import Positions
 
 
 class SparseRows(NamedTuple):
@@ -56,8 +57,18 @@ class SparseRows(NamedTuple):
         parts = self.values, self.columns.view(np.int32), self.starts.astype(np.int32)
         return csr_array(parts, shape=(len(self.starts) - 1, width))
 
-    def take(self, rows: NDArray[np.uint32]) -> "SparseRows":
+    def take(self, rows: Positions) -> "SparseRows":
         return SparseRows(*_take(self, rows))
+
+    def compressed(self) -> "SparseRows":
+        return self
+
+    def add_dots(self, rows: Positions, vector: Any, factor: float, result: Any) -> None:
+        _add_dots(self, rows, vector, factor, result)
+
+    def add_scaled(self, rows: Positions, factors: Any, total: Any) -> None:
+        for t in range(len(rows)):
+            add_row(self, rows[t], factors[t], total)
 
     def row_of(self, entries: Any) -> Any:
         return np.searchsorted(self.starts, entries, side="right") - 1
@@ -90,6 +101,12 @@ def add_row(S: SparseRows, i: Any, factor: float, vector: NDArray[Any]) -> None:
         vector[columns[at]] += factor * values[at]
 
 
+@kernel
+def _add_dots(S: SparseRows, rows: Positions, vector: Any, factor: float, result: Any) -> None:
+    for t in range(len(rows)):
+        result[t] += factor * dot(S, rows[t], vector)
+
+
 _DAMAGED, _UNORDERED, _CANONICAL = range(3)
 
 
@@ -110,7 +127,7 @@ def _order(starts: NDArray[Any], columns: NDArray[Any], width: int) -> int:
 
 
 @kernel
-def _take(S: SparseRows, rows: NDArray[np.uint32]) -> tuple[Any, Any, Any]:
+def _take(S: SparseRows, rows: Positions) -> tuple[Any, Any, Any]:
     starts = np.zeros(len(rows) + 1, np.uint32)
     for k, i in enumerate(rows):
         starts[k + 1] = starts[k] + (S.starts[i + 1] - S.starts[i])

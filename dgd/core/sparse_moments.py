@@ -4,16 +4,18 @@ Sparse columns are mostly zero, so their sums can be centred at the end without 
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dgd.core.codes import Codes
 from dgd.core.jit import kernel
 from dgd.core.moments import Arrow, Moments, Outline
+from dgd.core.positions import Positions, of_rows
 from dgd.core.schema import Schema
 from dgd.core.sparse import SparseRows
-from dgd.core.tile import Floats, Positions, Tile
+from dgd.core.tile import Floats, Tile
 
 _CONSTANT = 1e-11  # a centred sum of squares that is this share of the raw one is rounding error
 
@@ -47,9 +49,12 @@ class SparseMoments:
         self.dense.add(tile)
         if first:
             self.shift = self.dense.means.shift[len(self.dense.means.shift) - len(self.shift) :]
-        assert tile.S is not None
-        add = _add_outline if isinstance(self.dense, Outline) else _add_products
-        self.row_sums += add(tile.X, tile.S, tile.y, tile.weights, tile.rows, self.shift, self.sums)
+        S, add = tile.S, cast(Any, _add_products)
+        if isinstance(self.dense, Outline):
+            add = _add_levels if isinstance(S, Codes) else _add_outline
+        else:
+            S = tile.csr
+        self.row_sums += add(tile.X, S, tile.y, tile.weights, tile.rows, self.shift, self.sums)
         if not np.isfinite(self.row_sums):
             tile.require_finite()
 
@@ -125,6 +130,24 @@ def _add_outline(
                     sums[j, 2 + k] += weight * x * z
             row_sums += weight * row_sum * row_sum
     return row_sums
+
+
+@kernel
+def _add_levels(
+    X: NDArray[Any], S: Codes, y: Floats, w: Floats, rows: Positions, shift: Floats, sums: Floats
+) -> float:
+    """`_add_outline` for categories, whose values are 1 and which need no sums of rows."""
+    d, weights = X.shape[1], of_rows(w, rows)
+    for category in range(len(S.columns)):
+        columns = of_rows(S.columns[category], rows)
+        for k in range(len(shift)):
+            for t in range(len(rows)):
+                if columns[t] >= 0:
+                    j = np.uint32(columns[t] - d)
+                    sums[j, 2 + k] += weights[t] * (y[rows[t], k] - shift[k])
+                    if k == 0:
+                        sums[j, 1] = sums[j, 0] = sums[j, 0] + weights[t]
+    return 0.0
 
 
 @kernel

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.core.jit import kernel
-from dgd.core.tile import Positions, Tile
+from dgd.core.positions import Positions
+from dgd.core.tile import Tile
 
 _MOST_LABELS = 10  # enough for a message
 
@@ -30,7 +31,7 @@ class Tally:
         """Those whose mean is over 10 deviations from zero in the first tile."""
         assert tile.S is not None
         if not self.n_rows:
-            S = tile.S.take(tile.rows)
+            S = tile.S.take(tile.rows).compressed()
             columns, which = np.unique(S.columns, return_inverse=True)
             with np.errstate(all="ignore"):
                 total, square = (np.bincount(which, S.values.astype(float) ** k) for k in (1, 2))

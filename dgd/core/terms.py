@@ -12,11 +12,13 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dgd.core.codes import Codes
 from dgd.core.errors import DataError, listing
 from dgd.core.jit import kernel
+from dgd.core.positions import Positions
 from dgd.core.schema import Schema
 from dgd.core.sparse import SparseRows
-from dgd.core.tile import Floats, Positions, Tile
+from dgd.core.tile import Floats, Tile
 
 Indices = NDArray[np.intp]
 
@@ -166,12 +168,12 @@ class Encoder:
         """The tile, and each row's faults. Those that are not `allowed` raise."""
         if self._term_of is not None:
             return self._rearranged(tile, self._term_of), np.zeros(len(tile), np.uint8)
-        X, starts, columns, faults, found = _encode(
+        X, columns, faults, found = _encode(
             tile.X, tile.rows, self._dense, self._positions, self._table, self._bounds
         )
         if found & ~allowed:
             self._refuse(tile, faults & ~np.uint8(allowed))
-        S = SparseRows(starts, columns, _ones(len(columns))) if self.schema.n_sparse else None
+        S = Codes(columns) if self.schema.n_sparse else None
         rest = replace(tile, X=tile.X[:, :0]).compact()
         return replace(rest, schema=self.schema, X=X, S=S), faults
 
@@ -206,13 +208,6 @@ class Encoder:
                 )
 
 
-_ONES = np.ones(2**18, np.float32)
-
-
-def _ones(count: int) -> NDArray[np.float32]:
-    return _ONES[:count] if count <= len(_ONES) else np.ones(count, np.float32)
-
-
 @kernel
 def _encode(
     X: NDArray[Any],
@@ -228,36 +223,22 @@ def _encode(
         for j in range(len(dense)):
             numbers[t, j] = X[rows[t], np.uint64(dense[j])]
             faults[t] |= MISSING * (not np.isfinite(numbers[t, j]))
-    terms = np.empty((n, k), np.int32)
+    terms = np.empty((k, n), np.int32)
     for j in range(k):
         term_of, position = table[bounds[j] : bounds[j + 1]], np.uint64(positions[j])
         for t in range(n):
             code = X[rows[t], position]
             if 0 <= code < len(term_of) and code == np.uint32(code):
-                terms[t, j] = term_of[np.uint32(code)]
-                if terms[t, j] == _UNKNOWN:
+                terms[j, t] = term_of[np.uint32(code)]
+                if terms[j, t] == _UNKNOWN:
                     faults[t] |= UNSEEN
             else:
-                terms[t, j] = _UNKNOWN
+                terms[j, t] = _UNKNOWN
                 faults[t] |= MISSING if np.isnan(code) else _INVALID
-    starts, columns = _without_negatives(terms)
     found = 0
     for t in range(n):
         found |= faults[t]
-    return numbers, starts, columns, faults, found
-
-
-@kernel
-def _without_negatives(terms: NDArray[np.int32]) -> tuple[Positions, Positions]:
-    """As compressed rows, in place."""
-    flat, k = terms.ravel(), np.uint64(terms.shape[1])
-    starts, count, row, left = np.zeros(len(terms) + 1, np.uint32), np.uint32(0), np.uint32(1), k
-    for at in range(len(flat)):  # one loop, because rows are too short to repay their own
-        term = flat[count] = flat[at]
-        count = starts[row] = np.uint32(count + (term >= 0))
-        left -= np.uint64(1)
-        row, left = (row, left) if left else (np.uint32(row + 1), k)
-    return starts, flat[:count].view(np.uint32)
+    return numbers, terms, faults, found
 
 
 @kernel

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from dgd.core.gradient import add_gradient
 from dgd.core.jit import kernel
 from dgd.core.losses.base import Loss, value_and_slope
+from dgd.core.positions import Positions
 from dgd.core.randomness import scramble, shuffled
 from dgd.core.sparse import SparseRows, add_row, dot
-from dgd.core.tile import Floats, Positions, Tile
+from dgd.core.tile import Floats, Tile
 
 Schedule = Callable[[int], float]
 
@@ -73,8 +74,9 @@ class Walk:
             rows = shuffled(rows, scramble(rule.seed, self.n_updates))
         count, still_open = divmod(self.open_rows + len(rows), max(rule.batch_size, 1))
         steps = rates(rate, self.n_updates, count)
+        S = tile.csr
         for k, theta in enumerate(self.theta):
-            data = loss, tile.X, tile.S, tile.target(k), tile.weights, rows, rule, steps
+            data = loss, tile.X, S, tile.target(k), tile.weights, rows, rule, steps
             if rule.batch_size == BY_ROW:
                 value, stretch, weight = *_step_rows(*data, theta, self.stretch), 0.0
             else:
@@ -283,8 +285,8 @@ class LongestRow:
     def add(self, tile: Tile, by_row: bool) -> None:
         X = tile.counted(tile.X)
         squares = np.einsum("ij,ij->i", X, X, dtype=np.float64) + 1
-        if tile.S is not None:
-            squares += tile.S.take(tile.rows).matrix(tile.schema.n_features).power(2).sum(axis=1)
+        if (S := tile.csr) is not None:
+            squares += S.take(tile.rows).matrix(tile.schema.n_features).power(2).sum(axis=1)
         if by_row:
             squares *= tile.counted(tile.weights)
         self.merge(type(self)(float(squares.max()), float(tile.counted(tile.y).max())))

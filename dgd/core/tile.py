@@ -7,16 +7,18 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dgd.core.codes import Codes
 from dgd.core.errors import DataError
+from dgd.core.positions import Positions
 from dgd.core.schema import Schema
 from dgd.core.sparse import SparseRows, stack
 
 Floats = NDArray[np.float64]
-Positions = NDArray[np.uint32]  # unsigned, so that kernels skip the test for negative indices
+Sparse = SparseRows | Codes
 
 _MOST_ROWS = 2**16
 _EVERY_ROW = np.arange(_MOST_ROWS, dtype=np.uint32)
-_ONES = np.ones(_MOST_ROWS)
+_ONES, _ZEROS = np.ones(_MOST_ROWS), np.zeros(_MOST_ROWS)
 
 
 def tile_rows(row_bytes: int) -> int:
@@ -27,6 +29,11 @@ def tile_rows(row_bytes: int) -> int:
 
 def every_row(n: int) -> Positions:
     return _EVERY_ROW[:n] if n <= _MOST_ROWS else np.arange(n, dtype=np.uint32)
+
+
+def zeros(n: int) -> Floats:
+    """Not to be written to."""
+    return _ZEROS[:n] if n <= _MOST_ROWS else np.zeros(n)
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,7 @@ class Tile:
     weight: Floats | None
     numbers: range | NDArray[np.int64]  # each stored row's number in the source
     rows: Positions
-    S: SparseRows | None = None  # the other features
+    S: Sparse | None = None  # the other features
     kept: Any = None  # other columns: anything that an array of positions can index
 
     @classmethod
@@ -58,10 +65,13 @@ class Tile:
 
     @property
     def nbytes(self) -> int:
-        entries = (
-            0 if self.S is None else len(self.S.values) - len(self.X) * self.schema.row_entries
-        )
-        return len(self.X) * (self.schema.row_bytes + 12) + entries * (4 + self.X.itemsize)
+        dense = self.schema.changed(row_entries=0).row_bytes
+        return len(self.X) * (dense + 8) + (0 if self.S is None else self.S.nbytes)
+
+    @property
+    def csr(self) -> SparseRows | None:
+        """`S`, for work that goes row by row."""
+        return None if self.S is None else self.S.compressed()
 
     @property
     def weights(self) -> Floats:
@@ -110,7 +120,7 @@ class Tile:
         if self.S is None:
             return self.counted(self.X)
         S = self.S if len(self) == len(self.X) else self.S.take(self.rows)
-        matrix = S.matrix(self.schema.n_features)
+        matrix = S.compressed().matrix(self.schema.n_features)
         if self.X.shape[1]:
             dense = type(matrix)(self.counted(self.X))
             dense.resize(matrix.shape)
@@ -151,7 +161,10 @@ class Tile:
     def require_finite_features(self, advice: str = "") -> None:
         advice = f" Or fill the gaps with fillna('mean'). {advice}".rstrip()
         self._require_finite("X", self.counted(self.X), self.schema.names, advice)
-        if self.S is not None and not np.isfinite((S := self.S.take(self.rows)).values).all():
+        if (
+            isinstance(self.S, SparseRows)
+            and not np.isfinite((S := self.S.take(self.rows)).values).all()
+        ):
             at = np.argmin(np.isfinite(S.values))
             i, j = S.row_of(at), S.columns[at]
             raise self._not_finite("X", S.values[at], i, j, self.schema.names, advice)
@@ -189,5 +202,5 @@ def concatenate(tiles: Sequence[Tile]) -> Tile:
     y = np.concatenate([tile.y for tile in tiles])
     weight = np.concatenate([tile.weights for tile in tiles]) if schema.weighted else None
     numbers = np.concatenate([tile.row_numbers() for tile in tiles])
-    sparse = [tile.S for tile in tiles if tile.S is not None]
+    sparse = [tile.S.compressed() for tile in tiles if tile.S is not None]
     return Tile(schema, X, y, weight, numbers, every_row(len(X)), stack(sparse) if sparse else None)

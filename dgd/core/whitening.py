@@ -10,10 +10,11 @@ from scipy.linalg import lapack
 
 from dgd.core.jit import kernel
 from dgd.core.moments import Moments, Outline
+from dgd.core.positions import Positions
 from dgd.core.randomness import draw
 from dgd.core.schema import Schema
 from dgd.core.sparse_moments import SparseMoments, centred
-from dgd.core.tile import Floats, Positions, Tile
+from dgd.core.tile import Floats, Tile
 
 _RIDGE = 1e-6  # keeps dependent columns, and luck in the sample, from giving endless steps
 

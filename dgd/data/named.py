@@ -58,7 +58,9 @@ def column_of(tile: Tile, name: str) -> Any:
     if name in (features := schema.feature_names):
         j = features.index(name)
         values = (
-            tile.X[:, j] if tile.S is None else tile.S.matrix(len(features))[:, [j]].toarray()[:, 0]
+            tile.X[:, j]
+            if tile.csr is None
+            else tile.csr.matrix(len(features))[:, [j]].toarray()[:, 0]
         )
         levels = schema.levels.get(j)
     elif name in (targets := schema.target_names or ("y",)):

@@ -79,7 +79,7 @@ class FillMissing(Step):
     values: Floats
 
     def __call__(self, tile: Tile) -> Tile:
-        X, S = np.where(np.isnan(tile.X), self.values[: tile.X.shape[1]], tile.X), tile.S
+        X, S = np.where(np.isnan(tile.X), self.values[: tile.X.shape[1]], tile.X), tile.csr
         if S is not None:
             S = S._replace(values=np.where(np.isnan(S.values), self.values[S.columns], S.values))
         return replace(tile, schema=self.schema_after(tile.schema), X=X, S=S)
@@ -95,8 +95,8 @@ class Standardise(Step):
 
     def __call__(self, tile: Tile) -> Tile:
         schema = self.schema_after(tile.schema)
-        if tile.S is not None:
-            S = tile.S._replace(values=tile.S.values / self.scale[tile.S.columns])
+        if (S := tile.csr) is not None:
+            S = S._replace(values=S.values / self.scale[S.columns])
             return replace(tile, schema=schema, X=tile.X.astype(DOUBLE), S=S)
         X = standardised(tile.X, every_row(len(tile.X)), self.centre, 1 / self.scale)
         return replace(tile, schema=schema, X=X)

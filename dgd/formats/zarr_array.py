@@ -101,6 +101,7 @@ def zarr_columns(
     frame: tuple[int, ...] | None = None,
     axes: tuple[int | None, ...] = (0,),
     any_type: bool = False,
+    one_of_many: bool = True,
 ) -> Columns:
     """`frame` and `axes` are as in `DecodedChunks`; by default rows lie along the first axis."""
     location = locate(array)
@@ -113,7 +114,7 @@ def zarr_columns(
     numbers = array.dtype.kind in "biuf"
     columns: Columns | None = None
     if location and axes == (0,) and numbers:
-        columns = _plain(array, location, policy)
+        columns = _plain(array, location, policy, one_of_many)
     if columns is None:
         private = isinstance(array.store, MemoryStore | ZipStore)
         in_process = location.in_process if location else private
@@ -121,7 +122,9 @@ def zarr_columns(
     return _unpacked(columns, array) if numbers else columns
 
 
-def _plain(array: Any, location: Location, policy: ChunkPolicy) -> PlainChunks | None:
+def _plain(
+    array: Any, location: Location, policy: ChunkPolicy, one_of_many: bool
+) -> PlainChunks | None:
     metadata = array.metadata.to_dict()
     if metadata["zarr_format"] == 3:
         if metadata["chunk_grid"]["name"] != "regular" or metadata.get("storage_transformers"):
@@ -146,7 +149,15 @@ def _plain(array: Any, location: Location, policy: ChunkPolicy) -> PlainChunks |
     key = array.metadata.encode_chunk_key((7, 8)[: array.ndim])
     key_format = key.replace("7", "{0}").replace("8", "{1}")
     return PlainChunks(
-        location, shape, dtype, chunk_shape, key_format, bool(compression), checksummed, policy
+        location,
+        shape,
+        dtype,
+        chunk_shape,
+        key_format,
+        bool(compression),
+        checksummed,
+        policy,
+        one_of_many,
     )
 
 

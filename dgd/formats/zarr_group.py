@@ -20,6 +20,8 @@ from dgd.formats.table import Table, require_equal_rows
 from dgd.formats.zarr_members import Members, Reference
 from dgd.formats.zarr_sparse import PARTS, CompressedRows
 
+_FEW_ARRAYS = 4  # each thread may hold a file of each open
+
 
 def open_group(location: Location, choice: Choice, fill_missing: bool) -> Table:
     recover(location)
@@ -36,6 +38,7 @@ class _Group:
         self._members = Members(location)
         self._manifest, self._array = self._members.manifest, self._members.array
         self._labels_allowed: set[str] = set()
+        self._many = True
 
     def table(self, choice: Choice) -> Table:
         matrix = self._members.group.get("X")
@@ -58,6 +61,7 @@ class _Group:
                 f"and target=. It has {listing(self._members.group.array_keys())}."
             )
         self._labels_allowed = {*choice.categorical, *(target.array_name for target in targets)}
+        self._many = len({each.array_name for each in features + targets}) > _FEW_ARRAYS
         frame = {"": sparse.shape[0]} if sparse else self._frame(features, targets)
         groups = [self._columns(group, frame) for group in (features, targets, weights)]
         groups[0] += [("X", sparse)] if sparse else []
@@ -125,7 +129,7 @@ class _Group:
         if self._manifest:
             array = self._manifest.committed(array)
         sizes = tuple(frame.values()) if len(frame) > 1 else (array.shape[axes[0]],)
-        return zarr_array.zarr_columns(array, self._fill_missing, sizes, axes, any_type)
+        return zarr_array.zarr_columns(array, self._fill_missing, sizes, axes, any_type, self._many)
 
     def _values(self, name: str, frame: dict[str, int]) -> Columns:
         """An array's numbers, or the codes of its labels."""

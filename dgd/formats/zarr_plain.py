@@ -44,7 +44,7 @@ class PlainChunks(Columns):
     compressed: bool
     checksummed: bool
     policy: ChunkPolicy
-    one_of_many: bool = True  # a 1-D array may be read beside thousands of others
+    one_of_many: bool  # a 1-D array may be read beside thousands of others
 
     @property
     def shape(self) -> tuple[int, int]:

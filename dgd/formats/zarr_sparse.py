@@ -13,7 +13,6 @@ from dgd.core.source import Reading
 from dgd.core.sparse import SparseRows
 from dgd.formats import zarr_array
 from dgd.formats.columns import Columns, ReadRows, Storage
-from dgd.formats.zarr_plain import PlainChunks
 
 PARTS = "indptr", "indices", "data"
 
@@ -34,8 +33,7 @@ class CompressedRows(Columns):
                 "must be a 'csr_matrix': convert it with tocsr(), and write it again."
             )
         stored, width = group.attrs["shape"]
-        parts = [zarr_array.zarr_columns(group[name], fill_missing) for name in PARTS]
-        parts = [replace(p, one_of_many=False) if isinstance(p, PlainChunks) else p for p in parts]
+        parts = [zarr_array.zarr_columns(group[n], fill_missing, one_of_many=False) for n in PARTS]
         n_rows = stored if n_rows is None else n_rows
         if parts[0].shape[0] <= n_rows or any(part.dtype.kind not in "iu" for part in parts[:2]):
             raise DataError(f"The indptr or indices of X in {place} do not fit it. Write it again.")

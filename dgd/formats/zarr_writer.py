@@ -191,7 +191,7 @@ class Destination:
                     if name in out:
                         out[name].write(values)
                 n_rows += len(tile)
-                n_entries += 0 if tile.S is None else len(tile.S.values)
+                n_entries += 0 if tile.csr is None else len(tile.csr.values)
         return n_rows, n_entries
 
     def write_metadata(self, n_rows: int, n_entries: int) -> None:
@@ -229,9 +229,9 @@ class Destination:
 
     def _values(self, tile: Tile, n_entries: int) -> dict[str, Any]:
         values = {"X": tile.X, "y": tile.y, "sample_weight": tile.weight}
-        if tile.S is not None:
-            values["X/indptr"] = tile.S.starts[1:] + np.int64(n_entries)
-            values["X/indices"], values["X/data"] = tile.S.columns, tile.S.values
+        if tile.csr is not None:
+            values["X/indptr"] = tile.csr.starts[1:] + np.int64(n_entries)
+            values["X/indices"], values["X/data"] = tile.csr.columns, tile.csr.values
         if self.schema.kept:
             from dgd.formats.kept_columns import to_text
 

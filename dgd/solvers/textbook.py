@@ -147,7 +147,7 @@ class TextbookDescent:
         thetas, slopes = np.empty((2, len(state.theta), count, state.theta.shape[1]))
         losses = np.empty((len(state.theta), count))
         for k, theta in enumerate(state.theta):
-            rows = objective.loss, tile.X, tile.S, tile.target(k), tile.weights, tile.rows
+            rows = objective.loss, tile.X, tile.csr, tile.target(k), tile.weights, tile.rows
             records = thetas[k], slopes[k], losses[k]
             textbook.run_epochs(*rows, self._rule, rates, state.n_updates, theta, *records)
         weight = state.latest.weight

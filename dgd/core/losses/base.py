@@ -1,9 +1,8 @@
 """What a loss provides, and how kernels call it."""
 
-from functools import partial
 from typing import Any, Protocol
 
-from numba.extending import overload
+from dgd.core.jit import method
 
 
 class Loss(Protocol):
@@ -28,20 +27,16 @@ class Loss(Protocol):
         """The curvature that a fixed learning rate has to allow for."""
 
 
+@method
 def value_and_slope(self: Loss, margin: Any, y: Any) -> tuple[float, float]:
     return self.value_and_slope(margin, y)
 
 
+@method
 def curvature(self: Loss, margin: Any, y: Any) -> float:
     return self.curvature(margin, y)
 
 
+@method
 def escape(self: Loss, y: Any) -> float:
     return self.escape(y)
-
-
-# Inside a kernel, each function above is the method of that name.
-_method = partial(overload, strict=False, jit_options={"forceinline": True, "error_model": "numpy"})
-_method(value_and_slope)(lambda self, margin, y: self.instance_class.value_and_slope)
-_method(curvature)(lambda self, margin, y: self.instance_class.curvature)
-_method(escape)(lambda self, y: self.instance_class.escape)
