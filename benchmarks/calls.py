@@ -110,7 +110,7 @@ def data_calls(data, root, options):
         peer_fit(lambda X, y: (StandardScaler().fit_transform(X), y)),
         lambda: fit(dgd.StandardScaler().fit_transform(data)),
     )
-    yield "persist", load, data.persist
+    yield "persist, fit", peer_fit(lambda X, y: (X, y)), lambda: fit(data.persist())
 
     X, y = (part[: len(part) // 10] for part in load())
     batch, path = dgd.Dataset(X, y), f"{root}/grown"

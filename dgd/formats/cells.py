@@ -35,6 +35,8 @@ class BadCell(ValueError):
 def as_numbers(frame: pl.DataFrame, options: ReadOptions | None = None) -> pl.DataFrame:
     """Float columns, with nulls where values are missing. Raises `BadCell` for anything else."""
     options = options or ReadOptions()
+    if set(frame.dtypes) <= {pl.Float64()}:
+        return frame
     text = [name for name, dtype in frame.schema.items() if not _is_numeric(dtype)]
     if not text:
         return frame.cast(pl.Float64)

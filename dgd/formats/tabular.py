@@ -202,21 +202,26 @@ class Tabular(NamedColumns):
             pl.repeat(v, n_rows, dtype=pl.String, eager=True).alias(k) for k, v in constant.items()
         ]
         frame = batch.frame.hstack(added)
-        blank = pl.zeros(n_rows, eager=True)
         try:
             X, others = (
-                cells.as_numbers(
-                    pl.DataFrame({n: blank if n in self._labelled else frame[n] for n in names}),
-                    batch.options,
-                )
-                .to_numpy(order="c", writable=True)
-                .reshape(n_rows, len(names))
+                self._numbers(frame, names, batch.options)
                 for names in (self._features, self._others)
             )
         except cells.BadCell as bad:
             raise self._explain(bad, batch) from None
         labels = {name: cells.as_labels(frame[name]) for name in self._labelled}
         return _Parsed(replace(batch, frame=frame, place=batch.lasting_place), X, others, labels)
+
+    def _numbers(
+        self, frame: pl.DataFrame, names: list[str], options: ReadOptions | None
+    ) -> Floats:
+        """Row-major, with room for the codes of labels."""
+        columns = [
+            pl.Series(name, np.zeros(len(frame))) if name in self._labelled else frame[name]
+            for name in names
+        ]
+        numbers = cells.as_numbers(pl.DataFrame(columns), options)
+        return numbers.to_numpy(order="c", writable=True).reshape(len(frame), len(names))
 
     def _explain(self, bad: cells.BadCell, batch: Batch) -> DataError:
         found = f"Column {bad.column!r} has {bad.value!r:.80} at {batch.place(bad.row)}"
