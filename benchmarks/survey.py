@@ -61,7 +61,7 @@ def run(folder, only):
                     f"{peer / ours:.1f}×",
                     f"{(peer + loading) / ours:.1f}×" * ("copy" not in call and n > 1000),
                 )
-        if only in ("", "limits"):
+        if not only or "limits" in only.split(","):
             limits(folder)
 
 

@@ -92,6 +92,20 @@ def test_every_model_resumes(tasks, tmp_path, model, categorical):
     assert stops >= 1
 
 
+@pytest.mark.parametrize("model", [dgd.Ridge(solver="gd"), dgd.PoissonRegressor(solver="lbfgs")])
+def test_a_survey_that_was_put_off_resumes(tasks, tmp_path, monkeypatch, model):
+    monkeypatch.setattr("dgd.core.objective.Objective.correlations_are_dear", True)
+    monkeypatch.setattr("dgd.solvers.conjugate._TRIAL", 1)
+    monkeypatch.setattr("dgd.solvers.conjugate._BRISK", 0)
+    monkeypatch.setattr("dgd.solvers.quasi_newton._PATIENCE", 1)
+    expected, finished = outcome(model.fit(X, Y > 1)), None
+    while finished is None:
+        tasks.rows, tasks.stop_at = 0, 350
+        with suppress(KeyboardInterrupt):
+            finished = outcome(model.fit(X, Y > 1, checkpoint=tmp_path / "c"))
+    assert finished == expected
+
+
 def test_qr_and_refinement_passes_resume(tasks, tmp_path):
     X, y, _ = nist("Filip")
     expected, needed = outcome(dgd.LinearRegression().fit(X, y)), tasks.rows

@@ -20,6 +20,7 @@ from cases import (
 from sklearn.exceptions import ConvergenceWarning
 
 import dgd
+from dgd.core.objective import Objective
 
 each_solver = pytest.mark.parametrize("solver", SOLVERS)
 X, Y = case_b()
@@ -235,3 +236,22 @@ def test_values_whose_squares_do_not_fit_are_refused(solver, factor):
 def test_bad_parameters(parameters, message):
     with pytest.raises(ValueError, match=message):
         dgd.LinearRegression(**parameters).fit(X, Y)
+
+
+@pytest.mark.parametrize("model", [dgd.Ridge(solver="gd"), dgd.LogisticRegression()], ids=repr)
+@pytest.mark.parametrize("features", ["normal", "correlated"])
+def test_many_columns_are_surveyed_only_if_they_correlate(model, features, monkeypatch):
+    rows = dgd.make_regression(4800, 600, features=features, noise=30, random_state=0)
+    X, y = dask.compute(*rows.to_dask())
+    sampled, survey = [], Objective.survey
+
+    def watched(self, correlations=True):
+        sampled.append(correlations)
+        return survey(self, correlations)
+
+    monkeypatch.setattr(Objective, "survey", watched)
+    y = (y > 0) * 1.0
+    model.fit(X, y)
+    assert any(sampled) == (features == "correlated")
+    fitted = model.predict_proba(X)[:, 1] if hasattr(model, "classes_") else model.predict(X)
+    np.testing.assert_allclose(X.T @ (y - fitted), np.ravel(model.coef_), atol=1e-4)

@@ -25,6 +25,7 @@ from dgd.core.whitening import Survey
 
 _MOST_SAMPLED_FEATURES, _MOST_SAMPLED_SPARSE = 4096, 1024
 _NEGLIGIBLE = 2e7  # operations, which take as long as starting a few passes
+_OPERATIONS_PER_READ = 36  # by BLAS, in the time that a pass takes for one value
 _MANY_LEVELS = 256  # below it, a category's own block of XᵀX costs nothing
 
 Lens = Callable[[Tile], Tile]
@@ -82,6 +83,27 @@ class Objective:
     def arrow_bytes(self) -> int:
         return 8 * self.n_columns * (self.n_columns - self.n_levels)
 
+    @property
+    def correlations_are_dear(self) -> bool:
+        """Whether finding and factoring them takes longer than ten gradient passes."""
+        p, n, size = self.n_features, self.data.layout.n_rows, self._sample_size
+        operations = min(size, n) * p**2 + 3 * p**3
+        dense = size > 0 and not self.schema.n_sparse
+        return dense and operations > max(10 * _OPERATIONS_PER_READ * n * p, 10 * _NEGLIGIBLE)
+
+    @property
+    def _sample_size(self) -> int:
+        """Rows that mostly cost a fraction of a pass, and save iterations. 0 if none will do."""
+        schema, p, n = self.schema, self.n_features, self.data.layout.n_rows
+        if schema.n_sparse:
+            size, most = max(2000, 40 * p, 10 * n // schema.row_entries), _MOST_SAMPLED_SPARSE
+        else:
+            size = min(max(2000, 40 * p, 8 * n // max(p, 100)), n // 4)
+            most = _MOST_SAMPLED_FEATURES
+        size = n if n * p * p <= _NEGLIGIBLE else size
+        fits = p <= most and 4 * self.scatter_bytes <= self.data.memory
+        return size if fits and min(size, n) >= 2 * p else 0
+
     def through(self, lens: Lens) -> Self:
         return replace(self, lenses=(*self.lenses, lens))
 
@@ -137,18 +159,9 @@ class Objective:
 
     def survey(self, correlations: bool = True) -> Survey:
         """Means, variances and Xᵀy, with the correlations of a sample where they fit."""
-        schema, p, n = self.schema, self.n_features, self.data.layout.n_rows
-        # A sample of this size costs a fraction of a pass, and its rows save iterations.
-        if schema.n_sparse:
-            size, most = max(2000, 40 * p, 10 * n // schema.row_entries), _MOST_SAMPLED_SPARSE
-        else:
-            size, most = (
-                min(max(2000, 40 * p, 8 * n // max(p, 100)), n // 4),
-                _MOST_SAMPLED_FEATURES,
-            )
-        size = n if n * p * p <= _NEGLIGIBLE else size
-        fits = correlations and p <= most and 4 * self.scatter_bytes <= self.data.memory
-        sampled = fits and min(size, n) >= 2 * p
+        schema, n = self.schema, self.data.layout.n_rows
+        size = self._sample_size if correlations else 0
+        sampled = size > 0
         fraction = min(1.0, size / max(n if self.rows is None else len(self.rows), 1))
         start = partial(Survey.zero, _sizes(schema), sampled)
         add = partial(Survey.add, fraction=fraction)

@@ -11,6 +11,7 @@ import numpy as np
 
 from dgd.core.objective import Objective
 from dgd.core.tile import Floats
+from dgd.core.whitening import Survey
 from dgd.solvers import stopping
 from dgd.solvers.directions import proposer
 from dgd.solvers.monitor import Monitor, Steps
@@ -19,6 +20,8 @@ from dgd.solvers.settings import Settings
 from dgd.solvers.solution import Solution
 
 _MOST_DIRECTIONS = 200
+# Where each of the first iterations leaves only this share, columns hardly correlate.
+_TRIAL, _BRISK = 8, 0.6
 # For standardised columns, a slope or curvature below these is rounding error. Following it would
 # carry the coefficients far along a direction that the data does not determine.
 _GRADIENT_NOISE, _FLAT = 1e-14, 1e-20
@@ -34,19 +37,21 @@ class ConjugateState:
     iteration: int = 0
     directions: list[Floats] = field(default_factory=list)
     products: list[Floats] = field(default_factory=list)  # H·direction
+    survey: Survey | None = None  # with the correlations, if they were put off
 
 
 def solve(objective: Objective, settings: Settings, monitor: Monitor) -> Solution:
-    quadratic = Quadratic(objective)
-    descent = ConjugateDescent(quadratic, settings)
+    put_off = objective.correlations_are_dear and not settings.stochastic
+    quadratic = Quadratic(objective, objective.survey(correlations=not put_off))
+    descent = ConjugateDescent(quadratic, settings, put_off)
     converged = monitor.descend(descent, settings)
     theta = quadratic.means.with_intercept(descent.state.coef, objective.fit_intercept)
     return Solution(settings.solver, theta, quadratic.n_rows, converged)
 
 
 class ConjugateDescent:
-    def __init__(self, quadratic: Quadratic, settings: Settings) -> None:
-        self._quadratic, self._settings = quadratic, settings
+    def __init__(self, quadratic: Quadratic, settings: Settings, put_off: bool = False) -> None:
+        self._quadratic, self._settings, self._put_off = quadratic, settings, put_off
         self._propose = proposer(quadratic, settings)
         gradient, loss = quadratic.first_gradient.copy(), quadratic.first_loss.copy()
         coef = np.zeros_like(gradient)
@@ -59,6 +64,8 @@ class ConjugateDescent:
         self._most_directions = max(1, min(room, _MOST_DIRECTIONS))
 
     def step(self, most: int) -> Steps:
+        if self._put_off and (self.state.survey or self._is_slow()):
+            self._take_in_correlations()
         quadratic, state = self._quadratic, self.state
         direction = self._propose(state.gradient, state.iteration)
         for earlier, product in zip(state.directions, state.products, strict=True):
@@ -83,6 +90,17 @@ class ConjugateDescent:
 
     def check(self, steps: Steps, last: bool) -> None:
         """An exact line search cannot raise the loss."""
+
+    def _is_slow(self) -> bool:
+        quadratic, state = self._quadratic, self.state
+        brisk = quadratic.first_size * max(_BRISK**state.iteration, _GRADIENT_NOISE)
+        return state.iteration >= _TRIAL and bool((quadratic.size(state.gradient) > brisk).any())
+
+    def _take_in_correlations(self) -> None:
+        objective = self._quadratic.objective
+        self.state.survey = self.state.survey or objective.survey()
+        self._quadratic, self._put_off = Quadratic(objective, self.state.survey), False
+        self._propose = proposer(self._quadratic, self._settings)
 
     def _to_unit_curvature(self, direction: Floats, product: Floats) -> Floats:
         """The factor per target; zero where there is nothing but rounding error to follow."""

@@ -21,9 +21,10 @@ from dgd.solvers.settings import Settings
 from dgd.solvers.solution import Solution
 
 _MOST_PAIRS = 30
-# A change in margins, as a root mean square, after which the curvature is surveyed again. Sparse
-# columns are only scaled by a survey, which is worth less than the steps remembered since the last.
-_FAR, _FAR_IF_SPARSE = 0.3, 2.0
+_PATIENCE = 30  # iterations in which columns that hardly correlate converge without a dear survey
+# A change in margins, as a root mean square, after which the curvature is surveyed again. A survey
+# that only scales the columns is worth less than the steps remembered since the last.
+_FAR, _FAR_IF_SCALED = 0.3, 2.0
 _HEAD_SHARE, _HEAD_ROWS_PER_FEATURE, _HEAD_ITERATIONS = 16, 200, 6
 
 
@@ -42,9 +43,18 @@ def solve(objective: Objective, settings: Settings, monitor: Monitor) -> Solutio
 
 
 def cold(objective: Objective, settings: Settings) -> "QuasiNewton":
-    survey = objective.survey(correlations=objective.penalty.smooth)
+    survey = _survey(objective, settings, iteration=0)
     problem = Problem.of(objective, survey)
     return QuasiNewton(problem, settings, problem.start(settings.start), _first(problem, survey))
+
+
+def _survey(objective: Objective, settings: Settings, iteration: int) -> Survey:
+    put_off = iteration < _PATIENCE and _puts_off_correlations(objective, settings)
+    return objective.survey(correlations=objective.penalty.smooth and not put_off)
+
+
+def _puts_off_correlations(objective: Objective, settings: Settings) -> bool:
+    return objective.correlations_are_dear and objective.penalty.smooth and not settings.stochastic
 
 
 def _first(problem: Problem, survey: Survey) -> Metric:
@@ -89,11 +99,9 @@ class QuasiNewton(LineSearchDescent):
         )
         room = problem.objective.data.memory // 16 // (2 * start.theta.nbytes)
         self._most_pairs = max(3, min(room, _MOST_PAIRS))
-        self._far = (
-            _FAR_IF_SPARSE
-            if metric.survey.sample is None and problem.objective.schema.n_sparse
-            else _FAR
-        )
+        only_scaled = metric.survey.sample is None and problem.objective.schema.n_sparse
+        self._dear = _puts_off_correlations(problem.objective, settings)
+        self._far = _FAR_IF_SCALED if only_scaled or self._dear else _FAR
         self._known: tuple[Survey, Quadratic, float] | None = None
 
     def surveyed(self) -> Metric:
@@ -102,12 +110,13 @@ class QuasiNewton(LineSearchDescent):
         if isinstance(problem.objective.loss, Squared):
             return replace(self.state.memory, drift=0.0)
         local = problem.objective.near(problem.uncentred(point.theta))
-        survey = local.survey(correlations=local.penalty.smooth)
+        survey = _survey(local, self.settings, self.state.iteration)
         return Metric(point.theta, survey, point.weight)
 
     def propose(self) -> Floats:
         state = self.state
-        if state.memory.drift > self._far:
+        due = state.iteration == _PATIENCE and self._dear
+        if due or state.memory.drift > self._far:
             state.memory = self.surveyed()
         if not self.settings.stochastic:
             return self.estimate()[0]
@@ -142,7 +151,8 @@ class QuasiNewton(LineSearchDescent):
             state.moves = [*state.moves, move][-self._most_pairs :]
             state.changes = [*state.changes, change][-self._most_pairs :]
         # The curvature of a rare column changes without a trace in the mean.
-        if length < 0.3 or (state.iteration >= 8 and state.iteration % 8 == 0 and drift > 1e-3):
+        period = _PATIENCE if self._dear and state.iteration >= _PATIENCE else 8
+        if length < 0.3 or (state.iteration % period == 0 and drift > 1e-3):
             drift = np.inf
         state.memory = replace(state.memory, drift=float(drift))
 
