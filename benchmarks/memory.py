@@ -4,6 +4,7 @@ import shutil
 import time
 
 import numpy as np
+import polars as pl
 import zarr
 from scipy import sparse
 
@@ -141,6 +142,26 @@ def billion_rows(folder):
     bounded("1,000,000,000 × 10", call, 1000, 10**9)
 
 
+def sparse_store(path, size):
+    rng, n = np.random.default_rng(0), 500_000 * size
+    rows = sparse.random_array((n, 2**16), density=20 / 2**16, format="csr", rng=rng)
+    dgd.Dataset(rows, rng.normal(size=n)).to_zarr(path)
+    return path
+
+
+def coded_store(path, size):
+    rng, n = np.random.default_rng(0), 2_000_000 * size
+    codes = rng.integers([20_000, 100], size=(n, 2))
+    dgd.Dataset(codes, rng.normal(size=n), categorical=[0, 1]).to_zarr(path)
+    return path
+
+
+def csv_file(path, size):
+    values = np.random.default_rng(0).random((500_000 * size, 11))
+    pl.DataFrame(values, [*"abcdefghij", "y"]).write_csv(path := path.with_suffix(".csv"))
+    return path
+
+
 def growth(folder):
     heading("ten times the", "time", "memory")
     warm = "dgd.LinearRegression().fit(dgd.make_regression(10**6, 3)); import zarr"
@@ -152,6 +173,17 @@ def growth(folder):
         before, after = (
             np.min([measure(FIT, path, BUDGET, prepare=warm) for _ in range(3)], axis=0)
             for path in paths
+        )
+        row(name, *(f"{ratio:.2f}×" for ratio in after / before))
+    for name, write, call in [
+        ("sparse rows (to 5,000,000), by descent", sparse_store, f"dgd.Ridge().fit({OPEN})"),
+        ("rows with categories (to 20,000,000)", coded_store, FIT),
+        ("CSV (to 5,000,000 × 10)", csv_file, FIT.replace("(path)", "(path, target='y')")),
+    ]:
+        sizes = [write(folder / f"{write.__name__}-{size}", size) for size in (1, 10)]
+        before, after = (
+            np.min([measure(call, path, BUDGET, prepare=warm) for _ in range(3)], axis=0)
+            for path in sizes
         )
         row(name, *(f"{ratio:.2f}×" for ratio in after / before))
     first_reads = []

@@ -244,3 +244,13 @@ def test_rows_of_equal_length_take_no_more_passes():
     assert model.n_passes_ <= other.n_passes_
     residuals = y - model.predict(equal)
     np.testing.assert_allclose(equal.T @ residuals, model.coef_, atol=1e-4)
+
+
+@pytest.mark.parametrize("line", ["1 0:5 2:6", "1 2:5 4:6"])
+def test_svmlight_columns_that_a_store_lacks_are_not_appended(line, tmp_path):
+    (tmp_path / "old.svm").write_text("1 1:1 3:2\n")
+    (tmp_path / "new.svm").write_text(f"{line}\n")
+    dgd.open_dataset(tmp_path / "old.svm").to_zarr(tmp_path / "store")
+    with pytest.raises(dgd.DataError, match="the columns 1 to 3, but"):
+        dgd.open_dataset(tmp_path / "new.svm").to_zarr(tmp_path / "store", mode="a")
+    assert dgd.open_dataset(tmp_path / "store").n_samples == 1

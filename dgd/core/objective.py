@@ -19,9 +19,9 @@ from dgd.core.penalty import Penalty
 from dgd.core.residuals import PreciseGradient
 from dgd.core.schema import Schema
 from dgd.core.sparse_moments import SparseMoments, centred
+from dgd.core.survey import Survey
 from dgd.core.textbook import LongestRow, Rule, Schedule, Walk
 from dgd.core.tile import Floats, Tile, concatenate
-from dgd.core.whitening import Survey
 
 _MOST_SAMPLED_FEATURES, _MOST_SAMPLED_SPARSE = 4096, 1024
 _NEGLIGIBLE = 2e7  # operations, which take as long as starting a few passes

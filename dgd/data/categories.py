@@ -7,11 +7,11 @@ from typing import Self
 
 import numpy as np
 
+from dgd.core.encoding import Encoder
 from dgd.core.errors import DataError
 from dgd.core.passes import Reduction
 from dgd.core.schema import MAX_LEVELS, Levels, Schema, label_of, too_many_levels
 from dgd.core.source import Source
-from dgd.core.terms import Encoder
 from dgd.core.tile import Floats, Tile
 from dgd.data.views import Step
 from dgd.engine.runner import Runner

@@ -12,8 +12,8 @@ from dgd.core.errors import DataError
 from dgd.core.objective import require_rows
 from dgd.core.passes import Reduction
 from dgd.core.schema import Schema
+from dgd.core.survey import Survey
 from dgd.core.tile import Tile
-from dgd.core.whitening import Survey
 from dgd.data import access
 from dgd.data.dataset import Dataset
 from dgd.data.steps import Standardise

@@ -154,8 +154,14 @@ def _alignment(given: Schema, stored: Schema) -> list[Step]:
         steps.append(Reorder(given.positions(stored.names), stored.names))
     elif given.first_index is not None and stored.first_index is not None:
         start, stop = stored.first_index, stored.first_index + stored.n_features
-        if start <= given.first_index and given.first_index + given.n_features <= stop:
-            steps.append(Renumber(start, stored.n_features))
+        first, last = given.first_index, given.first_index + given.n_features - 1
+        if first < start or last >= stop:
+            raise DataError(
+                f"The store has the columns {start} to {stop - 1}, but the new rows have {first} "
+                f"to {last}. Write the store again, with the read options zero_based and "
+                "n_features set to hold both."
+            )
+        steps.append(Renumber(start, stored.n_features))
     given = steps[0].schema_after(given) if steps else given
     for (what, old), new in zip(_outline(stored).items(), _outline(given).values(), strict=True):
         if old != new:

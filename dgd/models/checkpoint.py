@@ -15,9 +15,9 @@ from dgd.core.moments import Moments, Outline, Triangle
 from dgd.core.records import flatten, restore
 from dgd.core.residuals import PreciseGradient
 from dgd.core.sparse_moments import SparseMoments
+from dgd.core.survey import Survey
 from dgd.core.tally import Tally
 from dgd.core.textbook import LongestRow, Walk
-from dgd.core.whitening import Survey
 from dgd.data import access
 from dgd.solvers.conjugate import ConjugateState
 from dgd.solvers.line_search import Point, SearchState

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from dgd.core.encoding import Encoder
 from dgd.core.errors import DataError
 from dgd.core.objective import require_rows
 from dgd.core.passes import Passes, Reduction
 from dgd.core.schema import Schema
 from dgd.core.tally import Tally
-from dgd.core.terms import Encoder, Terms
+from dgd.core.terms import Terms
 from dgd.core.tile import Tile
 from dgd.data.categories import Encode
 from dgd.data.views import Step

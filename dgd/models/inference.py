@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from scipy.linalg import eigh
 
+from dgd.core.encoding import UnseenLevel
 from dgd.core.errors import DataError, format_bytes
 from dgd.core.losses.squared import Squared
 from dgd.core.objective import Objective
 from dgd.core.sandwich import Evidence, Scores
 from dgd.core.schema import positions
-from dgd.core.terms import Indices, UnseenLevel
+from dgd.core.terms import Indices
 from dgd.core.tile import Floats
 from dgd.data import access
 from dgd.data.dataset import listed

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dgd.core.encoding import MISSING, UNSEEN, Encoder
 from dgd.core.errors import DataError
 from dgd.core.objective import require_rows
 from dgd.core.passes import Reduction
 from dgd.core.products import dot_rows, margins
 from dgd.core.schema import Schema
-from dgd.core.terms import MISSING, UNSEEN, Encoder, Terms
+from dgd.core.terms import Terms
 from dgd.core.tile import Floats, Tile, every_row
 from dgd.data import access
 from dgd.data.dataset import Dataset, listed

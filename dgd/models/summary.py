@@ -40,9 +40,7 @@ class Summary:
     aliased: list[str]
     dispersion: float | None  # σ², of least squares
     centre: Floats
-    margin_root: (
-        Floats | None
-    )  # the same as `cov_root` for the centred terms, with the intercept last
+    margin_root: Floats | None  # `cov_root` of the centred terms, with the intercept last
     r2: float
     log_likelihood: float
     aic: float

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dgd.core.objective import Objective
+from dgd.core.survey import Survey
 from dgd.core.tile import Floats
-from dgd.core.whitening import Survey
 from dgd.solvers import stopping
 from dgd.solvers.directions import proposer
 from dgd.solvers.monitor import Monitor, Steps

@@ -14,8 +14,8 @@ from dgd.core.errors import DataError
 from dgd.core.losses.squared import Squared
 from dgd.core.objective import Objective, require_rows
 from dgd.core.penalty import Strengths
+from dgd.core.survey import Survey
 from dgd.core.tile import Floats
-from dgd.core.whitening import Survey
 from dgd.solvers.monitor import Monitor, Steps
 from dgd.solvers.separation import can_recede, require_optimum
 from dgd.solvers.settings import Settings

@@ -3,8 +3,9 @@
 import numpy as np
 
 from dgd.core.objective import Objective, require_rows
+from dgd.core.survey import Survey
 from dgd.core.tile import Floats
-from dgd.core.whitening import Survey, Whitening
+from dgd.core.whitening import Whitening
 
 
 class Quadratic:

@@ -11,8 +11,8 @@ import numpy as np
 
 from dgd.core.losses.squared import Squared
 from dgd.core.objective import Objective
+from dgd.core.survey import Survey
 from dgd.core.tile import Floats
-from dgd.core.whitening import Survey
 from dgd.solvers.directions import proposer
 from dgd.solvers.line_search import LineSearchDescent, Point, Problem
 from dgd.solvers.monitor import Monitor
