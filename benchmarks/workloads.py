@@ -100,7 +100,8 @@ class Workloads:
         exact = dgd.LinearRegression().fit(data).coef_
         seconds, model = timed(lambda: dgd.LinearRegression(solver="gd").fit(data))
         work = f'"gd" to 1e-6, correlated unscaled columns ({model.n_passes_} passes)'
-        assert np.abs(model.coef_ / exact - 1).max() < 1e-6
+        if (error := np.abs(model.coef_ / exact - 1).max()) >= 1e-6:
+            return row(work, "", "", f"{seconds:.3g}", "", f"**missed**: off by {error:.0e}")
 
         def peer(solver, max_iter):
             with warnings.catch_warnings(action="ignore"):
