@@ -35,8 +35,9 @@ class PreciseGradient:
         return self.high + self.low
 
     def add(self, tile: Tile, theta: Floats) -> None:
+        S = tile.csr
         for k in range(len(theta)):
-            rows = tile.X, tile.csr, tile.target(k), tile.weights, tile.rows
+            rows = tile.X, S, tile.target(k), tile.weights, tile.rows
             self.squares[k] += _add(*rows, theta[k], self.high[k], self.low[k])
 
     def merge(self, other: Self) -> None:

@@ -4,7 +4,7 @@ Sparse columns are mostly zero, so their sums can be centred at the end without 
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,12 +49,14 @@ class SparseMoments:
         self.dense.add(tile)
         if first:
             self.shift = self.dense.means.shift[len(self.dense.means.shift) - len(self.shift) :]
-        S, add = tile.S, cast(Any, _add_products)
-        if isinstance(self.dense, Outline):
-            add = _add_levels if isinstance(S, Codes) else _add_outline
+        rest = tile.y, tile.weights, tile.rows, self.shift, self.sums
+        assert tile.S is not None
+        if not isinstance(self.dense, Outline):
+            self.row_sums += _add_products(tile.X, tile.S.compressed(), *rest)
+        elif isinstance(tile.S, Codes):
+            _add_levels(tile.X, tile.S, *rest)
         else:
-            S = tile.csr
-        self.row_sums += add(tile.X, S, tile.y, tile.weights, tile.rows, self.shift, self.sums)
+            self.row_sums += _add_outline(tile.X, tile.S, *rest)
         if not np.isfinite(self.row_sums):
             tile.require_finite()
 
@@ -135,7 +137,7 @@ def _add_outline(
 @kernel
 def _add_levels(
     X: NDArray[Any], S: Codes, y: Floats, w: Floats, rows: Positions, shift: Floats, sums: Floats
-) -> float:
+) -> None:
     """`_add_outline` for categories, whose values are 1 and which need no sums of rows."""
     d, weights = X.shape[1], of_rows(w, rows)
     for category in range(len(S.columns)):
@@ -147,7 +149,6 @@ def _add_levels(
                     sums[j, 2 + k] += weights[t] * (y[rows[t], k] - shift[k])
                     if k == 0:
                         sums[j, 1] = sums[j, 0] = sums[j, 0] + weights[t]
-    return 0.0
 
 
 @kernel
@@ -163,14 +164,14 @@ def _add_products(
     """Returns Σ w·(Σ s)²."""
     # Unsigned throughout, which spares each index the test for a negative one.
     d, q, width = np.uint64(X.shape[1]), np.uint64(len(shift)), np.uint64(sums.shape[1])
-    n_dense, one, two = q - np.uint64(y.shape[1]), np.uint64(1), np.uint64(2)
+    one, two = np.uint64(1), np.uint64(2)
     (starts, columns, values), flat, z, row_sums = S, sums.ravel(), np.empty(q), 0.0
     for t in range(len(rows)):
         i = rows[t]
-        for j in range(n_dense):
+        for j in range(d):
             z[j] = X[i, j] - shift[j]
-        for j in range(n_dense, q):
-            z[j] = y[i, j - n_dense] - shift[j]
+        for j in range(d, q):
+            z[j] = y[i, j - d] - shift[j]
         first, weight, row_sum = starts[i], w[i], 0.0
         for at in range(first, starts[i + np.uint32(1)]):
             row, value = (columns[at] - d) * width, weight * values[at]

@@ -57,11 +57,8 @@ def column_of(tile: Tile, name: str) -> Any:
         return tile.kept[name]
     if name in (features := schema.feature_names):
         j = features.index(name)
-        values = (
-            tile.X[:, j]
-            if tile.csr is None
-            else tile.csr.matrix(len(features))[:, [j]].toarray()[:, 0]
-        )
+        S = tile.csr
+        values = tile.X[:, j] if S is None else S.matrix(len(features))[:, [j]].toarray()[:, 0]
         levels = schema.levels.get(j)
     elif name in (targets := schema.target_names or ("y",)):
         values, levels = tile.y[:, targets.index(name)], schema.target_levels

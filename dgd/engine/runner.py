@@ -118,7 +118,7 @@ class Runner:
     def reduce(self, reduction: Reduction[Total], rows: range | None = None) -> Total:
         if self._resident is not None or (self._small and self.journal is None):
             total, span = reduction.start(), range(self.layout.n_rows) if rows is None else rows
-            for tile in filter(len, self._tiles_here(span)):
+            for tile in self._tiles_here(span):
                 reduction.add(total, tile)
             self._count_rows(len(span))
             return total
@@ -208,12 +208,12 @@ class Runner:
         return [part.blocks for part in parts]
 
     def _tiles_here(self, span: range) -> Iterator[Tile]:
-        """Without tasks, which would cost more than these few rows."""
+        """Those that have rows, read without tasks, which would cost more than so few rows."""
         if self._resident is not None:
-            yield self._resident.within(span)
+            yield from filter(len, [self._resident.within(span)])
             return
         with self._source.reader(Reading([span])) as read:
-            yield from read(span)
+            yield from filter(len, read(span))
 
     @property
     def _fits_one_tile(self) -> bool:
@@ -222,7 +222,7 @@ class Runner:
     def _make_resident(self) -> None:
         everything = range(self.layout.n_rows)
         if self._small:
-            tiles = [tile.compact() for tile in filter(len, self._tiles_here(everything))]
+            tiles = collect(everything, self._tiles_here)
         else:
             (tiles,) = self.run("read", [(partial(collect, everything), [everything])])
         self.n_passes = 0.0  # the first pass that uses these rows counts the read

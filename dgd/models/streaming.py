@@ -5,11 +5,11 @@ from typing import Any
 
 from dgd.core.moments import Moments
 from dgd.core.process import one_blas_thread
-from dgd.data import access
+from dgd.data import access, census
 from dgd.data.dataset import Dataset
 from dgd.data.sequence import in_sequence
-from dgd.data.steps import DropMissing, PositiveWeights
-from dgd.data.views import View, parts_of
+from dgd.data.steps import DropMissing
+from dgd.data.views import parts_of
 from dgd.solvers import normal
 from dgd.solvers.solution import Solution
 
@@ -34,9 +34,8 @@ def in_one_pass(model: Any, data: Dataset) -> tuple[Solution, float] | None:
     p, size = source.schema.n_features, source.schema.n_features + source.schema.n_targets
     moments, judged = Moments.zero(size), False
     problem = p, bool(model.fit_intercept), model._penalty()
-    weighted = View.of(source, PositiveWeights()) if source.schema.weighted else source
     with one_blas_thread:
-        for tile in in_sequence(weighted, lambda tile: tile):
+        for tile in in_sequence(census.weighed(source), lambda tile: tile):
             moments.add(tile)
             if not judged and moments.means.count >= _ROWS_TO_JUDGE_BY * p:
                 if normal.without_rows(moments, *problem) is None:

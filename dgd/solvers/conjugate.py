@@ -15,7 +15,7 @@ from dgd.core.tile import Floats
 from dgd.solvers import stopping
 from dgd.solvers.directions import proposer
 from dgd.solvers.monitor import Monitor, Steps
-from dgd.solvers.quadratic import Quadratic
+from dgd.solvers.quadratic import Quadratic, puts_off_correlations
 from dgd.solvers.settings import Settings
 from dgd.solvers.solution import Solution
 
@@ -41,7 +41,7 @@ class ConjugateState:
 
 
 def solve(objective: Objective, settings: Settings, monitor: Monitor) -> Solution:
-    put_off = objective.correlations_are_dear and not settings.stochastic
+    put_off = puts_off_correlations(objective, settings)
     quadratic = Quadratic(objective, objective.survey(correlations=not put_off))
     descent = ConjugateDescent(quadratic, settings, put_off)
     converged = monitor.descend(descent, settings)

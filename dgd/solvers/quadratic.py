@@ -6,6 +6,12 @@ from dgd.core.objective import Objective, require_rows
 from dgd.core.survey import Survey
 from dgd.core.tile import Floats
 from dgd.core.whitening import Whitening
+from dgd.solvers.settings import Settings
+
+
+def puts_off_correlations(objective: Objective, settings: Settings) -> bool:
+    """Whether a descent starts without them, and surveys them only if it proves slow."""
+    return objective.correlations_are_dear and objective.penalty.smooth and not settings.stochastic
 
 
 class Quadratic:

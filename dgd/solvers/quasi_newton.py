@@ -16,7 +16,7 @@ from dgd.core.tile import Floats
 from dgd.solvers.directions import proposer
 from dgd.solvers.line_search import LineSearchDescent, Point, Problem
 from dgd.solvers.monitor import Monitor
-from dgd.solvers.quadratic import Quadratic
+from dgd.solvers.quadratic import Quadratic, puts_off_correlations
 from dgd.solvers.settings import Settings
 from dgd.solvers.solution import Solution
 
@@ -49,12 +49,8 @@ def cold(objective: Objective, settings: Settings) -> "QuasiNewton":
 
 
 def _survey(objective: Objective, settings: Settings, iteration: int) -> Survey:
-    put_off = iteration < _PATIENCE and _puts_off_correlations(objective, settings)
+    put_off = iteration < _PATIENCE and puts_off_correlations(objective, settings)
     return objective.survey(correlations=objective.penalty.smooth and not put_off)
-
-
-def _puts_off_correlations(objective: Objective, settings: Settings) -> bool:
-    return objective.correlations_are_dear and objective.penalty.smooth and not settings.stochastic
 
 
 def _first(problem: Problem, survey: Survey) -> Metric:
@@ -100,7 +96,7 @@ class QuasiNewton(LineSearchDescent):
         room = problem.objective.data.memory // 16 // (2 * start.theta.nbytes)
         self._most_pairs = max(3, min(room, _MOST_PAIRS))
         only_scaled = metric.survey.sample is None and problem.objective.schema.n_sparse
-        self._dear = _puts_off_correlations(problem.objective, settings)
+        self._dear = puts_off_correlations(problem.objective, settings)
         self._far = _FAR_IF_SCALED if only_scaled or self._dear else _FAR
         self._known: tuple[Survey, Quadratic, float] | None = None
 
