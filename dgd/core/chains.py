@@ -12,6 +12,7 @@ import numpy as np
 from dgd.core.jit import kernel
 from dgd.core.positions import Positions
 from dgd.core.randomness import scramble, shuffled
+from dgd.core.records import record
 from dgd.core.sparse import SparseRows
 from dgd.core.textbook import NO_SHUFFLE
 from dgd.core.tile import Floats, Tile
@@ -29,6 +30,7 @@ class Epoch:
     seed: int
 
 
+@record("Chains", "delta owed count")
 @dataclass
 class Chains:
     """Each block runs its own chain of updates, and their ends are averaged."""

@@ -15,12 +15,14 @@ from dgd.core.jit import kernel
 from dgd.core.losses.base import Loss, value_and_slope
 from dgd.core.losses.squared import Squared
 from dgd.core.positions import Positions, of_rows
+from dgd.core.records import record
 from dgd.core.tile import Floats, Sparse, Tile, zeros
 
 _NARROW = 32  # below this many columns, a row costs less than the exp and log of its loss
 _SLAB = 1024  # narrow rows that stay in the cache from one stage to the next
 
 
+@record("Gradient", "loss slope weight count loss_at_zero")
 @dataclass
 class Gradient:
     """Weighted sums over rows."""

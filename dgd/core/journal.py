@@ -4,7 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from dgd.core.records import record
 
+
+@record("Part", "start stop result")
 @dataclass
 class Part:
     """The result for a range of an unfinished pass."""

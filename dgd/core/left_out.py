@@ -7,6 +7,7 @@ import numpy as np
 
 from dgd.core.jit import kernel
 from dgd.core.products import project
+from dgd.core.records import record
 from dgd.core.tile import Floats, Tile
 
 
@@ -21,6 +22,7 @@ class Ridges:
     y_centre: Floats
 
 
+@record("LeftOut", "squared")
 @dataclass
 class LeftOut:
     squared: Floats  # Σ w·error² for each penalty, as a mean over the targets

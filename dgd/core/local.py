@@ -8,6 +8,7 @@ import numpy as np
 from dgd.core.jit import kernel
 from dgd.core.losses.base import Loss, curvature, escape, value_and_slope
 from dgd.core.products import margins
+from dgd.core.records import record
 from dgd.core.tile import Floats, Tile
 
 _FLATTEST = 1e-30  # rows keep some weight, so that every column keeps a scale
@@ -32,6 +33,7 @@ def reweighed(tile: Tile, factors: Floats) -> Tile:
     return replace(tile, weight=weight)
 
 
+@record("Recession", "gain harm")
 @dataclass
 class Recession:
     """For some directions, the most that any row's margin moves its own way, and the other way.

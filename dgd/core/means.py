@@ -10,11 +10,13 @@ from dgd.core.errors import DataError
 from dgd.core.jit import kernel, strict_kernel
 from dgd.core.positions import Positions, of_rows
 from dgd.core.products import add_rows
+from dgd.core.records import record
 from dgd.core.tile import Floats, Tile
 
 EPSILON = float(np.finfo(np.float64).eps)
 
 
+@record("Means", "shift remainder weight count")
 @dataclass
 class Means:
     """The means of the columns [X, y], each held as shift + remainder.

@@ -12,9 +12,11 @@ from dgd.core.jit import kernel
 from dgd.core.means import Means
 from dgd.core.positions import Positions, of_rows
 from dgd.core.products import add_rows, quartet
+from dgd.core.records import record
 from dgd.core.tile import Floats, Tile
 
 
+@record("Moments", "means scatter log_weight")
 @dataclass
 class Moments:
     """The scatter matrix Σ w·(z − mean)(z − mean)ᵀ of z = [x, y], in its upper triangle."""
@@ -54,6 +56,7 @@ class Moments:
         return np.where(np.tri(len(self.scatter), dtype=bool), self.scatter.T, self.scatter)
 
 
+@record("Triangle", "means factor log_weight")
 @dataclass
 class Triangle:
     """The R for which RᵀR is the scatter matrix. Four times the work, and twice the digits."""
@@ -85,6 +88,7 @@ class Triangle:
         return Moments(self.means, scatter, self.log_weight)
 
 
+@record("Arrow", "means head cross weights stop")
 @dataclass
 class Arrow:
     """Moments whose last features are the levels of one category.
@@ -126,6 +130,7 @@ class Arrow:
 Scatter = Moments | Triangle | Arrow  # the forms in which a direct fit keeps its data
 
 
+@record("Outline", "means squares cross row_sums")
 @dataclass
 class Outline:
     """The scatter matrix's diagonal and its rows for y: memory in proportion to the columns."""

@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 
 from dgd.core.jit import fma, strict_kernel
 from dgd.core.positions import Positions
+from dgd.core.records import record
 from dgd.core.sparse import SparseRows
 from dgd.core.tile import Floats, Tile
 
 _GROUP = 32  # rows whose residuals are summed side by side, in vector registers
 
 
+@record("PreciseGradient", "high low squares")
 @dataclass
 class PreciseGradient:
     """Σ w·r·[x, 1] and Σ w·r², where r = x·θ − y."""

@@ -13,6 +13,7 @@ from dgd.core.codes import Codes
 from dgd.core.jit import kernel
 from dgd.core.moments import Arrow, Moments, Outline
 from dgd.core.positions import Positions, of_rows
+from dgd.core.records import record
 from dgd.core.schema import Schema
 from dgd.core.sparse import SparseRows
 from dgd.core.tile import Floats, Tile
@@ -20,6 +21,7 @@ from dgd.core.tile import Floats, Tile
 _CONSTANT = 1e-11  # a centred sum of squares that is this share of the raw one is rounding error
 
 
+@record("SparseMoments", "dense shift sums row_sums")
 @dataclass
 class SparseMoments:
     """`sums` has a row for each sparse column s: Σ w·s·[1, s, z − shift, the earlier sparse ones].

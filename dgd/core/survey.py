@@ -5,11 +5,13 @@ from typing import Any, Self
 
 from dgd.core.moments import Moments, Outline
 from dgd.core.randomness import draw
+from dgd.core.records import record
 from dgd.core.schema import Schema
 from dgd.core.sparse_moments import SparseMoments, centred
 from dgd.core.tile import Tile
 
 
+@record("Survey", "outline sample")
 @dataclass
 class Survey:
     """The outline of all rows, and the full moments of a sample of them."""

@@ -8,11 +8,13 @@ from numpy.typing import NDArray
 
 from dgd.core.jit import kernel
 from dgd.core.positions import Positions
+from dgd.core.records import record
 from dgd.core.tile import Tile
 
 _MOST_LABELS = 10  # enough for a message
 
 
+@record("Tally", "counts labels n_rows offset_columns")
 @dataclass
 class Tally:
     counts: dict[int, NDArray[np.int64]] = field(default_factory=dict)  # of each column's levels

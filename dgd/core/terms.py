@@ -11,12 +11,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dgd.core.records import record
 from dgd.core.schema import Schema
 from dgd.core.tile import Floats
 
 Indices = NDArray[np.intp]
 
 
+@record("Category", "position levels has_reference")
 @dataclass(frozen=True)
 class Category:
     position: int
@@ -42,6 +44,7 @@ def in_order(labels: Any) -> list[str]:
     return [label for _, label in sorted(zip(numbers.tolist(), labels, strict=True))]
 
 
+@record("Terms", "n_features categories full")
 @dataclass(frozen=True)
 class Terms:
     n_features: int

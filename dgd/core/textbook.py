@@ -12,6 +12,7 @@ from dgd.core.jit import kernel
 from dgd.core.losses.base import Loss, value_and_slope
 from dgd.core.positions import Positions
 from dgd.core.randomness import scramble, shuffled
+from dgd.core.records import record
 from dgd.core.sparse import SparseRows, add_row, dot
 from dgd.core.tile import Floats, Tile
 
@@ -51,6 +52,7 @@ def rates(rate: float | Schedule, first: int, count: int) -> Floats:
     return values
 
 
+@record("Walk", "theta n_updates open_slope stretch open_weight open_rows")
 @dataclass
 class Walk:
     """θ on its way through an epoch, with the batch that is still open."""
@@ -275,6 +277,7 @@ def run_epochs(
             thetas[epoch, j], slopes[epoch, j] = theta[j], slope[j]
 
 
+@record("LongestRow", "square largest_y")
 @dataclass
 class LongestRow:
     """The largest w·‖[x, 1]‖², which bounds the curvature of any row's or batch's update."""

@@ -16,7 +16,6 @@ from dgd.data.views import Step, View, parts_of
 from dgd.engine import settings
 from dgd.engine.lazy import lazy_array
 from dgd.engine.runner import Runner
-from dgd.formats.archive import Arrays as Arrays
 from dgd.formats.archive import read_archive as read_archive
 from dgd.formats.archive import write_archive as write_archive
 from dgd.formats.arrays import is_frame, is_lazy

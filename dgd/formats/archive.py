@@ -17,9 +17,8 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from dgd.core.errors import DataError, format_bytes
+from dgd.core.records import Arrays, require_version
 from dgd.formats.location import Location
-
-Arrays = dict[str, NDArray[Any]]
 
 MAX_HEADER_BYTES = 2**26
 _MOST_ARRAYS = 10_000
@@ -61,11 +60,7 @@ def read_archive(
                 header = json.loads(_read_array(archive, "header.npy").tobytes())
                 if header["format"] != f"dgd {kind}":
                     raise ValueError(f"it is a {header['format']!r:.40}")
-                if header["format_version"] > newest:
-                    raise DataError(
-                        f"{location} has format version {header['format_version']}, and this dgd "
-                        f"reads up to {newest}. Upgrade dgd."
-                    )
+                require_version(location, header["format_version"], newest)
                 names = set(archive.namelist()) - {"header.npy"}
                 arrays = {name.removesuffix(".npy"): _read_array(archive, name) for name in names}
             yield header, arrays

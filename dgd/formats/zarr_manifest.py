@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from dgd.core.errors import DataError
+from dgd.core.records import require_version
 from dgd.core.schema import Schema
 from dgd.formats.location import Location
 from dgd.formats.zarr_writer import write_group
@@ -63,11 +64,7 @@ class Manifest:
         if "dgd" not in attributes:
             return None
         fields = attributes["dgd"]
-        if fields["format_version"] > FORMAT_VERSION:
-            raise DataError(
-                f"{location} has format version {fields['format_version']}, and this dgd reads "
-                f"up to {FORMAT_VERSION}. Upgrade dgd."
-            )
+        require_version(location, fields["format_version"], FORMAT_VERSION)
         if not fields["complete"]:
             raise DataError(
                 f"{location} is incomplete: it is being written, or its writer stopped. "

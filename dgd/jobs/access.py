@@ -7,8 +7,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from dgd.data import recipes
-from dgd.data.access import Location, StorageOptions
 from dgd.data.dataset import Dataset
+from dgd.formats.location import Location, StorageOptions
 from dgd.jobs.folder import Folder
 
 _SECRET_NAME = re.compile("key|secret|token|pass|credential|auth|connection", re.IGNORECASE)

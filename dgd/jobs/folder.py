@@ -16,7 +16,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from dgd.core.errors import DataError
-from dgd.data.access import Location
+from dgd.core.records import require_version
+from dgd.formats.location import Location
 from dgd.jobs.status import Status
 from dgd.models.checkpoint import CheckpointFile
 
@@ -58,11 +59,7 @@ class Folder:
             raise FileNotFoundError(f"There is no job at {self.location}. Check the path.")
         if content.get("format") != "dgd job":
             raise DataError(f"{self.location}/job.json does not describe a dgd job.")
-        if content["format_version"] > FORMAT_VERSION:
-            raise DataError(
-                f"{self.location} has format version {content['format_version']}, and this dgd "
-                f"reads up to {FORMAT_VERSION}. Upgrade dgd."
-            )
+        require_version(self.location, content["format_version"], FORMAT_VERSION)
         return content
 
     def latest(self) -> Attempt | None:

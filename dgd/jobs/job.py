@@ -11,7 +11,7 @@ import numpy as np
 from dgd import __version__
 from dgd.core.tile import Floats
 from dgd.data import access as data_access
-from dgd.data.access import Location, PathLike, StorageOptions
+from dgd.formats.location import Location, PathLike, StorageOptions
 from dgd.jobs.access import Access, require_no_credentials
 from dgd.jobs.status import Status
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from dgd import __version__
 from dgd.core.errors import ClusterError, listing
-from dgd.data.access import Location
+from dgd.formats.location import Location
 from dgd.jobs.access import Access
 
 _WORKER_PATIENCE = 60

@@ -4,35 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dgd.core.chains import Chains
 from dgd.core.errors import DataError
-from dgd.core.gradient import Gradient
-from dgd.core.journal import Part
-from dgd.core.left_out import LeftOut
-from dgd.core.local import Recession
-from dgd.core.means import Means
-from dgd.core.moments import Moments, Outline, Triangle
-from dgd.core.records import flatten, restore
-from dgd.core.residuals import PreciseGradient
-from dgd.core.sparse_moments import SparseMoments
-from dgd.core.survey import Survey
-from dgd.core.tally import Tally
-from dgd.core.textbook import LongestRow, Walk
+from dgd.core.records import Arrays, decode, encode, record
 from dgd.data import access
-from dgd.solvers.conjugate import ConjugateState
-from dgd.solvers.line_search import Point, SearchState
-from dgd.solvers.monitor import Milestone, Snapshot
-from dgd.solvers.quasi_newton import Metric
-from dgd.solvers.textbook import TextbookState
+from dgd.solvers.monitor import Snapshot
 
 FORMAT_VERSION = 1
-_TOTALS = (
-    *(Chains, Gradient, LeftOut, LongestRow, Means, Moments, Outline, PreciseGradient),
-    *(Recession, SparseMoments, Survey, Tally, Triangle),
-)
-_STATES = ConjugateState, Metric, Milestone, Part, Point, SearchState, Snapshot, TextbookState, Walk
 
 
+@record("Checkpoint", "parameters data seed memory cache snapshot")
 @dataclass
 class Checkpoint:
     parameters: dict[str, Any]
@@ -70,10 +50,10 @@ class CheckpointFile:
                     header,
                     arrays,
                 ):
-                    return restore(header["content"], arrays, [Checkpoint, *_TOTALS, *_STATES])
+                    return decode(header["content"], arrays)
         return None
 
     def write(self, checkpoint: Checkpoint) -> None:
-        arrays: access.Arrays = {}
-        header = {"content": flatten(checkpoint, "", arrays)}
+        arrays: Arrays = {}
+        header = {"content": encode(checkpoint, arrays)}
         access.write_archive(self.location, "checkpoint", FORMAT_VERSION, header, arrays)

@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from dgd import __version__
-from dgd.core.means import Means
-from dgd.core.moments import Arrow, Moments, Triangle
+from dgd.core.moments import Arrow, Triangle
 from dgd.core.randomness import as_seed
-from dgd.core.records import flatten, restore
-from dgd.core.terms import Category, Terms
+from dgd.core.records import Arrays, decode, encode, record
 from dgd.data import access
 
 FORMAT_VERSION = 1
@@ -29,6 +27,7 @@ _REQUIRED = (
 )
 
 
+@record("SavedSchedule", "name")
 @dataclass(frozen=True)
 class SavedSchedule:
     """Stands for a learning-rate function, of which a file holds only the name."""
@@ -42,6 +41,7 @@ class SavedSchedule:
         )
 
 
+@record("SavedSplitter", "text")
 @dataclass(frozen=True)
 class SavedSplitter:
     """Stands for a `cv` object, of which a file holds only how it printed."""
@@ -59,38 +59,32 @@ def describe(model: Any) -> dict[str, Any]:
             )
         if isinstance(value, np.random.RandomState | np.random.Generator):
             value = as_seed(value)
-        parameters[name] = flatten(
-            value.tolist() if isinstance(value, np.ndarray) else value, name, {}
-        )
+        parameters[name] = encode(value.tolist() if isinstance(value, np.ndarray) else value)
     return {"class": type(model).__name__, "parameters": parameters}
 
 
 def unfitted(description: Mapping[str, Any], estimators: Mapping[str, type]) -> Any:
-    parameters = {name: restore(value, {}, []) for name, value in description["parameters"].items()}
+    parameters = {name: decode(value) for name, value in description["parameters"].items()}
     return estimators[description["class"]](**parameters)
 
 
 def write(model: Any, location: access.Location, once: bool = False) -> None:
-    arrays: access.Arrays = {}
+    arrays: Arrays = {}
     parameters = {name: _storable(value) for name, value in model.get_params().items()}
     fitted = {name: value for name, value in vars(model).items() if _is_fitted(name)}
     header = {
         "dgd_version": __version__,
         "model": type(model).__name__,
-        "parameters": flatten(parameters, "parameters", arrays),
-        "fitted": flatten(fitted, "", arrays),
+        "parameters": encode(parameters, arrays, "parameters"),
+        "fitted": encode(fitted, arrays),
     }
     access.write_archive(location, "model", FORMAT_VERSION, header, arrays, once)
 
 
 def read(location: access.Location, estimators: Mapping[str, type]) -> Any:
     with access.read_archive(location, "model", FORMAT_VERSION) as (header, arrays):
-        model = estimators[header["model"]](
-            **restore(header["parameters"], arrays, [SavedSchedule, SavedSplitter])
-        )
-        fitted = restore(
-            header["fitted"], arrays, [Arrow, Category, Means, Moments, Terms, Triangle]
-        )
+        model = estimators[header["model"]](**decode(header["parameters"], arrays))
+        fitted = decode(header["fitted"], arrays)
         if not all(map(_is_fitted, fitted)) or not fitted.keys() >= set(_REQUIRED):
             raise ValueError("its attributes are not those of a fitted model")
         vars(model).update(fitted)

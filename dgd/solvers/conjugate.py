@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dgd.core.objective import Objective
+from dgd.core.records import record
 from dgd.core.survey import Survey
 from dgd.core.tile import Floats
 from dgd.solvers import stopping
@@ -27,6 +28,7 @@ _TRIAL, _BRISK = 8, 0.6
 _GRADIENT_NOISE, _FLAT = 1e-14, 1e-20
 
 
+@record("ConjugateState", "coef gradient loss iteration directions products survey")
 @dataclass
 class ConjugateState:
     """Arrays have one row per target. Directions are scaled to a curvature of 1."""

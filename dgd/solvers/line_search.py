@@ -14,6 +14,7 @@ from dgd.core.errors import DataError
 from dgd.core.losses.squared import Squared
 from dgd.core.objective import Objective, require_rows
 from dgd.core.penalty import Strengths
+from dgd.core.records import record
 from dgd.core.survey import Survey
 from dgd.core.tile import Floats
 from dgd.solvers.monitor import Monitor, Steps
@@ -25,6 +26,7 @@ _MOST_TRIALS = 60
 _ROUNDING = 1e-13  # of a loss
 
 
+@record("Point", "theta loss gradient weight count")
 @dataclass(frozen=True)
 class Point:
     theta: Floats
@@ -106,6 +108,7 @@ class Problem:
         return np.column_stack([slope, point.gradient[:, -1]])
 
 
+@record("SearchState", "point iteration last_move memory moves changes")
 @dataclass
 class SearchState:
     point: Point

@@ -15,6 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from dgd.core.journal import Journal, Part
 from dgd.core.passes import Passes
+from dgd.core.records import record
 from dgd.core.tile import Floats
 from dgd.solvers.progress import Progress
 from dgd.solvers.settings import Settings
@@ -44,6 +45,7 @@ class Descent(Protocol):
         """Raise if the descent is running away."""
 
 
+@record("Milestone", "state n_iter n_passes converged")
 @dataclass
 class Milestone:
     """A descent between two iterations."""
@@ -54,6 +56,7 @@ class Milestone:
     converged: bool
 
 
+@record("Snapshot", "milestone finished parts history seconds")
 @dataclass
 class Snapshot:
     """All that a fit needs in order to go on: its last milestone, and the passes made since."""

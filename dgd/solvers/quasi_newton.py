@@ -11,6 +11,7 @@ import numpy as np
 
 from dgd.core.losses.squared import Squared
 from dgd.core.objective import Objective
+from dgd.core.records import record
 from dgd.core.survey import Survey
 from dgd.core.tile import Floats
 from dgd.solvers.directions import proposer
@@ -28,6 +29,7 @@ _FAR, _FAR_IF_SCALED = 0.3, 2.0
 _HEAD_SHARE, _HEAD_ROWS_PER_FEATURE, _HEAD_ITERATIONS = 16, 200, 6
 
 
+@record("Metric", "anchor survey weight drift")
 @dataclass(frozen=True)
 class Metric:
     """A survey of the Hessian at `anchor`."""

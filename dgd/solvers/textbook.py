@@ -9,6 +9,7 @@ from dgd.core import textbook
 from dgd.core.gradient import Gradient
 from dgd.core.grid import Grid
 from dgd.core.objective import Objective, require_rows
+from dgd.core.records import record
 from dgd.core.textbook import BY_ROW, FULL_BATCH, Rule, Walk
 from dgd.core.tile import Floats, Tile
 from dgd.solvers import stopping
@@ -24,6 +25,7 @@ _VALUES_PER_CALL = 2**26  # of X, in one compiled call: short enough for Ctrl-C 
 _RECORDS_PER_CALL = 2**18
 
 
+@record("TextbookState", "theta latest iteration n_updates lowest_loss first_loss")
 @dataclass
 class TextbookState:
     theta: Floats
