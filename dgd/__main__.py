@@ -4,6 +4,8 @@ import atexit
 import gc
 import sys
 
+from dgd.cli import main
+
 
 def run() -> None:
     # Imports make objects that never die. Searching them for garbage is a fifth of a short run.

@@ -8,7 +8,7 @@ from distributed import Client
 from hypothesis import HealthCheck, settings
 
 import dgd
-from dgd.formats import table
+from dgd import thresholds
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # S3 clients get explicit test credentials
 
@@ -50,9 +50,8 @@ def anywhere(request):
 @pytest.fixture
 def small_blocks(monkeypatch):
     """Blocks of 16 rows, so that small data is split and merged as large data is."""
-    monkeypatch.setattr(table, "BLOCK_BYTES", 1)
-    monkeypatch.setattr(table, "tile_rows", lambda row_bytes: 16)
-    monkeypatch.setattr("dgd.engine.runner.tile_rows", lambda row_bytes: 16)
+    monkeypatch.setattr(thresholds, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(thresholds, "TILE_ROWS", 16)
 
 
 @pytest.fixture

@@ -7,14 +7,13 @@ from typing import Self
 
 import numpy as np
 
-from dgd.core.encoding import Encoder
-from dgd.core.errors import DataError
-from dgd.core.passes import Reduction
-from dgd.core.schema import MAX_LEVELS, Levels, Schema, label_of, too_many_levels
-from dgd.core.source import Source
-from dgd.core.tile import Floats, Tile
-from dgd.data.views import Step
 from dgd.engine.runner import Runner
+from dgd.errors import DataError
+from dgd.rows.reduction import Reduction
+from dgd.rows.schema import MAX_LEVELS, Levels, Schema, label_of, too_many_levels
+from dgd.rows.source import Source
+from dgd.rows.tile import Floats, Tile
+from dgd.rows.views import Step
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class Categorise(Step):
             return cls(positions, runner.reduce(Reduction("levels", start, add, 2**20)).values)
 
     def __call__(self, tile: Tile) -> Tile:
-        tile, X = tile.compact(), np.array(tile.counted(tile.X))
+        tile, X = tile.compact(), np.array(tile.active(tile.X))
         for j, values, table in zip(self.positions, self.values, self._tables, strict=True):
             column = X[:, j].astype(np.float64)
             if table is None:
@@ -83,7 +82,7 @@ class _Distinct:
     values: list[Floats]
 
     def add(self, tile: Tile, positions: Sequence[int]) -> None:
-        columns = (np.sort(tile.counted(tile.X[:, j])) for j in positions)
+        columns = (np.sort(tile.active(tile.X[:, j])) for j in positions)
         self.merge(type(self)([column[np.isfinite(column)] for column in columns]))
         for j, values in zip(positions, self.values, strict=True):
             if len(values) > MAX_LEVELS:
@@ -131,15 +130,3 @@ class Recode(Step):
 
     def schema_after(self, schema: Schema) -> Schema:
         return schema.changed(levels=self.levels, target_levels=self.target_levels)
-
-
-@dataclass(frozen=True)
-class Encode(Step):
-    encoder: Encoder
-    allowed: int = 0  # faults
-
-    def __call__(self, tile: Tile) -> Tile:
-        return self.encoder(tile, self.allowed)[0]
-
-    def schema_after(self, schema: Schema) -> Schema:
-        return self.encoder.schema

@@ -8,18 +8,17 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.core.errors import DataError
-from dgd.core.gaps import Gaps
-from dgd.core.grid import Grid
-from dgd.core.objective import require_rows
-from dgd.core.passes import Reduction
-from dgd.core.source import Read, Source
-from dgd.core.tile import Floats, Tile
 from dgd.data.sequence import in_sequence
 from dgd.data.steps import PositiveWeights
-from dgd.data.views import View
 from dgd.engine.runner import Runner
-from dgd.formats.stream import NamedColumns
+from dgd.errors import DataError
+from dgd.formats.files.stream import NamedColumns
+from dgd.rows.grid import Grid
+from dgd.rows.reduction import Reduction, require_rows
+from dgd.rows.source import Read, Source
+from dgd.rows.tile import Floats, Tile
+from dgd.rows.views import View
+from dgd.stats.gaps import Gaps
 
 
 def weighed(source: Source) -> Source:
@@ -31,7 +30,7 @@ def weighed(source: Source) -> Source:
 def count_rows(source: Source) -> NDArray[np.int64]:
     """The number of rows in each block."""
     layout = source.layout()
-    if layout.dense_numbers:
+    if layout.unfiltered:
         return np.fromiter(map(len, layout.blocks), np.int64)
     source = source.keeping(())
     with Runner(source.for_counting() if isinstance(source, View) else source) as runner:
@@ -43,7 +42,7 @@ def count_rows(source: Source) -> NDArray[np.int64]:
 def number_of_row(source: Source, position: int, counts: NDArray[np.int64]) -> int:
     """The source's number for the row at `position` among those that a view keeps."""
     layout = source.layout()
-    if layout.dense_numbers:
+    if layout.unfiltered:
         return position
     index = int(np.searchsorted(counts.cumsum(), position, side="right"))
     block = layout.blocks[index]
@@ -101,7 +100,7 @@ class _Present:
         return cls(np.zeros(n_features), np.zeros(n_features))
 
     def add(self, tile: Tile) -> None:
-        X, w = tile.matrix(), tile.counted(tile.weights)
+        X, w = tile.matrix(), tile.active(tile.weights)
         if tile.S is not None:
             gaps, values = X.copy(), X.copy()
             gaps.data = ~np.isfinite(X.data)

@@ -9,16 +9,17 @@ from typing import Any
 
 import polars as pl
 
-from dgd.core.errors import DataError
-from dgd.core.source import Source
-from dgd.core.tile import Tile
-from dgd.data import expressions, named
-from dgd.data.expressions import Column, Comparison, Literal, Node
+from dgd.data import named
 from dgd.data.sequence import in_sequence
-from dgd.data.views import Step, parts_of
-from dgd.formats import cells, dates
-from dgd.formats.csv_options import MISSING_LABELS, ReadOptions
-from dgd.formats.stream import NamedColumns
+from dgd.errors import DataError
+from dgd.expressions import parser
+from dgd.expressions.parser import Column, Comparison, Literal, Node
+from dgd.formats.files import cells, dates
+from dgd.formats.files.csv_options import MISSING_LABELS, ReadOptions
+from dgd.formats.files.stream import NamedColumns
+from dgd.rows.source import Source
+from dgd.rows.tile import Tile
+from dgd.rows.views import Step, parts_of
 
 _NUMBERS = "numbers"
 
@@ -45,7 +46,7 @@ class Where(Step):
 
     @cached_property
     def _tree(self) -> Node:
-        return expressions.parse(self.condition)
+        return parser.parse(self.condition)
 
     def _evaluate(self, node: Node, columns: "_Columns") -> pl.Series:
         if isinstance(node, Comparison):
@@ -58,11 +59,11 @@ class Where(Step):
 
 def settle(source: Source, condition: str) -> tuple[Source, Where]:
     """A source with the condition's columns, and the step. How text is read is settled once."""
-    tree = expressions.parse(condition)
-    names = expressions.columns_in(tree)
+    tree = parser.parse(condition)
+    names = parser.columns_in(tree)
     source, spelt = named.offering(source, names)
     columns, readings = dict(zip(names, spelt, strict=True)), dict[str, str]()
-    for each in expressions.comparisons(tree):
+    for each in parser.comparisons(tree):
         for side, other in (each.left, each.right), (each.right, each.left):
             dated = isinstance(other, Literal) and isinstance(other.value, datetime)
             if isinstance(side, Column) and (dated or isinstance(other, Column)):
@@ -110,7 +111,7 @@ def _readable(source: Source, name: str) -> Source:
         return source
     numbers = [each for each in files.schema.feature_names if each not in files.text_columns]
     return (
-        files.choosing(replace(files.choice, features=numbers, keep=[name])) if numbers else source
+        files.with_roles(replace(files.roles, features=numbers, keep=[name])) if numbers else source
     )
 
 

@@ -8,22 +8,22 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from dgd.core.errors import DataError
-from dgd.core.gaps import Gaps
-from dgd.core.randomness import RandomState, as_seed, scramble
-from dgd.core.schema import Schema
-from dgd.core.source import Source
-from dgd.core.tile import Tile
 from dgd.data import census, steps
 from dgd.data.categories import Categorise
 from dgd.data.description import describe
 from dgd.data.lineage import Lineage
 from dgd.data.sequence import is_stream
-from dgd.data.views import Step, View, parts_of
 from dgd.engine.lazy import lazy_array
 from dgd.engine.runner import Runner
+from dgd.errors import DataError
 from dgd.formats.arrays import table_of
-from dgd.formats.location import Location, PathLike, StorageOptions
+from dgd.rows.randomness import RandomState, as_seed, scramble
+from dgd.rows.schema import Schema
+from dgd.rows.source import Source
+from dgd.rows.tile import Tile
+from dgd.rows.views import Step, View, parts_of
+from dgd.stats.gaps import Gaps
+from dgd.storage.location import Location, PathLike, StorageOptions
 
 MissingChunks = Literal["error", "fill"]
 _NO_END = 2**62
@@ -95,7 +95,7 @@ class Dataset:
     def n_samples(self) -> int:
         """The number of rows. Counting those of a filtered view takes a pass."""
         layout = self.source.layout()
-        return layout.n_rows if layout.dense_numbers else int(census.count_rows(self.source).sum())
+        return layout.n_rows if layout.unfiltered else int(census.count_rows(self.source).sum())
 
     @property
     def n_features(self) -> int:
@@ -227,13 +227,13 @@ class Dataset:
         leaves what was there before.
         """
         from dgd.data.writing import write_zarr
-        from dgd.formats.choice import Choice
-        from dgd.formats.zarr_group import open_group
+        from dgd.formats.roles import Roles
+        from dgd.formats.zarr.group import open_group
 
         location = Location.of(path, storage_options)
         write_zarr(self.unread, location, mode, chunk_rows, compress)
         lineage = Lineage.opened(location).filled(None if mode == "a" else self.lineage.fill_values)
-        return Dataset.from_source(open_group(location, Choice(), fill_missing=False), lineage)
+        return Dataset.from_source(open_group(location, Roles(), fill_missing=False), lineage)
 
     def describe(self) -> str:
         """As the dataset prints, but CSV and Parquet files are read to count rows and gaps."""
@@ -273,4 +273,4 @@ def _is_count(value: object) -> bool:
 
 
 def _targets(tile: Tile) -> Any:
-    return tile.counted(tile.y)
+    return tile.active(tile.y)

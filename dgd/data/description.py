@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from dgd.core.display import Panel
-from dgd.core.errors import format_bytes, listing
-from dgd.core.gaps import Gaps
-from dgd.core.source import Source
 from dgd.data.sequence import in_sequence
-from dgd.data.views import View, parts_of
-from dgd.formats.stream import NamedColumns, Stream
+from dgd.display import Panel
+from dgd.errors import format_bytes, listing
+from dgd.formats.files.stream import NamedColumns, Stream
+from dgd.rows.source import Source
+from dgd.rows.views import View, parts_of
+from dgd.stats.gaps import Gaps
 
 _MOST_NAMES = 30
 
@@ -23,11 +23,11 @@ def describe(source: Source, read: bool = False) -> Panel:
         storage["text"] = f"{listing(text, _MOST_NAMES)}: name each in categorical or keep"
         if read and not isinstance(source, View) and len(text) < source.schema.n_features:
             features = [name for name in source.schema.feature_names if name not in text]
-            source = base.choosing(replace(base.choice, features=features))
+            source = base.with_roles(replace(base.roles, features=features))
     if not isinstance(base, Stream) or (base.parsed and not read):
         source = source.refreshed() if isinstance(base, Stream) else source
         schema, layout = source.schema, source.layout()
-        rows = f"{'' if layout.dense_numbers else 'a view of '}{layout.n_rows:,} rows × "
+        rows = f"{'' if layout.unfiltered else 'a view of '}{layout.n_rows:,} rows × "
         about = "about " if schema.n_sparse else ""
         storage["size"] = (
             f"{about}{format_bytes(layout.n_rows * schema.row_bytes)} as {schema.dtype}"

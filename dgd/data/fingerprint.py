@@ -3,9 +3,9 @@
 import hashlib
 import json
 
-from dgd.core.source import Source, digest_of_tile
 from dgd.data import census
-from dgd.data.views import View
+from dgd.rows.source import Source, digest_of_tile
+from dgd.rows.views import View
 
 
 def fingerprint(source: Source) -> str:

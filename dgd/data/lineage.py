@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from dgd.core.tile import Floats
 from dgd.data import steps
-from dgd.data.views import Step
-from dgd.formats.location import Location, StorageOptions
+from dgd.rows.tile import Floats
+from dgd.rows.views import Step
+from dgd.storage.location import Location, StorageOptions
 
 
 @dataclass(frozen=True)

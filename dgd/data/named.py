@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from dgd.core.errors import DataError
-from dgd.core.schema import Levels, Schema, plain_name, positions
-from dgd.core.source import Source
-from dgd.core.tile import Tile
-from dgd.data.views import Step, View, parts_of
-from dgd.formats.stream import NamedColumns
+from dgd.errors import DataError
+from dgd.formats.files.stream import NamedColumns
+from dgd.rows.schema import Levels, Schema, plain_name, positions
+from dgd.rows.source import Source
+from dgd.rows.tile import Tile
+from dgd.rows.views import Step, View, parts_of
 
 
 def names_in(schema: Schema) -> list[str]:
@@ -39,12 +39,12 @@ def offering(source: Source, names: Iterable[str]) -> tuple[Source, list[str]]:
 def _keeping_text(source: Source, names: list[str]) -> Source:
     """Text that is a feature only by default, and that a condition names, is meant to be kept."""
     (files, steps), wanted = parts_of(source), set(map(plain_name, names))
-    if not isinstance(files, NamedColumns) or files.choice.features is not None:
+    if not isinstance(files, NamedColumns) or files.roles.features is not None:
         return source
     text = [name for name in files.text_columns if plain_name(name) in wanted]
     if not text or not all(step.any_columns for step in steps):
         return source
-    return View.of(files.choosing(replace(files.choice, keep=[*files.schema.kept, *text])), *steps)
+    return View.of(files.with_roles(replace(files.roles, keep=[*files.schema.kept, *text])), *steps)
 
 
 def column_of(tile: Tile, name: str) -> Any:
@@ -54,6 +54,7 @@ def column_of(tile: Tile, name: str) -> Any:
     schema = tile.schema
     levels: Levels | None = None
     if name in schema.kept:
+        assert tile.kept is not None
         return tile.kept[name]
     if name in (features := schema.feature_names):
         j = features.index(name)

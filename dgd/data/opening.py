@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from dgd.core.randomness import RandomState, as_seed
-from dgd.core.schema import Schema
-from dgd.core.source import Source
-from dgd.core.tile import Floats
 from dgd.data.dataset import Dataset, MissingChunks, fills_missing, listed
 from dgd.data.lineage import Lineage
 from dgd.data.steps import Reorder
-from dgd.formats.choice import Choice
-from dgd.formats.csv_options import ReadOptions
-from dgd.formats.files import File, Paths, find_files
-from dgd.formats.location import Location, StorageOptions
+from dgd.formats.files.csv_options import ReadOptions
+from dgd.formats.files.listing import File, Paths, find_files
+from dgd.formats.roles import Roles
 from dgd.formats.synthetic import FEATURE_KINDS, Synthetic
+from dgd.rows.randomness import RandomState, as_seed
+from dgd.rows.schema import Schema
+from dgd.rows.source import Source
+from dgd.rows.tile import Floats
+from dgd.storage.location import Location, StorageOptions
 
 Names = str | Sequence[str] | None
 
@@ -54,44 +54,44 @@ def open_dataset(
         storage_options: Passed to fsspec, for credentials and endpoints.
         like: A fitted model or a dataset, whose columns take the place of the defaults.
     """
-    choice = Choice(
+    roles = Roles(
         listed(target), listed(features), weight, listed(categorical) or (), listed(keep) or ()
     )
     if like is not None:
-        choice = choice.like(getattr(like, "schema", like))
+        roles = roles.like(getattr(like, "schema", like))
     options, fill = ReadOptions.of(read_options), fills_missing(missing_chunks)
     if files := find_files(path, storage_options):
-        return Dataset.from_source(_stream(files, choice, options))
+        return Dataset.from_source(_stream(files, roles, options))
 
-    from dgd.formats.zarr_group import open_group
+    from dgd.formats.zarr.group import open_group
 
     location = Location.of(
         path if isinstance(path, str | os.PathLike) else path[0], storage_options
     )
-    table = open_group(location, choice, fill)
+    table = open_group(location, roles, fill)
     schema = table.schema
     # Columns of numbers get their levels from a step, which a job records with what it found.
     coded = [*map(schema.name, schema.levels), *(schema.target_names or ())]
-    recorded = replace(choice, categorical=[name for name in choice.categorical if name in coded])
+    recorded = replace(roles, categorical=[name for name in roles.categorical if name in coded])
     arguments = {k: v for k, v in vars(recorded).items() if k != "target_is_optional"}
     lineage = Lineage.opened(location, **arguments, missing_chunks=missing_chunks)
     data = Dataset.from_source(table, lineage if like is None else replace(lineage, origin=None))
     if schema.n_sparse and features is not None:
         data = data.through(
-            Reorder(schema.positions(choice.features or ()), tuple(choice.features or ()))
+            Reorder(schema.positions(roles.features or ()), tuple(roles.features or ()))
         )
     return data.categorised([name for name in listed(categorical) or () if name not in coded])
 
 
-def _stream(files: list[File], choice: Choice, options: ReadOptions) -> Source:
-    from dgd.formats.svmlight import Svmlight
+def _stream(files: list[File], roles: Roles, options: ReadOptions) -> Source:
+    from dgd.formats.files.svmlight import Svmlight
 
     if (options.format or files[0].format()) == "svmlight":
         return Svmlight(files, options)
 
-    from dgd.formats.tabular import Tabular
+    from dgd.formats.files.tabular import Tabular
 
-    return Tabular(files, choice, options)
+    return Tabular(files, roles, options)
 
 
 class GeneratedDataset(Dataset):

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from dgd.core.errors import DataError
 from dgd.data import steps
 from dgd.data.categories import Categorise
 from dgd.data.conditions import Where
 from dgd.data.dataset import Dataset
 from dgd.data.opening import make_regression, open_dataset
 from dgd.data.sequence import is_stream
-from dgd.data.views import View
-from dgd.formats.location import Location, StorageOptions
+from dgd.errors import DataError
+from dgd.rows.views import View
+from dgd.storage.location import Location, StorageOptions
 
 Recipe = Mapping[str, Any]
 
@@ -60,7 +60,7 @@ def follow(recipe: Recipe, storage_options: StorageOptions) -> Dataset:
     elif "open" in recipe:
         data = open_dataset(**recipe["open"], storage_options=storage_options)
     else:
-        from dgd.formats.zarr_array import open_array
+        from dgd.formats.zarr.array import open_array
 
         arguments = dict(recipe["arrays"])
         arrays = [

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from dgd.core.source import Read, Source
-from dgd.core.tile import Tile
-from dgd.data.views import parts_of, through
 from dgd.engine.runner import Runner
-from dgd.formats.stream import Stream
+from dgd.formats.files.stream import Stream
+from dgd.rows.source import Read, Source
+from dgd.rows.tile import Tile
+from dgd.rows.views import parts_of, through
 
 
 def is_stream(source: Source) -> bool:

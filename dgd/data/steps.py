@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.core.errors import DataError
-from dgd.core.gaps import complete
-from dgd.core.randomness import draw
-from dgd.core.schema import DOUBLE, Schema
-from dgd.core.tile import Floats, Tile, every_row
-from dgd.core.whitening import standardised
-from dgd.data.views import Step
+from dgd.errors import DataError
+from dgd.rows.products import standardised
+from dgd.rows.randomness import draw
+from dgd.rows.schema import DOUBLE, Schema
+from dgd.rows.tile import Floats, Tile, every_row
+from dgd.rows.views import Step
+from dgd.stats.gaps import complete
 
 _UNMAPPED = "kept", "date_format", "decimal", "weight_name", "place_of_row"
 
@@ -63,7 +63,7 @@ class PositiveWeights(Step):
     drops_rows, costly = True, False
 
     def __call__(self, tile: Tile) -> Tile:
-        weights = tile.counted(tile.weights)
+        weights = tile.active(tile.weights)
         lowest = weights.min()
         if not (lowest >= 0 and weights.max() < np.inf):
             at = np.argmin((weights >= 0) & (weights < np.inf))
@@ -210,9 +210,7 @@ class Map(Step):
 
 def _arguments(tile: Tile) -> tuple[Any, Floats | None]:
     """Copies, so that a function that writes to its arguments cannot change the data."""
-    X, y = (
-        values.astype(np.float64, copy=True) for values in (tile.matrix(), tile.counted(tile.y))
-    )
+    X, y = (values.astype(np.float64, copy=True) for values in (tile.matrix(), tile.active(tile.y)))
     if not tile.schema.n_targets:
         return X, None
     return X, y[:, 0] if tile.schema.flat_target else y

@@ -9,23 +9,23 @@ from numbers import Integral
 
 import numpy as np
 
-from dgd.core.errors import DataError, listing
-from dgd.core.grid import Grid
-from dgd.core.schema import Schema, plain_name
-from dgd.core.source import Read, Source
-from dgd.core.tile import Tile
+from dgd import thresholds
 from dgd.data.categories import Recode
 from dgd.data.census import count_rows
 from dgd.data.sequence import in_sequence, is_stream
 from dgd.data.steps import Renumber, Reorder
-from dgd.data.views import Step, View, parts_of, through
 from dgd.engine.lazy import require_same_count
 from dgd.engine.runner import Runner, Work
-from dgd.formats import zarr_transaction
-from dgd.formats.location import Location
-from dgd.formats.stream import Stream
-from dgd.formats.zarr_transaction import CHUNK_BYTES, Transaction
-from dgd.formats.zarr_writer import Destination
+from dgd.errors import DataError, listing
+from dgd.formats.files.stream import Stream
+from dgd.formats.zarr.transaction import Transaction, begin_transaction
+from dgd.formats.zarr.writer import Destination
+from dgd.rows.grid import Grid
+from dgd.rows.schema import Schema, plain_name
+from dgd.rows.source import Read, Source
+from dgd.rows.tile import Tile
+from dgd.rows.views import Step, View, parts_of, through
+from dgd.storage.location import Location
 
 Written = tuple[Destination, tuple[int, int], Schema]  # with its rows and entries, and last levels
 
@@ -36,7 +36,7 @@ def write_zarr(
     if chunk_rows is not None and not (isinstance(chunk_rows, Integral) and chunk_rows > 0):
         raise ValueError(f"chunk_rows must be a positive integer, not {chunk_rows!r}.")
     files = _digests(source)
-    with zarr_transaction.begin(location, mode) as transaction:
+    with begin_transaction(location, mode) as transaction:
         transaction.require_new(files)
         write = _in_sequence if is_stream(source) or source.schema.n_sparse else _in_parallel
         destination, ends, schema = write(
@@ -84,7 +84,7 @@ def _in_sequence(
     tiles, first = aligned(), list[Tile]()
     for tile in tiles:  # enough to tell whether all is less than a chunk
         first.append(tile)
-        if sum(each.nbytes for each in first) > 2 * CHUNK_BYTES:
+        if sum(each.nbytes for each in first) > 2 * thresholds.CHUNK_BYTES:
             break
     destination = transaction.destination(source.schema, sum(map(len, first)), chunk_rows, compress)
     return destination, destination.write_rows(transaction.old_rows, chain(first, tiles)), last
@@ -120,7 +120,7 @@ class _Plan:
     def work(self, chunks: Grid) -> Work:
         first = max(chunks.starts[0], self._old_rows)
         wanted = range(first - self._old_rows, chunks.stop - self._old_rows)
-        if self._layout.dense_numbers:
+        if self._layout.unfiltered:
             spans, skip, expected = self._layout.blocks.clip(wanted), 0, len(wanted)
         else:
             low, high = np.searchsorted(self._ends, (wanted.start, wanted.stop - 1), side="right")

@@ -9,12 +9,12 @@ from typing import Any
 
 from dask.task_spec import Task, TaskRef
 
-from dgd.core.errors import DataError
-from dgd.core.grid import Grid
-from dgd.core.process import one_blas_thread, reuse_freed_tiles
-from dgd.core.source import Read, Reading, Source
-from dgd.core.tile import Tile
 from dgd.engine.session import Session
+from dgd.errors import DataError
+from dgd.process import one_blas_thread, reuse_freed_tiles
+from dgd.rows.grid import Grid
+from dgd.rows.source import Read, Reading, Source
+from dgd.rows.tile import Tile
 
 
 @dataclass(frozen=True)

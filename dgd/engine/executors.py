@@ -12,7 +12,7 @@ import dask.threaded
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 
-from dgd.engine import settings
+from dgd import config
 from dgd.engine.session import Session
 
 Graph = dict[Hashable, Any]
@@ -45,8 +45,8 @@ class Executor(Protocol):
 
 def choose_executor(in_process: bool, most_threads: Callable[[], int]) -> Executor:
     """Rows that exist only in this process are worked on here, whatever the scheduler."""
-    if settings.client() is not None and not in_process:
-        return Cluster(settings.client())
+    if config.client() is not None and not in_process:
+        return Cluster(config.client())
     # Asking dask imports distributed, which takes a second and has no client until imported.
     configured = dask.config.get("scheduler", None) or dask.config.get("scheduler-address", None)
     get = get_scheduler() if configured or "distributed" in sys.modules else None

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from dgd.core.errors import DataError
-from dgd.core.source import Read, Source
-from dgd.core.tile import Tile
 from dgd.engine.assignment import Assignment
+from dgd.errors import DataError
+from dgd.rows.source import Read, Source
+from dgd.rows.tile import Tile
 
 PerTile = Callable[[Tile], NDArray[Any]]
 

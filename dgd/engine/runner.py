@@ -15,38 +15,48 @@ from typing import Any, Self
 from dask.optimization import cull
 from dask.task_spec import Task, TaskRef
 
-from dgd.core.errors import DataError
-from dgd.core.grid import Grid
-from dgd.core.journal import Journal
-from dgd.core.passes import Collected, Reduction, State, Total
-from dgd.core.process import let_ctrl_c_end_waits, one_blas_thread
-from dgd.core.source import Read, Reading, Source
-from dgd.core.tile import Tile, concatenate, tile_rows
-from dgd.engine import settings
+from dgd import config, thresholds
 from dgd.engine.assignment import Assignment, require_unchanged
 from dgd.engine.executors import Executor, Graph, Threads, choose_executor
-from dgd.engine.kept import Kept, collect
 from dgd.engine.pace import Pace
+from dgd.engine.persisted import Persisted, collect
 from dgd.engine.session import Session
 from dgd.engine.tree import UNLIMITED_DEPTH, Tree, merge
+from dgd.errors import DataError
+from dgd.process import let_ctrl_c_end_waits, one_blas_thread
+from dgd.rows.grid import Grid
+from dgd.rows.journal import Journal
+from dgd.rows.reduction import Collected, Reduction, Result, State, Total
+from dgd.rows.source import Read, Reading, Source
+from dgd.rows.tile import Tile, concatenate, tile_rows
+from dgd.rows.views import Step, View
 
 Work = tuple[Callable[[Read], Any], Sequence[range] | Grid]  # what to do, and the rows it reads
-
-_SMALL_RESULTS = 2**22  # bytes that may all come back to be merged here
 
 
 class Runner:
     """Runs the passes of one call over one source. Use it in a `with` statement."""
 
-    def __init__(self, source: Source, in_process: bool = False) -> None:
-        """`in_process` keeps the tasks in this process, for work whose result lives here."""
+    def __init__(
+        self,
+        source: Source,
+        *,
+        in_process: bool = False,
+        memory: int | None = None,
+        cache: bool | None = None,
+    ) -> None:
+        """`in_process` keeps the tasks in this process, for work whose result lives here.
+
+        `memory` and `cache` replace the settings, for a fit that goes on from a checkpoint.
+        """
+        self._memory = memory
         self._source = self._opened = source
         self.schema = source.schema
         self.layout = source.layout()
         self.n_passes = 0.0
         self.on_progress: Callable[[float], None] = lambda n_passes: None
         self.journal: Journal | None = None
-        self.cache_enabled = settings.cache_enabled()
+        self.cache_enabled = config.cache_enabled() if cache is None else cache
         self._session = Session.of(secrets.token_hex(16))
         self._executor: Executor = Threads(1)
         self._small = self.layout.in_process and self._fits_one_tile
@@ -79,7 +89,11 @@ class Runner:
 
     @cached_property
     def memory(self) -> int:
-        return settings.memory(self._executor.memory_limit)
+        return self._memory or config.memory(self._executor.memory_limit)
+
+    @property
+    def n_rows(self) -> float:
+        return self.layout.n_rows
 
     @property
     def threads(self) -> int:
@@ -89,17 +103,20 @@ class Runner:
     def source(self) -> Source:
         return self._source
 
-    def use(self, view: Source) -> None:
-        """Go on with another view of the same rows. Call it before `expect_many_passes`."""
-        if view is not self._source:
-            self._source, self.schema, self.layout = view, view.schema, view.layout()
+    def through(self, steps: Sequence[Step]) -> None:
+        if steps:
+            view = self._source = View.of(self._source, *steps)
+            self.schema, self.layout = view.schema, view.layout()
 
-    def expect_many_passes(self) -> None:
+    def observe(self, on_progress: Callable[[float], None], journal: Journal | None) -> None:
+        self.on_progress, self.journal = on_progress, journal
+
+    def keep_rows(self, resident: bool) -> None:
         layout = self.layout
         free = layout.in_process and not layout.worth_caching
         if not (free or self.cache_enabled):
             return
-        if layout.n_rows and self._fits_one_tile:
+        if layout.n_rows and resident:
             self._make_resident()
         elif self._source.graph() and layout.worth_caching:
             if self._data_bytes(layout.n_rows) <= self.memory // 2:
@@ -115,7 +132,10 @@ class Runner:
     def resident(self) -> Tile | None:
         return self._resident
 
-    def reduce(self, reduction: Reduction[Total], rows: range | None = None) -> Total:
+    def reduce(self, reduction: Reduction[Total, Result], rows: range | None = None) -> Result:
+        return reduction.finalize(self._total(reduction, rows))
+
+    def _total(self, reduction: Reduction[Total, Any], rows: range | None) -> Total:
         if self._resident is not None or (self._small and self.journal is None):
             total, span = reduction.start(), range(self.layout.n_rows) if rows is None else rows
             for tile in self._tiles_here(span):
@@ -131,12 +151,12 @@ class Runner:
         journal = None if reduction.start is Collected else self.journal
         if journal is None:
             total = self._reduce_tree(reduction, tree, rows is None)
-        elif journal.replaying:
+        elif entry := journal.replay(reduction.name):
             self._count_rows(blocks.n_rows)
-            return journal.replay()
+            return entry.result
         else:
             total = self._reduce_in_legs(reduction, tree, rows is None, journal)
-            journal.note_pass(total)
+            journal.note_pass(reduction.name, total)
         if rows is None:
             self._note_verified()
         return total
@@ -145,9 +165,9 @@ class Runner:
         self, name: str, step: Callable[[State, Tile], None], state: State, order: Sequence[int]
     ) -> State:
         blocks, journal, done = self.layout.blocks, self.journal or Journal(), 0
-        if journal.replaying:
+        if entry := journal.replay(name):
             self._count_rows(blocks.n_rows)
-            return journal.replay()
+            return entry.result
         for part in journal.parts:
             state, done = part.result, part.stop
             self._count_rows(sum(len(blocks[index]) for index in order[:done]))
@@ -160,7 +180,7 @@ class Runner:
             (state,) = self.run(name, [(partial(_walk, step, state, spans), spans)], None, True)
             done += len(spans)
             journal.note_part(0, done, state)
-        journal.note_pass(state)
+        journal.note_pass(name, state)
         self._note_verified()
         return state
 
@@ -199,7 +219,7 @@ class Runner:
         # These tasks outlive the runner, so they are not part of its session.
         assignments = [replace(self._assign(work), session=None) for work in works]
         held = self._executor.hold(*self._graph("persist", assignments)) if works else []
-        return Kept.of(self.schema, self.layout, held)
+        return Persisted.of(self.schema, self.layout, held)
 
     def divide(self, name: str, grid: Grid) -> list[Grid]:
         """`grid`, cut into as many parts as a pass should have tasks."""
@@ -229,7 +249,7 @@ class Runner:
         if tiles:
             self._resident = concatenate(tiles)
             self.layout = replace(self.layout, blocks=Grid.even(len(everything), len(everything)))
-            self._source = Kept.of(self.schema, self.layout, [[self._resident]])
+            self._source = Persisted.of(self.schema, self.layout, [[self._resident]])
             self._executor.close()
             self._executor = Threads(1)
 
@@ -240,7 +260,7 @@ class Runner:
             levels = UNLIMITED_DEPTH  # a task for each leaf holds no stack of totals
         self._largest_totals = max(self._largest_totals, live_totals * reduction.nbytes)
         works = [(partial(part.reduce, reduction), part.blocks) for part in tree.subtrees(levels)]
-        if len(works) == 1 or len(works) * reduction.nbytes <= _SMALL_RESULTS:
+        if len(works) == 1 or len(works) * reduction.nbytes <= thresholds.LOCAL_MERGE_BYTES:
             totals = iter(self.run(reduction.name, works, None, fill_cache))
             return tree.fold(lambda _: next(totals), merge, levels)
         return self.run(reduction.name, works, partial(self._add_merges, tree, levels), fill_cache)[
@@ -280,7 +300,7 @@ class Runner:
         room = 0
         if self._caching and fill_cache:
             readers = self.threads * self._thread_bytes
-            budget = min(self.memory, settings.memory(self._executor.memory_limit))
+            budget = min(self.memory, config.memory(self._executor.memory_limit))
             room = max(0, budget * 7 // 8 - readers - self._largest_totals)
         stays_here = self._executor.in_this_process and not self._source.graph()
         source = self._source if stays_here else self._source.part(spans)
@@ -308,7 +328,7 @@ class Runner:
         return [tree.fold(lambda _: next(remaining), join, levels)]
 
     def _most_threads(self) -> int:
-        return max(1, (settings.memory() // 2 + 2**25) // self._thread_bytes)
+        return max(1, (config.memory() // 2 + 2**25) // self._thread_bytes)
 
     @property
     def _thread_bytes(self) -> int:
@@ -317,7 +337,7 @@ class Runner:
 
     def _note_verified(self) -> None:
         """Data that fits in the page cache is not read from disk again, so one check is enough."""
-        self._verified = self._data_bytes(self.layout.n_rows) < settings.machine_memory() // 2
+        self._verified = self._data_bytes(self.layout.n_rows) < config.machine_memory() // 2
 
     def _data_bytes(self, n_rows: int) -> int:
         return n_rows * self.schema.row_bytes

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import ClassVar
 from weakref import WeakValueDictionary
 
-from dgd.core.tile import Tile
+from dgd.rows.tile import Tile
 
 _IDLE_PASSES = 3
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from dgd.core.grid import Grid
-from dgd.core.passes import Reduction, Total
-from dgd.core.source import Read
+from dgd.rows.grid import Grid
+from dgd.rows.reduction import Reduction, Total
+from dgd.rows.source import Read
 
 Value = TypeVar("Value")
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dgd.core.errors import DataError
-from dgd.core.schema import Levels, Schema, label_of, plain_name, tile_dtype
+from dgd.errors import DataError
 from dgd.formats import frames
 from dgd.formats.columns import Columns, Computed, InMemory, SparseInMemory
 from dgd.formats.table import Stamps, Table, require_equal_rows, require_numbers
+from dgd.rows.schema import Levels, Schema, label_of, plain_name, tile_dtype
 
 
 @dataclass(frozen=True)
@@ -197,11 +197,12 @@ def _adopt(label: str, value: Any, fill_missing: bool) -> _Input:
     stored = value if _is(value, "zarr", "Array") else _zarr_behind(value)
     if stored is None:
         return _Input((Computed.of(value),), value.ndim)
-    from dgd.formats import zarr_array
 
-    stored = zarr_array.current(stored)
-    columns = zarr_array.zarr_columns(stored, fill_missing)
-    return _Input((columns,), stored.ndim, None, zarr_array.stamps(stored))
+    from dgd.formats.zarr.array import reopened, stamps_of, zarr_columns
+
+    stored = reopened(stored)
+    columns = zarr_columns(stored, fill_missing)
+    return _Input((columns,), stored.ndim, None, stamps_of(stored))
 
 
 def _zarr_behind(array: Any) -> Any:

@@ -10,10 +10,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.core.grid import Grid
-from dgd.core.schema import tile_dtype
-from dgd.core.source import Inputs, Reading, digest_of_array
-from dgd.core.sparse import SparseRows
+from dgd.rows.grid import Grid
+from dgd.rows.schema import tile_dtype
+from dgd.rows.source import Inputs, Reading, digest_of_array
+from dgd.rows.sparse import SparseRows
 
 ReadRows = Callable[[range], Any]  # an array, or `SparseRows`
 

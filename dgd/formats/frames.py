@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.core.errors import DataError
-from dgd.core.schema import Levels, label_of
+from dgd.errors import DataError
 from dgd.formats.columns import plain_array
+from dgd.rows.schema import Levels, label_of
 
 
 def is_category(column: Any) -> bool:

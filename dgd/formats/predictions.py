@@ -11,12 +11,12 @@ import numpy as np
 import polars as pl
 from fsspec.compression import compr
 
-from dgd.core.errors import DataError
-from dgd.formats.files import File
+from dgd.errors import DataError
+from dgd.formats.files.listing import File
 from dgd.formats.kept_columns import to_text
-from dgd.formats.location import Location
-from dgd.formats.staging import Staging
-from dgd.formats.zarr_writer import TEXT, Array, write_group
+from dgd.formats.zarr.writer import TEXT, Array, write_group
+from dgd.storage.location import Location
+from dgd.storage.staging import Staging
 
 _MARK, _ROWS_AT_ONCE = {"dgd predictions": {"format_version": 1}}, 2**17
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"

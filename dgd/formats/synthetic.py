@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dgd.core.grid import Grid
-from dgd.core.jit import strict_kernel
-from dgd.core.products import dot_rows
-from dgd.core.schema import Schema
-from dgd.core.source import Layout, Read, Reading, Source, digest_of_array
-from dgd.core.tile import Floats, Tile, every_row
+from dgd.jit import strict_kernel
+from dgd.rows.grid import Grid
+from dgd.rows.products import dot_rows
+from dgd.rows.schema import Schema
+from dgd.rows.source import Layout, Read, Reading, Source, digest_of_array
+from dgd.rows.tile import Floats, Tile, every_row
 
 FEATURE_KINDS = "uniform", "normal", "correlated"
 _NEIGHBOUR_CORRELATION = 0.9

@@ -10,13 +10,14 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.core.errors import DataError
-from dgd.core.grid import Grid, cut
-from dgd.core.schema import Schema
-from dgd.core.source import BLOCK_BYTES, Layout, Read, Reading, Source
-from dgd.core.tile import Tile, tile_rows
+from dgd import thresholds
+from dgd.errors import DataError
 from dgd.formats.columns import Columns, ReadRows
-from dgd.formats.location import Location
+from dgd.rows.grid import Grid, cut
+from dgd.rows.schema import Schema
+from dgd.rows.source import Layout, Read, Reading, Source
+from dgd.rows.tile import Tile, tile_rows
+from dgd.storage.location import Location
 
 Stamps = tuple[tuple[Location, object], ...]
 
@@ -50,7 +51,7 @@ class Table(Source):
         # A block may have to decode all of another array's chunk, so it is no smaller than one.
         whole = [size for size, s in zip(chunk_bytes, storages, strict=True) if not s.seekable]
         tile = tile_rows(row_bytes)
-        size = max(tile, max([BLOCK_BYTES, *whole]) // row_bytes // tile * tile)
+        size = max(tile, max([thresholds.BLOCK_BYTES, *whole]) // row_bytes // tile * tile)
         if chunks is None or (storages[leader].seekable and chunks.longest > 4 * size):
             blocks = Grid.even(n_rows, size)
         else:

@@ -9,15 +9,15 @@ from typing import Any
 
 from distributed import KilledWorker, fire_and_forget, get_worker, worker_client
 
-from dgd.core.errors import DataError
-from dgd.data.access import settings_override
+from dgd import config
 from dgd.data.fingerprint import fingerprint
-from dgd.jobs.access import Access
+from dgd.errors import DataError
+from dgd.estimators.loading import ESTIMATORS
+from dgd.fitting import model_file
+from dgd.fitting.fit import Training
+from dgd.jobs.credentials import Access
 from dgd.jobs.folder import Attempt, Folder
 from dgd.jobs.status import Status
-from dgd.models import model_file
-from dgd.models.loading import ESTIMATORS
-from dgd.models.training import Training
 from dgd.solvers.progress import Progress
 
 _HEARTBEAT_SECONDS = 1.0
@@ -117,7 +117,7 @@ class _Driver:
                 "memory: give the workers more, or submit with a smaller dgd.memory."
             )
         model = model_file.unfitted(description["model"], ESTIMATORS)
-        with settings_override(client=self._client, **description["settings"]):
+        with config.override(client=self._client, **description["settings"]):
             data = self._access.data(description)
             require_same_data(description, data)
             self._status = replace(self._status, state="running")

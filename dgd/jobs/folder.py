@@ -15,11 +15,11 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from dgd.core.errors import DataError
-from dgd.core.records import require_version
-from dgd.formats.location import Location
+from dgd.errors import DataError
+from dgd.fitting.checkpoint import CheckpointFile
 from dgd.jobs.status import Status
-from dgd.models.checkpoint import CheckpointFile
+from dgd.storage.location import Location
+from dgd.storage.records import require_version
 
 FORMAT_VERSION = 1
 LOST_AFTER_SECONDS = 40.0

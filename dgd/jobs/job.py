@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from dgd import __version__
-from dgd.core.tile import Floats
-from dgd.data import access as data_access
-from dgd.formats.location import Location, PathLike, StorageOptions
-from dgd.jobs.access import Access, require_no_credentials
+from dgd import __version__, config
+from dgd.jobs.credentials import Access, require_no_credentials
 from dgd.jobs.status import Status
+from dgd.rows.tile import Floats
+from dgd.storage.location import Location, PathLike, StorageOptions
 
 _POLL_SECONDS = 0.2
 _CANCEL_PATIENCE, _START_PATIENCE = 5.0, 30.0
@@ -37,11 +36,12 @@ def submit(
         storage_options: For `job_dir`. By default, those of the data if it is on the same storage.
     """
     from dgd.data.fingerprint import fingerprint
+    from dgd.data.matching import as_dataset
     from dgd.data.recipes import recipe_of
+    from dgd.fitting import model_file
     from dgd.jobs.preflight import check_cluster
-    from dgd.models import model_file
 
-    data = data_access.as_dataset(data)
+    data = as_dataset(data)
     recipe = recipe_of(data)
     require_no_credentials(recipe)
     model.validate(data)
@@ -49,7 +49,7 @@ def submit(
         "dgd_version": __version__,
         "model": model_file.describe(model),
         "data": recipe,
-        "settings": data_access.portable_settings(),
+        "settings": config.portable(),
     }
     stored = data.lineage.location
     data_options = data.lineage.storage_options
@@ -61,7 +61,7 @@ def submit(
     job._folder.require_unused()
     client = _connected(client)
     check_cluster(client, job._access, description)
-    with data_access.settings_override(client=client):
+    with config.override(client=client):
         job._folder.create({**description, "fingerprint": fingerprint(data.source)})
     job._launch(client)
     return job
@@ -163,7 +163,7 @@ class Job:
         if not self._folder.model.exists():
             client, description = _connected(client), self._folder.description()
             check_cluster(client, self._access, description)
-            with data_access.settings_override(client=client):
+            with config.override(client=client):
                 require_same_data(description, self._access.data(description))
             self._launch(client)
         return self
@@ -172,7 +172,7 @@ class Job:
         return f"Job({self.path!r})"
 
     def _model(self) -> Any:
-        from dgd.models.loading import load
+        from dgd.estimators.loading import load
 
         return load(str(self._folder.model), storage_options=self._access.folder_options)
 

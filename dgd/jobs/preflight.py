@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from dgd import __version__
-from dgd.core.errors import ClusterError, listing
-from dgd.formats.location import Location
-from dgd.jobs.access import Access
+from dgd.errors import ClusterError, listing
+from dgd.jobs.credentials import Access
+from dgd.storage.location import Location
 
 _WORKER_PATIENCE = 60
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal
 
-from dgd.core.errors import DataError, DivergenceError
+from dgd.errors import DataError, DivergenceError
 
 State = Literal["pending", "running", "done", "failed", "cancelled", "lost"]
 

@@ -13,12 +13,12 @@ from typing import Any, Protocol
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from dgd.core.journal import Journal, Part
-from dgd.core.passes import Passes
-from dgd.core.records import record
-from dgd.core.tile import Floats
+from dgd.rows.journal import Journal, Part
+from dgd.rows.reduction import Passes
+from dgd.rows.tile import Floats
 from dgd.solvers.progress import Progress
 from dgd.solvers.settings import Settings
+from dgd.storage.records import record
 
 HISTORY = "loss", "gradient_norm", "seconds"
 _GUESSED_PASSES = 8  # for the time left, until there is a rate of convergence to go by
@@ -79,12 +79,13 @@ class Monitor:
         self._first_distance = math.nan
         self._journal: Journal | None = None
         self._milestone: Milestone | None = None
-        passes.on_progress = self._on_progress
+        passes.observe(self._on_progress, None)
 
     def keep_checkpoints(self, snapshot: Snapshot, save: Callable[[Snapshot], None]) -> None:
         """Go on from `snapshot`, and hand newer ones to `save`."""
         self._journal = Journal(snapshot.finished, snapshot.parts, on_change=self._save_if_due)
-        self._passes.journal, self._milestone, self._save = self._journal, snapshot.milestone, save
+        self._passes.observe(self._on_progress, self._journal)
+        self._milestone, self._save = snapshot.milestone, save
         for name, values in snapshot.history.items():
             self._history[name].frombytes(values.tobytes())
         self._started -= snapshot.seconds
@@ -124,7 +125,7 @@ class Monitor:
         converged, set_up = False, self._journal.position if self._journal else 0
         if self._milestone:
             descent.state, converged = _copied(self._milestone.state), self._milestone.converged
-            self._passes.n_passes = self._milestone.n_passes
+            self._passes.count_passes(self._milestone.n_passes - self._passes.n_passes)
         while not converged and self.n_iter < settings.max_iter:
             steps = descent.step(settings.max_iter - self.n_iter)
             self.record(steps.loss, steps.gradient_norm)
@@ -154,13 +155,12 @@ class Monitor:
     @contextmanager
     def aside(self) -> Iterator["Monitor"]:
         """For a fit on the way to this one. It has no checkpoints, and is not in the history."""
-        self._passes.journal = None
         try:
             other = Monitor(self._passes)
-            self._passes.on_progress = self._on_progress
+            self._passes.observe(self._on_progress, None)
             yield other
         finally:
-            self._passes.journal = self._journal
+            self._passes.observe(self._on_progress, self._journal)
 
     def _save_if_due(self) -> None:
         if time.perf_counter() >= self._next_save:

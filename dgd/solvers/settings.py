@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from dgd.core.losses.base import Loss
-from dgd.core.losses.squared import Squared
-from dgd.core.penalty import Penalty
-from dgd.core.textbook import Schedule
-from dgd.core.tile import Floats
+from dgd.families.base import Loss
+from dgd.families.gaussian import Squared
+from dgd.rows.tile import Floats
+from dgd.solvers.descent.textbook_kernels import Schedule
+from dgd.solvers.penalty import Penalty
 
 DESCENTS = "gd", "minibatch", "sgd"
 SOLVERS = "auto", "normal", "newton", "lbfgs", *DESCENTS

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.core.moments import Scatter
-from dgd.core.tile import Floats
+from dgd.rows.tile import Floats
+from dgd.stats.moments import Scatter
 
 
 @dataclass

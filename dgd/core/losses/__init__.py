@@ -1,1 +1,0 @@
-"""One loss per file. `base.Loss` says what a loss provides."""

@@ -1,0 +1,162 @@
+"""Turn tiles of a dataset's columns into tiles of a model's terms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.design.terms import Category, Indices, Terms
+from dgd.errors import DataError, UnseenLevel, listing
+from dgd.jit import kernel
+from dgd.rows.positions import Positions
+from dgd.rows.schema import Schema
+from dgd.rows.sparse import Codes, SparseRows
+from dgd.rows.tile import Tile
+from dgd.rows.views import Step
+
+MISSING, UNSEEN, _INVALID = 1, 2, 4  # what can be wrong with a row's categories
+_REFERENCE, _UNKNOWN = -1, -2
+
+
+class Encoder:
+    """For the tiles of one schema."""
+
+    def __init__(self, terms: Terms, given: Schema) -> None:
+        self._dense, self._given = terms.dense, given
+        self._positions = np.array([c.position for c in terms.categories], np.intp)
+        n_sparse = terms.count - len(self._dense)
+        entries = len(terms.categories) or given.row_entries or n_sparse
+        self.schema = given.changed(
+            n_features=terms.count,
+            names=None,
+            levels={},
+            n_sparse=n_sparse,
+            row_entries=entries if n_sparse else 0,
+            category_sizes=tuple(len(category.terms) for category in terms.categories),
+        )
+        self._term_of = None if terms.categories else np.argsort(terms.columns).astype(np.uint32)
+        tables, first = [], len(self._dense)
+        for category in terms.categories:
+            tables.append(_term_numbers(category, given.levels[category.position], first))
+            first += len(category.terms)
+        self._table = np.concatenate([np.empty(0, np.int32), *tables])
+        self._bounds = np.cumsum([0, *map(len, tables)])
+
+    def __call__(self, tile: Tile, allowed: int = 0) -> tuple[Tile, NDArray[np.uint8]]:
+        """The tile, and each row's faults. Those that are not `allowed` raise."""
+        if self._term_of is not None:
+            return self._rearranged(tile, self._term_of), np.zeros(len(tile), np.uint8)
+        X, columns, faults, found = _encode(
+            tile.X, tile.rows, self._dense, self._positions, self._table, self._bounds
+        )
+        if found & ~allowed:
+            self._refuse(tile, faults & ~np.uint8(allowed))
+        S = Codes(columns) if self.schema.n_sparse else None
+        rest = replace(tile, X=tile.X[:, :0]).compact()
+        return replace(rest, schema=self.schema, X=X, S=S), faults
+
+    def _rearranged(self, tile: Tile, term_of: Positions) -> Tile:
+        if tile.S is None:
+            tile = tile.with_matrix(self._given.changed(n_sparse=len(term_of)), tile.matrix())
+        X, starts, columns, values, check = _split(tile.S, tile.rows, term_of, len(self._dense))
+        if not np.isfinite(check):  # while the columns still have their own numbers
+            tile.require_finite_features()
+        S = SparseRows(starts, columns, values) if self.schema.n_sparse else None
+        return replace(replace(tile, S=None).compact(), schema=self.schema, X=X, S=S)
+
+    def _refuse(self, tile: Tile, faults: NDArray[np.uint8]) -> None:
+        at = int(np.argmax(faults > 0))
+        row = tile.select(slice(at, at + 1))
+        if faults[at] & MISSING:
+            row.require_finite_features("To predict, missing='nan' gives NaN there.")
+        place, codes = self._given.place(row.row_numbers()[0]), row.active(row.X)[0]
+        for j, first in zip(self._positions.tolist(), self._bounds, strict=False):
+            name, levels = self._given.name(j), self._given.levels[j]
+            if np.isnan(codes[j]):
+                continue
+            if not (0 <= codes[j] < len(levels) and codes[j] % 1 == 0):
+                raise DataError(
+                    f"Column {name!r} holds {codes[j]} at {place}, which is not the code of one "
+                    f"of its levels, {listing(levels)}. A map must leave codes as they are."
+                )
+            if self._table[first + int(codes[j])] == _UNKNOWN:
+                raise UnseenLevel(
+                    f"Column {name!r} has the level {levels[int(codes[j])]!r} at {place}, which "
+                    "the model was not fitted on."
+                )
+
+
+def _term_numbers(category: Category, labels: Sequence[str], first: int) -> NDArray[np.int32]:
+    """For each label, if the category's terms are numbered from `first`."""
+    numbers = np.arange(len(category.levels), dtype=np.int32) + (first - category.has_reference)
+    numbers[: category.has_reference] = _REFERENCE
+    if list(labels) == category.levels:
+        return numbers
+    number_of = dict(zip(category.levels, numbers.tolist(), strict=True))
+    return np.array([number_of.get(label, _UNKNOWN) for label in labels], np.int32)
+
+
+@kernel
+def _encode(
+    X: NDArray[Any],
+    rows: Positions,
+    dense: Indices,
+    positions: Indices,
+    table: NDArray[np.int32],
+    bounds: Indices,
+) -> tuple[Any, ...]:
+    n, k = len(rows), len(positions)
+    numbers, faults = np.empty((n, len(dense)), X.dtype), np.zeros(n, np.uint8)
+    for t in range(n if len(dense) else 0):
+        for j in range(len(dense)):
+            numbers[t, j] = X[rows[t], np.uint64(dense[j])]
+            faults[t] |= MISSING * (not np.isfinite(numbers[t, j]))
+    terms = np.empty((k, n), np.int32)
+    for j in range(k):
+        term_of, position = table[bounds[j] : bounds[j + 1]], np.uint64(positions[j])
+        for t in range(n):
+            code = X[rows[t], position]
+            if 0 <= code < len(term_of) and code == np.uint32(code):
+                terms[j, t] = term_of[np.uint32(code)]
+                if terms[j, t] == _UNKNOWN:
+                    faults[t] |= UNSEEN
+            else:
+                terms[j, t] = _UNKNOWN
+                faults[t] |= MISSING if np.isnan(code) else _INVALID
+    found = 0
+    for t in range(n):
+        found |= faults[t]
+    return numbers, terms, faults, found
+
+
+@kernel
+def _split(S: Any, rows: Positions, term_of: Positions, n_dense: int) -> tuple[Any, ...]:
+    dense = np.zeros((len(rows), n_dense), S.values.dtype)
+    starts = np.zeros(len(rows) + 1, np.uint32)
+    columns, values = np.empty_like(S.columns), np.empty_like(S.values)
+    count, check = np.uint64(0), 0.0
+    for t, i in enumerate(rows):
+        for at in range(S.starts[i], S.starts[i + 1]):
+            term, value = term_of[S.columns[at]], S.values[at]
+            check += value
+            if term < n_dense:
+                dense[t, term] = value
+            else:
+                columns[count], values[count] = term, value
+                count += np.uint64(1)
+        starts[t + 1] = count
+    return dense, starts, columns[:count], values[:count], check
+
+
+@dataclass(frozen=True)
+class Encode(Step):
+    encoder: Encoder
+    allowed: int = 0  # faults
+
+    def __call__(self, tile: Tile) -> Tile:
+        return self.encoder(tile, self.allowed)[0]
+
+    def schema_after(self, schema: Schema) -> Schema:
+        return self.encoder.schema

@@ -1,0 +1,113 @@
+"""From a dataset's columns to a model's terms.
+
+Solvers see the dense terms first and the largest category last. Users see them in the order of
+their columns.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.rows.schema import Schema
+from dgd.rows.tile import Floats
+from dgd.storage.records import record
+
+Indices = NDArray[np.intp]
+
+
+@record("Category", "position levels has_reference")
+@dataclass(frozen=True)
+class Category:
+    position: int
+    levels: list[str]
+    has_reference: bool  # the first level has no term
+
+    @property
+    def terms(self) -> list[str]:
+        return self.levels[self.has_reference :]
+
+
+def in_order(labels: Any) -> list[str]:
+    """As numbers if all are numbers, else by code point."""
+    labels = list(labels)
+    try:
+        numbers = np.fromiter(map(float, labels), np.float64, len(labels))
+    except ValueError:
+        return sorted(labels)
+    if (numbers[1:] > numbers[:-1]).all():
+        return labels
+    if np.isnan(numbers).any():
+        return sorted(labels)
+    return [label for _, label in sorted(zip(numbers.tolist(), labels, strict=True))]
+
+
+@record("Terms", "n_features categories full")
+@dataclass(frozen=True)
+class Terms:
+    n_features: int
+    categories: list[Category] = field(default_factory=list)
+    # Of sparse features, those with a large offset. As dense columns they are centred exactly.
+    full: list[int] | None = None
+
+    @classmethod
+    def of_levels(
+        cls, n_features: int, levels: dict[int, Any], fit_intercept: bool, every_level: bool
+    ) -> Self:
+        categories = [
+            Category(j, in_order(levels[j]), not every_level and (fit_intercept or j > min(levels)))
+            for j in sorted(levels)
+        ]
+        return cls(n_features, sorted(categories, key=lambda category: len(category.terms)))
+
+    @property
+    def count(self) -> int:
+        return self.n_features + sum(len(category.terms) - 1 for category in self.categories)
+
+    @cached_property
+    def dense(self) -> Indices:
+        """The positions of the features that are dense terms."""
+        if self.full is not None:
+            return np.array(self.full, np.intp)
+        return np.delete(np.arange(self.n_features), [c.position for c in self.categories])
+
+    @cached_property
+    def columns(self) -> Indices:
+        """The feature that each of a solver's terms comes from."""
+        if not self.categories:
+            return np.append(self.dense, np.delete(np.arange(self.n_features), self.dense))
+        return np.concatenate(
+            [self.dense, *(np.full(len(c.terms), c.position) for c in self.categories)]
+        )
+
+    @cached_property
+    def order(self) -> Indices | slice:
+        """Which of a solver's terms each of the user's is."""
+        return (
+            np.argsort(self.columns, kind="stable") if self.categories or self.full else slice(None)
+        )
+
+    def are_columns_of(self, schema: Schema) -> bool:
+        """Whether tiles of this schema need no encoding."""
+        return not (self.categories or self.full) and bool(schema.n_sparse) == (self.full == [])
+
+    def for_solver(self, values: Floats) -> Floats:
+        """Undo `values[..., order]`."""
+        result = np.empty_like(values)
+        result[..., self.order] = values
+        return result
+
+    def keys(self) -> list[tuple[int, str | None]]:
+        """The feature and level of each of a solver's terms."""
+        levels: list[str | None] = [level for c in self.categories for level in c.terms]
+        levels = [*[None] * (self.count - len(levels)), *levels]
+        return list(zip(self.columns.tolist(), levels, strict=True))
+
+    def names(self, features: list[str]) -> list[str]:
+        """In the user's order."""
+        if not self.categories:
+            return features
+        names = [features[j] if at is None else f"{features[j]}[{at}]" for j, at in self.keys()]
+        return np.array(names, object)[self.order].tolist()

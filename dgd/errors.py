@@ -1,0 +1,61 @@
+"""The errors that users are meant to catch, and the wording they share."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class DataError(ValueError):
+    """The data cannot be used as it is. The message says where, and what to do."""
+
+
+class DivergenceError(ArithmeticError):
+    """The learning rate is too large. `learning_rate` holds one that works."""
+
+    def __init__(self, message: str, learning_rate: float | None = None) -> None:
+        super().__init__(message)
+        self.learning_rate = learning_rate
+
+
+class ClusterError(RuntimeError):
+    """The cluster cannot run the job. The message says which process, and why."""
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    """Quote the first few names."""
+    quoted = [repr(name) for name in names]
+    more = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + more
+
+
+def unknown_name(name: str, known: Iterable[str], place: str) -> DataError:
+    """The error for a misspelt column, with the nearest name."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    nearest = get_close_matches(str(name).lower(), by_lower_case, n=1)
+    hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+    return DataError(
+        f"There is no {name!r} in {place}.{hint} It has {listing(by_lower_case.values())}."
+    )
+
+
+def format_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"
+
+
+class UnseenLevel(DataError):
+    def __init__(self, found: str) -> None:
+        super().__init__(found)
+        self.found = found
+
+    def __str__(self) -> str:
+        return (
+            f"{self.found} unknown='reference' lets such levels add nothing, and unknown='nan' "
+            "predicts NaN for them."
+        )
+
+
+class DoesNotFit(DataError):
+    """A direct solve needs more memory than it may use."""

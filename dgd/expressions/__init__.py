@@ -1,0 +1,1 @@
+"""Row-wise expressions, which are parsed into a tree and never run as code."""

@@ -1,0 +1,1 @@
+"""One file for each family of models. `base.Family` says what a family states."""

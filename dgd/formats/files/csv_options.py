@@ -1,0 +1,218 @@
+"""Choose the options that a CSV file is read with: the user's, else what its start shows.
+
+Where the start allows two readings with different numbers, that is an error, not a guess.
+"""
+
+import codecs
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import islice
+from typing import Any, Self
+
+from dgd.errors import DataError, unknown_name
+from dgd.rows.schema import plain_name
+
+MISSING_LABELS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})
+MISSING_NUMBERS = MISSING_LABELS | {"none", "missing", "-", "--", "."}
+BOOLEANS = {"true": "1", "false": "0"}
+_DELIMITERS = "\t", ";", "|", ","  # the earlier wins a tie, because text and numbers hold commas
+_SAMPLE_ROWS, _MOST_TITLE_ROWS = 2000, 100
+_NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf(inity)?", re.IGNORECASE)
+_MARKED = {mark: re.compile(rf"[-+]?\d*\{mark}\d+([eE][-+]?\d+)?") for mark in ".,"}
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+
+Row = list[str]
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    delimiter: str | None = None
+    decimal: str | None = None
+    thousands: str | None = None
+    header: bool | None = None
+    skip: int | None = None  # lines before the header
+    total_row: bool | None = None  # whether the last row is a total, to be left out
+    encoding: str = "utf-8"
+    na_values: Sequence[str] | None = None
+    match_case: bool | None = None  # whether labels that differ only in case are two levels
+    date_format: str | None = None
+    format: str | None = None  # "csv", "parquet" or "svmlight", if the name does not say
+    zero_based: bool | None = None  # these two are for svmlight
+    n_features: int | None = None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any] | None) -> Self:
+        values = dict(given or {})
+        known = [field.name for field in fields(cls)]
+        for name in values.keys() - known:
+            raise unknown_name(name, known, "the read options")
+        if (spellings := values.get("na_values")) is not None:
+            listed = spellings if isinstance(spellings, list | tuple | set) else [spellings]
+            values["na_values"] = [str(spelling) for spelling in listed]
+        if values.get("delimiter") in ("\\t", "tab"):
+            values["delimiter"] = "\t"
+        options = cls(**values)
+        options._require_valid()
+        return options
+
+    def is_missing(self, cell: str) -> bool:
+        """In a column of numbers."""
+        return cell.lower() in MISSING_NUMBERS or cell in (self.na_values or ())
+
+    def _require_valid(self) -> None:
+        def whole(value: Any) -> bool:
+            return isinstance(value, int) and value >= 0
+
+        def character(value: Any) -> bool:
+            return isinstance(value, str) and len(value) == 1
+
+        rules = {
+            "delimiter": ("one ASCII character", lambda v: character(v) and v.isascii()),
+            "decimal": ("'.' or ','", lambda v: v in (".", ",")),
+            "thousands": (
+                "one character, other than the decimal mark",
+                lambda v: character(v) and v != self.decimal,
+            ),
+            "format": (
+                "'csv', 'parquet' or 'svmlight'",
+                lambda v: v in ("csv", "parquet", "svmlight"),
+            ),
+            **dict.fromkeys(["skip", "n_features"], ("a whole number", whole)),
+            **dict.fromkeys(
+                ["header", "total_row", "match_case", "zero_based"],
+                ("True or False", lambda v: isinstance(v, bool)),
+            ),
+        }
+        for name, (wanted, valid) in rules.items():
+            if (value := getattr(self, name)) is not None and not valid(value):
+                raise ValueError(f"The read option {name} must be {wanted}, not {value!r}.")
+        try:
+            codecs.lookup(self.encoding)
+        except (LookupError, TypeError):
+            raise ValueError(f"There is no encoding {self.encoding!r}.") from None
+
+
+@dataclass(frozen=True)
+class Dialect:
+    options: ReadOptions  # with the delimiter settled
+    names: list[str]  # empty for a column without a name
+    first_line: int  # of the data, counting from 0
+    sample: list[Row]
+
+    def cells(self, column: int) -> list[str]:
+        return [row[column].strip() for row in self.sample if len(row) == len(self.names)]
+
+    def holds_labels(self, column: int) -> bool:
+        cells = [cell for cell in self.cells(column) if not self.options.is_missing(cell)]
+        return bool(cells) and not any(map(_is_number, cells))
+
+    def holds_amounts(self, column: int) -> bool:
+        """Such as $12 or 12 kg, which are faulty numbers rather than labels."""
+        return len({cell for cell in self.cells(column) if re.match(r"\W{0,3}\d", cell)}) > 2
+
+    def for_numbers(self, columns: Sequence[int], file: object) -> tuple[ReadOptions, str]:
+        """The options with the decimal mark settled, and the usual spelling of a gap."""
+        cells = Counter(cell for column in columns[:200] for cell in self.cells(column))
+        gaps = (cell for cell, _ in cells.most_common() if cell and self.options.is_missing(cell))
+        decimal = self.options.decimal or _decimal_mark(cells, self.options, file)
+        return replace(self.options, decimal=decimal), next(gaps, "")
+
+
+def records(text: str, delimiter: str) -> Iterator[tuple[int, int, Row]]:
+    """Each row that is not empty, after its first line and the next one's, counting from 0."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    line = 0
+    for row in reader:
+        if any(map(str.strip, row)):
+            yield line, reader.line_num, row
+        line = reader.line_num
+
+
+def sniff(start: str, options: ReadOptions, wanted: Sequence[str], file: object) -> Dialect:
+    """`start` is whole lines, and `wanted` the names that the header should have."""
+    *skipped, start = start.split("\n", options.skip or 0)
+    delimiters = [options.delimiter] if options.delimiter else _DELIMITERS
+    tables = {each: list(islice(records(start, each), _SAMPLE_ROWS)) for each in delimiters}
+    plain = set(map(plain_name, wanted))
+    delimiter = max(tables, key=lambda each: _fitness([row for *_, row in tables[each]], plain))
+    table, options = tables[delimiter], replace(options, delimiter=delimiter)
+    if not table:
+        raise DataError(f"{file} is empty. Check the export that made it.")
+    rows = [row for *_, row in table]
+    if options.header is False:
+        names = [f"column{j}" for j in range(len(rows[0]))]
+        return Dialect(options, names, len(skipped), rows)
+    at = 0 if options.skip is not None else _header_row(rows, plain)
+    names, sample = list(map(_name, rows[at])), rows[at + 1 :]
+    if options.header is None and sample and not plain & set(map(plain_name, names)):
+        numeric = [list(map(_is_number, row)) for row in (names, sample[0])]
+        if any(numeric[0]) and numeric[0] == numeric[1]:
+            raise DataError(
+                f"Line {len(skipped) + table[at][0] + 1} of {file} looks like data, not like "
+                "column names. If it is, the read option header=False names the columns column0, "
+                "column1, ...; if not, use header=True."
+            )
+    widths = Counter(map(len, sample)).most_common(1)
+    if widths and widths[0][0] == len(names) + 1:
+        if not any(row[-1].strip() for row in sample):  # each row ends in a separator
+            names.append("")
+        elif delimiter != "," or all(not _is_number(row[0]) for row in sample):  # R's row names
+            names.insert(0, "")
+    return Dialect(options, names, len(skipped) + table[at][1], sample)
+
+
+def _fitness(rows: list[Row], wanted: set[str]) -> tuple[int, int]:
+    """How well a delimiter does: the names that it finds, then the rows of one width."""
+    found = max(
+        (_matches(row, wanted) for row in rows[:_MOST_TITLE_ROWS] if len(row) > 1), default=0
+    )
+    width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
+    lone = any(len(row) == 1 and _matches(row, wanted) for row in rows[:1])
+    return found, 0 if lone else count * (width > 1)
+
+
+def _header_row(rows: list[Row], wanted: set[str]) -> int:
+    """The row with most of the wanted names, else the first that names every column with data."""
+    head, width = rows[:_MOST_TITLE_ROWS], Counter(map(len, rows)).most_common(1)[0][0]
+    full = [row for row in rows if len(row) == width]
+    used = [j for j in range(1, width) if any(row[j].strip() for row in full)]
+
+    def merit(row: Row) -> tuple[int, bool]:
+        complete = width <= len(row) and all(row[j].strip() for j in used)
+        return _matches(row, wanted), complete
+
+    return max(range(len(head)), key=lambda at: merit(head[at]))
+
+
+def _matches(row: Row, wanted: set[str]) -> int:
+    return len(wanted.intersection(plain_name(_name(cell)) for cell in row)) if wanted else 0
+
+
+def _name(cell: str) -> str:
+    name = cell.strip()
+    return name[1:-1].strip() if len(name) > 2 and name[0] == name[-1] == "'" else name
+
+
+def _is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell.strip())) or cell.strip().lower() in BOOLEANS
+
+
+def _decimal_mark(cells: Iterable[str], options: ReadOptions, file: object) -> str:
+    if options.thousands in (".", ","):
+        return "," if options.thousands == "." else "."
+    points, commas = ([cell for cell in cells if _MARKED[mark].fullmatch(cell)] for mark in ".,")
+    for mark, marked in (".", points), (",", commas):
+        if not all(map(_GROUPED.fullmatch, marked)):
+            return mark
+    # Semicolons come from places where a point groups thousands.
+    if unclear := commas or (options.delimiter == ";" and points):
+        mark = "," if commas else "."
+        raise DataError(
+            f"In {file}, {unclear[0]!r} may have a decimal mark or a thousands separator. Say "
+            f"which with the read option decimal={mark!r} or thousands={mark!r}."
+        )
+    return "."

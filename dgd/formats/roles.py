@@ -1,0 +1,36 @@
+"""The columns that the user named."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from dgd.rows.schema import Schema
+
+
+@dataclass(frozen=True)
+class Roles:
+    """None is the default."""
+
+    target: Sequence[str] | None = None
+    features: Sequence[str] | None = None
+    weight: str | None = None
+    categorical: Sequence[str] = ()
+    keep: Sequence[str] = ()
+    target_is_optional: bool = False
+
+    def like(self, schema: Schema) -> Self:
+        """With the columns of `schema` in place of the defaults."""
+        features = self.features or schema.names
+        categorical = [schema.name(j) for j in schema.levels] if features == schema.names else []
+        target = self.target or schema.target_names
+        if schema.target_levels and target:
+            categorical += target
+        return replace(
+            self,
+            target=target,
+            features=features,
+            weight=self.weight or schema.weight_name,
+            categorical=self.categorical or categorical,
+            keep=self.keep or list(schema.kept),
+            target_is_optional=self.target is None,
+        )

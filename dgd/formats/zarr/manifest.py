@@ -1,0 +1,91 @@
+"""What dgd records about a store that it wrote, in the group's attribute "dgd"."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from dgd.errors import DataError
+from dgd.formats.zarr.writer import write_group
+from dgd.rows.schema import Schema
+from dgd.storage.location import Location
+from dgd.storage.records import require_version
+
+FORMAT_VERSION = 1
+_AS_IN_SCHEMA = (
+    "weight_name",
+    "every_level_occurs",
+    "label_type",
+    "first_index",
+    "date_format",
+    "decimal",
+)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    feature_names: list[str] | None
+    target_names: list[str] | None
+    weight_name: str | None = None
+    levels: Mapping[str, list[str]] = field(default_factory=dict)  # by the column's position
+    every_level_occurs: bool = False
+    target_levels: list[str] | None = None
+    label_type: str | None = None
+    first_index: int | None = None
+    kept: Mapping[str, str] = field(default_factory=dict)
+    date_format: str | None = None
+    decimal: str = "."
+    files: list[str] = field(default_factory=list)  # digests of what was ingested
+    complete: bool = True
+    rows_before_append: int | None = None  # set while an append changes the arrays' shapes
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def describing(cls, schema: Schema, files: list[str]) -> Self:
+        def listed(names: tuple[str, ...] | None) -> list[str] | None:
+            return None if names is None else list(names)
+
+        return cls(
+            listed(schema.names),
+            listed(schema.target_names),
+            levels={str(j): list(levels) for j, levels in schema.levels.items()},
+            target_levels=listed(schema.target_levels),
+            kept=schema.kept,
+            files=files,
+            **{name: getattr(schema, name) for name in _AS_IN_SCHEMA},
+        )
+
+    def facts(self) -> dict[str, Any]:
+        """The fields of a `Schema` that do not depend on which columns are chosen."""
+        return {name: getattr(self, name) for name in _AS_IN_SCHEMA}
+
+    @classmethod
+    def of(cls, attributes: Mapping[str, Any], location: Location) -> Self | None:
+        if "dgd" not in attributes:
+            return None
+        fields = attributes["dgd"]
+        require_version(location, fields["format_version"], FORMAT_VERSION)
+        if not fields["complete"]:
+            raise DataError(
+                f"{location} is incomplete: it is being written, or its writer stopped. "
+                "Wait, or delete it and write it again."
+            )
+        return cls(**fields)
+
+    @classmethod
+    def read(cls, location: Location) -> Self | None:
+        try:
+            group = json.loads((location / "zarr.json").read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return cls.of(group.get("attributes", {}), location)
+
+    def write(self, location: Location, durable: bool = True) -> None:
+        write_group(location, {"dgd": vars(self)}, durable)
+
+    def committed(self, array: Any) -> Any:
+        """The array without the rows of an append that did not finish."""
+        if self.rows_before_append is None:
+            return array
+        metadata = array.metadata.update_shape((self.rows_before_append, *array.shape[1:]))
+        return type(array).from_dict(array.store_path, metadata.to_dict())

@@ -1,0 +1,82 @@
+"""A CSR matrix in a zarr group, as anndata lays it out: `data`, `indices` and `indptr`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from dgd.errors import DataError
+from dgd.formats.columns import Columns, ReadRows, Storage
+from dgd.formats.zarr.array import zarr_columns
+from dgd.rows.schema import tile_dtype
+from dgd.rows.source import Reading
+from dgd.rows.sparse import SparseRows
+
+PARTS = "indptr", "indices", "data"
+
+
+@dataclass(frozen=True)
+class CompressedRows(Columns):
+    size: tuple[int, int]
+    indptr: Columns
+    indices: Columns
+    data: Columns
+
+    @classmethod
+    def of(cls, group: Any, place: object, n_rows: int | None, fill_missing: bool) -> Self:
+        """`n_rows`, if given, is how many of the rows to use."""
+        if (kind := group.attrs.get("encoding-type")) != "csr_matrix":
+            raise DataError(
+                f"X in {place} is a group of the type {kind!r}. dgd reads rows, so a sparse X "
+                "must be a 'csr_matrix': convert it with tocsr(), and write it again."
+            )
+        stored, width = group.attrs["shape"]
+        parts = [zarr_columns(group[n], fill_missing, one_of_many=False) for n in PARTS]
+        n_rows = stored if n_rows is None else n_rows
+        if parts[0].shape[0] <= n_rows or any(part.dtype.kind not in "iu" for part in parts[:2]):
+            raise DataError(f"The indptr or indices of X in {place} do not fit it. Write it again.")
+        return cls((n_rows, width), *parts)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.size
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.data.dtype
+
+    @property
+    def row_entries(self) -> int:
+        return self.data.shape[0] // max(self.size[0], 1) + 1
+
+    def storage(self) -> Storage:
+        parts = [part.storage() for part in (self.indptr, self.indices, self.data)]
+        working = sum(part.working_bytes for part in parts)
+        return Storage(None, True, working, parts[0].in_process, costly=True)
+
+    @contextmanager
+    def reader(self, reading: Reading) -> Iterator[ReadRows]:
+        reading = replace(reading, spans=())  # those are rows, not entries
+        n_entries = min(self.indices.shape[0], self.data.shape[0])
+        with ExitStack() as stack:
+            parts = self.indptr, self.indices, self.data
+            indptr, indices, data = (stack.enter_context(part.reader(reading)) for part in parts)
+            ends: dict[int, int] = {}  # reading the last one again would mean going backwards
+
+            def read(span: range) -> SparseRows:
+                first = ends.pop(span.start, None)
+                starts = indptr(range(span.start + (first is not None), span.stop + 1))[:, 0]
+                starts = starts.astype(np.int64)
+                starts = starts if first is None else np.concatenate([[first], starts])
+                ends.clear()
+                ends[span.stop] = starts[-1]
+                entries = range(max(int(starts[0]), 0), min(int(starts[-1]), n_entries))
+                entries = entries or range(0)
+                columns = indices(entries)[:, 0]
+                columns = np.ascontiguousarray(columns, columns.dtype.newbyteorder("="))
+                values = np.ascontiguousarray(data(entries)[:, 0], tile_dtype(self.dtype))
+                return SparseRows.checked(starts, columns, values, self.size[1])
+
+            yield read

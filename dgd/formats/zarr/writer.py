@@ -1,0 +1,242 @@
+"""Write rows as zarr version 3 arrays in the plain form that `zarr_plain` streams."""
+
+import json
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+import numpy as np
+import zstandard
+from crc32c import crc32c
+from numpy.typing import NDArray
+
+from dgd.errors import DataError
+from dgd.formats.zarr.array import open_array, zarr_columns
+from dgd.formats.zarr.plain import CHECKSUM_BYTES
+from dgd.rows.grid import cut
+from dgd.rows.schema import Schema
+from dgd.rows.source import Reading
+from dgd.rows.tile import Tile, tile_rows
+from dgd.storage.location import Location
+
+MEMBERS = "X", "y", "sample_weight", "kept"
+TEXT = np.dtype(object)
+_ZSTD_LEVEL = 1
+_ENTRIES_PER_CHUNK = 2**18
+
+
+def write_group(location: Location, attributes: Mapping[str, Any], durable: bool = True) -> None:
+    group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+    (location / "zarr.json").write_bytes(json.dumps(group).encode(), durable)
+
+
+@dataclass(frozen=True)
+class Array:
+    location: Location
+    dtype: np.dtype[Any]
+    chunk_rows: int
+    compress: bool
+    durable: bool  # worth waiting for the disk, because old data is at stake
+    columns: Mapping[str, int] = field(default_factory=dict)  # a second dimension's name and size
+    rows: str = "sample"  # the first one's name
+
+    @property
+    def fill_value(self) -> Any:
+        """NaN where it can be, so that other readers notice a lost chunk too."""
+        return {"f": np.nan, "O": "", "b": False}.get(self.dtype.kind, -1)
+
+    def write_metadata(self, n_rows: int) -> None:
+        text = self.dtype == TEXT
+        codecs: list[dict[str, Any]] = [
+            {"name": "vlen-utf8", "configuration": {}}
+            if text
+            else {"name": "bytes", "configuration": {"endian": "little"}}
+        ]
+        if self.compress:
+            codecs += [{"name": "zstd", "configuration": {"level": _ZSTD_LEVEL, "checksum": False}}]
+        metadata = {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": [n_rows, *self.columns.values()],
+            "data_type": "string" if text else self.dtype.name,
+            "chunk_grid": {
+                "name": "regular",
+                "configuration": {"chunk_shape": [self.chunk_rows, *self.columns.values()]},
+            },
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "fill_value": "NaN" if self.dtype.kind == "f" else self.fill_value,
+            "codecs": [*codecs, {"name": "crc32c"}],
+            "dimension_names": [self.rows, *self.columns],
+            "attributes": {"dgd_id": secrets.token_hex(8)},
+        }
+        (self.location / "zarr.json").write_bytes(
+            json.dumps(metadata, indent=1).encode(), self.durable
+        )
+
+    def stored(self, rows: range) -> Iterator[NDArray[Any]]:
+        array = open_array(self.location)
+        with zarr_columns(array, False, any_type=True).reader(Reading()) as read:
+            yield from map(read, cut(rows, tile_rows(8 * next(iter(self.columns.values()), 1))))
+
+    @contextmanager
+    def writing(self, first_row: int) -> Iterator["Appender"]:
+        """Stored rows that share a chunk with `first_row` are read, and written again."""
+        chunk, carried = divmod(first_row, self.chunk_rows)
+        with ExitStack() as stack:
+            appender = Appender(self, chunk, stack)
+            for values in self.stored(range(first_row - carried, first_row)) if carried else ():
+                appender.write(values)
+            yield appender
+            appender.finish()
+
+
+class Appender:
+    """Rows in; chunk files out, compressed if asked, each with a crc32c checksum at its end."""
+
+    def __init__(self, array: Array, chunk: int, stack: ExitStack) -> None:
+        self._array, self._chunk, self._stack = array, chunk, stack
+        self._width = next(iter(array.columns.values()), 1)
+        self._file: BinaryIO
+        self._room = self._checksum = 0
+        self._encoder: Any = None
+
+    def write(self, values: NDArray[Any]) -> None:
+        while len(values):
+            if not self._room:
+                self._open()
+            part, values = values[: self._room], values[self._room :]
+            self._encode(self._bytes(part))
+            self._room -= len(part)
+            if not self._room:
+                self._close()
+
+    def finish(self) -> None:
+        array = self._array
+        for rows in cut(range(self._room), tile_rows(8 * self._width)):
+            self.write(np.full((len(rows), self._width), array.fill_value, array.dtype))
+
+    def _open(self) -> None:
+        array = self._array
+        key = f"c.{self._chunk}.0" if array.columns else f"c.{self._chunk}"
+        self._file = self._stack.enter_context((array.location / key).replacing(array.durable))
+        self._room, self._checksum, text = array.chunk_rows, 0, array.dtype == TEXT
+        if array.compress:
+            size = -1 if text else array.chunk_rows * self._width * array.dtype.itemsize
+            self._encoder = zstandard.ZstdCompressor(_ZSTD_LEVEL).compressobj(size)
+        if text:
+            self._encode(array.chunk_rows.to_bytes(4, "little"))
+
+    def _close(self) -> None:
+        if self._encoder:
+            self._store(self._encoder.flush())
+        self._file.write(self._checksum.to_bytes(CHECKSUM_BYTES, "little"))
+        self._stack.close()
+        self._chunk += 1
+
+    def _bytes(self, values: NDArray[Any]) -> Any:
+        if self._array.dtype == TEXT:
+            from numcodecs import VLenUTF8
+
+            return memoryview(VLenUTF8().encode(values.astype(object).ravel()))[
+                4:
+            ]  # less its count
+        with np.errstate(over="ignore"):
+            stored = np.ascontiguousarray(values, self._array.dtype.newbyteorder("<"))
+        if stored.itemsize < values.itemsize and not np.array_equal(stored, values, equal_nan=True):
+            raise DataError(
+                "The store holds float32, which would round these rows. Convert them to float32 "
+                "first, or write a new store."
+            )
+        return stored.reshape(-1).view(np.uint8).data
+
+    def _encode(self, content: Any) -> None:
+        self._store(self._encoder.compress(content) if self._encoder else content)
+
+    def _store(self, content: Any) -> None:
+        self._checksum = crc32c(content, self._checksum)
+        self._file.write(content)
+
+
+@dataclass(frozen=True)
+class Destination:
+    """A group that a dataset's rows are written to."""
+
+    location: Location
+    schema: Schema
+    chunk_rows: int
+    compress: bool
+    durable: bool
+
+    def write_rows(self, first_row: int, tiles: Iterable[Tile]) -> tuple[int, int]:
+        """Returns where the rows end, and where their sparse entries do."""
+        arrays, n_rows, n_entries = self._arrays(), first_row, 0
+        if self.schema.n_sparse and first_row:
+            n_entries = next(arrays["X/indptr"].stored(range(first_row, first_row + 1))).item()
+        starts = {
+            "X/indptr": first_row + bool(first_row),
+            "X/indices": n_entries,
+            "X/data": n_entries,
+        }
+        with ExitStack() as stack:
+            out = {
+                name: stack.enter_context(array.writing(starts.get(name, first_row)))
+                for name, array in arrays.items()
+            }
+            if self.schema.n_sparse and not first_row:
+                out["X/indptr"].write(np.zeros(1, np.int64))
+            for tile in map(Tile.compact, filter(len, tiles)):
+                for name, values in self._values(tile, n_entries).items():
+                    if name in out:
+                        out[name].write(values)
+                n_rows += len(tile)
+                n_entries += 0 if tile.csr is None else len(tile.csr.values)
+        return n_rows, n_entries
+
+    def write_metadata(self, n_rows: int, n_entries: int) -> None:
+        sizes = {"X/indptr": n_rows + 1, "X/indices": n_entries, "X/data": n_entries}
+        for name, array in self._arrays().items():
+            array.write_metadata(sizes.get(name, n_rows))
+        if self.schema.n_sparse:
+            kind = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0"}
+            shape = [n_rows, self.schema.n_features]
+            write_group(self.location / "X", {**kind, "shape": shape}, self.durable)
+        if self.schema.kept:
+            write_group(self.location / "kept", {}, self.durable)
+
+    def _arrays(self) -> dict[str, Array]:
+        schema, arrays = self.schema, {}
+
+        def add(name: str, dtype: Any, rows: str = "sample", **columns: int) -> None:
+            size = _ENTRIES_PER_CHUNK if rows == "entry" else self.chunk_rows
+            options = np.dtype(dtype), size, self.compress, self.durable, columns, rows
+            arrays[name] = Array(self.location / name, *options)
+
+        if schema.n_sparse:
+            add("X/indptr", np.int64, "bound")
+            add("X/indices", np.int32, "entry")
+            add("X/data", schema.dtype, "entry")
+        else:
+            add("X", schema.dtype, feature=schema.n_features)
+        if schema.n_targets:
+            add("y", np.float64, **({} if schema.flat_target else {"target": schema.n_targets}))  # type: ignore[arg-type]
+        if schema.weighted:
+            add("sample_weight", np.float64)
+        for j in range(len(schema.kept)):
+            add(f"kept/{j}", TEXT)
+        return arrays
+
+    def _values(self, tile: Tile, n_entries: int) -> dict[str, Any]:
+        values = {"X": tile.X, "y": tile.y, "sample_weight": tile.weight}
+        if tile.csr is not None:
+            values["X/indptr"] = tile.csr.starts[1:] + np.int64(n_entries)
+            values["X/indices"], values["X/data"] = tile.csr.columns, tile.csr.values
+        if self.schema.kept:
+            from dgd.formats.kept_columns import to_text
+
+            assert tile.kept is not None
+            values |= {
+                f"kept/{j}": to_text(tile.kept[name]) for j, name in enumerate(self.schema.kept)
+            }
+        return values

@@ -1,0 +1,108 @@
+"""How kernels are compiled, and the two processor instructions that numba lacks."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic, overload
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_FREE_SUMS = {"reassoc", "contract"}
+
+_PACKAGE = Path(__file__).parent
+_PROSE = re.compile(r'""".*?"""|#[^\n]*', re.DOTALL)
+_IMPORT = re.compile(r"^from dgd\.([\w.]+) import", re.MULTILINE)
+
+
+@cache
+def _code(path: Path) -> str:
+    """Return a source file without its comments, docstrings and blank lines."""
+    lines = _PROSE.sub("", path.read_text("utf-8")).splitlines() if path.is_file() else []
+    return "\n".join(filter(None, map(str.rstrip, lines)))
+
+
+@cache
+def _digest(file: str) -> str:
+    """Hash the code that the kernels of `file` may call: numba's cache sees only their own file.
+
+    That is each file with kernels that it imports, and all families if it takes one.
+    """
+    files = [Path(file)]
+    for path in files:
+        for module in _IMPORT.findall(_code(path)):
+            other = _PACKAGE.joinpath(*module.split(".")).with_suffix(".py")
+            if module == "families.base":
+                found = sorted(other.parent.glob("*.py"))
+            else:
+                found = [other] if module == "jit" or "dgd.jit" in _code(other) else []
+            files += [each for each in found if each not in files]
+    return hashlib.sha256("".join(map(_code, files)).encode()).hexdigest()[:8]
+
+
+def _compile(function: Function, fastmath: set[str] | bool, **options: Any) -> Function:
+    function.__qualname__ += f"_{_digest(function.__code__.co_filename)}"
+    options |= {"nogil": True, "error_model": "numpy", "fastmath": fastmath}
+    options["no_cfunc_wrapper"] = True  # nothing calls it, and it takes time to compile
+    try:
+        return cast(Function, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # no folder is writable
+        return cast(Function, numba.njit(**options)(function))
+
+
+def kernel(function: Function) -> Function:
+    """Compile with sums free to vectorise. NaN and infinity still propagate."""
+    return _compile(function, _FREE_SUMS)
+
+
+def strict_kernel(function: Function) -> Function:
+    """Compile with every operation rounded exactly as it is written."""
+    return _compile(function, False)
+
+
+def inlined_kernel(function: Function) -> Function:
+    """A kernel that becomes part of each loop that calls it."""
+    return _compile(function, _FREE_SUMS, inline="always")
+
+
+def strict_inlined_kernel(function: Function) -> Function:
+    """Inlined only after it is compiled, so that it stays strict inside any loop."""
+    return _compile(function, False, forceinline=True)
+
+
+def method(function: Function) -> Function:
+    """In a kernel, `function(value, ...)` becomes the method of that name of a `NamedTuple`."""
+    options = {"forceinline": True, "error_model": "numpy"}
+    choose = overload(function, strict=False, jit_options=options)
+    choose(lambda value, *_: getattr(value.instance_class, function.__name__))
+    return function
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a·b + c with one rounding."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fma(*arguments)
+
+    return numba.float64(numba.float64, numba.float64, numba.float64), generate
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Start loading a cache line. An address outside any array is harmless."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        flag, pointer = ir.IntType(32), cgutils.voidptr_t
+        kind = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        read, keep_close, data = flag(0), flag(3), flag(1)
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), read, keep_close, data])
+
+    return numba.void(numba.int64), generate

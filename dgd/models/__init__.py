@@ -1,1 +1,0 @@
-"""The estimators, and what they print and save."""

@@ -1,0 +1,1 @@
+"""Schemas, tiles, sources and reductions: what every layer knows of data."""

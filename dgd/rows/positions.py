@@ -1,0 +1,24 @@
+"""Which of a tile's stored rows count."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.jit import kernel
+
+Positions = NDArray[np.uint32]  # unsigned, so that kernels skip the test for negative indices
+
+
+@kernel
+def of_rows(values: NDArray[Any], rows: Positions) -> NDArray[Any]:
+    """values[rows], without a copy if the rows are consecutive."""
+    gaps = np.uint32(len(rows) == 0)
+    for t in range(len(rows) - 1):
+        gaps |= np.uint32(rows[t + 1] - rows[t] - 1)
+    if not gaps:
+        return values[rows[0] : rows[0] + len(rows)]
+    result = np.empty(len(rows), values.dtype)
+    for t in range(len(rows)):
+        result[t] = values[rows[t]]
+    return result

@@ -1,0 +1,139 @@
+"""What the columns of a dataset are."""
+
+import copy
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from dgd.errors import DataError, listing, unknown_name
+
+MAX_COLUMNS, MAX_LEVELS = 50_000_000, 2_000_000
+DOUBLE = np.dtype(np.float64)
+_KEPT_BYTES = 48
+
+Levels = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The columns of X and y. `names` is None where the user gave none."""
+
+    n_features: int
+    names: tuple[str, ...] | None = None
+    dtype: np.dtype[Any] = DOUBLE
+    n_targets: int = 0
+    target_names: tuple[str, ...] | None = None
+    flat_target: bool = True  # y is (n,), not (n, 1)
+    weighted: bool = False
+    # A categorical column, by its position, holds the index of a label in its levels.
+    levels: Mapping[int, Levels] = field(default_factory=dict)
+    every_level_occurs: bool = False
+    target_levels: Levels | None = None
+    label_type: str | None = None  # the target's numpy type as it was given, if that is known
+    # The last `n_sparse` features are stored as CSR, with about `row_entries` values in a row.
+    n_sparse: int = 0
+    row_entries: int = field(default=0, compare=False)
+    category_sizes: tuple[int, ...] = ()  # if the sparse features are the levels of categories
+    first_index: int | None = None  # what an svmlight file calls column 0
+    kept: Mapping[str, str] = field(default_factory=dict)  # name → polars type, of other columns
+    date_format: str | None = None  # these two are how kept text is written
+    decimal: str = "."
+    weight_name: str | None = None
+    place_of_row: Callable[[int], str] | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        if not 0 < self.n_features <= MAX_COLUMNS:
+            raise DataError(
+                f"X has {self.n_features:,} feature(s); dgd takes 1 to {MAX_COLUMNS:,} columns."
+            )
+        if self.names is None:
+            return
+        if len(self.names) != self.n_features:
+            raise DataError(
+                f"There are {len(self.names)} feature names for {self.n_features} columns. "
+                "Give one name per column."
+            )
+        if len(set(self.names)) < len(self.names):
+            repeated = [name for name, count in Counter(self.names).items() if count > 1]
+            raise DataError(f"More than one column is named {listing(repeated)}. Rename them.")
+
+    @property
+    def feature_names(self) -> list[str]:
+        return list(self.names or (f"x{j}" for j in range(self.n_features)))
+
+    @property
+    def n_dense(self) -> int:
+        return self.n_features - self.n_sparse
+
+    @property
+    def row_bytes(self) -> int:
+        features = (self.n_dense + self.row_entries) * self.dtype.itemsize + 4 * self.row_entries
+        return features + 8 * (self.n_targets + self.weighted) + _KEPT_BYTES * len(self.kept)
+
+    def name(self, position: int) -> str:
+        return self.names[position] if self.names else f"x{position}"
+
+    def place(self, row: int) -> str:
+        return self.place_of_row(row) if self.place_of_row else f"row {row}"
+
+    def keeping(self, names: Iterable[str]) -> Self:
+        wanted = set(names)
+        return self.changed(kept={k: kind for k, kind in self.kept.items() if k in wanted})
+
+    def changed(self, **fields: Any) -> Self:
+        """Like `dataclasses.replace`, without checking the names again for every tile."""
+        result = copy.copy(self)
+        vars(result).update(fields)
+        return result
+
+    def positions(self, names: Sequence[str]) -> list[int]:
+        """Where the named features are."""
+        return positions(names, self.feature_names, "the data's features")
+
+
+def positions(names: Iterable[str], known: Sequence[str], place: str) -> list[int]:
+    """Where `names` are among `known`. Case and padding count only where they tell two apart."""
+    exact = {name: j for j, name in enumerate(known)}
+    loose: dict[str, list[int]] = {}
+    found = []
+    for name in names:
+        if name not in exact and not loose:
+            for j, each in enumerate(known):
+                loose.setdefault(plain_name(each), []).append(j)
+        matches = [exact[name]] if name in exact else loose.get(plain_name(name), [])
+        if len(matches) != 1:
+            raise unknown_name(name, known, place)
+        found += matches
+    return found
+
+
+def too_many_levels(column: str) -> DataError:
+    return DataError(
+        f"Column {column!r} has over {MAX_LEVELS:,} levels, which is the limit. If it is an id, "
+        "name it in keep, not in categorical."
+    )
+
+
+def plain_name(name: str) -> str:
+    return unicodedata.normalize("NFC", str(name)).strip().casefold()
+
+
+def label_of(value: Any) -> str:
+    """A level's name: 2 and 2.0 are the same level."""
+    if (
+        isinstance(value, float | np.floating)
+        and float(value).is_integer()
+        and abs(float(value)) < 2**53
+    ):
+        return str(int(value))
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def tile_dtype(*stored: np.dtype[Any]) -> np.dtype[Any]:
+    """The narrowest type that kernels take and that holds these types' values."""
+    narrow = all(np.can_cast(dtype, np.float32) for dtype in stored)
+    return np.dtype(np.float32 if narrow else np.float64)

@@ -1,0 +1,224 @@
+"""A run of rows small enough for the processor's cache: what every kernel works on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd import thresholds
+from dgd.errors import DataError
+from dgd.rows.positions import Positions
+from dgd.rows.schema import Schema
+from dgd.rows.sparse import Codes, SparseRows, stack
+
+if TYPE_CHECKING:
+    from polars import DataFrame
+
+Floats = NDArray[np.float64]
+Sparse = SparseRows | Codes
+
+_MOST_ROWS = 2**16
+_EVERY_ROW = np.arange(_MOST_ROWS, dtype=np.uint32)
+_ONES, _ZEROS = np.ones(_MOST_ROWS), np.zeros(_MOST_ROWS)
+
+
+def tile_rows(row_bytes: int) -> int:
+    """About 2 MB of rows; up to 8 MB of long ones, because BLAS wants a few hundred at once."""
+    enough_for_blas = min(256, 2**23 // row_bytes)
+    return min(max(2**21 // row_bytes, enough_for_blas, 1), thresholds.TILE_ROWS)
+
+
+def every_row(n: int) -> Positions:
+    return _EVERY_ROW[:n] if n <= _MOST_ROWS else np.arange(n, dtype=np.uint32)
+
+
+def zeros(n: int) -> Floats:
+    """Not to be written to."""
+    return _ZEROS[:n] if n <= _MOST_ROWS else np.zeros(n)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Stored rows, of which those at the positions `rows` count.
+
+    Leaving rows out changes `rows` alone, so a split or a filter copies no data.
+    """
+
+    schema: Schema
+    X: NDArray[Any]  # (stored, dense features), row-major, float32 or float64
+    y: Floats  # (stored, targets)
+    weight: Floats | None
+    numbers: range | NDArray[np.int64]  # each stored row's number in the source
+    rows: Positions
+    S: Sparse | None = None  # the other features
+    kept: "DataFrame | None" = None  # the columns that are carried along
+    extras: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # by role, such as "group"
+
+    @classmethod
+    def whole(
+        cls, schema: Schema, X: Any, y: Floats, weight: Floats | None, first: int, kept: Any = None
+    ) -> Self:
+        """X is an array or `SparseRows`."""
+        X, S = (np.empty((len(y), 0), schema.dtype), X) if isinstance(X, SparseRows) else (X, None)
+        return cls(schema, X, y, weight, range(first, first + len(X)), every_row(len(X)), S, kept)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def nbytes(self) -> int:
+        dense = self.schema.changed(row_entries=0).row_bytes
+        return len(self.X) * (dense + 8) + (0 if self.S is None else self.S.nbytes)
+
+    @property
+    def csr(self) -> SparseRows | None:
+        """`S`, for work that goes row by row."""
+        return None if self.S is None else self.S.compressed()
+
+    @property
+    def weights(self) -> Floats:
+        """Each stored row's weight: ones if there are none."""
+        if self.weight is not None:
+            return self.weight
+        return _ONES[: len(self.X)] if len(self.X) <= _MOST_ROWS else np.ones(len(self.X))
+
+    def target(self, index: int) -> Floats:
+        return np.ascontiguousarray(self.y[:, index])
+
+    def active(self, stored: NDArray[Any]) -> NDArray[Any]:
+        """The entries of a per-row array that belong to the rows that count."""
+        return stored if len(self.rows) == len(self.X) else stored.take(self.rows, axis=0)
+
+    def active_kept(self) -> Any:
+        return self.kept if self.kept is None or len(self) == len(self.X) else self.kept[self.rows]
+
+    def with_extra(self, role: str, values: NDArray[Any]) -> Self:
+        """Return the tile with one more array that has an entry for each stored row."""
+        return replace(self, extras={**self.extras, role: values})
+
+    def row_numbers(self) -> NDArray[np.int64]:
+        if isinstance(self.numbers, range):
+            return self.rows + np.int64(self.numbers.start)
+        return self.active(self.numbers)
+
+    def select(self, keep: NDArray[np.bool_] | slice) -> Self:
+        """Keep some of the rows that count."""
+        return replace(self, rows=self.rows[keep])
+
+    def within(self, span: range) -> Self:
+        """Keep the rows whose numbers are in `span`."""
+        if not len(self) or (span.start <= self.numbers[0] and self.numbers[-1] < span.stop):
+            return self
+        return self.select(slice(*np.searchsorted(self.row_numbers(), (span.start, span.stop))))
+
+    def compact(self) -> Self:
+        """The same rows, without storing those that do not count."""
+        if len(self) == len(self.X):
+            return self
+        weight = None if self.weight is None else self.active(self.weight)
+        X, y = self.active(self.X), self.active(self.y)
+        S = None if self.S is None else self.S.take(self.rows)
+        numbers, rows = self.row_numbers(), every_row(len(X))
+        extras = {role: self.active(values) for role, values in self.extras.items()}
+        return type(self)(self.schema, X, y, weight, numbers, rows, S, self.active_kept(), extras)
+
+    def matrix(self) -> Any:
+        """The features of the rows that count: a numpy array, or a scipy one if any are sparse."""
+        if self.S is None:
+            return self.active(self.X)
+        S = self.S if len(self) == len(self.X) else self.S.take(self.rows)
+        matrix = S.compressed().matrix(self.schema.n_features)
+        if self.X.shape[1]:
+            dense = type(matrix)(self.active(self.X))
+            dense.resize(matrix.shape)
+            matrix = matrix + dense
+        return matrix
+
+    def with_matrix(self, schema: Schema, matrix: Any) -> Self:
+        """The rows that count, with other features: all sparse or all dense, as `schema` says."""
+        tile = replace(self, X=self.X[:, :0], S=None).compact()
+        if not schema.n_sparse:
+            dense = matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+            return replace(tile, schema=schema, X=np.ascontiguousarray(dense, schema.dtype))
+        from scipy.sparse import csr_array
+
+        nothing = np.empty((len(tile), 0), schema.dtype)
+        return replace(
+            tile, schema=schema, X=nothing, S=SparseRows.of(csr_array(matrix), schema.dtype)
+        )
+
+    def pieces(self, row_bytes: int) -> Iterator[Self]:
+        """For work that needs `row_bytes` for each row."""
+        size = tile_rows(row_bytes)
+        return (self.select(slice(at, at + size)) for at in range(0, len(self), size))
+
+    def dense_pieces(self) -> Iterator[Self]:
+        if self.S is None:
+            yield self
+            return
+        schema = self.schema.changed(n_sparse=0, row_entries=0)
+        for piece in self.pieces(schema.row_bytes):
+            yield piece.with_matrix(schema, piece.matrix())
+
+    def require_finite(self) -> None:
+        """Raise an error that locates the first NaN or infinity, if there is one."""
+        self.require_finite_features()
+        self._require_finite("y", self.active(self.y), self.schema.target_names, "")
+
+    def require_finite_features(self, advice: str = "") -> None:
+        advice = f" Or fill the gaps with fillna('mean'). {advice}".rstrip()
+        self._require_finite("X", self.active(self.X), self.schema.names, advice)
+        if (
+            isinstance(self.S, SparseRows)
+            and not np.isfinite((S := self.S.take(self.rows)).values).all()
+        ):
+            at = np.argmin(np.isfinite(S.values))
+            i, j = S.row_of(at), S.columns[at]
+            raise self._not_finite("X", S.values[at], i, j, self.schema.names, advice)
+
+    def _require_finite(
+        self, label: str, values: NDArray[Any], names: Sequence[str] | None, advice: str
+    ) -> None:
+        if not np.isfinite(values).all():
+            i, j = np.argwhere(~np.isfinite(values))[0]
+            raise self._not_finite(label, values[i, j], i, j, names, advice)
+
+    def _not_finite(
+        self, label: str, value: float, i: int, j: int, names: Sequence[str] | None, advice: str
+    ) -> DataError:
+        place = self.schema.place(self.row_numbers()[i])
+        if self.schema.place_of_row:
+            place += f", column {names[j]!r}" if names else ""
+        else:
+            place += f", column {j}" * (label == "X" or self.y.shape[1] > 1)
+            place += (f" ({names[j]!r})" if names else "") + ", counting from 0"
+        what = "NaN (a missing value)" if np.isnan(value) else "infinity"
+        return DataError(
+            f"{label} has {what} at {place}. Leave such rows out with dropna(), which is "
+            f"--dropna on the command line.{advice}"
+        )
+
+
+def concatenate(tiles: Sequence[Tile]) -> Tile:
+    """Join the active rows of tiles into one."""
+    if len(tiles) == 1:
+        return tiles[0]
+    tiles = [tile.compact() for tile in tiles]
+    schema = tiles[0].schema
+    X = np.concatenate([tile.X for tile in tiles])
+    y = np.concatenate([tile.y for tile in tiles])
+    weight = np.concatenate([tile.weights for tile in tiles]) if schema.weighted else None
+    numbers = np.concatenate([tile.row_numbers() for tile in tiles])
+    sparse = [tile.S.compressed() for tile in tiles if tile.S is not None]
+    S = stack(sparse) if sparse else None
+    frames = [tile.kept for tile in tiles if tile.kept is not None]
+    kept = reduce(lambda a, b: a.vstack(b), frames) if frames else None
+    extras = {role: np.concatenate([t.extras[role] for t in tiles]) for role in tiles[0].extras}
+    return Tile(schema, X, y, weight, numbers, every_row(len(X)), S, kept, extras)
+
+
+def fits_one_tile(n_rows: float, schema: Schema) -> bool:
+    return n_rows <= tile_rows(schema.row_bytes)

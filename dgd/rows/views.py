@@ -1,0 +1,165 @@
+"""A source seen through steps that select or transform its rows, tile by tile."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from types import CodeType
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from dgd.errors import DataError
+from dgd.rows.grid import Grid, cut
+from dgd.rows.schema import Schema
+from dgd.rows.source import Layout, Read, Reading, Source, digest_of_array
+from dgd.rows.tile import Tile, tile_rows
+
+
+class Step(ABC):
+    drops_rows: ClassVar[bool] = False
+    reads_values: ClassVar[bool] = True  # not just row numbers
+    costly: ClassVar[bool] = True
+    any_columns: ClassVar[bool] = False  # it does not depend on where the features are
+
+    @abstractmethod
+    def __call__(self, tile: Tile) -> Tile: ...
+
+    def schema_after(self, schema: Schema) -> Schema:
+        return schema
+
+    def kept_needed(self) -> Iterable[str]:
+        """The names of columns that it reads, which may be kept ones."""
+        return ()
+
+    def identity(self) -> Any:
+        """JSON that differs if the step's settings do, or the code of its function."""
+        return [_identity(value) for value in vars(self).values()]
+
+    def narrow(self, span: range) -> range:
+        """The part of `span` in which this step may keep rows."""
+        return span
+
+
+@dataclass(frozen=True)
+class View(Source):
+    schema: Schema
+    base: Source
+    steps: tuple[Step, ...]
+
+    @classmethod
+    def of(cls, source: Source, *steps: Step) -> Source:
+        schema = source.schema
+        for step in steps:
+            schema = step.schema_after(schema)
+            if step.drops_rows and schema.every_level_occurs:
+                schema = schema.changed(every_level_occurs=False)
+        base, earlier = parts_of(source)
+        return cls(schema, base, (*earlier, *steps)) if steps else source
+
+    def layout(self) -> Layout:
+        layout = self.base.layout()
+        before = self.base.schema.row_bytes
+        return replace(
+            layout,
+            working_bytes=layout.working_bytes + 2 * self.schema.row_bytes * tile_rows(before),
+            worth_caching=layout.worth_caching or any(step.costly for step in self.steps),
+            unfiltered=layout.unfiltered and not any(s.drops_rows for s in self.steps),
+        )
+
+    @contextmanager
+    def reader(self, reading: Reading) -> Iterator[Read]:
+        with self.base.reader(reading) as read_base:
+
+            def read(span: range) -> Iterator[Tile]:
+                for step in self.steps:
+                    span = step.narrow(span)
+                for tile in read_base(span) if span else ():
+                    yield through(self.steps, tile)
+
+            yield read
+
+    def part(self, spans: Sequence[range] | Grid) -> Self:
+        return replace(self, base=self.base.part(spans))
+
+    def graph(self) -> Mapping[Hashable, Any]:
+        return self.base.graph()
+
+    def input_keys(self) -> list[Hashable]:
+        return self.base.input_keys()
+
+    def identity(self) -> Any:
+        return [self.base.identity(), [step.identity() for step in self.steps]]
+
+    def changed(self) -> bool:
+        return self.base.changed()
+
+    def keeping(self, names: Collection[str]) -> Source:
+        needed = [name for step in self.steps for name in step.kept_needed()]
+        base = self.base.keeping(
+            [*names, *(name for name in needed if name in self.base.schema.kept)]
+        )
+        return self if base is self.base else View.of(base, *self.steps)
+
+    def refreshed(self) -> Source:
+        if (base := self.base.refreshed()) is self.base:
+            return self
+        then, now = (
+            (
+                schema.n_features,
+                schema.names,
+                schema.n_targets,
+                schema.weighted,
+                list(schema.levels),
+            )
+            for schema in (self.base.schema, base.schema)
+        )
+        if then != now:
+            raise DataError("The store now has other columns than this view. Open it again.")
+        return View.of(base, *self.steps)
+
+    def for_counting(self) -> Source:
+        """A source with the same row numbers that is as cheap to go through as can be."""
+        layout = self.base.layout()
+        dropping = tuple(step for step in self.steps if step.drops_rows)
+        if not layout.unfiltered or any(step.reads_values for step in dropping):
+            return self
+        blank = Schema(1, dtype=np.dtype(np.float32))
+        return View(blank, _RowNumbers(blank, layout.blocks), dropping)
+
+
+def parts_of(source: Source) -> tuple[Source, tuple[Step, ...]]:
+    return (source.base, source.steps) if isinstance(source, View) else (source, ())
+
+
+def through(steps: Iterable[Step], tile: Tile) -> Tile:
+    for step in steps:
+        tile = step(tile) if len(tile) else tile
+    return tile
+
+
+@dataclass(frozen=True)
+class _RowNumbers(Source):
+    schema: Schema
+    blocks: Grid
+
+    def layout(self) -> Layout:
+        return Layout(self.blocks, self.blocks, in_process=self.blocks.n_rows < 10**8)
+
+    def reader(self, reading: Reading) -> AbstractContextManager[Read]:
+        return nullcontext(self._read)
+
+    def _read(self, span: range) -> Iterator[Tile]:
+        for rows in cut(span, tile_rows(1)):
+            nothing = np.empty((len(rows), 0))
+            yield Tile.whole(self.schema, nothing, nothing, None, rows.start)
+
+
+def _identity(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return digest_of_array(value)
+    if isinstance(value, list | tuple):
+        return list(map(_identity, value))
+    if isinstance(code := getattr(value, "__code__", value), CodeType):
+        return [code.co_code.hex(), code.co_names, _identity(code.co_consts)]
+    return value if isinstance(value, int | float | str) else None

@@ -1,0 +1,83 @@
+"""Least squares as a quadratic in the coefficients alone, known from one survey pass."""
+
+import numpy as np
+
+from dgd.rows.reduction import require_rows
+from dgd.rows.tile import Floats
+from dgd.solvers.descent.preconditioner import Preconditioner
+from dgd.solvers.objective import Objective
+from dgd.solvers.settings import Settings
+from dgd.stats.columns import ColumnStatistics
+
+
+def puts_off_correlations(objective: Objective, settings: Settings) -> bool:
+    """Whether a descent starts without them, and surveys them only if it proves slow."""
+    return objective.correlations_are_dear and objective.penalty.smooth and not settings.stochastic
+
+
+class Quadratic:
+    """loss(c) = first_loss + first_gradient·c + ½·cᵀHc, with the intercept always at its best."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        survey: ColumnStatistics | None = None,
+        ridge: Floats | None = None,
+    ) -> None:
+        """`ridge`, against the sum of the losses, takes the place of the objective's penalty."""
+        self.objective = objective
+        survey, p = survey or objective.survey(), objective.n_features
+        outline, means = survey.outline, survey.outline.means
+        require_rows(means.count)
+        self.spread = means.spread(outline.squares)[:p]
+        if ridge is None:
+            ridge = objective.penalty.strengths(means.weight, self.spread).l2
+        self.ridge = ridge / means.weight
+        schema = objective.schema if objective.penalty.smooth else None
+        self.whitening = Preconditioner.of(survey, objective.fit_intercept, self.ridge, schema)
+        self.means = means
+        self.weight, self.n_rows = means.weight, means.count
+        self.x_mean, self.y_mean = means.values[:p], means.values[p:]
+        self._mean_rounding = (means.shift - means.values + means.remainder)[:p]
+        self.first_gradient = -outline.cross / means.weight
+        self.first_loss = 0.5 * np.maximum(outline.squares[p:], 0) / means.weight
+        if not objective.fit_intercept:
+            self.first_gradient -= self.y_mean[:, None] * self.x_mean
+            self.first_loss += 0.5 * self.y_mean**2
+        self.first_size = self.size(self.first_gradient)
+
+    def size(self, gradient: Floats) -> Floats:
+        return np.linalg.norm(self.whitening.whiten(gradient), axis=-1)
+
+    def times(self, direction: Floats, rows: range | None = None) -> Floats:
+        """H·direction in one pass, or the share of it that comes from `rows`."""
+        if rows is not None and not self.objective.fit_intercept:
+            level, centre = np.zeros(len(direction)), np.zeros_like(self.x_mean)
+        else:
+            level, centre = -direction @ self._mean_rounding, self.x_mean
+        total = self.objective.curvature(np.column_stack([direction, level]), centre, rows)
+        product = (total.slope[:, :-1] + total.weight * self.ridge * direction) / self.weight
+        if rows is None and not self.objective.fit_intercept:
+            product += (direction @ self.x_mean)[:, None] * self.x_mean
+        return product
+
+
+_ROUNDING_FLOOR = 1e-11  # of the target's spread: whitening magnifies rounding error up to this
+
+
+def distance(
+    settings: Settings, gradient: Floats, loss: Floats, first_gradient: Floats, first_loss: Floats
+) -> Floats:
+    """The gradient's size in units of the tolerance, for the target that is furthest off.
+
+    Targets are the last axis; "first" is at zero coefficients. Full-batch descent is held to a
+    share of the first gradient. Stochastic descent is held to a share of the residual, which
+    puts its loss within about tol² of the optimum.
+    """
+    if settings.stochastic:
+        scale = np.sqrt(2 * (np.maximum(loss, 0) + 1e-8 * first_loss))
+    else:
+        scale = first_gradient
+    allowed = np.maximum(settings.tol * scale, _ROUNDING_FLOOR * np.sqrt(2 * first_loss))
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        return np.where(gradient == 0, 0.0, gradient / allowed).max(axis=-1)

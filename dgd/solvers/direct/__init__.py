@@ -1,0 +1,1 @@
+"""Least squares, with any penalty, solved from its moments."""

@@ -1,0 +1,86 @@
+"""Minimise ½·cᵀ(XᵀX)c − bᵀc + penalty(c), where the penalty has an L1 part or a sign.
+
+Coordinate descent finds which coefficients are zero. Where correlated columns slow it down, the
+others are solved for directly.
+"""
+
+import numpy as np
+from scipy.linalg import cho_factor, cho_solve
+
+from dgd.jit import kernel
+from dgd.rows.tile import Floats
+from dgd.solvers.penalty import Strengths
+
+_SWEEPS, _ROUNDS = 60, 200
+_ANCHOR = 1e-12  # a pull towards the last point, which makes dependent columns solvable
+
+
+class Lasso:
+    def __init__(self, gram: Floats, size: Floats) -> None:
+        """`size` is each column's norm, or zero to leave it out. `gram` is used up."""
+        self._size = size
+        self._unit = np.divide(1.0, size, out=np.zeros(len(size)), where=size > 0)
+        gram *= self._unit
+        gram *= self._unit[:, None]
+        self._H = np.ascontiguousarray(gram)
+
+    def solve(
+        self,
+        cross: Floats,
+        norm: float,
+        strengths: Strengths,
+        start: Floats | None = None,
+        tolerance: float = 1e-13,
+    ) -> tuple[Floats, bool]:
+        """The coefficients, and whether they settled. `tolerance` is a share of y's `norm`."""
+        unit, positive = self._unit, strengths.positive
+        b, l1, l2 = cross * unit, strengths.l1 * unit, strengths.l2 * unit**2
+        c = np.zeros(len(b)) if start is None else start * self._size
+        for _ in range(_ROUNDS):
+            tol = tolerance * (norm + np.abs(c).max())
+            if settled := sweep(self._H, b, l1, l2, positive, c, tol, _SWEEPS):
+                break
+            self._solve_active(b, l1, l2, positive, c)
+        return c * unit, settled
+
+    def _solve_active(self, b: Floats, l1: Floats, l2: Floats, positive: bool, c: Floats) -> None:
+        """Go to the optimum for the present signs, dropping each coefficient that reaches zero."""
+        while len(active := np.flatnonzero(c)):
+            now, H = c[active], self._H[np.ix_(active, active)]
+            pull = b[active] - H @ now - l2[active] * now - l1[active] * np.sign(now)
+            H[np.diag_indices(len(H))] += l2[active] + _ANCHOR * len(H)
+            step = cho_solve(cho_factor(H, overwrite_a=True, check_finite=False), pull)
+            crossing = (now * (now + step) < 0) & (positive | (l1[active] > 0))
+            if not crossing.any():
+                c[active] += step
+                return
+            shares = np.divide(-now, step, out=np.full(len(now), np.inf), where=crossing)
+            c[active] = np.where(shares == shares.min(), 0.0, now + shares.min() * step)
+
+
+@kernel
+def sweep(
+    H: Floats, b: Floats, l1: Floats, l2: Floats, positive: bool, c: Floats, tol: float, most: int
+) -> bool:
+    """Up to `most` sweeps over `c`, in place. Returns whether the last moved none by over `tol`."""
+    pull = b.copy()  # b − H·c
+    for j in range(len(c)):
+        if c[j]:
+            for k in range(len(c)):
+                pull[k] -= c[j] * H[j, k]
+    for _ in range(most):
+        largest = 0.0
+        for j in range(len(c)):
+            bend = H[j, j] + l2[j]
+            free = pull[j] + H[j, j] * c[j]
+            size = (free if positive else abs(free)) - l1[j]
+            new = np.copysign(size, free) / bend if size > 0 and H[j, j] > 0 else 0.0
+            move = new - c[j]
+            if move:
+                c[j] = new
+                largest = max(largest, abs(move) * np.sqrt(bend))
+                for k in range(len(c)):
+                    pull[k] -= move * H[j, k]
+        if largest <= tol:
+            return True
+    return False

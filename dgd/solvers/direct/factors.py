@@ -1,0 +1,195 @@
+"""Triangular factors of XᵀX on its independent columns, and the shortest of many solutions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg import lapack, qr, qr_multiply, solve_triangular
+
+from dgd.design.terms import Indices
+from dgd.rows.tile import Floats
+from dgd.stats.gram import add_gram
+from dgd.stats.means import EPSILON, Means
+from dgd.stats.moments import Moments
+
+WORST_CONDITION = 1e10  # for a Cholesky factor
+_NEGLIGIBLE = 1e-11  # a share of a column's sum of squares that rounding error can make up
+
+
+@dataclass(frozen=True)
+class Factor:
+    """RᵀR = XᵀX for the columns `basis`, each divided by its `scale`.
+
+    X is centred if there is an intercept. Every other column in `dependent` equals
+    X[:, basis] @ recipes.
+    """
+
+    R: Floats
+    basis: Indices
+    scale: Floats
+    condition: float  # of XᵀX
+    error: float  # the share of an error that a solve with R leaves
+    dependent: Indices
+    recipes: Floats
+
+    def solve(self, right_sides: Floats) -> Floats:
+        """(XᵀX)⁻¹·b for each row b, with zero for the columns outside the basis."""
+        result = np.zeros(right_sides.shape)
+        if len(self.basis):
+            scaled = (right_sides.take(self.basis, axis=1) / self.scale).T
+            result[:, self.basis] = lapack.dpotrs(self.R, scaled)[0].T / self.scale
+        return result
+
+    @property
+    def rank(self) -> int:
+        return len(self.basis)
+
+    def root(self, n_features: int) -> Floats:
+        """A matrix V, with a row for each column, such that V·Vᵀ is what `solve` applies."""
+        result = np.zeros((n_features, self.rank))
+        if self.rank:
+            result[self.basis] = np.triu(lapack.dtrtri(self.R)[0]) / self.scale[:, None]
+        return result
+
+    def null_vectors(self, n_features: int) -> Floats:
+        """One row v with X·v = 0 for each dependent column."""
+        result = np.zeros((len(self.dependent), n_features))
+        result[:, self.basis] = -self.recipes.T
+        result[np.arange(len(result)), self.dependent] = 1.0
+        return result
+
+    def aliased(self, n_features: int) -> NDArray[np.bool_]:
+        """Which columns the data cannot tell apart from others, or from the intercept."""
+        result = np.ones(n_features, bool)
+        result[self.basis] = self.recipes.any(axis=1)
+        return result
+
+    def shortest(self, coef: Floats) -> Floats:
+        """The coefficients of least norm, in the user's units, that predict as `coef` does."""
+        if not (len(self.dependent) and (involved := self.recipes.any(axis=1)).any()):
+            return coef
+        basis = self.basis[involved]
+        system = np.vstack([np.eye(len(basis)), self.recipes[involved].T])  # [I, recipes]·c = coef
+        result = coef.copy()
+        result[:, np.concatenate([basis, self.dependent])] = shortest_solution(
+            system, coef[:, basis].T
+        ).T
+        return result
+
+
+def shortest_solution(system: Floats, right_sides: Floats) -> Floats:
+    """The shortest x with systemᵀ·x = b, for each column b.
+
+    QR stays accurate for rows of any size if the largest come first and columns are pivoted.
+    """
+    order = np.argsort(-np.abs(system).max(axis=1), kind="stable")
+    Q, R, pivots = qr(system[order], mode="economic", pivoting=True, check_finite=False)
+    result = np.empty((len(system), right_sides.shape[1]))
+    result[order] = Q @ solve_triangular(R, right_sides[pivots], trans="T", check_finite=False)
+    return result
+
+
+def column_sizes(
+    means: Means, squares: Floats, p: int, fit_intercept: bool
+) -> tuple[Floats, Floats]:
+    """Each feature's norm as it is fitted (zero if it cannot be), and as it is stored."""
+    varies = means.spread(squares)[:p] > 0
+    stored = np.sqrt(squares[:p] + means.weight * means.values[:p] ** 2)
+    return np.sqrt(squares[:p]) * varies if fit_intercept else stored, stored
+
+
+def by_cholesky(
+    moments: Moments,
+    fit_intercept: bool,
+    ridge: Floats,
+    pivoting: bool = False,
+    explained: Floats | None = None,
+) -> Factor | None:
+    """Of XᵀX + ridge − explained. None if that is close to singular.
+
+    With `pivoting` there is always a factor: a column counts as dependent if XᵀX cannot tell it
+    from one that is.
+    """
+    means, p = moments.means, len(ridge)
+    size, _ = column_sizes(means, moments.squares, p, fit_intercept)
+    (basis,) = size.nonzero()
+    scale = np.hypot(size, np.sqrt(ridge))[basis]
+    nothing = np.empty(0, np.intp), np.empty((len(basis), 0))
+    if not len(basis):
+        return Factor(np.empty((0, 0)), basis, scale, 1.0, 0.0, *nothing)
+    if len(basis) == p:
+        matrix = moments.scatter[:p, :p].copy(order="F")
+    else:
+        matrix = moments.scatter.T[np.ix_(basis, basis)].T
+    if not fit_intercept:
+        add_gram(matrix, np.sqrt(means.weight) * means.values[None, basis])
+    if explained is not None:
+        matrix -= np.triu(explained[np.ix_(basis, basis)])
+    matrix.flat[:: len(basis) + 1] += ridge[basis]
+    matrix /= scale
+    matrix /= scale[:, None]
+    norm = max(2 * lapack.dlange("1", matrix) - 1, 1)  # about right for the half that is stored
+    if pivoting:
+        return _pivoted(matrix, basis, scale, norm)
+    R, failed = lapack.dpotrf(matrix, overwrite_a=True)
+    if failed or (condition := _condition(R, norm)) > WORST_CONDITION:
+        return None
+    return Factor(R, basis, scale, condition, 10 * EPSILON * condition, *nothing)
+
+
+def _pivoted(matrix: Floats, columns: Indices, scale: Floats, norm: float) -> Factor:
+    negligible = matrix.diagonal().max() <= _NEGLIGIBLE  # LAPACK always takes the first pivot
+    R, pivots, rank, _ = lapack.dpstrf(matrix, tol=_NEGLIGIBLE, overwrite_a=True)
+    rank, columns, scale = 0 if negligible else rank, columns[pivots - 1], scale[pivots - 1]
+    head = np.asfortranarray(R[:rank, :rank])
+    condition = _condition(head, norm) if rank else 1.0
+    error = 10 * EPSILON * condition
+    recipes = solve_triangular(head, R[:rank, rank:], check_finite=False)
+    recipes[np.abs(recipes) < min(100 * error + 1e-12, 1e-6)] = 0.0
+    recipes *= scale[rank:] / scale[:rank, None]
+    return Factor(head, columns[:rank], scale[:rank], condition, error, columns[rank:], recipes)
+
+
+def _condition(R: Floats, norm: float) -> float:
+    return 1 / max(lapack.dpocon(R, norm)[0], 1e-300)
+
+
+def by_pivoted_qr(
+    rows: Floats, means: Means, fit_intercept: bool, ridge: Floats
+) -> tuple[Factor, Floats]:
+    """The factor and a solution, from any `rows` whose Gram matrix is the scatter of [X, y].
+
+    A column counts as dependent if what the others leave of it is as small as the rounding of
+    its stored values. So a timestamp is judged by its full size, not by its spread alone.
+    """
+    p = len(ridge)
+    size, stored = column_sizes(means, np.einsum("ij,ij->j", rows, rows), p, fit_intercept)
+    usable = np.flatnonzero(size)
+    if ridge.any():
+        rows = np.vstack([rows, np.sqrt(ridge)[:, None] * np.eye(p, rows.shape[1])])
+        size, stored = np.hypot(size, np.sqrt(ridge)), np.hypot(stored, np.sqrt(ridge))
+    if not fit_intercept:
+        rows = np.vstack([rows, np.sqrt(means.weight) * means.values])
+    coef = np.zeros((rows.shape[1] - p, p))
+    if not len(usable):
+        return Factor(np.empty((0, 0)), usable, size[usable], 1, 0, usable, np.empty((0, 0))), coef
+    scale = np.minimum(stored, 1e8 * size)[usable]
+    matrix = rows.T[usable].T
+    matrix /= scale
+    projected, R, pivots = qr_multiply(matrix, rows[:, p:].T, pivoting=True, overwrite_a=True)
+    del matrix
+    rounding = 32 * EPSILON * np.sqrt(len(usable))
+    rank = int(np.argmin(np.append(np.abs(R.diagonal()) > rounding, False)))
+    columns, scale = usable[pivots], scale[pivots]
+    basis, head = columns[:rank], np.asfortranarray(R[:rank, :rank])
+    coef[:, basis] = solve_triangular(head, projected[:, :rank].T).T / scale[:rank]
+
+    recipes = solve_triangular(head, R[:rank, rank:])
+    del R
+    sensitivity = np.linalg.norm(lapack.dtrtri(head)[0], axis=1)
+    # Without this, a tiny column would take the blame for rounding error among large ones.
+    recipes[np.abs(recipes) < rounding * sensitivity[:, None]] = 0.0
+    recipes *= scale[rank:] / scale[:rank, None]
+    condition = float(np.sum((sensitivity * size[basis] / scale[:rank]) ** 2)) * rank
+    error = 10 * EPSILON * np.sqrt(condition)
+    return Factor(head, basis, scale[:rank], condition, error, columns[rank:], recipes), coef

@@ -1,0 +1,105 @@
+"""The least-squares gradient in twice the working precision, for iterative refinement.
+
+Each number is a pair high + low; sums and products keep their rounding error in `low`, as in
+Ogita, Rump and Oishi's compensated dot product.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.jit import fma, strict_kernel
+from dgd.rows.positions import Positions
+from dgd.rows.sparse import SparseRows
+from dgd.rows.tile import Floats, Tile
+from dgd.storage.records import record
+
+_GROUP = 32  # rows whose residuals are summed side by side, in vector registers
+
+
+@record("PreciseGradient", "high low squares")
+@dataclass
+class PreciseGradient:
+    """Σ w·r·[x, 1] and Σ w·r², where r = x·θ − y."""
+
+    high: Floats
+    low: Floats
+    squares: Floats
+
+    @classmethod
+    def zero(cls, shape: tuple[int, ...]) -> Self:
+        return cls(np.zeros(shape), np.zeros(shape), np.zeros(shape[0]))
+
+    @property
+    def slope(self) -> Floats:
+        return self.high + self.low
+
+    def add(self, tile: Tile, theta: Floats) -> None:
+        S = tile.csr
+        for k in range(len(theta)):
+            rows = tile.X, S, tile.target(k), tile.weights, tile.rows
+            self.squares[k] += _add(*rows, theta[k], self.high[k], self.low[k])
+
+    def merge(self, other: Self) -> None:
+        self.high, error = _two_sum.py_func(self.high, other.high)  # type: ignore[attr-defined]
+        self.low += other.low + error
+        self.squares += other.squares
+
+
+@strict_kernel
+def _two_sum(a: Any, b: Any) -> tuple[Any, Any]:
+    total = a + b
+    b_part = total - a
+    return total, (a - (total - b_part)) + (b - b_part)
+
+
+@strict_kernel
+def _add_product(high: Any, low: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    product = a * b
+    high, error = _two_sum(high, product)
+    return high, low + (error + fma(a, b, -product))
+
+
+@strict_kernel
+def _add(
+    X: NDArray[Any],
+    S: SparseRows | None,
+    y: Floats,
+    w: Floats,
+    rows: Positions,
+    theta: Floats,
+    high: Floats,
+    low: Floats,
+) -> float:
+    p = X.shape[1]
+    squares = 0.0
+    column, r_high, r_low = np.empty(_GROUP), np.empty(_GROUP), np.empty(_GROUP)
+    for first in range(0, len(rows), _GROUP):
+        group = rows[first : first + _GROUP]
+        for at in range(len(group)):
+            r_high[at], r_low[at] = _two_sum(theta[-1], -y[group[at]])
+        for j in range(p):
+            for at in range(len(group)):
+                column[at] = X[group[at], j]
+            for at in range(len(group)):
+                r_high[at], r_low[at] = _add_product(r_high[at], r_low[at], column[at], theta[j])
+        for at in range(len(group)):
+            i = group[at]
+            if S is not None:
+                for entry in range(S.starts[i], S.starts[i + 1]):
+                    x, c = float(S.values[entry]), theta[S.columns[entry]]
+                    r_high[at], r_low[at] = _add_product(r_high[at], r_low[at], x, c)
+            residual, error = _two_sum(r_high[at], r_low[at])
+            pull, pull_error = _add_product(0.0, w[i] * error, w[i], residual)
+            squares += pull * residual
+            for j in range(p):
+                x = float(X[i, j])
+                high[j], low[j] = _add_product(high[j], low[j] + pull_error * x, pull, x)
+            if S is not None:
+                for entry in range(S.starts[i], S.starts[i + 1]):
+                    x, k = float(S.values[entry]), S.columns[entry]
+                    high[k], low[k] = _add_product(high[k], low[k] + pull_error * x, pull, x)
+            high[-1], low[-1] = _add_product(high[-1], low[-1] + pull_error, pull, 1.0)
+    return squares

@@ -1,0 +1,1 @@
+"""Held-out errors for a path of penalties."""

@@ -1,0 +1,1 @@
+"""Totals over rows that merge: means, moments, gradients, metrics and counts."""

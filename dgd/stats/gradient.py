@@ -1,0 +1,159 @@
+"""The gradient pass: Xᵀ(Xθ − y), reading each row once.
+
+Throughout, θ has one row per target and the intercept in its last column.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.families.base import Loss, value_and_slope
+from dgd.families.gaussian import Squared
+from dgd.jit import kernel
+from dgd.rows.positions import Positions, of_rows
+from dgd.rows.products import add_four, add_one, add_rows, dot_four, dot_one, quartet, times
+from dgd.rows.tile import Floats, Sparse, Tile, zeros
+from dgd.storage.records import record
+
+_NARROW = 32  # below this many columns, a row costs less than the exp and log of its loss
+_SLAB = 1024  # narrow rows that stay in the cache from one stage to the next
+
+
+@record("Gradient", "loss slope weight count loss_at_zero")
+@dataclass
+class Gradient:
+    """Weighted sums over rows."""
+
+    loss: Floats  # (targets,)
+    slope: Floats  # shaped as θ
+    weight: float = 0.0
+    count: int = 0
+    loss_at_zero: float = 0.0
+
+    @classmethod
+    def zero(cls, shape: tuple[int, ...]) -> Self:
+        return cls(np.zeros(shape[0]), np.zeros(shape))
+
+    def add(
+        self,
+        tile: Tile,
+        loss: Loss,
+        theta: Floats,
+        centre: Floats,
+        fit_y: bool = True,
+        with_loss_at_zero: bool = False,
+    ) -> None:
+        """Add the rows, with `centre` taken from their dense columns.
+
+        Without `fit_y` the target is zero, which gives XᵀXθ.
+        """
+        w, rows = tile.weights, tile.rows
+        staged = tile.X.shape[1] < _NARROW and not isinstance(loss, Squared)
+        add = _in_stages if staged else add_gradient
+        for k in range(len(theta)):
+            y = tile.target(k) if fit_y else zeros(len(w))
+            value = add(loss, tile.X, tile.S, y, w, rows, centre, theta[k], self.slope[k], 1.0)
+            if not math.isfinite(value):
+                tile.require_finite()
+            self.loss[k] += value
+            if with_loss_at_zero:
+                self.loss_at_zero += _loss_at_zero(loss, y, w, rows)
+        self.weight += len(rows) if tile.weight is None else float(tile.active(w).sum())
+        self.count += len(rows)
+
+    def merge(self, other: Self) -> None:
+        with np.errstate(over="ignore", invalid="ignore"):  # divergence is the Monitor's to report
+            self.loss += other.loss
+            self.slope += other.slope
+        self.weight += other.weight
+        self.count += other.count
+        self.loss_at_zero += other.loss_at_zero
+
+
+@kernel
+def add_gradient(
+    loss: Loss,
+    X: NDArray[Any],
+    S: Sparse | None,
+    y: Floats,
+    w: Floats,
+    rows: Positions,
+    centre: Floats,
+    theta: Floats,
+    slope: Floats,
+    stretch: float,
+) -> float:
+    """slope += Σ w·loss′·[x − centre, 1] over `rows`. Returns Σ w·loss.
+
+    Dense rows are added to the slope while they are still in the first-level cache.
+    """
+    if S is not None:
+        return _in_stages(loss, X, S, y, w, rows, centre, theta, slope, stretch)
+    quarter, intercept = len(rows) // 4, theta[-1]
+    total = level = 0.0
+    for t in range(quarter):
+        a, b, c, d = quartet(t, quarter)
+        a, b, c, d = four = rows[a], rows[b], rows[c], rows[d]
+        ma, mb, mc, md = dot_four(X, four, centre, theta)
+        la, ra = value_and_slope(loss, ma + intercept, y[a])
+        lb, rb = value_and_slope(loss, mb + intercept, y[b])
+        lc, rc = value_and_slope(loss, mc + intercept, y[c])
+        ld, rd = value_and_slope(loss, md + intercept, y[d])
+        total += w[a] * la + w[b] * lb + w[c] * lc + w[d] * ld
+        ra, rb, rc, rd = pulls = w[a] * ra, w[b] * rb, w[c] * rc, w[d] * rd
+        level += ra + rb + rc + rd
+        add_four(X, four, centre, pulls, slope)
+    for t in range(4 * quarter, len(rows)):
+        a = rows[t]
+        la, ra = value_and_slope(loss, dot_one(X, a, centre, theta) + intercept, y[a])
+        total += w[a] * la
+        level += w[a] * ra
+        add_one(X, a, centre, w[a] * ra, slope)
+    slope[-1] += level
+    return total
+
+
+@kernel
+def _in_stages(
+    loss: Loss,
+    X: NDArray[Any],
+    S: Sparse | None,
+    y: Floats,
+    w: Floats,
+    rows: Positions,
+    centre: Floats,
+    theta: Floats,
+    slope: Floats,
+    stretch: float,
+) -> float:
+    """The same in stages: the loss vectorises, and θ and `slope` take turns in the cache."""
+    total, size = 0.0, _SLAB if S is None else max(len(rows), 1)
+    for first in range(0, len(rows), size):
+        slab = rows[first : first + size]
+        values = times(X, S, slab, centre, theta, stretch)
+        value, level = _to_pulls(loss, values, of_rows(y, slab), of_rows(w, slab))
+        add_rows(X, S, slab, centre, values, slope)
+        total += value
+        slope[-1] += level
+    return total
+
+
+@kernel
+def _to_pulls(loss: Loss, margins: Floats, y: Floats, w: Floats) -> tuple[float, float]:
+    """Replace each margin by w·loss′. Returns Σ w·loss and Σ w·loss′."""
+    total = level = 0.0
+    for t in range(len(margins)):
+        value, slope = value_and_slope(loss, margins[t], y[t])
+        margins[t] = w[t] * slope
+        total += w[t] * value
+        level += w[t] * slope
+    return total, level
+
+
+@kernel
+def _loss_at_zero(loss: Loss, y: Floats, w: Floats, rows: Positions) -> float:
+    margins = np.zeros(len(rows))
+    return _to_pulls(loss, margins, of_rows(y, rows), of_rows(w, rows))[0]

@@ -1,0 +1,131 @@
+"""The scatter matrix of a narrow tile. At these sizes BLAS spends most of its time packing."""
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite.binding import get_host_cpu_features
+from numba.extending import get_cython_function_address
+from numpy.typing import NDArray
+
+from dgd.jit import kernel, strict_kernel
+from dgd.rows.positions import Positions
+from dgd.rows.tile import Floats
+
+# The kernel keeps 16 sums in registers, which leaves room to spare only with AVX-512.
+MOST_COLUMNS = 400 if get_host_cpu_features().get("avx512f") else 48
+_SLAB = 512  # rows whose columns stay in the second-level cache
+_GROUP = 32  # rows that stay in the first-level cache while they are transposed
+_LINE = 8  # values in a cache line
+
+
+@strict_kernel
+def add_scatter(
+    X: NDArray[Any],
+    y: Floats,
+    w: Floats,
+    rows: Positions,
+    shift: Floats,
+    remainder: Floats,
+    scatter: Floats,
+) -> None:
+    """scatter += ZᵀZ in its upper triangle, for Z = √w·([X, y] − shift − remainder)."""
+    p, q = X.shape[1], len(shift)
+    padded = (q + 3) // 4 * 4
+    # Columns start on cache lines, and not a power of two apart, which would crowd the cache.
+    length = (min(len(rows), _SLAB) + 2 * _LINE - 1) // _LINE * _LINE
+    space = np.zeros(padded * length + _LINE)
+    first = -np.int64(space.ctypes.data) // 8 % _LINE
+    columns = space[first : first + padded * length].reshape((padded, length))
+    products, roots = np.zeros((padded, padded)), np.empty(_GROUP)
+    for start in range(0, len(rows), _SLAB):
+        slab = rows[start : start + _SLAB]
+        for at in range(0, len(slab), _GROUP):
+            group = slab[at : at + _GROUP]
+            for i in range(len(group)):
+                roots[i] = 1.0 if w[group[i]] == 1.0 else np.sqrt(w[group[i]])
+            for j in range(q):
+                out, high, low = columns[j, at:], shift[j], remainder[j]
+                if j < p:
+                    for i in range(len(group)):
+                        out[i] = roots[i] * ((X[group[i], j] - high) - low)
+                else:
+                    for i in range(len(group)):
+                        out[i] = roots[i] * ((y[group[i], j - p] - high) - low)
+        _add_products(columns, len(slab), products)
+    for j in range(q):
+        for i in range(j + 1):
+            scatter[i, j] += products[i, j]
+
+
+@kernel
+def _add_products(columns: Floats, n: int, products: Floats) -> None:
+    """Dot products of four columns with four others at a time, over the first `n` rows."""
+    for i in range(0, len(columns), 4):
+        a, b, c, d = columns[i], columns[i + 1], columns[i + 2], columns[i + 3]
+        for j in range(i, len(columns), 4):
+            e, f, g, h = columns[j], columns[j + 1], columns[j + 2], columns[j + 3]
+            ae = af = ag = ah = be = bf = bg = bh = ce = cf = cg = ch = de = df = dg = dh = 0.0
+            for k in range(n):
+                ae, af, ag, ah = _add_four(ae, af, ag, ah, a[k], e[k], f[k], g[k], h[k])
+                be, bf, bg, bh = _add_four(be, bf, bg, bh, b[k], e[k], f[k], g[k], h[k])
+                ce, cf, cg, ch = _add_four(ce, cf, cg, ch, c[k], e[k], f[k], g[k], h[k])
+                de, df, dg, dh = _add_four(de, df, dg, dh, d[k], e[k], f[k], g[k], h[k])
+            sums = (ae, af, ag, ah), (be, bf, bg, bh), (ce, cf, cg, ch), (de, df, dg, dh)
+            for down in range(4):
+                for across in range(4):
+                    products[i + down, j + across] += sums[down][across]
+
+
+@kernel
+def _add_four(*values: Any) -> tuple[float, float, float, float]:
+    s0, s1, s2, s3, x, v0, v1, v2, v3 = values
+    return s0 + x * v0, s1 + x * v1, s2 + x * v2, s3 + x * v3
+
+
+_FEW_COLUMNS = 200
+
+
+def add_gram(gram: Floats, rows: Floats) -> None:
+    """gram += rowsᵀ·rows, in the upper triangle of a column-major `gram`."""
+    n, p = rows.shape
+    if n == 1 and p <= _FEW_COLUMNS:  # the call would cost more than the sums
+        _add_square(gram.T, rows[0])
+        return
+    _call("blas", "dsyrk", b"U", b"N", p, n, 1.0, np.ascontiguousarray(rows), p, 1.0, gram, p)
+
+
+def add_to_triangle(triangle: Floats, rows: Floats) -> None:
+    """Replace the column-major `triangle` by the R of QR([triangle; rows]). Destroys `rows`."""
+    n, p = rows.shape
+    panel = min(p, 16)
+    reflectors, work = np.empty((2, panel * p))
+    below = np.asfortranarray(rows)
+    _call("lapack", "dtpqrt", n, p, 0, panel, triangle, p, below, n, reflectors, panel, work, 0)
+
+
+@kernel
+def _add_square(lower: Floats, row: Floats) -> None:
+    for i in range(len(row)):
+        for j in range(i + 1):
+            lower[i, j] += row[i] * row[j]
+
+
+def _call(library: str, name: str, *arguments: bytes | int | float | Floats) -> None:
+    _routine(library, name, len(arguments))(*map(_by_reference, arguments))
+
+
+@cache
+def _routine(library: str, name: str, n_arguments: int) -> Callable[..., None]:
+    address = get_cython_function_address(f"scipy.linalg.cython_{library}", name)
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * n_arguments)(address)
+
+
+def _by_reference(value: bytes | int | float | Floats) -> object:
+    if isinstance(value, np.ndarray):
+        return value.ctypes
+    if isinstance(value, bytes):
+        return value
+    return ctypes.byref(ctypes.c_int(value) if isinstance(value, int) else ctypes.c_double(value))

@@ -1,0 +1,151 @@
+"""Weighted means, and centring that loses no digits to a large offset."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.errors import DataError
+from dgd.jit import kernel, strict_kernel
+from dgd.rows.positions import Positions, of_rows
+from dgd.rows.products import add_rows
+from dgd.rows.tile import Floats, Tile
+from dgd.storage.records import record
+
+EPSILON = float(np.finfo(np.float64).eps)
+
+
+@record("Means", "shift remainder weight count")
+@dataclass
+class Means:
+    """The means of the columns [X, y], each held as shift + remainder.
+
+    The shift is a value from the data. Differences from it are exact for a timestamp, and zero
+    for a constant column.
+    """
+
+    shift: Floats
+    remainder: Floats
+    weight: float = 0.0
+    count: int = 0
+
+    @classmethod
+    def zero(cls, n_columns: int) -> Self:
+        return cls(np.zeros(n_columns), np.zeros(n_columns))
+
+    @classmethod
+    def of(cls, tile: Tile) -> Self:
+        w = of_rows(tile.weights, tile.rows)
+        heaviest = tile.rows[0 if tile.weight is None else w.argmax()]
+        shift, remainder, weight = _means(tile.X, tile.y, w, tile.rows, heaviest)
+        if not np.isfinite(remainder).all():
+            tile.require_finite()
+        return cls(shift, remainder, weight, len(tile))
+
+    @property
+    def values(self) -> Floats:
+        return self.shift + self.remainder
+
+    def absorb(self, other: Self) -> Floats:
+        """Merge `other` in. Returns the row whose square the joint scatter matrix gains.
+
+        That is the update of Chan, Golub and LeVeque: √(wa·wb / (wa + wb)) · (mean b − mean a).
+        """
+        if not self.weight:
+            self.shift, self.remainder, self.weight = other.shift, other.remainder, other.weight
+            self.count += other.count
+            return np.zeros(len(self.shift))
+        gap = (other.shift - self.shift) + (other.remainder - self.remainder)
+        share = other.weight / (self.weight + other.weight) if other.weight else 0.0
+        bridge = np.sqrt(self.weight * share) * gap
+        self.remainder = self.remainder + share * gap
+        self.weight += other.weight
+        self.count += other.count
+        return bridge
+
+    def centre(self, tile: Tile) -> Floats:
+        """Absorb a tile. Returns rows Z such that the scatter matrix gains ZᵀZ."""
+        own = self.of(tile)
+        rows = np.empty((len(tile) + 1, len(self.shift)))
+        _centre(tile.X, tile.y, tile.weights, tile.rows, own.shift, own.remainder, rows)
+        rows[-1] = self.absorb(own)
+        return rows
+
+    def with_intercept(self, coef: Floats, fit_intercept: bool) -> Floats:
+        """θ for these coefficients: the best intercept puts the fit through the means."""
+        p, mean = coef.shape[1], self.values
+        intercept = mean[p:] - coef @ mean[:p] if fit_intercept else np.zeros(len(coef))
+        return np.concatenate([coef, intercept[:, None]], axis=1)
+
+    def spread(self, squares: Floats) -> Floats:
+        """Standard deviations: zero for the columns that vary by no more than their rounding."""
+        spread, out_of_range = _spread(self.shift, self.remainder, squares / self.weight)
+        if out_of_range >= 0:
+            raise DataError(
+                f"Column {out_of_range} of [X, y] has values beyond 1e±140, whose squares do not "
+                "fit in float64. Rescale it with map()."
+            )
+        return spread
+
+    def inserted(self, at: int, values: Floats) -> Self:
+        """With more columns, which have these means."""
+        shift = np.concatenate([self.shift[:at], values, self.shift[at:]])
+        remainder = np.concatenate([self.remainder[:at], 0 * values, self.remainder[at:]])
+        return type(self)(shift, remainder, self.weight, self.count)
+
+
+@strict_kernel
+def _spread(shift: Floats, remainder: Floats, variances: Floats) -> tuple[Floats, int]:
+    """Also the first column whose squares overflow or underflow, or −1."""
+    result = np.zeros(len(shift))
+    for j in range(len(shift)):
+        spread = 0.0 if variances[j] < 0 else np.sqrt(variances[j])
+        size = abs(shift[j] + remainder[j])
+        underflow = spread < 1e-140 and size < 1e-120 and (size > 0 or remainder[j] != 0)
+        if underflow or not (spread < 1e140 and size < 1e140):
+            return result, j
+        result[j] = spread if spread > EPSILON * size else 0.0
+    return result, -1
+
+
+@kernel
+def _means(
+    X: NDArray[Any], y: Floats, w: Floats, rows: Positions, origin: int
+) -> tuple[Floats, Floats, float]:
+    """`w` has a weight for each of `rows`. The shift is the row `origin`."""
+    p, q = X.shape[1], X.shape[1] + y.shape[1]
+    shift, total, weight = np.empty(q), np.zeros(q), 0.0
+    for j in range(q):
+        shift[j] = X[origin, j] if j < p else y[origin, j - p]
+    for t in range(len(w)):
+        weight += w[t]
+    add_rows(X, None, rows, shift, w, total)
+    for k in range(q - p):
+        running = 0.0
+        for t in range(len(w)):
+            running += w[t] * (y[rows[t], k] - shift[p + k])
+        total[p + k] = running
+    for j in range(q):
+        total[j] /= weight
+    return shift, total, weight
+
+
+@strict_kernel
+def _centre(
+    X: NDArray[Any],
+    y: Floats,
+    w: Floats,
+    rows: Positions,
+    shift: Floats,
+    remainder: Floats,
+    out: Floats,
+) -> None:
+    p = X.shape[1]
+    for at in range(len(rows)):
+        i = rows[at]
+        root = 1.0 if w[i] == 1.0 else np.sqrt(w[i])
+        for j in range(p):
+            out[at, j] = root * ((X[i, j] - shift[j]) - remainder[j])
+        for j in range(y.shape[1]):
+            out[at, p + j] = root * ((y[i, j] - shift[p + j]) - remainder[p + j])

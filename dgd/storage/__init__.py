@@ -1,0 +1,1 @@
+"""Locations, staged writes, archives and records."""

@@ -1,0 +1,165 @@
+"""A fit that is stopped anywhere goes on from its checkpoint to the same bits."""
+
+import itertools
+import subprocess
+import sys
+from contextlib import suppress
+
+import dask
+import numpy as np
+import pytest
+from cases import SOLVERS, nist, noisy
+
+import dgd
+from benchmarks.processes import until
+from dgd.engine.assignment import Assignment
+
+X, Y = noisy(600, 4)
+FIXED = {"learning_rate": 0.01, "tol": 0, "max_iter": 4}
+SETTINGS = [
+    *({"solver": solver} for solver in SOLVERS),
+    *({"solver": solver, **FIXED} for solver in SOLVERS[1:]),
+    {"batch_size": 7, **FIXED},
+]
+
+
+@pytest.fixture
+def tasks(monkeypatch, small_blocks):
+    """Counts the rows that tasks read, and interrupts the fit once `stop_at` have been."""
+
+    class Tasks:
+        rows, stop_at = 0, np.inf
+
+    def run(assignment, *values):
+        Tasks.rows += sum(map(len, assignment.spans))
+        if Tasks.rows > Tasks.stop_at:
+            raise KeyboardInterrupt
+        return real(assignment, *values)
+
+    real = Assignment.run
+    monkeypatch.setattr(Assignment, "run", run)
+    monkeypatch.setattr("dgd.engine.pace.Pace.leg_rows", lambda *_, **__: 64)
+    with dask.config.set(scheduler="sync"):
+        yield Tasks
+
+
+def outcome(model):
+    return model.coef_.tolist(), model.intercept_, model.n_passes_, model.history_["loss"].tolist()
+
+
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_stopping_again_and_again_inside_passes(tasks, tmp_path, settings):
+    model = dgd.LinearRegression(**settings, random_state=0)
+    expected, needed = outcome(model.fit(X, Y)), tasks.rows
+    for stops in itertools.count():
+        assert stops < needed / 150
+        tasks.rows, tasks.stop_at = 0, 250  # less than half a pass
+        try:
+            model.fit(X, Y, checkpoint=tmp_path / "c")
+            break
+        except KeyboardInterrupt:
+            continue
+    assert stops >= 2
+    assert outcome(model) == expected
+    tasks.rows = 0
+    assert outcome(model.fit(X, Y, checkpoint=tmp_path / "c")) == expected
+    assert tasks.rows == 0
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        dgd.Ridge(solver="gd"),
+        dgd.LassoCV(alphas=3),
+        dgd.RidgeCV(),
+        dgd.PoissonRegressor(alpha=0),
+        dgd.LogisticRegression(l1_ratio=0.5, class_weight="balanced"),
+        *(dgd.LogisticRegression(solver=s, alpha=0, random_state=0) for s in ("lbfgs", "sgd")),
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize("categorical", [None, [4]])
+def test_every_model_resumes(tasks, tmp_path, model, categorical):
+    data = dgd.Dataset(np.c_[X, np.arange(600) % 3], Y > 1, categorical=categorical)
+    tasks.rows = 0
+    expected, needed = outcome(model.fit(data)), tasks.rows
+    for stops in itertools.count():
+        assert stops < needed / 100
+        tasks.rows, tasks.stop_at = 0, 350
+        with suppress(KeyboardInterrupt):
+            assert outcome(model.fit(data, checkpoint=tmp_path / "c")) == expected
+            break
+    assert stops >= 1
+
+
+@pytest.mark.parametrize("model", [dgd.Ridge(solver="gd"), dgd.PoissonRegressor(solver="lbfgs")])
+def test_a_survey_that_was_put_off_resumes(tasks, tmp_path, monkeypatch, model):
+    monkeypatch.setattr("dgd.solvers.objective.Objective.correlations_are_dear", True)
+    monkeypatch.setattr("dgd.solvers.descent.conjugate._TRIAL", 1)
+    monkeypatch.setattr("dgd.solvers.descent.conjugate._BRISK", 0)
+    monkeypatch.setattr("dgd.solvers.descent.quasi_newton._PATIENCE", 1)
+    expected, finished = outcome(model.fit(X, Y > 1)), None
+    while finished is None:
+        tasks.rows, tasks.stop_at = 0, 350
+        with suppress(KeyboardInterrupt):
+            finished = outcome(model.fit(X, Y > 1, checkpoint=tmp_path / "c"))
+    assert finished == expected
+
+
+def test_qr_and_refinement_passes_resume(tasks, tmp_path):
+    X, y, _ = nist("Filip")
+    expected, needed = outcome(dgd.LinearRegression().fit(X, y)), tasks.rows
+    for stop_at in range(40, needed, 60):
+        tasks.rows, tasks.stop_at = 0, stop_at
+        with pytest.raises(KeyboardInterrupt):
+            dgd.LinearRegression().fit(X, y, checkpoint=tmp_path / str(stop_at))
+        tasks.stop_at = np.inf
+        assert (
+            outcome(dgd.LinearRegression().fit(X, y, checkpoint=tmp_path / str(stop_at)))
+            == expected
+        )
+
+
+def test_a_drawn_seed_is_kept(tasks, tmp_path):
+    tasks.stop_at = 1000
+    with pytest.raises(KeyboardInterrupt):
+        dgd.LinearRegression(solver="sgd", **FIXED).fit(X, Y, checkpoint=tmp_path / "a")
+    tasks.stop_at = np.inf
+    (tmp_path / "b").write_bytes((tmp_path / "a").read_bytes())
+    model = dgd.LinearRegression(solver="sgd", **FIXED)
+    first, second = (outcome(model.fit(X, Y, checkpoint=tmp_path / name)) for name in "ab")
+    assert first == second
+
+
+def test_other_data_or_parameters_are_refused(tmp_path):
+    data, file = dgd.Dataset(X, Y).to_zarr(tmp_path / "d", chunk_rows=50), tmp_path / "c"
+    model = dgd.LinearRegression(solver="gd").fit(data.filter(lambda X, y: y < 99), checkpoint=file)
+    before = file.read_bytes()
+    with pytest.raises(ValueError, match=r"tol=None, not 0\.1"):
+        dgd.LinearRegression(solver="gd", tol=0.1).fit(data, checkpoint=file)
+    for other in data, data.filter(lambda X, y: y < 98), dgd.Dataset(X, Y):
+        with pytest.raises(dgd.DataError, match="other data"):
+            model.fit(other, checkpoint=file)
+    (tmp_path / "d/y/c.7").write_bytes((tmp_path / "d/y/c.8").read_bytes())
+    with pytest.raises(dgd.DataError, match="other data"):
+        model.fit(data.filter(lambda X, y: y < 99), checkpoint=file)
+    assert file.read_bytes() == before
+
+
+def test_a_file_that_is_no_checkpoint_is_not_overwritten(tmp_path):
+    dgd.LinearRegression().fit(X, Y).save(tmp_path / "m")
+    with pytest.raises(dgd.DataError, match="not a dgd checkpoint"):
+        dgd.LinearRegression().fit(X, Y, checkpoint=tmp_path / "m")
+    assert dgd.load(tmp_path / "m").n_samples_ == 600
+
+
+def test_a_killed_process(tmp_path):
+    data = dgd.make_regression(2000, 5, random_state=0).to_zarr(tmp_path / "d")
+    settings = {"learning_rate": 1e-5, "tol": 0, "max_iter": 500_000}
+    command = [sys.executable, "-m", "dgd", "fit", tmp_path / "d", "--checkpoint", tmp_path / "c"]
+    command += [f"--set={name}={value}" for name, value in settings.items()]
+    with subprocess.Popen(command) as process:
+        until(lambda: (tmp_path / "c").exists() and (tmp_path / "c").stat().st_size > 10_000)
+        process.kill()
+    model = dgd.LinearRegression(**settings)
+    assert outcome(model.fit(data, checkpoint=tmp_path / "c")) == outcome(model.fit(data))
