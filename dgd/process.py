@@ -5,9 +5,8 @@ import platform
 import signal
 import threading
 from functools import cache
-from typing import Any
 
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -37,13 +36,14 @@ class _BlasLimit:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._users = 0
-        self._before: list[int] = []
+        self._before: list[tuple[LibController, int]] = []
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._users:
-                self._before = [library.num_threads for library in _blas_libraries()]
-                for library in _blas_libraries():
+                counts = [(library, library.get_num_threads()) for library in _blas_libraries()]
+                self._before = [(library, n) for library, n in counts if n != 1]
+                for library, _ in self._before:
                     library.set_num_threads(1)
             self._users += 1
 
@@ -51,12 +51,12 @@ class _BlasLimit:
         with self._lock:
             self._users -= 1
             if not self._users:
-                for library, threads in zip(_blas_libraries(), self._before, strict=True):
+                for library, threads in self._before:
                     library.set_num_threads(threads)
 
 
 @cache
-def _blas_libraries() -> list[Any]:
+def _blas_libraries() -> list[LibController]:
     import scipy.linalg  # noqa: F401  it loads a BLAS of its own
 
     return ThreadpoolController().select(user_api="blas").lib_controllers

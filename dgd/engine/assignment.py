@@ -16,9 +16,13 @@ from dgd.rows.grid import Grid
 from dgd.rows.source import Read, Reading, Source
 from dgd.rows.tile import Tile
 
+Work = tuple[Callable[[Read], Any], Sequence[range] | Grid]  # what to do, and the rows it reads
+
 
 @dataclass(frozen=True)
 class Assignment:
+    """Some work, with the rows that it reads. Running it changes neither it nor its inputs."""
+
     work: Callable[[Read], Any]
     source: Source
     spans: Sequence[range] | Grid
@@ -31,6 +35,7 @@ class Assignment:
         return Task(key, self.run, *map(TaskRef, self.source.input_keys()))
 
     def run(self, *values: Any) -> Any:
+        """Do the work. `values` are those of the source's `input_keys()`."""
         inputs = dict(zip(self.source.input_keys(), values, strict=True))
         cached = self.session.blocks if self.session else {}
         reading = Reading((span for span in self.spans if span not in cached), inputs, self.verify)
@@ -42,16 +47,13 @@ class Assignment:
         return result
 
     def _read(self, read: Read, cancelled: Callable[[], bool], span: range) -> Iterator[Tile]:
-        session = self.session
-        if session and (tiles := session.cached(span, self.pass_number)) is not None:
-            if session.stopped or cancelled():
-                raise CancelledError
-            yield from tiles
-            return
-        estimate, room = len(span) * self.source.schema.row_bytes, self.cache_room
-        caching = bool(session and room and session.reserve(estimate, room, self.pass_number))
+        """Yield the non-empty tiles of `span`, from the cache or into it, until told to stop."""
+        session, room, number = self.session, self.cache_room, self.pass_number
+        cached = session.cached(span, number) if session else None
+        estimate = len(span) * self.source.schema.row_bytes
+        caching = session and cached is None and room and session.reserve(estimate, room, number)
         kept = []
-        for tile in read(span):
+        for tile in read(span) if cached is None else cached:
             if (session and session.stopped) or cancelled():
                 raise CancelledError
             if len(tile) and caching:
@@ -60,16 +62,17 @@ class Assignment:
             elif len(tile):
                 yield tile
         if session and caching:
-            session.keep(span, kept, estimate, self.pass_number)
+            session.keep(span, kept, estimate, number)
 
 
 def require_unchanged(source: Source) -> None:
+    """Raise if the store was rewritten since `source` was opened."""
     if source.changed():
         raise DataError("The store was rewritten while it was being read. Run the call again.")
 
 
 def _cancellation_on_worker() -> Callable[[], bool]:
-    """dask marks a cancelled task but lets it run, so the task has to look."""
+    """Return a test of whether this task was cancelled: dask marks it, but lets it run."""
     if distributed := sys.modules.get("distributed"):
         try:
             worker = distributed.get_worker()

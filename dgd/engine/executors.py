@@ -1,11 +1,11 @@
-"""Where a graph of tasks runs. dask's own conventions choose."""
+"""Where a graph of tasks runs: on threads or on a cluster, as dask's own settings choose."""
 
 import sys
 import time
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 import dask
 import dask.threaded
@@ -16,99 +16,48 @@ from dgd import config
 from dgd.engine.session import Session
 
 Graph = dict[Hashable, Any]
-OnTaskDone = Callable[[int], None]
+Places = Mapping[Hashable, float]  # where in the data, from 0 to 1, each of dgd's tasks works
+Tick = Callable[[float], None]
 
 
-class Executor(Protocol):
-    threads: int
-    memory_limit: int | None
-    in_this_process: bool
+class LocalScheduler:
+    """dask's threads, or the `get` function in its `scheduler` setting, which may use processes."""
 
-    def compute(
-        self, graph: Graph, keys: list[Hashable], places: Mapping[Hashable, float], tick: OnTaskDone
-    ) -> list[Any]:
-        """The values of `keys`.
-
-        `places` says where in the data, from 0 to 1, each reading task is. `tick` hears now and
-        then how many of those are done.
-        """
-
-    def hold(self, graph: Graph, keys: list[Hashable]) -> list[Any]:
-        """Compute `keys` and keep them: as values, or as futures."""
-
-    def pin(self, session: Session) -> None:
-        """Keep `session` alive on the workers, and send each block to the same worker."""
-
-    def close(self) -> None:
-        """Leave nothing running."""
-
-
-def choose_executor(in_process: bool, most_threads: Callable[[], int]) -> Executor:
-    """Rows that exist only in this process are worked on here, whatever the scheduler."""
-    if config.client() is not None and not in_process:
-        return Cluster(config.client())
-    # Asking dask imports distributed, which takes a second and has no client until imported.
-    configured = dask.config.get("scheduler", None) or dask.config.get("scheduler-address", None)
-    get = get_scheduler() if configured or "distributed" in sys.modules else None
-    client = getattr(get, "__self__", None)
-    if get is dask.get:
-        return Threads(1)
-    if get in (None, dask.threaded.get) or in_process:
-        return Threads(min(dask.config.get("num_workers", None) or CPU_COUNT, most_threads()))
-    return Cluster(client) if hasattr(client, "scheduler_info") else OtherScheduler(get)
-
-
-class Threads:
     memory_limit: int | None = None
-    in_this_process = True
 
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
-        self._pool: ThreadPoolExecutor | None = None
+    def __init__(self, threads: int, get: Callable[..., Any] | None = None) -> None:
+        self.threads, self.in_this_process, self._get = threads, get is None, get
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="dgd")  # it starts them on use
 
-    def compute(
-        self, graph: Graph, keys: list[Hashable], places: Mapping[Hashable, float], tick: OnTaskDone
-    ) -> list[Any]:
+    def compute(self, graph: Graph, keys: list[Hashable], places: Places, tick: Tick) -> list[Any]:
+        """Return the values of `keys`. `tick` hears now and then which share of tasks is done."""
         done = 0
 
         def count(key: Hashable, *_: Any) -> None:
             nonlocal done
             done += key in places
-            tick(done)
+            tick(done / len(places))
 
-        return list(self._get(graph, keys, callbacks=[(None, None, None, count, None)]))
+        return self.hold(graph, keys, callbacks=[(None, None, None, count, None)])
 
-    def hold(self, graph: Graph, keys: list[Hashable]) -> list[Any]:
-        return list(self._get(graph, keys))
+    def hold(self, graph: Graph, keys: list[Hashable], **options: Any) -> list[Any]:
+        """Return the values of `keys`, to be kept."""
+        if self._get:
+            return list(self._get(graph, keys))
+        if self.threads == 1:
+            return list(dask.get(graph, keys, **options))
+        return list(dask.threaded.get(graph, keys, pool=self._pool, **options))
 
     def pin(self, session: Session) -> None:
-        pass
+        """Do nothing: threads share one session."""
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
-
-    def _get(self, graph: Graph, keys: list[Hashable], **options: Any) -> Any:
-        if self.threads == 1:
-            return dask.get(graph, keys, **options)
-        self._pool = self._pool or ThreadPoolExecutor(self.threads, thread_name_prefix="dgd")
-        return dask.threaded.get(graph, keys, pool=self._pool, **options)
-
-
-class OtherScheduler(Threads):
-    """Any other `get` function in dask's `scheduler` setting."""
-
-    in_this_process = False
-
-    def __init__(self, get: Any) -> None:
-        super().__init__(dask.config.get("num_workers", None) or CPU_COUNT)
-        self._other_get = get
-
-    def _get(self, graph: Graph, keys: list[Hashable], **options: Any) -> Any:
-        return self._other_get(graph, keys)
+        self._pool.shutdown(cancel_futures=True)
 
 
 class Cluster:
+    """A `distributed` cluster. Each of its threads is a slot, with a fixed share of the rows."""
+
     in_this_process = False
 
     def __init__(self, client: Any) -> None:
@@ -118,9 +67,7 @@ class Cluster:
         self._latest: dict[Hashable, list[Any]] = {}
         self._look_at_workers()
 
-    def compute(
-        self, graph: Graph, keys: list[Hashable], places: Mapping[Hashable, float], tick: OnTaskDone
-    ) -> list[Any]:
+    def compute(self, graph: Graph, keys: list[Hashable], places: Places, tick: Tick) -> list[Any]:
         if time.monotonic() > self._next_look:
             self._look_at_workers()
         with dask.annotate(**self._affinity(places)):
@@ -130,7 +77,7 @@ class Cluster:
                 for future in futures:
                     if future.status == "error":
                         future.result()
-                tick((len(futures) - len(pending)) * len(places) // len(futures))
+                tick(1 - len(pending) / len(futures))
                 with suppress(TimeoutError):
                     pending[-1].exception(timeout=0.2)
             results = self._client.gather(futures)
@@ -144,9 +91,11 @@ class Cluster:
         return results
 
     def hold(self, graph: Graph, keys: list[Hashable]) -> list[Any]:
+        """Return futures for `keys`, which keep their values on the workers."""
         return self._client.get(graph, keys, sync=False)
 
     def pin(self, session: Session) -> None:
+        """Keep `session` alive on the workers, and send each block to the same worker."""
         self._session = session
         self._renew_leases()
 
@@ -155,18 +104,18 @@ class Cluster:
 
     def _look_at_workers(self) -> None:
         workers = self._client.scheduler_info(n_workers=-1)["workers"]
-        self._seats = [name for name in sorted(workers) for _ in range(workers[name]["nthreads"])]
-        self.threads = max(len(self._seats), 1)
+        self._slots = [name for name in sorted(workers) for _ in range(workers[name]["nthreads"])]
+        self.threads = max(len(self._slots), 1)
         limits = [worker["memory_limit"] for worker in workers.values() if worker["memory_limit"]]
         self.memory_limit = min(limits, default=None)
         self._next_look = time.monotonic() + max(0.5, len(workers) / 50)
         self._renew_leases()
 
     def _renew_leases(self) -> None:
-        """A future on each worker holds its cache, so dask frees it even if this process dies."""
+        """Hold each worker's cache by a future, so that dask frees it even if this process dies."""
         if self._session is None:
             return
-        present = set(self._seats)
+        present = set(self._slots)
         _release([self._leases.pop(worker) for worker in self._leases.keys() - present])
         for worker in present - self._leases.keys():
             token = self._session.token
@@ -174,11 +123,32 @@ class Cluster:
                 Session.of, token, key=(f"dgd-cache-{token}", worker), workers=[worker]
             )
 
-    def _affinity(self, places: Mapping[Hashable, float]) -> dict[str, Any]:
-        if self._session is None or not self._seats:
+    def _affinity(self, places: Places) -> dict[str, Any]:
+        """Return the annotations that send each task to the worker that caches its rows."""
+        if self._session is None or not self._slots:
             return {}
-        homes = {key: [self._seats[int(at * len(self._seats))]] for key, at in places.items()}
+        homes = {key: [self._slots[int(at * len(self._slots))]] for key, at in places.items()}
         return {"workers": homes.get, "allow_other_workers": True}
+
+
+Executor = LocalScheduler | Cluster
+
+
+def choose_executor(in_process: bool, thread_bytes: int) -> Executor:
+    """Return dask's current scheduler, or threads for rows that exist only in this process.
+
+    There are no more threads than fit in memory, at `thread_bytes` each.
+    """
+    if config.client() is not None and not in_process:
+        return Cluster(config.client())
+    # Asking dask imports distributed, which takes a second and has no client until imported.
+    configured = dask.config.get("scheduler", None) or dask.config.get("scheduler-address", None)
+    get = get_scheduler() if configured or "distributed" in sys.modules else None
+    client = getattr(get, "__self__", None)
+    threads = 1 if get is dask.get else dask.config.get("num_workers", None) or CPU_COUNT
+    if get in (None, dask.get, dask.threaded.get) or in_process:
+        return LocalScheduler(min(threads, max(1, (config.memory() // 2 + 2**25) // thread_bytes)))
+    return Cluster(client) if hasattr(client, "scheduler_info") else LocalScheduler(threads, get)
 
 
 def _release(futures: list[Any]) -> None:

@@ -25,7 +25,7 @@ def lazy_array(
     dtype: DTypeLike,
     sparse: bool = False,
 ) -> Any:
-    """`function` of each tile, stacked. `counts` has the number of rows in each block."""
+    """Return a dask array of `function` of each tile. `counts` has each block's number of rows."""
     import dask.array
 
     name = f"dgd-{name}-{secrets.token_hex(16)}"
@@ -69,6 +69,7 @@ def _stack_sparse(
 
 
 def require_same_count(found: int, expected: int) -> None:
+    """Raise if a second read found another number of rows than the first."""
     if found != expected:
         raise DataError(
             "The number of rows changed between two reads. The data was modified, or a filter "

@@ -14,7 +14,7 @@ from dgd.rows.tile import Tile
 
 @dataclass(frozen=True)
 class Persisted(Source):
-    """Each block's tiles, or the key of a future that holds them."""
+    """A source that holds each block's tiles, or the key of a future that has them."""
 
     schema: Schema
     arrangement: Layout
@@ -58,4 +58,5 @@ class Persisted(Source):
 
 
 def collect(span: range, read: Read) -> list[Tile]:
+    """Return the tiles of `span`, compacted."""
     return [tile.compact() for tile in read(span)]

@@ -4,9 +4,9 @@ Blocks are halved, and halved again, down to a depth that the data and the setti
 takes a whole subtree, so the sum has the same bits however many tasks there are.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dgd.rows.grid import Grid
 from dgd.rows.reduction import Reduction, Total
@@ -20,12 +20,14 @@ _PLENTY = 128  # with room for this many totals, a depth-first merge always fits
 
 @dataclass(frozen=True)
 class Tree:
+    """Blocks, to be halved at most `depth` times."""
+
     blocks: Grid
     depth: int
 
     @classmethod
     def plan(cls, blocks: Grid, data_bytes: int, total_bytes: int, memory: int) -> "Tree":
-        """Each leaf is much larger than its total, and the totals fit in `memory`."""
+        """Choose a depth at which each leaf dwarfs its total, and the totals fit in `memory`."""
         leaves = max(2, data_bytes // max(4 * total_bytes, 1))
         room = memory // max(total_bytes, 1)
         if room < _PLENTY:
@@ -46,33 +48,34 @@ class Tree:
         return Tree(first, self.depth - 1), Tree(second, self.depth - 1)
 
     def subtrees(self, levels: int) -> Iterator["Tree"]:
-        """What lies `levels` down, in order."""
+        """Yield the trees that lie `levels` down, in order."""
         if levels == 0 or self.is_leaf:
             yield self
         else:
             for half in self.halves():
                 yield from half.subtrees(levels - 1)
 
-    def fold(
-        self, visit: Callable[["Tree"], Value], join: Callable[[Value, Value], Value], levels: int
+    def join(
+        self, levels: int, values: Iterable[Value], join: Callable[[Value, Value], Value]
     ) -> Value:
-        """Visit the `subtrees(levels)` and join their values on the way up."""
+        """Join `values`, one for each of `subtrees(levels)`, in pairs on the way up."""
+        values = iter(values)
         if levels == 0 or self.is_leaf:
-            return visit(self)
-        first, second = self.halves()
-        return join(first.fold(visit, join, levels - 1), second.fold(visit, join, levels - 1))
+            return next(values)
+        return join(*(half.join(levels - 1, values, join) for half in self.halves()))
 
-    def reduce(self, reduction: Reduction[Total], read: Read) -> Total:
-        def add_up(leaf: Tree) -> Total:
-            total = reduction.start()
-            for block in leaf.blocks:
-                for tile in read(block):
-                    reduction.add(total, tile)
-            return total
-
-        return self.fold(add_up, merge, self.depth)
+    def reduce(self, reduction: Reduction[Total, Any], read: Read) -> Total:
+        """Add up each leaf, and merge depth first, so that few totals exist at once."""
+        if not self.is_leaf:
+            return merge(*(half.reduce(reduction, read) for half in self.halves()))
+        total = reduction.start()
+        for block in self.blocks:
+            for tile in read(block):
+                reduction.add(total, tile)
+        return total
 
 
 def merge(first: Total, second: Total) -> Total:
+    """Merge `second` into `first`, and return that."""
     first.merge(second)
     return first

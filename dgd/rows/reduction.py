@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, Self, cast
+from typing import Any, Generic, Protocol, Self
 
 from typing_extensions import TypeVar
 
@@ -24,6 +24,10 @@ Result = TypeVar("Result", default=Total)
 State = TypeVar("State")
 
 
+def _unchanged(total: Any) -> Any:
+    return total
+
+
 @dataclass(frozen=True)
 class Reduction(Generic[Total, Result]):
     """A sum over tiles: `add` each to a total from `start`, merge the totals, and `finalize`.
@@ -35,7 +39,7 @@ class Reduction(Generic[Total, Result]):
     start: Callable[[], Total]
     add: Callable[[Total, Tile], None]
     nbytes: int = 0  # of one total
-    finalize: Callable[[Total], Result] = lambda total: cast(Result, total)
+    finalize: Callable[[Total], Result] = _unchanged
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """What the columns of a dataset are."""
 
-import copy
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -86,8 +85,8 @@ class Schema:
 
     def changed(self, **fields: Any) -> Self:
         """Like `dataclasses.replace`, without checking the names again for every tile."""
-        result = copy.copy(self)
-        vars(result).update(fields)
+        result = object.__new__(type(self))
+        result.__dict__.update(self.__dict__, **fields)
         return result
 
     def positions(self, names: Sequence[str]) -> list[int]:

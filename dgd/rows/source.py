@@ -70,6 +70,10 @@ class Source(ABC):
         """The keys of `graph()` that reading needs."""
         return []
 
+    def unparsed_tiles(self) -> Iterator[Tile] | None:
+        """Return the tiles as they are parsed, front to back. None unless files await parsing."""
+        return None
+
     def keeping(self, names: Collection[str]) -> "Source":
         """The same rows without the other kept columns, which are then not read."""
         return self

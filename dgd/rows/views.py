@@ -94,6 +94,10 @@ class View(Source):
     def changed(self) -> bool:
         return self.base.changed()
 
+    def unparsed_tiles(self) -> Iterator[Tile] | None:
+        tiles = self.base.unparsed_tiles()
+        return None if tiles is None else (through(self.steps, tile) for tile in tiles)
+
     def keeping(self, names: Collection[str]) -> Source:
         needed = [name for step in self.steps for name in step.kept_needed()]
         base = self.base.keeping(

@@ -10,11 +10,13 @@ import time
 import dask
 import numpy as np
 import pytest
-from cases import SOLVERS, fit
+from cases import SOLVERS, fit, noisy
 from conftest import using
+from dask.task_spec import Task, TaskRef
 from distributed import get_task_stream
 
 import dgd
+from dgd import thresholds
 from dgd.engine.session import Session
 
 
@@ -57,6 +59,65 @@ def test_large_results_merge_on_the_workers(two_workers):
         on_cluster = fit("normal", data)
     assert any("dgd-merge" in str(task["key"]) for task in stream.data)
     assert on_cluster.coef_.tolist() == fit("normal", data).coef_.tolist()
+
+
+@pytest.fixture
+def merging_in_tasks(monkeypatch, small_blocks):
+    monkeypatch.setattr(thresholds, "LOCAL_MERGE_BYTES", 0)
+    monkeypatch.setattr(thresholds, "TILE_ROWS", 128)
+
+
+@pytest.fixture
+def with_levels(tmp_path):
+    """A store whose rows are worth caching, so that a cluster pins each block to a worker."""
+    X, y = noisy(1000, 3)
+    X[:, 0] = np.arange(1000) % 7
+    rows = dgd.Dataset(X, y > 1, categorical=[0])
+    return rows.to_zarr(tmp_path / "d", chunk_rows=128, compress=True)
+
+
+def test_merges_have_a_home_when_blocks_are_cached(merging_in_tasks, with_levels, two_workers):
+    expected = dgd.LogisticRegression().fit(with_levels)
+    with using(two_workers), get_task_stream(two_workers) as stream:
+        model = dgd.LogisticRegression().fit(with_levels)
+    assert {"dgd-merge", "dgd-cache"} <= {task["key"][0][:9] for task in stream.data}
+    assert model.coef_.tolist() == expected.coef_.tolist()
+
+
+def twice(graph, keys):
+    """A scheduler that runs each task twice on the same inputs."""
+
+    def repeated(task):
+        def run(*values):
+            inputs = dict(zip(needed, values, strict=True))
+            task(inputs)
+            return task(inputs)
+
+        needed = list(task.dependencies)
+        return Task(task.key, run, *map(TaskRef, needed))
+
+    return dask.get({key: repeated(task) for key, task in graph.items()}, keys)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        dgd.LinearRegression(),
+        dgd.LogisticRegression(),
+        dgd.Ridge(solver="sgd", learning_rate=0.01, tol=0, max_iter=2, random_state=0),
+        dgd.Ridge(solver="minibatch", tol=0, max_iter=2, random_state=0),
+    ],
+    ids=str,
+)
+def test_any_task_may_run_twice(merging_in_tasks, with_levels, model, tmp_path):
+    def outcome():
+        model.fit(with_levels)
+        copied = with_levels.persist().to_zarr(tmp_path / "copy", mode="w")
+        return model.n_samples_, model.coef_.tolist(), model.evaluate(with_levels), copied.n_samples
+
+    expected = outcome()
+    with dask.config.set(scheduler=twice):
+        assert outcome() == expected
 
 
 def test_a_pass_is_a_few_tasks_on_both_workers(data, client):

@@ -1,0 +1,171 @@
+"""Turn a pass into dask tasks, and run them."""
+
+import copy
+import secrets
+import time
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import count
+from typing import Any
+
+from dask.optimization import cull
+from dask.task_spec import Task, TaskRef
+
+from dgd import config, thresholds
+from dgd.engine.assignment import Assignment, Work
+from dgd.engine.executors import Executor, Graph
+from dgd.engine.pace import Pace
+from dgd.engine.session import Session
+from dgd.engine.tree import UNLIMITED_DEPTH, Tree, merge
+from dgd.rows.grid import Grid
+from dgd.rows.reduction import Reduction, Total
+from dgd.rows.source import Source
+
+
+class PassCount:
+    """How many passes were made, with fractions. `report` hears of each change."""
+
+    value = 0.0
+    report: Callable[[float], None] = staticmethod(lambda n_passes: None)
+
+    def add(self, count: float) -> None:
+        self.value += count
+        self.report(self.value)
+
+
+class Dispatcher:
+    """Runs the tasks of one call, on one executor and in one session."""
+
+    def __init__(self, executor: Executor, n_rows: int, memory: int, n_passes: PassCount) -> None:
+        self.memory = memory or config.memory(executor.memory_limit)
+        self.pace = Pace()
+        self._executor, self._n_rows, self._n_passes = executor, max(n_rows, 1), n_passes
+        self._session = Session.of(secrets.token_hex(16))
+        self._serial = count()
+        self._thread_bytes: int | None = None  # set once blocks are cached
+        self._totals_bytes = 0  # the most that a pass has held
+        self._verify = True
+
+    @property
+    def threads(self) -> int:
+        return self._executor.threads
+
+    def close(self) -> None:
+        self._session.stop()
+        self._executor.close()
+
+    def start_caching(self, thread_bytes: int) -> None:
+        """Let full passes cache their blocks, leaving `thread_bytes` free for each thread."""
+        self._thread_bytes = thread_bytes
+        self._executor.pin(self._session)
+
+    def count_rows(self, n_rows: int) -> None:
+        self._n_passes.add(n_rows / self._n_rows)
+
+    def note_full_pass(self, source: Source) -> None:
+        """Stop verifying checksums if the data fits in the page cache, and so is not read again."""
+        self._verify = self._n_rows * source.schema.row_bytes >= config.machine_memory() // 2
+
+    def divide(self, source: Source, name: str, grid: Grid) -> list[Grid]:
+        """Cut `grid` into as many parts as a pass should have tasks."""
+        levels = self._levels(source, name, self._n_rows)
+        return [part.blocks for part in Tree(grid, UNLIMITED_DEPTH).subtrees(levels)]
+
+    def reduce(
+        self, source: Source, reduction: Reduction[Total, Any], tree: Tree, fill_cache: bool
+    ) -> Total:
+        """Give each task a subtree, and merge their totals: here, or in tasks if they are large."""
+        name, nbytes = reduction.name, reduction.nbytes
+        live_bytes = nbytes * min(tree.n_leaves, self.threads * (tree.n_leaves.bit_length() + 1))
+        self._totals_bytes = max(self._totals_bytes, live_bytes)
+        levels = self._levels(source, name, tree.blocks.n_rows)
+        if live_bytes > self.memory // 2:
+            levels = UNLIMITED_DEPTH  # a task for each leaf holds no stack of totals
+        works = [(partial(part.reduce, reduction), part.blocks) for part in tree.subtrees(levels)]
+        if len(works) * nbytes <= thresholds.LOCAL_MERGE_BYTES:
+            return tree.join(levels, self.run(source, name, works, fill_cache), merge)
+        return self.run(source, name, works, fill_cache, partial(tree.join, levels))[0]
+
+    def run(
+        self,
+        source: Source,
+        name: str,
+        works: Sequence[Work],
+        fill_cache: bool = False,
+        join: Callable[..., Hashable] | None = None,
+    ) -> list[Any]:
+        """Run each piece of work as a task. `join`, a `Tree.join`, merges the results into one."""
+        started, before = time.perf_counter(), self._n_passes.value
+        n_rows = sum(_rows_in(spans) for _, spans in works)
+        shared = self._executor.in_this_process and not source.graph()
+        options = self._session, self._cache_room() if fill_cache else 0, self._verify, int(before)
+        assignments = [
+            Assignment(work, source if shared else source.part(spans), spans, *options)
+            for work, spans in works
+        ]
+        if shared and len(works) == 1:
+            results = [assignments[0].run()]
+        else:
+            graph, keys = self._graph(source, name, assignments)
+            middles = (_middle(spans) / self._n_rows for _, spans in works)
+            places, share = dict(zip(keys, middles, strict=True)), n_rows / self._n_rows
+            if join:
+                keys = [join(keys, partial(self._add_merge, graph, places))]
+            results = self._executor.compute(
+                graph, keys, places, lambda done: self._n_passes.report(before + share * done)
+            )
+        busy = (time.perf_counter() - started) * min(len(works), self.threads)
+        self.pace.note(name, n_rows, busy)
+        self.count_rows(n_rows)
+        return results
+
+    def hold(self, source: Source, works: Sequence[Work]) -> list[Any]:
+        """Run the works and keep their results. These outlive the call, so they have no session."""
+        assignments = [Assignment(work, source.part(spans), spans) for work, spans in works]
+        return self._executor.hold(*self._graph(source, "persist", assignments))
+
+    def _levels(self, source: Source, name: str, n_rows: int) -> int:
+        """Return how often to halve the blocks among tasks."""
+        if source.graph():  # dask holds a task's inputs all at once: one block for each task
+            return UNLIMITED_DEPTH
+        n_bytes, local = n_rows * source.schema.row_bytes, self._executor.in_this_process
+        return (self.pace.count_tasks(name, n_rows, n_bytes, self.threads, local) - 1).bit_length()
+
+    def _cache_room(self) -> int:
+        if self._thread_bytes is None:
+            return 0
+        budget = min(self.memory, config.memory(self._executor.memory_limit))
+        return max(0, budget * 7 // 8 - self.threads * self._thread_bytes - self._totals_bytes)
+
+    def _graph(
+        self, source: Source, name: str, assignments: list[Assignment]
+    ) -> tuple[Graph, list[Hashable]]:
+        group, serial = f"dgd-{name}-{self._session.token}", next(self._serial)
+        keys: list[Hashable] = [(group, serial, i) for i in range(len(assignments))]
+        graph = {key: each.task(key) for key, each in zip(keys, assignments, strict=True)}
+        if inputs := [key for each in assignments for key in each.source.input_keys()]:
+            graph.update(cull(source.graph(), inputs)[0])
+        return graph, keys
+
+    def _add_merge(
+        self, graph: Graph, places: dict[Hashable, float], first: Hashable, second: Hashable
+    ) -> Hashable:
+        """Add a task that merges two totals, in the place of the first, and return its key."""
+        key = f"dgd-merge-{self._session.token}", next(self._serial)
+        function = merge if self._executor.in_this_process else _merge_into_copy
+        graph[key] = Task(key, function, TaskRef(first), TaskRef(second))
+        places[key] = places[first]
+        return key
+
+
+def _merge_into_copy(first: Total, second: Total) -> Total:
+    """Merge without changing `first`: unlike threads, a cluster may run a task twice."""
+    return merge(copy.deepcopy(first), second)
+
+
+def _rows_in(spans: Sequence[range] | Grid) -> int:
+    return spans.n_rows if isinstance(spans, Grid) else sum(map(len, spans))
+
+
+def _middle(spans: Sequence[range] | Grid) -> int:
+    return spans[len(spans) // 2].start if len(spans) else 0
