@@ -13,25 +13,27 @@ from dgd.data.dataset import Dataset
 from dgd.data.opening import make_regression, open_dataset
 from dgd.data.sequence import is_stream
 from dgd.errors import DataError
-from dgd.rows.views import View
+from dgd.rows.views import Step, View, parts_of
 from dgd.storage.location import Location, StorageOptions
 
 Recipe = Mapping[str, Any]
 
-_STEPS = {
-    "categorise": Categorise,
-    "where": Where,
-    "dropna": steps.DropMissing,
-    "fillna": steps.FillMissing,
-    "random share": steps.RandomShare,
-    "reorder": steps.Reorder,
-    "row range": steps.RowRange,
-    "standardise": steps.Standardise,
+# The tags of each step and of its fields, in order, are part of job.json and never change.
+_STEPS: dict[str, tuple[type[Step], str]] = {
+    "categorise": (Categorise, "positions values"),
+    "where": (Where, "condition holds columns readings"),
+    "dropna": (steps.DropMissing, ""),
+    "fillna": (steps.FillMissing, "values"),
+    "random share": (steps.RandomShare, "seed low high"),
+    "reorder": (steps.Reorder, "positions names"),
+    "row range": (steps.RowRange, "start stop"),
+    "standardise": (steps.Standardise, "centre scale"),
 }
 _WAY_OUT = "Write the rows with to_zarr(), and submit what it returns."
 
 
 def recipe_of(data: Dataset) -> Recipe:
+    """Return how to open `data` again, and all the steps of its view."""
     origin, source = data.lineage.origin, data.unread
     if is_stream(source):
         raise DataError(
@@ -43,17 +45,12 @@ def recipe_of(data: Dataset) -> Recipe:
             f"A job outlives this process, so it cannot use arrays that are held or computed here. "
             f"{_WAY_OUT}"
         )
-    names = {kind: name for name, kind in _STEPS.items()}
-    views = []
-    for step in source.steps if isinstance(source, View) else ():
-        if type(step) not in names:
-            raise DataError(f"A job holds no code, so it cannot use filter() or map(). {_WAY_OUT}")
-        values = {field.name: getattr(step, field.name) for field in fields(step)}  # type: ignore[arg-type]
-        views.append({"view": names[type(step)], **{k: _plain(v) for k, v in values.items()}})
+    views = list(map(_encode_step, parts_of(source)[1]))
     return {**origin, "views": views, "fill_values": _plain(data.lineage.fill_values)}
 
 
 def follow(recipe: Recipe, storage_options: StorageOptions) -> Dataset:
+    """Return the dataset that `recipe` describes."""
     data: Dataset
     if "generate" in recipe:
         data = make_regression(**recipe["generate"])
@@ -68,10 +65,22 @@ def follow(recipe: Recipe, storage_options: StorageOptions) -> Dataset:
             for path in arguments.pop("paths")
         ]
         data = Dataset(*arrays, **arguments)
-    for view in recipe["views"]:
-        values = {key: _typed(value) for key, value in view.items() if key != "view"}
-        data = data.through(_STEPS[view["view"]](**values))
-    return Dataset.from_source(data.source, data.lineage.filled(_typed(recipe["fill_values"])))
+    base, _ = parts_of(data.source)  # the steps that opening adds are among the recipe's
+    source = View.of(base, *map(_decode_step, recipe["views"]))
+    return Dataset.from_source(source, data.lineage.filled(_typed(recipe["fill_values"])))
+
+
+def _encode_step(step: Step) -> dict[str, Any]:
+    for tag, (kind, field_tags) in _STEPS.items():
+        if type(step) is kind:
+            values = (_plain(getattr(step, field.name)) for field in fields(step))  # type: ignore[arg-type]
+            return {"view": tag, **dict(zip(field_tags.split(), values, strict=True))}
+    raise DataError(f"A job holds no code, so it cannot use filter() or map(). {_WAY_OUT}")
+
+
+def _decode_step(view: Recipe) -> Step:
+    kind, field_tags = _STEPS[view["view"]]
+    return kind(*(_typed(view[tag]) for tag in field_tags.split()))
 
 
 def _plain(value: Any) -> Any:

@@ -93,12 +93,7 @@ class _Driver:
                 self._require_wanted()
                 saved = self._saved_at()
                 failures, reached = failures + 1 if saved == reached else 1, saved
-                self._status = replace(
-                    self._status,
-                    error=self._access.without_secrets(str(error)),
-                    error_type=type(error).__name__,
-                    learning_rate=getattr(error, "learning_rate", None),
-                )
+                self._status = self._status.with_error(error, self._access.without_secrets)
                 passing = isinstance(error, KilledWorker) or not isinstance(
                     error, _NOT_FROM_STORAGE
                 )
@@ -126,9 +121,7 @@ class _Driver:
         if folder.superseded(self._attempt) or folder.cancelled(self._attempt):
             raise _Stopped
         loss = float(model.history_["loss"][-1])
-        done = replace(
-            self._status, iteration=model.n_iter_, loss=loss, error=None, error_type=None
-        )
+        done = replace(self._status.without_error(), iteration=model.n_iter_, loss=loss)
         self._status = done
         folder.report(self._attempt, done)
         model_file.write(model, folder.model, once=True)
@@ -139,12 +132,11 @@ class _Driver:
         self._require_wanted()
         advanced = progress.iteration > self._status.iteration
         self._status = replace(
-            self._status,
+            self._status.without_error() if advanced else self._status,
             iteration=progress.iteration,
             loss=progress.loss,
             rows_per_second=progress.rows_per_second,
             seconds_left=progress.seconds_left,
-            error=None if advanced else self._status.error,
         )
 
     def _saved_at(self) -> object:

@@ -101,7 +101,7 @@ class Folder:
         attempt = self.latest()
         status, when = self.reported(attempt) if attempt else (Status("lost"), 0.0)
         if self.model.exists():
-            return replace(status, state="done", error=None, error_type=None)
+            return replace(status.without_error(), state="done")
         if status.state == "done":
             return replace(status, state="lost")  # the model file was removed
         if status.active and attempt and self.cancelled(attempt):

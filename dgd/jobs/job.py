@@ -4,6 +4,7 @@ import secrets
 import time
 import warnings
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -135,6 +136,7 @@ class Job:
 
         status = next(status for status in self.watch(timeout) if not status.active)
         if status.state == "failed":
+            import_module("dgd.estimators.loading")  # and with it every error that a fit raises
             raise status.exception()
         if status.state != "done":
             raise RuntimeError(f"The job at {self.path} is {status.state}. Resume it to go on.")

@@ -1,11 +1,12 @@
 """What a job is doing."""
 
-import builtins
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Literal
+from typing import Literal, Self
 
-from dgd.errors import DataError, DivergenceError
+from dgd.errors import DivergenceError
 
 State = Literal["pending", "running", "done", "failed", "cancelled", "lost"]
 
@@ -21,22 +22,36 @@ class Status:
     error: str | None = None  # of a failed job, or the one that a running job is retrying after
     error_type: str | None = None
     learning_rate: float | None = None  # one that works, after a divergence
+    error_args: list[str] | None = None  # what the error was made from, if that was all text
 
     @property
     def active(self) -> bool:
         return self.state in ("pending", "running")
 
-    def exception(self) -> Exception:
-        """The failure, as its own type if that is dgd's or Python's."""
-        if self.error_type == "DivergenceError":
-            return DivergenceError(self.error or "", self.learning_rate)
-        kind = (
-            DataError
-            if self.error_type == "DataError"
-            else vars(builtins).get(self.error_type or "")
+    def with_error(self, error: Exception, redact: Callable[[str], str]) -> Self:
+        """Return this status with `error` recorded, and all of its text passed through `redact`."""
+        all_text = all(isinstance(argument, str) for argument in error.args)
+        return replace(
+            self,
+            error=redact(str(error)),
+            error_type=type(error).__name__,
+            error_args=list(map(redact, error.args)) if all_text else None,
+            learning_rate=getattr(error, "learning_rate", None),
         )
-        if isinstance(kind, type) and issubclass(kind, Exception):
-            return kind(self.error)
+
+    def without_error(self) -> Self:
+        """Return this status with no error recorded."""
+        return replace(self, error=None, error_type=None, error_args=None)
+
+    def exception(self) -> Exception:
+        """Return the failure: as its own type if that is dgd's or Python's, else a RuntimeError."""
+        for kind in _own_errors(Exception):
+            if kind.__name__ == self.error_type:
+                with suppress(TypeError):  # it takes more than text
+                    error = kind(*(self.error_args or [self.error]))
+                    if isinstance(error, DivergenceError):
+                        error.learning_rate = self.learning_rate
+                    return error
         return RuntimeError(f"{self.error_type}: {self.error}")
 
     def __str__(self) -> str:
@@ -50,3 +65,11 @@ class Status:
         if self.error is not None:
             parts.append(f"{'retrying after ' * self.active}{self.error_type}: {self.error}")
         return ", ".join(parts)
+
+
+def _own_errors(base: type[Exception]) -> Iterator[type[Exception]]:
+    """Yield `base` and its loaded subclasses that belong to Python or dgd."""
+    if base.__module__.partition(".")[0] in ("builtins", "dgd"):
+        yield base
+    for kind in base.__subclasses__():
+        yield from _own_errors(kind)
