@@ -1,7 +1,8 @@
 """The errors that users are meant to catch, and the wording they share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from numbers import Real
 
 
 class DataError(ValueError):
@@ -59,3 +60,20 @@ class UnseenLevel(DataError):
 
 class DoesNotFit(DataError):
     """A direct solve needs more memory than it may use."""
+
+
+def require(valid: object, name: str, wanted: str, value: object) -> None:
+    """Raise the error for a bad parameter, unless it is `valid`."""
+    if not valid:
+        raise ValueError(f"{name} must be {wanted}, not {value!r}.")
+
+
+def switch(parameters: Mapping[str, object], name: str) -> bool:
+    """Return a parameter that must be True or False. An absent one is False."""
+    value = parameters.get(name, False)
+    require(value in (True, False), name, "True or False", value)
+    return bool(value)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, (float, int, Real))  # the first two are quicker to test

@@ -94,3 +94,6 @@ def store(path, X, y, x=None, target=None, zarr_format=3, every_chunk=True):
 def rows_of(data):
     X, y = data.to_dask()
     return X.compute(), None if y is None else y.compute()
+
+
+ESTIMATORS = {name: kind for name in dgd.__all__ if hasattr(kind := getattr(dgd, name), "predict")}

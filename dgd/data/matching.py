@@ -1,4 +1,4 @@
-"""How estimators get at data: check what they were given, and run passes over it."""
+"""Match what a caller gives to the columns that a model wants."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ from dgd.storage.location import Location
 def as_dataset(
     X: Any, y: Any = None, sample_weight: Any = None, like: Schema | None = None
 ) -> Dataset:
-    """`like` says which of a data frame's columns to take, and which columns hold labels."""
+    """Return X and y as a `Dataset`. `like` says which columns to take, and which hold labels."""
     if not isinstance(X, Dataset):
         own = list(X.columns) if is_frame(X) else list(getattr(X, "data_vars", ()))
         if like and like.names and own and all(isinstance(name, str) for name in own):
@@ -53,27 +53,25 @@ def _width(X: Any) -> int | None:
 
 
 def passes_over(data: Dataset) -> Runner:
-    """For a fit or a score, which see only the rows of positive weight."""
+    """Return passes over the rows of positive weight, as a fit or a score sees them."""
     return Runner(census.weighed(data.source))
 
 
-def remember_features(estimator: Any, schema: Schema) -> None:
-    """Set scikit-learn's `n_features_in_`, and `feature_names_in_` if there are names."""
-    estimator.n_features_in_ = schema.n_features
-    vars(estimator).pop("feature_names_in_", None)
-    if schema.names is not None:
-        estimator.feature_names_in_ = np.array(schema.names, object)
+def unparsed_bytes(data: Dataset) -> int:
+    """Return the size of the files that await parsing, unless a view leaves rows for later use."""
+    files, views = parts_of(data.unread)
+    whole = all(isinstance(view, steps.DropMissing) for view in views)
+    return files.size if isinstance(files, NamedColumns) and whole and not files.parsed else 0
 
 
-def fitted_columns(estimator: Any, **others: Any) -> Schema:
-    """Undo `remember_features`."""
-    names = getattr(estimator, "feature_names_in_", None)
-    schema = Schema(estimator.n_features_in_)
-    return schema.changed(names=None if names is None else tuple(names), **others)
+def feature_attributes(schema: Schema) -> dict[str, Any]:
+    """Return scikit-learn's `n_features_in_`, and `feature_names_in_` if there are names."""
+    names = {"feature_names_in_": np.array(schema.names, object)} if schema.names else {}
+    return {"n_features_in_": schema.n_features, **names}
 
 
 def with_features(data: Dataset, wanted: Schema, user: str, keep: Sequence[str] = ()) -> Dataset:
-    """`data` with the features that `user` was fitted on: by name if both have names.
+    """Return `data` with the features that `user` was fitted on: by name if both have names.
 
     Its kept columns are then `keep`, which may be any of the columns that it has now.
     """
@@ -102,7 +100,7 @@ def with_features(data: Dataset, wanted: Schema, user: str, keep: Sequence[str] 
 
 
 def _reopened(data: Dataset, wanted: Schema, keep: Sequence[str]) -> Dataset:
-    """Files can be read for just the columns that are wanted, and in the wanted way."""
+    """Open files again for just the columns that are wanted, and in the wanted way."""
     (files, views), schema = parts_of(data.unread), data.schema
     if not (isinstance(files, NamedColumns) and wanted.names and all(v.any_columns for v in views)):
         return data
@@ -128,7 +126,7 @@ def per_row(
     row_shape: tuple[int, ...],
     dtype: DTypeLike = np.float64,
 ) -> Any:
-    """`function` of every row: a dask array if `given` is lazy, else a numpy array."""
+    """Return `function` of every row: a dask array if `given` is lazy, else a numpy array."""
     source = data.source.keeping(())
     if isinstance(given, Dataset) or is_lazy(given):
         return lazy_array(name, source, census.count_rows(source), function, row_shape, dtype)

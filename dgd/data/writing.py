@@ -14,8 +14,9 @@ from dgd.data.categories import Recode
 from dgd.data.census import count_rows
 from dgd.data.sequence import in_sequence, is_stream
 from dgd.data.steps import Renumber, Reorder
+from dgd.engine.assignment import Work
 from dgd.engine.lazy import require_same_count
-from dgd.engine.runner import Runner, Work
+from dgd.engine.runner import Runner
 from dgd.errors import DataError, listing
 from dgd.formats.files.stream import Stream
 from dgd.formats.zarr.transaction import Transaction, begin_transaction

@@ -21,7 +21,7 @@ _REFERENCE, _UNKNOWN = -1, -2
 
 
 class Encoder:
-    """For the tiles of one schema."""
+    """Encodes the tiles of one schema."""
 
     def __init__(self, terms: Terms, given: Schema) -> None:
         self._dense, self._given = terms.dense, given
@@ -45,7 +45,7 @@ class Encoder:
         self._bounds = np.cumsum([0, *map(len, tables)])
 
     def __call__(self, tile: Tile, allowed: int = 0) -> tuple[Tile, NDArray[np.uint8]]:
-        """The tile, and each row's faults. Those that are not `allowed` raise."""
+        """Return the encoded tile and each row's faults. Raise those that are not `allowed`."""
         if self._term_of is not None:
             return self._rearranged(tile, self._term_of), np.zeros(len(tile), np.uint8)
         X, columns, faults, found = _encode(
@@ -89,9 +89,10 @@ class Encoder:
 
 
 def _term_numbers(category: Category, labels: Sequence[str], first: int) -> NDArray[np.int32]:
-    """For each label, if the category's terms are numbered from `first`."""
-    numbers = np.arange(len(category.levels), dtype=np.int32) + (first - category.has_reference)
-    numbers[: category.has_reference] = _REFERENCE
+    """Return each label's term, if the category's terms are numbered from `first`."""
+    numbers = np.arange(first, first + len(category.terms), dtype=np.int32)
+    if category.has_reference:
+        numbers = np.insert(numbers, 0, _REFERENCE)
     if list(labels) == category.levels:
         return numbers
     number_of = dict(zip(category.levels, numbers.tolist(), strict=True))
@@ -107,12 +108,13 @@ def _encode(
     table: NDArray[np.int32],
     bounds: Indices,
 ) -> tuple[Any, ...]:
+    """Return the dense terms, each category's term, each row's faults, and all faults."""
     n, k = len(rows), len(positions)
     numbers, faults = np.empty((n, len(dense)), X.dtype), np.zeros(n, np.uint8)
     for t in range(n if len(dense) else 0):
         for j in range(len(dense)):
             numbers[t, j] = X[rows[t], np.uint64(dense[j])]
-            faults[t] |= MISSING * (not np.isfinite(numbers[t, j]))
+            faults[t] |= 0 if np.isfinite(numbers[t, j]) else MISSING
     terms = np.empty((k, n), np.int32)
     for j in range(k):
         term_of, position = table[bounds[j] : bounds[j + 1]], np.uint64(positions[j])
@@ -133,6 +135,7 @@ def _encode(
 
 @kernel
 def _split(S: Any, rows: Positions, term_of: Positions, n_dense: int) -> tuple[Any, ...]:
+    """Move the sparse entries of the first `n_dense` terms into a dense array."""
     dense = np.zeros((len(rows), n_dense), S.values.dtype)
     starts = np.zeros(len(rows) + 1, np.uint32)
     columns, values = np.empty_like(S.columns), np.empty_like(S.values)
@@ -152,6 +155,8 @@ def _split(S: Any, rows: Positions, term_of: Positions, n_dense: int) -> tuple[A
 
 @dataclass(frozen=True)
 class Encode(Step):
+    """The step that applies an `Encoder`."""
+
     encoder: Encoder
     allowed: int = 0  # faults
 

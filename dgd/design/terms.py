@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from dgd.rows.schema import Schema
 from dgd.rows.tile import Floats
@@ -21,17 +21,19 @@ Indices = NDArray[np.intp]
 @record("Category", "position levels has_reference")
 @dataclass(frozen=True)
 class Category:
+    """A categorical column, with the levels that the model knows, in order."""
+
     position: int
     levels: list[str]
     has_reference: bool  # the first level has no term
 
     @property
     def terms(self) -> list[str]:
-        return self.levels[self.has_reference :]
+        return self.levels[1:] if self.has_reference else self.levels
 
 
 def in_order(labels: Any) -> list[str]:
-    """As numbers if all are numbers, else by code point."""
+    """Sort labels: as numbers if all are numbers, else by code point."""
     labels = list(labels)
     try:
         numbers = np.fromiter(map(float, labels), np.float64, len(labels))
@@ -47,15 +49,18 @@ def in_order(labels: Any) -> list[str]:
 @record("Terms", "n_features categories full")
 @dataclass(frozen=True)
 class Terms:
+    """The terms of a model: each numeric column, and each level of a category."""
+
     n_features: int
     categories: list[Category] = field(default_factory=list)
-    # Of sparse features, those with a large offset. As dense columns they are centred exactly.
+    # Of sparse features, those far from zero. As dense columns they are centred exactly.
     full: list[int] | None = None
 
     @classmethod
     def of_levels(
         cls, n_features: int, levels: dict[int, Any], fit_intercept: bool, every_level: bool
     ) -> Self:
+        """Make the terms for these levels of each categorical column, by its position."""
         categories = [
             Category(j, in_order(levels[j]), not every_level and (fit_intercept or j > min(levels)))
             for j in sorted(levels)
@@ -90,23 +95,43 @@ class Terms:
         )
 
     def are_columns_of(self, schema: Schema) -> bool:
-        """Whether tiles of this schema need no encoding."""
+        """Tell whether tiles of this schema need no encoding."""
         return not (self.categories or self.full) and bool(schema.n_sparse) == (self.full == [])
 
-    def for_solver(self, values: Floats) -> Floats:
-        """Undo `values[..., order]`."""
-        result = np.empty_like(values)
-        result[..., self.order] = values
-        return result
+    def theta(self, coef: ArrayLike, intercept: ArrayLike) -> Floats:
+        """Return a solver's θ for a `coef_` and an `intercept_`."""
+        coef = np.atleast_2d(coef)
+        theta = np.empty((len(coef), coef.shape[1] + 1))
+        theta[:, :-1][:, self.order], theta[:, -1] = coef, intercept
+        return theta
+
+    def for_prediction(self, theta: Floats) -> Floats:
+        """Order θ for rows that are encoded only if they have categories.
+
+        Without categories the columns are the terms, be they sparse or dense.
+        """
+        if self.categories or not self.full:
+            return theta
+        return np.concatenate([theta[..., :-1][..., self.order], theta[..., -1:]], axis=-1)
+
+    def is_sound(self) -> bool:
+        """Check terms that were read from a file, because kernels do not check bounds."""
+        special = [*(c.position for c in self.categories), *(self.full or ())]
+        return (
+            len(set(special)) == len(special)
+            and all(type(j) is int and 0 <= j < self.n_features for j in special)
+            and all(category.levels for category in self.categories)
+            and not (self.categories and self.full is not None)
+        )
 
     def keys(self) -> list[tuple[int, str | None]]:
-        """The feature and level of each of a solver's terms."""
+        """Return the feature and level of each of a solver's terms."""
         levels: list[str | None] = [level for c in self.categories for level in c.terms]
         levels = [*[None] * (self.count - len(levels)), *levels]
         return list(zip(self.columns.tolist(), levels, strict=True))
 
     def names(self, features: list[str]) -> list[str]:
-        """In the user's order."""
+        """Return the terms' names, in the user's order."""
         if not self.categories:
             return features
         names = [features[j] if at is None else f"{features[j]}[{at}]" for j, at in self.keys()]

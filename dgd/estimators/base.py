@@ -1,62 +1,66 @@
-"""What all estimators share: fitting through an objective, predicting, and saving."""
+"""What all estimators share. They hold parameters, and a `FittedModel` once they have one."""
 
+import inspect
+import sys
+import traceback
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from itertools import compress, count
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
-from sklearn.exceptions import DataConversionWarning
+from numpy.typing import ArrayLike, NDArray
+from sklearn.exceptions import ConvergenceWarning, DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
 
-from dgd.data import matching as access
+from dgd.data import matching
 from dgd.data.dataset import Dataset
-from dgd.data.steps import FillMissing
-from dgd.design import learning as design
-from dgd.design.terms import Terms
-from dgd.errors import DataError, listing
-from dgd.families.base import Loss
-from dgd.fitting import describe as display
-from dgd.fitting import model_file
-from dgd.fitting import predict as predicting
+from dgd.display import Panel
+from dgd.errors import switch
+from dgd.estimators.sklearn_types import BaseEstimator
+from dgd.families.base import Family
+from dgd.fitting import model_file, predict
 from dgd.fitting.checkpoint import CheckpointFile
-from dgd.fitting.fit import Training
-from dgd.rows.randomness import RandomState, as_seed
-from dgd.rows.reduction import Reduction
+from dgd.fitting.describe import coefficient_panel
+from dgd.fitting.fit import Training, fit
+from dgd.fitting.model import FittedModel, Specification
+from dgd.fitting.predict import Counts, Missing, Output, Predictor, Unknown
+from dgd.rows.randomness import RandomState
 from dgd.rows.schema import Schema
 from dgd.rows.tile import Floats
-from dgd.rows.views import Step
-from dgd.solvers.descent.separation import NoOptimum
-from dgd.solvers.descent.textbook_kernels import Schedule
-from dgd.solvers.monitor import Monitor
-from dgd.solvers.objective import Objective
 from dgd.solvers.penalty import Penalty
-from dgd.solvers.settings import Settings
-from dgd.solvers.solution import Solution
-from dgd.solvers.solve import solve
+from dgd.solvers.settings import Schedule, Settings
+from dgd.stats.metrics import scoring
 from dgd.storage.location import Location, PathLike, StorageOptions
 
 if TYPE_CHECKING:
     from dgd.inference.summary import Summary
 
-LearningRate = float | Schedule | Literal["auto"]
-Unknown = Literal["error", "reference", "nan"]
-Missing = Literal["error", "nan"]
 
+class _Attributes:
+    """The types of the fitted attributes, apart from the parameters of the dataclass."""
 
-@dataclass
-class Target:
-    """How y is made ready for the loss, and what the model learns of it on the way."""
-
-    steps: Sequence[Step] = ()
-    attributes: dict[str, Any] = field(default_factory=dict)
+    coef_: Floats
+    intercept_: Any
+    solver_: str
+    converged_: bool
+    n_samples_: int
+    n_features_in_: int
+    n_iter_: int
+    n_passes_: int
+    history_: dict[str, Floats]
+    feature_names_in_: NDArray[np.object_]
+    target_names_: list[str] | None
+    aliased_: NDArray[np.bool_] | None
+    fill_values_: Floats | None
+    batch_ids_: list[str | int]
+    _fitted: FittedModel
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class LinearModel(BaseEstimator, ABC):
+class LinearModel(_Attributes, BaseEstimator, ABC):
     """The parameters and attributes that all of dgd's models have.
 
     Args:
@@ -73,21 +77,39 @@ class LinearModel(BaseEstimator, ABC):
         random_state: The seed of that order.
 
     Attributes:
-        coef_, intercept_: Shaped as in scikit-learn. `term_names_` lines up with `coef_`.
+        coef_: The coefficients, shaped as in scikit-learn.
+        intercept_: The intercept, or one for each target.
+        term_names_: The name of each coefficient, such as `price` or `country[FR]`.
         solver_: The solver that ran.
+        converged_: Whether `tol` was met.
         n_samples_: The number of rows of positive weight.
-        n_iter_, n_passes_, converged_: Iterations, reads of the rows, and whether `tol` was met.
+        n_iter_: The number of iterations.
+        n_passes_: How often the rows were read.
         history_: "loss", "gradient_norm" and "seconds" after each iteration.
+        n_features_in_: The number of features.
+        feature_names_in_: Their names, if they had any.
+        target_names_: The names of the targets, or None.
+        aliased_: After a direct fit, which terms the data cannot tell from others.
+        fill_values_: What `fillna` put in each feature's gaps, which predictions put there too.
+        batch_ids_: The ids that `partial_fit` was given.
     """
 
     fit_intercept: bool = True
     solver: str = "auto"
-    learning_rate: LearningRate = "auto"
+    learning_rate: float | Schedule | Literal["auto"] = "auto"
     max_iter: int | None = None
     tol: float | None = None
     batch_size: int | None = None
     shuffle: bool = True
     random_state: RandomState = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Let `help` show the shared parameters, and keep scikit-learn's mixins from `score`."""
+        if cls.score.__module__ == "sklearn.base":
+            cls.score = LinearModel.score  # type: ignore[method-assign]
+        super().__init_subclass__(**options)
+        if cls.__doc__ and LinearModel.__doc__:
+            cls.__doc__ = "\n\n".join(map(inspect.cleandoc, (cls.__doc__, LinearModel.__doc__)))
 
     def fit(
         self,
@@ -100,53 +122,33 @@ class LinearModel(BaseEstimator, ABC):
         checkpoint: PathLike | None = None,
         storage_options: StorageOptions = None,
     ) -> Self:
-        """Fit on a `Dataset`, or on anything that `Dataset` takes.
+        """Fit the model, and return it.
 
-        A descent starts from `coef_init` and `intercept_init`, or from zero. With `checkpoint`,
-        the path of a file (and its `storage_options`), a fit that was killed goes on from there.
+        Args:
+            X: A `Dataset`, or features in any form that `Dataset` takes.
+            y: The target, unless X is a `Dataset`.
+            sample_weight: A weight for each row, unless X is a `Dataset`.
+            coef_init: Where a descent starts. By default, at zero.
+            intercept_init: The same for the intercept.
+            checkpoint: The path of a file, from which a fit that was killed goes on.
+            storage_options: For `checkpoint`, as fsspec takes them.
         """
-        location = None if checkpoint is None else Location.of(checkpoint, storage_options)
-        training = Training(
-            coef_init, intercept_init, CheckpointFile(location) if location else None
+        file = (
+            None if checkpoint is None else CheckpointFile(Location.of(checkpoint, storage_options))
         )
-        return self.train(access.as_dataset(X, y, sample_weight), training)
-
-    def train(self, data: Dataset, training: Training) -> Self:
-        """`fit`, for callers that watch the progress or place the checkpoints themselves."""
-        settings = self.validate(data)
-        with training.session(self, data, settings) as (passes, settings, monitor):
-            schema, target = passes.schema, self._find_target(passes)
-            terms = design.find_terms(passes, bool(self.fit_intercept), self._keeps_every_level())
-            passes.through(target.steps)
-            passes.through(design.encoding(terms, passes.schema))
-            settings = replace(settings, start=training.start(terms, schema, self.fit_intercept))
-            objective = Objective(passes, self._loss(), bool(self.fit_intercept), self._penalty())
-            try:
-                solution = self._solve(objective, settings, monitor, data)
-            except NoOptimum as error:
-                moving = np.array(terms.names(schema.feature_names), object)[
-                    error.terms[terms.order]
-                ]
-                raise DataError(self._explain_no_optimum(listing(moving))) from None
-        self._adopt(solution, terms, schema, data.lineage.fill_values, target.attributes)
-        self.n_iter_, self.history_ = monitor.n_iter, monitor.history()
-        self.n_passes_ = round(passes.n_passes)
-        return self
-
-    def validate(self, data: Dataset) -> Settings:
-        """Raise the errors that a fit would raise before it reads any rows."""
-        settings = Settings.checked(vars(self), as_seed(self.random_state))
-        settings.require_able(self._loss(), self._penalty())
-        self._require_target(data.schema)
-        return settings
+        data = matching.as_dataset(X, y, sample_weight)
+        return self.train(data, Training(coef_init, intercept_init, file))
 
     def predict(self, X: Any, *, unknown: Unknown = "error", missing: Missing = "error") -> Any:
-        """One value per row, in order: a dask array for a `Dataset` or lazy input, else numpy.
+        """Predict each row: as a dask array for a `Dataset` or lazy input, else as numpy.
 
-        Named columns match by name. A level that the model has not seen raises, adds nothing
-        ("reference") or gives NaN. A missing value raises or gives NaN.
+        Args:
+            X: New rows. Named columns are matched by name.
+            unknown: A level that the model has not seen raises ("error"), adds nothing
+                ("reference") or gives NaN ("nan").
+            missing: A missing value raises ("error") or gives NaN ("nan").
         """
-        return predicting.per_row(self, X, self._prediction(), unknown, missing)
+        return self._per_row(X, None, unknown, missing)
 
     def write_predictions(
         self,
@@ -156,34 +158,36 @@ class LinearModel(BaseEstimator, ABC):
         keep: Sequence[str] | None = None,
         unknown: Unknown = "error",
         storage_options: StorageOptions = None,
-    ) -> predicting.Counts:
+    ) -> Counts:
         """Stream a row for each row to a .csv, .parquet or .zarr, and return how many they were.
 
         It has the columns `keep` (by default the data's kept ones) and `prediction`, which is
         empty where a feature is missing.
         """
-        return predicting.write(self, data, Location.of(path, storage_options), keep, unknown)
+        location = Location.of(path, storage_options)
+        return predict.write(self.fitted_model(), data, location, keep, unknown)
 
     def count_unseen(self, data: Dataset) -> int:
-        """The number of rows with a level that the model was not fitted on."""
-        return predicting.count_unseen(self, data)
+        """Count the rows with a level that the model was not fitted on."""
+        return predict.count_unseen(self.fitted_model(), data)
 
     def score(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, unknown: Unknown = "error"
     ) -> float:
-        """As in scikit-learn: the first entry of `evaluate`."""
+        """Return scikit-learn's score for this model, which is the first entry of `evaluate`."""
         return next(iter(self.evaluate(X, y, sample_weight, unknown=unknown).values()))
 
     def evaluate(
         self, X: Any, y: Any = None, sample_weight: Any = None, *, unknown: Unknown = "error"
     ) -> dict[str, float]:
-        """The model's usual metrics, in one pass.
+        """Return the model's usual metrics, in one pass.
 
         Least squares has `r2`, `rmse` and `mae`; logistic regression `accuracy`, `log_loss` and
         `d2`; Poisson regression `d2` and `deviance`.
         """
-        data = self._prepared(X, y, sample_weight)
-        return self._scores(predicting.score(self, data, unknown, self._scoring))
+        model = self.fitted_model()
+        data = model.prepare(X, y, sample_weight)
+        return predict.reduce_scored(model, data, unknown, scoring).scores()
 
     def summary(
         self,
@@ -193,7 +197,7 @@ class LinearModel(BaseEstimator, ABC):
         groups: Any = None,
         columns: Sequence[str] | None = None,
     ) -> "Summary":
-        """Standard errors, tests and intervals, for a fit without a penalty.
+        """Return standard errors, tests and intervals, for a fit without a penalty.
 
         Args:
             data: The training data, as a `Dataset` or a tuple (X, y[, sample_weight]). Only the
@@ -204,8 +208,7 @@ class LinearModel(BaseEstimator, ABC):
         """
         from dgd.inference.covariance import summarise
 
-        check_is_fitted(self)
-        return summarise(self, data, cov_type, groups, columns)
+        return summarise(self.fitted_model(), self._title(), data, cov_type, groups, columns)
 
     def report(
         self,
@@ -218,40 +221,61 @@ class LinearModel(BaseEstimator, ABC):
         """Write one HTML page with the fit's facts, and plots of how it does on `data`."""
         from dgd.report.page import page
 
-        text = page(self, access.as_dataset(*data) if isinstance(data, tuple) else data, summary)
+        model = self.fitted_model()
+        data = model.prepare(*(data if isinstance(data, tuple) else [data]))
+        text = page(model, self._title(), data, summary)
         Location.of(path, storage_options).write_bytes(text.encode())
 
     def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write the fitted model to one `.npz` file, which `dgd.load` reads."""
-        check_is_fitted(self)
-        model_file.write(self, Location.of(path, storage_options))
+        model_file.write(self.fitted_model(), self.get_params(), Location.of(path, storage_options))
 
     @property
     def term_names_(self) -> list[str]:
-        """The name of each entry of `coef_`."""
-        features = self.schema.feature_names
-        return self._terms.names(features)
+        return self.fitted_model().term_names
 
     @property
     def schema(self) -> Schema:
         """The columns that the model was fitted on."""
-        check_is_fitted(self)
-        return access.fitted_columns(
-            self,
-            levels={
-                c.position: tuple(c.levels)
-                for c in sorted(self._terms.categories, key=lambda c: c.position)
-            },
-            n_targets=len(np.atleast_2d(self.coef_)),
-            target_names=self.target_names_ and tuple(self.target_names_),
-            first_index=self._first_index,
-        )
+        return self.fitted_model().columns
+
+    @abstractmethod
+    def specification(self) -> Specification:
+        """Check the parameters, and return what they ask for."""
+
+    def validate(self, data: Dataset) -> Specification:
+        """Raise the errors that a fit would raise before it reads any rows."""
+        specification, schema = self.specification(), data.schema
+        specification.require_target(schema)
+        if not (schema.flat_target or specification.several_targets):
+            message = "A column-vector y was passed when a 1d array was expected. Use y.ravel()."
+            _warn(message, DataConversionWarning)
+        return specification
+
+    def train(self, data: Dataset, training: Training) -> Self:
+        """Fit, for callers that watch the progress or place the checkpoints themselves."""
+        parameters = self.get_params() if training.checkpoint else {}
+        return self.adopt(fit(self.validate(data), data, training, parameters))
+
+    def adopt(self, model: FittedModel) -> Self:
+        """Become this fit: keep it, and copy out `coef_` and the other attributes."""
+        vars(self).pop("feature_names_in_", None)
+        vars(self).update(model.attributes(), _fitted=model)
+        for message in dict.fromkeys(model.warnings):
+            _warn(message, ConvergenceWarning)
+        return self
+
+    def fitted_model(self) -> FittedModel:
+        """Return the fit as a frozen value, with any change to `coef_` or `intercept_`."""
+        if "_fitted" not in vars(self):
+            check_is_fitted(self, "_fitted")
+        return self._fitted.with_coefficients(self.coef_, self.intercept_)
 
     def __str__(self) -> str:
-        return display.panel(self).text() if hasattr(self, "coef_") else repr(self)
+        return self._panel().text() if "_fitted" in vars(self) else repr(self)
 
     def _repr_html_inner(self) -> str:  # what scikit-learn shows in a notebook
-        return display.panel(self).html() if hasattr(self, "coef_") else super()._repr_html_inner()
+        return self._panel().html() if "_fitted" in vars(self) else super()._repr_html_inner()
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
         return {"text/plain": str(self), "text/html": self._repr_html_inner()}
@@ -261,138 +285,32 @@ class LinearModel(BaseEstimator, ABC):
         tags.input_tags.sparse = True
         return tags
 
-    @abstractmethod
-    def _loss(self) -> Loss: ...
-
-    @abstractmethod
-    def _scoring(self, theta: Floats) -> Reduction[Any]:
-        """The pass behind `evaluate`. Its total has a `count` of rows."""
-
-    @abstractmethod
-    def _scores(self, total: Any) -> dict[str, float]:
-        """From that pass. The first is `score`."""
-
-    @staticmethod
-    def _mean(margins: Floats) -> Floats:
-        """The expected y."""
-        return margins
-
-    @staticmethod
-    def _measures(slope: Floats, y: Floats) -> list[Floats]:
-        """What a score needs of each row, besides its loss."""
-        return []
-
-    def _penalty(self) -> Penalty:
-        return Penalty()
-
-    def _keeps_every_level(self) -> bool:
-        """A penalty would make the fit depend on which level is the reference."""
-        penalty = self._penalty()
-        return bool(penalty.l1 or penalty.l2)
-
-    def _find_target(self, passes: Any) -> Target:
-        return Target(self._target_steps(passes.schema))
-
-    def _target_steps(self, schema: Schema, training: bool = False) -> Sequence[Step]:
-        """For a fitted model. With `training`, rows get the weights that they had in the fit."""
-        return ()
-
-    def _solve(
-        self, objective: Objective, settings: Settings, monitor: Monitor, data: Dataset
-    ) -> Solution:
-        return solve(objective, settings, monitor)
-
-    def _explain_no_optimum(self, terms: str) -> str:
-        return f"The loss falls for ever as the coefficients of {terms} grow. Add a penalty."
-
-    def _prediction(self) -> predicting.Output:
-        return predicting.Output(
-            predicting.unchanged, np.shape(self.coef_)[:-1] if hasattr(self, "coef_") else ()
+    def _specify(
+        self, family: Family, alpha: Any, l1_ratio: Any, on_mean: bool, **others: Any
+    ) -> Specification:
+        """Return the specification with this elastic net, and with the shared parameters."""
+        given = vars(self)
+        kind = Penalty(0.0, 0.0, on_mean, switch(given, "standardize"), switch(given, "positive"))
+        penalty, fit_intercept = kind.with_strength(alpha, l1_ratio), switch(given, "fit_intercept")
+        settings = Settings.checked(given, family, penalty)
+        return Specification(
+            type(self).__name__, family, penalty, fit_intercept, settings, **others
         )
 
-    def _outputs(self) -> dict[str, predicting.Output]:
-        """The columns of a file of predictions."""
-        return {"prediction": self._prediction()}
+    def _per_row(self, X: Any, output: Output | None, unknown: str, missing: str) -> Any:
+        model = self.fitted_model()
+        predictor = Predictor(model, unknown, missing)
+        return predict.per_row(model, X, output or predict.prediction(model), predictor)
 
-    def _is_flat(self, schema: Schema) -> bool:
-        """Whether `coef_` is 1-D."""
-        return schema.n_targets == 1
+    def _title(self) -> str:
+        return " ".join(repr(self).split()) + f" on {self.n_samples_:,} rows"
 
-    def _adopt(
-        self,
-        solution: Solution,
-        terms: Terms,
-        schema: Schema,
-        fill_values: Floats | None,
-        more: dict[str, Any],
-    ) -> None:
-        if not np.isfinite(solution.theta).all():
-            raise DataError("The coefficients overflow float64. Rescale the data with map().")
-        coef, intercept = (
-            solution.theta[:, :-1][:, terms.order].copy(),
-            solution.theta[:, -1].copy(),
-        )
-        flat = self._is_flat(schema)
-        self.coef_ = coef[0] if flat else coef
-        self.intercept_ = intercept[0] if flat or not self.fit_intercept else intercept
-        self.solver_, self.converged_ = solution.solver, solution.converged
-        self.n_samples_, self.fill_values_ = solution.n_rows, fill_values
-        self.aliased_ = None if solution.aliased is None else solution.aliased[terms.order]
-        self.target_names_ = schema.target_names and list(schema.target_names)
-        self.batch_ids_: list[Any] = []
-        self._terms, self._first_index = terms, schema.first_index
-        self._moments, self._residual_squares = solution.moments, solution.residual_squares
-        access.remember_features(self, schema)
-        for name, value in (more | solution.chosen).items():
-            setattr(self, name, value)
+    def _panel(self) -> Panel:
+        return coefficient_panel(self.fitted_model(), self._title())
 
-    def _theta(self, encoded: bool = True) -> Floats:
-        """In the order of the solver's terms, or else of `coef_`."""
-        coef = np.atleast_2d(np.asarray(self.coef_, np.float64))
-        coef = self._terms.for_solver(coef) if encoded else coef
-        theta = np.empty((len(coef), coef.shape[1] + 1))
-        theta[:, :-1], theta[:, -1] = coef, self.intercept_
-        return theta
 
-    def _prepared(
-        self,
-        X: Any,
-        y: Any = None,
-        sample_weight: Any = None,
-        target: bool = True,
-        keep: Sequence[str] = (),
-    ) -> Dataset:
-        """New data, with the columns that the training data had."""
-        wanted = self.schema if target else self.schema.changed(n_targets=0, target_names=None)
-        data = access.as_dataset(X, y, sample_weight, like=wanted)
-        data = access.with_features(data, wanted, type(self).__name__, keep)
-        if target:
-            self._require_target(data.schema)
-            if data.schema.n_targets != wanted.n_targets:
-                raise DataError(
-                    f"y has {data.schema.n_targets} columns, but the model predicts "
-                    f"{wanted.n_targets}."
-                )
-        return data if self.fill_values_ is None else data.through(FillMissing(self.fill_values_))
-
-    def _require_target(self, schema: Schema) -> None:
-        name = type(self).__name__
-        if not schema.n_targets:
-            raise DataError(
-                f"{name} requires y to be passed, but the target y is None. "
-                "Pass y, or name it with target= (--target) when opening the data."
-            )
-        if (
-            schema.target_levels is not None
-            and self.__sklearn_tags__().estimator_type != "classifier"
-        ):
-            raise DataError(
-                f"{name} needs numbers, but the target {listing(schema.target_names or 'y')} holds "
-                "text. For two classes use LogisticRegression."
-            )
-        if schema.flat_target or self.__sklearn_tags__().target_tags.multi_output:
-            return
-        if schema.n_targets > 1:
-            raise DataError(f"{name} takes one target, not {schema.n_targets}. Fit each alone.")
-        message = "A column-vector y was passed when a 1d array was expected. Use y.ravel()."
-        warnings.warn(message, DataConversionWarning, stacklevel=5)
+def _warn(message: str, category: type[Warning]) -> None:
+    """Warn at the line that called dgd."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    outside = (not frame.f_globals.get("__name__", "").startswith("dgd.") for frame in frames)
+    warnings.warn(message, category, stacklevel=next(compress(count(1), outside), 1))

@@ -1,36 +1,79 @@
 """Least squares, plain or with a given penalty."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any, Self
 
-from sklearn.base import MultiOutputMixin
+from sklearn.base import clone
 
-from dgd.estimators.parameters import elastic
-from dgd.estimators.updating import UpdatableModel
-from dgd.rows.schema import Schema
-from dgd.solvers.penalty import Penalty
+from dgd.data import matching
+from dgd.estimators.base import LinearModel
+from dgd.estimators.sklearn_types import MultiOutputMixin, RegressorMixin
+from dgd.families.gaussian import Gaussian
+from dgd.fitting import update
+from dgd.fitting.model import Specification
+
+
+class LeastSquares(MultiOutputMixin, RegressorMixin, LinearModel):
+    """The models whose moments determine the fit, so that it can take in further rows."""
+
+    def partial_fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, batch_id: str | int | None = None
+    ) -> Self:
+        """Become the exact fit on these rows and all that were seen before, in one pass.
+
+        Columns and levels are matched by name. A `batch_id` that was seen before is refused.
+        """
+        earlier = self.fitted_model() if "_fitted" in vars(self) else None
+        data = (earlier.prepare if earlier else matching.as_dataset)(X, y, sample_weight)
+        return self.adopt(update.partial_fit(self.validate(data), earlier, data, batch_id))
+
+    def merge(self, other: Self) -> Self:
+        """Return a new model: the exact fit on the rows of both, matched by name."""
+        if type(other) is not type(self):
+            raise ValueError(
+                f"A {type(self).__name__} cannot be merged with a {type(other).__name__}."
+            )
+        own, theirs = self.specification(), other.specification()
+        if (own.fit_intercept, own.penalty) != (theirs.fit_intercept, theirs.penalty):
+            raise ValueError(f"{self!r} and {other!r} minimise different things. Fit both alike.")
+        return clone(self).adopt(update.merge(own, self.fitted_model(), other.fitted_model()))
+
+    def _least_squares(
+        self, alpha: Any, l1_ratio: Any, on_mean: bool, **others: Any
+    ) -> Specification:
+        return self._specify(Gaussian(), alpha, l1_ratio, on_mean, several_targets=True, **others)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class LinearRegression(MultiOutputMixin, UpdatableModel):
+class LinearRegression(LeastSquares):
     """Minimise ½·mean((Xθ − y)²). Dependent columns give the shortest solution.
 
     Args:
         positive: Whether to keep the coefficients from being negative.
 
-    `LinearModel` has the other parameters.
+    Example:
+        >>> import dgd
+        >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
+        >>> model = dgd.LinearRegression().fit(X, y)
+        >>> model.coef_.round(2).tolist()
+        [2.0, 1.0]
     """
 
     positive: bool = False
 
-    def _penalty(self) -> Penalty:
-        return elastic(self, 0.0, 0.0, on_mean=False)
-
-    def _is_flat(self, schema: Schema) -> bool:
-        return schema.flat_target
+    def specification(self) -> Specification:
+        return self._least_squares(0.0, 0.0, on_mean=False, keeps_y_shape=True)
 
 
 @dataclass(eq=False, repr=False)
-class Ridge(MultiOutputMixin, UpdatableModel):
+class _Penalised(LeastSquares):
+    alpha: float = 1.0
+    _: KW_ONLY
+    standardize: bool = False
+    positive: bool = False
+
+
+class Ridge(_Penalised):
     """Minimise Σ(Xθ − y)² + alpha·‖coef‖².
 
     Args:
@@ -39,37 +82,59 @@ class Ridge(MultiOutputMixin, UpdatableModel):
             is in the data's units either way.
         positive: Whether to keep the coefficients from being negative.
 
-    `LinearModel` has the other parameters.
+    Example:
+        >>> import dgd
+        >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
+        >>> model = dgd.Ridge(alpha=1.0).fit(X, y)
+        >>> model.coef_.round(2).tolist()
+        [1.85, 0.51]
     """
 
-    alpha: float = 1.0
-    _: KW_ONLY
-    standardize: bool = False
-    positive: bool = False
-
-    def _penalty(self) -> Penalty:
-        return elastic(self, self.alpha, 0.0, on_mean=False)
+    def specification(self) -> Specification:
+        return self._least_squares(self.alpha, 0.0, on_mean=False)
 
 
-@dataclass(eq=False, repr=False)
-class Lasso(MultiOutputMixin, UpdatableModel):
-    """Minimise ½·mean((Xθ − y)²) + alpha·‖coef‖₁. The parameters are those of `Ridge`."""
+class Lasso(_Penalised):
+    """Minimise ½·mean((Xθ − y)²) + alpha·‖coef‖₁, which sets weak coefficients to zero.
 
-    alpha: float = 1.0
-    _: KW_ONLY
-    standardize: bool = False
-    positive: bool = False
+    Args:
+        alpha: The strength of the penalty.
+        standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
+            is in the data's units either way.
+        positive: Whether to keep the coefficients from being negative.
 
-    def _penalty(self) -> Penalty:
-        return elastic(self, self.alpha, 1.0, on_mean=True)
+    Example:
+        >>> import dgd
+        >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
+        >>> model = dgd.Lasso(alpha=0.5).fit(X, y)
+        >>> model.coef_.round(2).tolist()
+        [1.74, 0.0]
+    """
+
+    def specification(self) -> Specification:
+        return self._least_squares(self.alpha, 1.0, on_mean=True)
 
 
-@dataclass(eq=False, repr=False)
-class ElasticNet(Lasso):
-    """Minimise ½·mean((Xθ − y)²) + alpha·(l1_ratio·‖coef‖₁ + ½·(1 − l1_ratio)·‖coef‖²)."""
+@dataclass(kw_only=True, eq=False, repr=False)
+class ElasticNet(_Penalised):
+    """Minimise ½·mean((Xθ − y)²) + alpha·(l1_ratio·‖coef‖₁ + ½·(1 − l1_ratio)·‖coef‖²).
 
-    _: KW_ONLY
+    Args:
+        alpha: The strength of the penalty.
+        l1_ratio: The share of the penalty that is L1.
+        standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
+            is in the data's units either way.
+        positive: Whether to keep the coefficients from being negative.
+
+    Example:
+        >>> import dgd
+        >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
+        >>> model = dgd.ElasticNet(alpha=0.5, l1_ratio=0.5).fit(X, y)
+        >>> model.coef_.round(2).tolist()
+        [1.68, 0.0]
+    """
+
     l1_ratio: float = 0.5
 
-    def _penalty(self) -> Penalty:
-        return elastic(self, self.alpha, self.l1_ratio, on_mean=True)
+    def specification(self) -> Specification:
+        return self._least_squares(self.alpha, self.l1_ratio, on_mean=True)

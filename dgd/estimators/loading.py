@@ -1,20 +1,60 @@
-"""`dgd.load`."""
+"""Estimators from their stored forms: a model file, or a job's description."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+import dgd
 from dgd.estimators.base import LinearModel
-from dgd.estimators.cross_validation import ElasticNetCV, LassoCV, RidgeCV
-from dgd.estimators.least_squares import ElasticNet, Lasso, LinearRegression, Ridge
-from dgd.estimators.logistic import LogisticRegression
-from dgd.estimators.poisson import PoissonRegressor
 from dgd.fitting import model_file
+from dgd.fitting.model_file import SavedSchedule, SavedSplitter
+from dgd.rows.randomness import as_seed
 from dgd.storage.location import Location, PathLike, StorageOptions
-
-_ALL = (
-    *(LinearRegression, Ridge, Lasso, ElasticNet, RidgeCV, LassoCV, ElasticNetCV),
-    *(LogisticRegression, PoissonRegressor),
-)
-ESTIMATORS = {estimator.__name__: estimator for estimator in _ALL}
+from dgd.storage.records import decode, encode
 
 
-def load(path: PathLike, *, storage_options: StorageOptions = None) -> LinearModel:
-    """Read a model that `save` wrote. No code in the file is ever run."""
-    return model_file.read(Location.of(path, storage_options), ESTIMATORS)
+def load(path: PathLike, *, storage_options: StorageOptions = None) -> Any:
+    """Read a model that `save` wrote. No code in the file is ever run.
+
+    Args:
+        path: A local path or a URL.
+        storage_options: For a URL, as fsspec takes them.
+
+    Example:
+        >>> import dgd, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     dgd.Ridge(alpha=2).fit([[0], [2]], [0, 4]).save(f"{folder}/model.npz")
+        ...     dgd.load(f"{folder}/model.npz").predict([[3]]).round(6).tolist()
+        [4.0]
+    """
+    location = Location.of(path, storage_options)
+    model, parameters = model_file.read(location, lambda *given: _named(*given).specification())
+    return _named(model.specification.name, parameters).adopt(model)
+
+
+def describe(estimator: LinearModel) -> dict[str, Any]:
+    """Return an estimator's class and parameters as plain JSON, for a job."""
+    parameters = {}
+    for name, value in estimator.get_params().items():
+        if isinstance(model_file.storable(value), SavedSchedule | SavedSplitter):
+            raise ValueError(
+                f"A job holds no code, so {name} cannot be a function or a splitter. Use a number."
+            )
+        if isinstance(value, np.random.RandomState | np.random.Generator):
+            value = as_seed(value)
+        parameters[name] = encode(value.tolist() if isinstance(value, np.ndarray) else value)
+    return {"class": type(estimator).__name__, "parameters": parameters}
+
+
+def unfitted(description: Mapping[str, Any]) -> LinearModel:
+    """Undo `describe`."""
+    parameters = {name: decode(value) for name, value in description["parameters"].items()}
+    return _named(description["class"], parameters)
+
+
+def _named(name: str, parameters: Mapping[str, Any]) -> LinearModel:
+    kind = getattr(dgd, name, None) if name in dgd.__all__ else None
+    if not (isinstance(kind, type) and issubclass(kind, LinearModel)):
+        raise ValueError(f"{name!r} is none of dgd's models")
+    return kind(**parameters)

@@ -1,5 +1,6 @@
 """Standardise features in one pass."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -8,14 +9,14 @@ import numpy as np
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from dgd.data import matching as access
+from dgd.data import matching
 from dgd.data.dataset import Dataset
 from dgd.data.steps import Standardise
 from dgd.errors import DataError
-from dgd.rows.reduction import Reduction, require_rows
+from dgd.rows.reduction import Total, require_rows
 from dgd.rows.schema import Schema
 from dgd.rows.tile import Tile
-from dgd.stats.columns import ColumnStatistics
+from dgd.stats.sparse_moments import diagonal_reduction
 
 
 class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
@@ -25,58 +26,64 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     columns are left as they are. Sparse columns are only divided, so that they stay sparse.
 
     Args:
-        with_mean, with_std: Whether to subtract, and whether to divide.
+        with_mean: Whether to subtract the mean.
+        with_std: Whether to divide by the deviation.
 
     Attributes:
-        mean_, var_: Each feature's weighted mean and variance.
+        mean_: Each feature's weighted mean.
+        var_: Its variance.
         scale_: The standard deviation, or 1 for a constant feature.
+        with_mean_: Whether the mean is subtracted, which it is not from sparse columns.
+        n_samples_seen_: The number of rows of positive weight.
+        n_features_in_: The number of features.
+        feature_names_in_: Their names, if they had any.
+
+    Example:
+        >>> import dgd
+        >>> dgd.StandardScaler().fit([[1], [5]]).transform([[7]]).tolist()
+        [[2.0]]
     """
 
     def __init__(self, *, with_mean: bool = True, with_std: bool = True) -> None:
         self.with_mean, self.with_std = with_mean, with_std
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        data = access.as_dataset(X, None, sample_weight)
-        schema = data.source.schema
-        bare = Schema(schema.n_features, n_sparse=schema.n_sparse)
-        with access.passes_over(data) as passes:
-            total = passes.reduce(
-                Reduction(
-                    "scale",
-                    partial(ColumnStatistics.zero, bare, False),
-                    _add,
-                    24 * schema.n_features,
-                )
-            )
-        outline = total.centred(bare).outline
-        require_rows(outline.means.count)
-        spread = outline.means.spread(outline.squares)
+        """Find each feature's mean and deviation, in one pass. y is ignored."""
+        with matching.passes_over(matching.as_dataset(X, None, sample_weight)) as passes:
+            schema = passes.schema
+            features = diagonal_reduction(schema.changed(n_targets=0))
+            total = passes.reduce(replace(features, add=partial(_add_features, features.add)))
+        require_rows(total.means.count)
+        spread, categorical = total.means.spread(total.squares), list(schema.levels)
         self.mean_, self.var_ = (
-            outline.means.values,
-            np.maximum(outline.squares, 0) / outline.means.weight,
+            total.means.values,
+            np.maximum(total.squares, 0) / total.means.weight,
         )
-        self.scale_ = np.where((spread > 0) & bool(self.with_std), spread, 1.0)
+        self.scale_ = np.where(spread > 0, spread, 1.0) if self.with_std else np.ones(len(spread))
+        self.mean_[categorical], self.scale_[categorical] = 0.0, 1.0
         self.with_mean_ = bool(self.with_mean) and not schema.n_sparse
-        self._categorical = list(schema.levels)
-        self.mean_[self._categorical], self.scale_[self._categorical] = 0.0, 1.0
-        self.n_samples_seen_ = outline.means.count
-        access.remember_features(self, schema)
+        self.n_samples_seen_ = total.means.count
+        levels = dict.fromkeys(categorical, ())
+        self._columns = Schema(schema.n_features).changed(names=schema.names, levels=levels)
+        self.__dict__.pop("feature_names_in_", None)
+        self.__dict__.update(matching.feature_attributes(schema))
         return self
 
     def transform(self, X: Any) -> Any:
-        """A view of a `Dataset`; for other input, an array."""
+        """Return a scaled view of a `Dataset`, or for other input a scaled array."""
         check_is_fitted(self)
-        wanted = access.fitted_columns(self, levels=dict.fromkeys(self._categorical, ()))
-        data = access.with_features(access.as_dataset(X, like=wanted), wanted, "StandardScaler")
+        wanted = self._columns
+        data = matching.with_features(matching.as_dataset(X, like=wanted), wanted, "StandardScaler")
         if data.schema.n_sparse and self.with_mean_:
             raise DataError("Centring would fill this sparse X. Fit the scaler on sparse data too.")
-        data = data.through(Standardise(self.mean_ * self.with_mean_, self.scale_))
+        centre = self.mean_ * float(self.with_mean_)
+        data = data.through(Standardise(centre, self.scale_))
         if isinstance(X, Dataset):
             return data
         if data.schema.n_sparse:
             lazy = data.to_dask()[0]
             return lazy if hasattr(X, "dask") else lazy.compute()
-        return access.per_row("scale", X, data, _features, (self.n_features_in_,))
+        return matching.per_row("scale", X, data, _features, (self.n_features_in_,))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -84,8 +91,8 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         return tags
 
 
-def _add(survey: ColumnStatistics, tile: Tile) -> None:
-    survey.outline.add(replace(tile, y=np.empty((len(tile.X), 0))))
+def _add_features(add: Callable[[Total, Tile], None], total: Total, tile: Tile) -> None:
+    add(total, replace(tile, y=np.empty((len(tile.X), 0))))
 
 
 def _features(tile: Tile) -> Any:

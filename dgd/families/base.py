@@ -1,42 +1,90 @@
-"""What a loss provides, and how kernels call it."""
+"""What a family states about itself, and how kernels call its loss."""
 
-from typing import Any, Protocol
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+import numpy as np
 
 from dgd.jit import method
+from dgd.rows.tile import Floats
 
 
 class Loss(Protocol):
     """A convex loss on one row, as a function of its margin x·θ. Its lowest value is 0.
 
-    Write it as a `NamedTuple`, with the first three methods in the subset of Python that numba
-    compiles. Kernels are then specialised by its type, which inlines it and keeps them in numba's
-    disk cache.
+    Write it as a `NamedTuple` in the subset of Python that numba compiles. Kernels are then
+    specialised by its type, which inlines it and keeps them in numba's disk cache.
     """
 
     def value_and_slope(self, margin: float, y: float) -> tuple[float, float]: ...
 
     def curvature(self, margin: float, y: float) -> float: ...
 
-    def escape(self, y: float) -> float:
-        """The sign of a margin that lowers the loss for ever as it grows, or 0."""
 
-    def best_margin(self, mean: float) -> float:
-        """The margin of a model without features, given the mean of y. It may be infinite."""
+@dataclass(frozen=True)
+class Family(ABC):
+    """A distribution of y with its link. Other code asks for these properties, never for a type."""
 
-    def steepest(self, largest_y: float) -> float:
-        """The curvature that a fixed learning rate has to allow for."""
+    constant_hessian: ClassVar[bool] = False  # the loss is quadratic, so moments determine the fit
+    identity_link: ClassVar[bool] = False  # margins are in the units of y
+    estimates_dispersion: ClassVar[bool] = False  # else it is 1
+    cheap_loss: ClassVar[bool] = False  # it takes no exp or log
+    has_classes: ClassVar[bool] = False  # y holds labels, which the loss gets as 0 and 1
+    lowest_y: ClassVar[float] = -math.inf
+    range_rule: ClassVar[str] = ""  # why y cannot be lower
+    separation_message: ClassVar[str] = ""  # with {terms}; empty if there is always an optimum
+
+    @property
+    @abstractmethod
+    def loss(self) -> Loss: ...
+
+    @abstractmethod
+    def link(self, mean: float) -> float:
+        """Return the margin that gives this mean. It is infinite at the ends of y's range."""
+
+    @abstractmethod
+    def mean(self, margins: Floats) -> Floats:
+        """Return the expected y: the inverse of the link."""
+
+    @abstractmethod
+    def expected_curvature(self, margin: float) -> float:
+        """Return the mean of the loss's curvature over y: the Fisher information of one row."""
+
+    @abstractmethod
+    def largest_curvature(self, largest_y: float) -> float:
+        """Return the curvature that a fixed learning rate has to allow for."""
+
+    def separation_signs(self, y: Floats) -> Floats:
+        """Return the direction in which each row's margin lowers its loss for ever, or 0."""
+        return np.zeros(len(y))
+
+    def measures(self, slope: Floats, y: Floats) -> list[Floats]:
+        """Return what `scores` and `log_likelihood` need of each row, besides its loss."""
+        return []
+
+    def scores(self, loss: float, measures: list[float]) -> dict[str, float]:
+        """Return the metrics, from the means of the loss and the measures. The first is `score`."""
+        return {"deviance": 2 * loss}
+
+    @abstractmethod
+    def log_likelihood(
+        self, loss: float, measures: list[float], n_rows: int, log_weight: float
+    ) -> float:
+        """Return the log-likelihood, from the sums of the loss, the measures and log w."""
+
+
+def explained(loss: float, null_loss: float) -> float:
+    """Return D², the share of the deviance that the features explain."""
+    return 1 - loss / null_loss if null_loss > 1e-14 else float(loss <= 1e-14)
 
 
 @method
-def value_and_slope(self: Loss, margin: Any, y: Any) -> tuple[float, float]:
+def value_and_slope(self: Loss, margin: float, y: float) -> tuple[float, float]:
     return self.value_and_slope(margin, y)
 
 
 @method
-def curvature(self: Loss, margin: Any, y: Any) -> float:
+def curvature(self: Loss, margin: float, y: float) -> float:
     return self.curvature(margin, y)
-
-
-@method
-def escape(self: Loss, y: Any) -> float:
-    return self.escape(y)

@@ -1,12 +1,18 @@
-"""log(1 + eᵐ) − y·m, for the margin m and y = 0 or 1."""
+"""The binomial family with the logit link: logistic regression on two classes."""
 
-import math
 from typing import NamedTuple
 
+import numpy as np
+from scipy.special import entr, expit, logit
+
+from dgd.families.base import Family, explained
 from dgd.families.elementary import exp, log1p
+from dgd.rows.tile import Floats
 
 
-class Logistic(NamedTuple):
+class LogisticLoss(NamedTuple):
+    """log(1 + eᵐ) − y·m, for the margin m and y = 0 or 1."""
+
     def value_and_slope(self, margin: float, y: float) -> tuple[float, float]:
         sign = 1.0 - 2.0 * y
         wrong = sign * margin  # the log-odds of the other class
@@ -18,11 +24,40 @@ class Logistic(NamedTuple):
         small = exp(-abs(margin))
         return small / (1.0 + small) ** 2
 
-    def escape(self, y: float) -> float:
-        return 2.0 * y - 1.0
 
-    def best_margin(self, mean: float) -> float:
-        return math.log(mean / (1 - mean)) if 0 < mean < 1 else math.inf
+class Binomial(Family):
+    has_classes = True
+    separation_message = (
+        "The classes are separable, wholly or in some rows, by {terms}. Without a penalty the "
+        "likelihood has no maximum. Use alpha > 0, or leave out those columns or rows."
+    )
+    loss = LogisticLoss()
 
-    def steepest(self, largest_y: float) -> float:
+    def link(self, mean: float) -> float:
+        return float(logit(mean))
+
+    def mean(self, margins: Floats) -> Floats:
+        return expit(margins)
+
+    def expected_curvature(self, margin: float) -> float:
+        return self.loss.curvature(margin, 0.0)
+
+    def largest_curvature(self, largest_y: float) -> float:
         return 0.25
+
+    def separation_signs(self, y: Floats) -> Floats:
+        return 2 * y - 1
+
+    def measures(self, slope: Floats, y: Floats) -> list[Floats]:
+        right = np.where(y == 1, slope > -0.5, slope <= 0.5)
+        return [y, right]
+
+    def scores(self, loss: float, measures: list[float]) -> dict[str, float]:
+        share, accuracy = measures
+        entropy = float(entr(share) + entr(max(1 - share, 0)))
+        return {"accuracy": accuracy, "log_loss": loss, "d2": explained(loss, entropy)}
+
+    def log_likelihood(
+        self, loss: float, measures: list[float], n_rows: int, log_weight: float
+    ) -> float:
+        return -loss

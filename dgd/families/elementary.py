@@ -15,7 +15,7 @@ _ATANH_SERIES = tuple(1 / k for k in range(31, 0, -2))
 
 @strict_inlined_kernel
 def exp(x: float) -> float:
-    """eˣ = 2ᵏ·eʳ, with |r| ≤ ½·log 2."""
+    """Return eˣ = 2ᵏ·eʳ, with |r| ≤ ½·log 2."""
     x = 710.0 if x > 710.0 else -746.0 if x < -746.0 else x  # NaN stays
     k = np.rint(x * (1 / _LN2))
     r = fma(k, -_LN2_LOW, fma(k, -_LN2, x))
@@ -26,14 +26,14 @@ def exp(x: float) -> float:
 
 @strict_inlined_kernel
 def log1p(x: float) -> float:
-    """log(1 + x) = 2·atanh(x / (2 + x)), for x from 0 to 1."""
+    """Return log(1 + x) = 2·atanh(x / (2 + x)), for x from 0 to 1."""
     s = x / (2.0 + x)
     return 2.0 * s * _polynomial(_ATANH_SERIES, s * s)
 
 
 @strict_inlined_kernel
 def log(x: float) -> float:
-    """For a positive, normal x. The error is about 1e-16, also where the result is smaller."""
+    """Return log x for a positive, normal x, with an absolute error of about 1e-16."""
     exponent = (np.float64(x).view(np.int64) >> _MANTISSA_BITS) - _BIAS
     mantissa = np.int64(np.float64(x).view(np.int64) - (exponent << _MANTISSA_BITS))
     return fma(np.int32(exponent), _LN2, log1p(mantissa.view(np.float64) - 1.0))
@@ -46,7 +46,7 @@ def _power_of_two(k: Any) -> float:
 
 @strict_inlined_kernel
 def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
-    """Horner's rule, on the odd and the even powers side by side. The highest comes first."""
+    """Evaluate by Horner's rule, odd and even powers side by side. The highest comes first."""
     odd, even = coefficients[0], coefficients[1]
     for at in range(2, len(coefficients), 2):
         odd, even = fma(odd, x * x, coefficients[at]), fma(even, x * x, coefficients[at + 1])

@@ -1,9 +1,16 @@
-"""½(margin − y)²."""
+"""The Gaussian family: least squares."""
 
 from typing import NamedTuple
 
+import numpy as np
 
-class Squared(NamedTuple):
+from dgd.families.base import Family
+from dgd.rows.tile import Floats
+
+
+class SquaredLoss(NamedTuple):
+    """½(margin − y)²."""
+
     def value_and_slope(self, margin: float, y: float) -> tuple[float, float]:
         residual = margin - y
         return 0.5 * residual * residual, residual
@@ -11,11 +18,25 @@ class Squared(NamedTuple):
     def curvature(self, margin: float, y: float) -> float:
         return 1.0
 
-    def escape(self, y: float) -> float:
-        return 0.0
 
-    def best_margin(self, mean: float) -> float:
+class Gaussian(Family):
+    constant_hessian = identity_link = estimates_dispersion = cheap_loss = True
+    loss = SquaredLoss()
+
+    def link(self, mean: float) -> float:
         return mean
 
-    def steepest(self, largest_y: float) -> float:
+    def mean(self, margins: Floats) -> Floats:
+        return margins
+
+    def expected_curvature(self, margin: float) -> float:
         return 1.0
+
+    def largest_curvature(self, largest_y: float) -> float:
+        return 1.0
+
+    def log_likelihood(
+        self, loss: float, measures: list[float], n_rows: int, log_weight: float
+    ) -> float:
+        with np.errstate(divide="ignore"):
+            return float(log_weight - n_rows * (np.log(4 * np.pi * loss / n_rows) + 1)) / 2

@@ -1,12 +1,19 @@
-"""Half the Poisson deviance: eᵐ − y − y·(m − log y), for the margin m."""
+"""The Poisson family with the log link."""
 
 import math
 from typing import NamedTuple
 
+import numpy as np
+from scipy.special import gammaln, xlogy
+
+from dgd.families.base import Family, explained
 from dgd.families.elementary import exp, log
+from dgd.rows.tile import Floats
 
 
-class Poisson(NamedTuple):
+class PoissonLoss(NamedTuple):
+    """Half the deviance: eᵐ − y − y·(m − log y), for the margin m."""
+
     def value_and_slope(self, margin: float, y: float) -> tuple[float, float]:
         residual = exp(margin) - y
         return residual - y * (margin - log(y if y > 0 else 1.0)), residual
@@ -14,11 +21,40 @@ class Poisson(NamedTuple):
     def curvature(self, margin: float, y: float) -> float:
         return exp(margin)
 
-    def escape(self, y: float) -> float:
-        return 0.0 if y > 0 else -1.0
 
-    def best_margin(self, mean: float) -> float:
+class Poisson(Family):
+    lowest_y, range_rule = 0.0, "counts cannot be negative"
+    separation_message = (
+        "Some rows whose counts are all zero are separable from the others by {terms}. "
+        "Without a penalty the likelihood has no maximum. Use alpha > 0, or leave them out."
+    )
+    loss = PoissonLoss()
+
+    def link(self, mean: float) -> float:
         return math.log(mean) if mean > 0 else -math.inf
 
-    def steepest(self, largest_y: float) -> float:
+    def mean(self, margins: Floats) -> Floats:
+        return np.exp(margins)
+
+    def expected_curvature(self, margin: float) -> float:
+        return math.exp(margin)
+
+    def largest_curvature(self, largest_y: float) -> float:
         return max(largest_y, 1.0)
+
+    def separation_signs(self, y: Floats) -> Floats:
+        return np.where(y > 0, 0.0, -1.0)
+
+    def measures(self, slope: Floats, y: Floats) -> list[Floats]:
+        y_log_y = xlogy(y, y)
+        return [y, y_log_y, gammaln(y + 1)]
+
+    def scores(self, loss: float, measures: list[float]) -> dict[str, float]:
+        mean, y_log_y, _ = measures
+        return {"d2": explained(loss, y_log_y - float(xlogy(mean, mean))), "deviance": 2 * loss}
+
+    def log_likelihood(
+        self, loss: float, measures: list[float], n_rows: int, log_weight: float
+    ) -> float:
+        y, y_log_y, log_factorial = measures
+        return y_log_y - y - log_factorial - loss

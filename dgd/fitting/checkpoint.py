@@ -1,21 +1,34 @@
-"""The checkpoint file: a fit's snapshot, and what it is a fit of."""
+"""The checkpoint file: where a fit stands, and what it is a fit of.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+Any later dgd goes on from its θ. Only the code that wrote it also reads the `Replay`, which gives
+the same bits, so solvers and passes can change without a new version of the format.
+"""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from dgd.errors import DataError
-from dgd.rows.journal import Entry
-from dgd.solvers.monitor import Snapshot
+from dgd.rows.source import digest_of_array
+from dgd.solvers.monitor import Replay, Snapshot
+from dgd.solvers.settings import Iterate, rates
+from dgd.stats.means import Centring
 from dgd.storage.archive import read_archive, write_archive
 from dgd.storage.location import Location
 from dgd.storage.records import Arrays, decode, encode, record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
-@record("Checkpoint", "parameters data seed memory cache snapshot")
-@dataclass
+@record("Checkpoint", "parameters data seed memory cache snapshot replay")
+@dataclass(frozen=True)
 class Checkpoint:
     parameters: dict[str, Any]
     data: str  # a fingerprint
@@ -23,21 +36,8 @@ class Checkpoint:
     seed: int
     memory: int
     cache: bool
-    snapshot: Snapshot
-
-    def require_same_fit(self, other: "Checkpoint", place: object) -> None:
-        remedy = "Delete it to start again, or use another path."
-        for name in {**self.parameters, **other.parameters}:
-            then, now = self.parameters.get(name), other.parameters.get(name)
-            if then != now:
-                raise ValueError(
-                    f"The checkpoint {place} was made with {name}={then!r}, not {now!r}. {remedy}"
-                )
-        if self.data != other.data:
-            raise DataError(
-                f"The checkpoint {place} is of other data: the rows, their files or a view have "
-                f"changed. A split needs a random_state to be the same twice. {remedy}"
-            )
+    snapshot: Snapshot = field(default_factory=Snapshot)
+    replay: Replay = field(default_factory=Replay)
 
 
 @dataclass(frozen=True)
@@ -48,28 +48,91 @@ class CheckpointFile:
     def read(self) -> Checkpoint | None:
         for location in self.location, *self.earlier:
             if location.exists():
-                with read_archive(location, "checkpoint", FORMAT_VERSION) as (
-                    header,
-                    arrays,
-                ):
-                    saved = decode(header["content"], arrays)
-                    now = saved.snapshot
-                    now.finished = [e if isinstance(e, Entry) else _named(e) for e in now.finished]
-                    return saved
+                with read_archive(location, "checkpoint", FORMAT_VERSION) as (header, arrays):
+                    if header["format_version"] == 1:
+                        saved = _from_version_1(decode(header["content"], arrays, raw=True))
+                    else:
+                        saved = decode(header["content"], arrays)
+                    if header.get("code") == _code_digest():
+                        return replace(saved, replay=decode(header["replay"], arrays))
+                    return replace(saved, replay=Replay(origin=saved.snapshot.iterate))
         return None
 
-    def write(self, checkpoint: Checkpoint) -> None:
+    def write(self, checkpoint: Checkpoint, snapshot: Snapshot, replay: Replay) -> None:
         arrays: Arrays = {}
-        header = {"content": encode(checkpoint, arrays)}
+        header = {
+            "content": encode(replace(checkpoint, snapshot=snapshot, replay=None), arrays),  # type: ignore[arg-type]
+            "code": _code_digest(),
+            "replay": encode(replay, arrays, "replay"),
+        }
         write_archive(self.location, "checkpoint", FORMAT_VERSION, header, arrays)
 
+    def begin(self, saved: Checkpoint | None, fresh: Checkpoint) -> Checkpoint:
+        """Return `saved` if it is of the same fit. Without one, write `fresh` to test the path."""
+        if saved is None:
+            self.write(fresh, fresh.snapshot, fresh.replay)
+            return fresh
+        remedy = "Delete it to start again, or use another path."
+        for name in {**saved.parameters, **fresh.parameters}:
+            then, now = saved.parameters.get(name), fresh.parameters.get(name)
+            if then != now:
+                raise ValueError(
+                    f"The checkpoint {self.location} was made with {name}={then!r}, not {now!r}. "
+                    f"{remedy}"
+                )
+        if saved.data != fresh.data:
+            raise DataError(
+                f"The checkpoint {self.location} is of other data: the rows, their files or a view "
+                f"have changed. A split needs a random_state to be the same twice. {remedy}"
+            )
+        return saved
 
-def _named(total: Any) -> Entry:
-    """Name a pass of version 1, which stored only totals."""
-    names = {
-        "Tally": "census",
-        "ColumnStatistics": "survey",
-        "Gradient": "gradient",
-        "Triangle": "qr",
-    }
-    return Entry(names.get(type(total).__name__, "moments"), total)
+
+def comparable(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Return parameters, by name, as JSON that is equal only for equal parameters."""
+    return {name: _comparable(each) for name, each in parameters.items()}
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, np.random.RandomState | np.random.Generator):
+        return None
+    if callable(value):
+        return f"{getattr(value, '__name__', 'a schedule')}, from {rates(value, 0, 3).tolist()}"
+    if isinstance(value, np.ndarray | list | tuple):
+        with suppress(ValueError, TypeError):
+            numbers = np.atleast_1d(np.asarray(value, np.float64))
+            return f"an array with checksum {digest_of_array(numbers)}"
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if isinstance(value, str | int | float | None) else repr(value)
+
+
+@cache
+def _code_digest() -> str:
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
+def _from_version_1(old: SimpleNamespace) -> Checkpoint:
+    """Find θ in the state of whichever descent it was. Version 1 kept nothing else of use."""
+    milestone, iterate = old.snapshot.milestone, None
+    if milestone:
+        state, centred = milestone.state, False
+        if state.record == "TextbookState":
+            theta = state.theta
+        elif state.record == "ConjugateState":  # which finds the intercept by itself
+            theta = np.pad(state.coef, ((0, 0), (0, 1)))
+        else:
+            theta, centred = state.point.theta, True
+            # It was centred on the means of the first rows, if it began there and never restarted.
+            surveys = [each.outline for each in old.snapshot.finished if each.record == "Survey"]
+            means = [outline.means for outline in surveys if outline.record == "Outline"]
+            if means and not any(each.count == state.point.count for each in means):
+                centre = (means[0].shift + means[0].remainder)[: theta.shape[1] - 1]
+                theta = (
+                    Centring(centre).uncentred(theta) if old.parameters["fit_intercept"] else theta
+                )
+                centred = False
+        counts = milestone.n_iter, getattr(state, "n_updates", 0), milestone.n_passes
+        iterate = Iterate(theta, *counts, milestone.converged, centred)
+    snapshot = Snapshot(iterate, Snapshot().history | old.snapshot.history, old.snapshot.seconds)
+    return Checkpoint(old.parameters, old.data, old.seed, old.memory, old.cache, snapshot)

@@ -1,38 +1,34 @@
 """How a fitted model prints."""
 
-from typing import Any
-
-import numpy as np
-
 from dgd.display import MOST_ROWS, Panel
 from dgd.errors import listing
+from dgd.fitting.model import FittedModel
 
-_CHOSEN = "alpha_", "l1_ratio_"
 
-
-def facts(model: Any) -> dict[str, object]:
-    passes = f"{model.n_passes_:,} pass" + "es" * (model.n_passes_ != 1)
-    unfinished = "" if model.converged_ or model.tol == 0 else ", not converged"
+def facts(model: FittedModel) -> dict[str, object]:
+    """Return the lines above the table of coefficients."""
+    solution, classes = model.solution, model.design.classes
+    passes = "1 pass" if model.n_passes == 1 else f"{model.n_passes:,} passes"
+    finished = solution.converged or model.specification.settings.tol == 0
+    effort = f"{solution.solver}, {passes}, {model.history['seconds'][-1]:.2f} s"
+    chosen = (name for name in ("alpha_", "l1_ratio_") if name in solution.chosen)
     found = {
-        "target": listing(model.target_names_ or ()),
-        "classes": listing(np.asarray(getattr(model, "classes_", ())).tolist()),
-        "solver": f"{model.solver_}, {passes}, {model.history_['seconds'][-1]:.2f} s{unfinished}",
-        **{name[:-1]: f"{getattr(model, name):.6g}" for name in _CHOSEN if hasattr(model, name)},
+        "target": listing(model.columns.target_names or ()),
+        "classes": listing(classes.labels.tolist() if classes else ()),
+        "solver": effort if finished else f"{effort}, not converged",
+        **{name[:-1]: f"{solution.chosen[name]:.6g}" for name in chosen},
     }
     return {name: value for name, value in found.items() if value}
 
 
-def title(model: Any) -> str:
-    return " ".join(repr(model).split()) + f" on {model.n_samples_:,} rows"
-
-
-def panel(model: Any, most: int = MOST_ROWS) -> Panel:
-    coef = np.atleast_2d(model.coef_)
-    rows = [("intercept", np.broadcast_to(model.intercept_, len(coef)))]
-    rows += zip(model.term_names_[:most], coef.T, strict=False)
-    headings = (
-        ["coefficient"] if len(coef) == 1 else model.target_names_ or map(str, range(len(coef)))
-    )
-    notes = [f"and {coef.shape[1] - most:,} more terms, in coef_"] * (coef.shape[1] > most)
+def coefficient_panel(model: FittedModel, title: str, most: int = MOST_ROWS) -> Panel:
+    """Return the facts and the first `most` coefficients."""
+    k, p = model.coef.shape
+    rows = [
+        ("intercept", model.theta[:, -1]),
+        *zip(model.term_names[:most], model.coef.T, strict=False),
+    ]
+    headings = ["coefficient"] if k == 1 else model.columns.target_names or map(str, range(k))
+    notes = [f"and {p - most:,} more terms, in coef_"] if p > most else []
     table = [[name, *(f"{value:.10g}" for value in values)] for name, values in rows]
-    return Panel(title(model), facts(model), ["term", *headings], table, notes)
+    return Panel(title, facts(model), ["term", *headings], table, notes)

@@ -1,116 +1,185 @@
-"""One fit, from a dataset to a solution, with its progress bar and its checkpoints."""
+"""The one route from a specification and a dataset to a `FittedModel`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from numbers import Integral
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dgd import config
-from dgd.data.census import weighed
+from dgd.data import census, matching
 from dgd.data.dataset import Dataset
 from dgd.data.fingerprint import fingerprint
+from dgd.design.learning import Design, find_classes, find_terms
 from dgd.design.terms import Terms
 from dgd.engine.runner import Runner
-from dgd.fitting.checkpoint import Checkpoint, CheckpointFile
-from dgd.rows.schema import Schema
-from dgd.rows.source import digest_of_array
-from dgd.rows.tile import Floats
-from dgd.solvers.descent.textbook_kernels import rates
-from dgd.solvers.monitor import Monitor, Snapshot
+from dgd.errors import DataError, listing, require
+from dgd.fitting.checkpoint import Checkpoint, CheckpointFile, comparable
+from dgd.fitting.model import FittedModel, Specification, fitted_columns
+from dgd.rows.reduction import Passes, require_rows
+from dgd.solvers.descent.separation import NoOptimum
+from dgd.solvers.monitor import Monitor
+from dgd.solvers.objective import Objective
+from dgd.solvers.plan import streams
 from dgd.solvers.progress import Progress, ProgressBar
-from dgd.solvers.settings import Settings
+from dgd.solvers.settings import Iterate, Settings
+from dgd.solvers.solve import solve
+from dgd.solvers.validation.folds import Fold
+from dgd.solvers.validation.search import search_and_solve
+from dgd.stats.means import Centring
 
 
 @dataclass(frozen=True)
 class Training:
     """The circumstances of a fit, as opposed to the model's parameters."""
 
-    coef_init: Any = None
-    intercept_init: Any = None
+    coef_init: ArrayLike | None = None
+    intercept_init: ArrayLike | None = None
     checkpoint: CheckpointFile | None = None
-    watch: Callable[[Progress], None] | None = None
+    watch: Callable[[Progress], None] | None = None  # by default, a bar if a person is watching
 
-    @property
-    def is_plain(self) -> bool:
-        return all(value is None for value in vars(self).values())
 
-    @contextmanager
-    def session(
-        self, model: Any, data: Dataset, settings: Settings
-    ) -> Iterator[tuple[Any, Settings, Monitor]]:
-        """The passes over the data, the settings as a checkpoint has them, and the monitor."""
-        with ExitStack() as stack:
-            watch = self.watch
-            if watch is None and config.progress_enabled():
-                watch = stack.enter_context(closing(ProgressBar()))
-            saved = self.checkpoint.read() if self.checkpoint else None
-            memory, cache = (saved.memory, saved.cache) if saved else (None, None)
-            passes = stack.enter_context(Runner(weighed(data.source), memory=memory, cache=cache))
-            monitor = Monitor(passes, watch)
-            if file := self.checkpoint:
-                saved = self._open(file, model, data, settings.seed, passes)
-                settings = replace(settings, seed=saved.seed)
-                monitor.keep_checkpoints(
-                    saved.snapshot, lambda now: file.write(replace(saved, snapshot=now))
+def fit(
+    specification: Specification, data: Dataset, training: Training, parameters: Mapping[str, Any]
+) -> FittedModel:
+    """Learn the design from `data`, and minimise the objective.
+
+    A checkpoint is tied to `parameters`, which are the estimator's own.
+    """
+    with _session(specification, data, training, parameters) as (passes, settings, monitor):
+        schema, design = passes.schema, learn_design(specification, passes)
+        objective, terms = specification.objective(passes), design.terms
+        start = monitor.origin or _given_start(training, terms, objective)
+        if start and start.centred:
+            means = objective.statistics().diagonal.means
+            theta = Centring.of(means, terms.count, objective.fit_intercept).uncentred(start.theta)
+            start = replace(start, theta=theta, centred=False)
+        settings = replace(settings, start=start)
+        try:
+            if specification.search:
+                folds = make_folds(data, specification.cv)
+                solution = search_and_solve(
+                    objective, specification.search, folds, settings, monitor
                 )
-            try:
-                yield passes, settings, monitor
-            except (ValueError, ArithmeticError):  # the data or the settings: no use going on
-                raise
-            except BaseException:
-                with suppress(Exception):  # the first error is the one to report
-                    monitor.save_checkpoint()
-                raise
-            monitor.save_checkpoint()
+            else:
+                solution = solve(objective, settings, monitor)
+        except NoOptimum as error:
+            names = np.array(terms.names(schema.feature_names), object)[error.terms[terms.order]]
+            raise DataError(design.family.separation_message.format(terms=listing(names))) from None
+    return FittedModel(
+        specification,
+        fitted_columns(schema, terms),
+        design,
+        solution,
+        monitor.history(),
+        round(passes.n_passes),
+        data.lineage.fill_values,
+        warnings=monitor.warnings,
+    )
 
-    def start(self, terms: Terms, schema: Schema, fit_intercept: bool) -> Floats | None:
-        """The θ to start from, if one was given."""
-        coef, intercept = self.coef_init, self.intercept_init
-        if coef is None and intercept is None:
-            return None
-        if intercept is not None and np.any(intercept) and not fit_intercept:
-            raise ValueError("intercept_init needs fit_intercept=True.")
-        theta = np.zeros((schema.n_targets, terms.count + 1))
-        for name, given, part in (
-            ("coef", coef, theta[:, :-1]),
-            ("intercept", intercept, theta[:, -1]),
-        ):
-            if given is None:
-                continue
+
+def learn_design(specification: Specification, passes: Passes, refuse_ids: bool = True) -> Design:
+    """Find the classes and the terms, and make `passes` yield them."""
+    family = specification.family
+    classes = find_classes(passes, specification.class_weight) if family.has_classes else None
+    every_level = specification.keeps_every_level
+    design = Design(
+        family, find_terms(passes, specification.fit_intercept, every_level, refuse_ids), classes
+    )
+    design.apply(passes)
+    return design
+
+
+@contextmanager
+def _session(
+    specification: Specification, data: Dataset, training: Training, parameters: Mapping[str, Any]
+) -> Iterator[tuple[Passes, Settings, Monitor]]:
+    """Yield the passes over the data, the settings as a checkpoint has them, and the monitor."""
+    settings, file, watch = specification.settings, training.checkpoint, training.watch
+    saved = file.read() if file else None
+    size = 0 if file or specification.search else matching.unparsed_bytes(data)
+    stream = size > 0 and streams(
+        data.schema, size, config.memory(), specification.family, settings.solver
+    )
+    source = census.weighed(data.unread if stream else data.source)
+    memory, cache = (saved.memory, saved.cache) if saved else (None, None)
+    with ExitStack() as stack:
+        if watch is None and config.progress_enabled():
+            watch = stack.enter_context(closing(ProgressBar()))
+        passes = stack.enter_context(Runner(source, memory=memory, cache=cache, stream=stream))
+        monitor = Monitor(passes, watch)
+        if file:
+            starts = {"coef_init": training.coef_init, "intercept_init": training.intercept_init}
+            given = comparable({"model": specification.name, **parameters, **starts})
+            fresh = Checkpoint(
+                given,
+                fingerprint(data.source),
+                settings.seed,
+                passes.memory,
+                config.cache_enabled(),
+            )
+            saved = file.begin(saved, fresh)
+            settings = replace(settings, seed=saved.seed)
+            monitor.keep_checkpoints(saved.snapshot, saved.replay, partial(file.write, saved))
+        try:
+            yield passes, settings, monitor
+        except (ValueError, ArithmeticError):  # the data or the settings: no use going on
+            raise
+        except BaseException:
+            with suppress(Exception):  # the first error is the one to report
+                monitor.save_checkpoint()
+            raise
+        monitor.save_checkpoint()
+
+
+def _given_start(training: Training, terms: Terms, objective: Objective) -> Iterate | None:
+    if training.coef_init is None and training.intercept_init is None:
+        return None
+    k = objective.schema.n_targets
+    coef, intercept = np.zeros((k, terms.count)), np.zeros(k)
+    starts = ("coef", training.coef_init, coef), ("intercept", training.intercept_init, intercept)
+    for name, given, part in starts:
+        if given is not None:
             if np.size(given) != part.size or not np.isfinite(given).all():
                 raise ValueError(f"{name}_init must hold {part.size} finite numbers.")
             part[...] = np.reshape(given, part.shape)
-        theta[:, :-1] = terms.for_solver(theta[:, :-1])
-        return theta
+    if intercept.any() and not objective.fit_intercept:
+        raise ValueError("intercept_init needs fit_intercept=True.")
+    return Iterate(terms.theta(coef, intercept))
 
-    def _open(
-        self, file: CheckpointFile, model: Any, data: Dataset, seed: int, passes: Any
-    ) -> Checkpoint:
-        given = {"model": type(model).__name__, **model.get_params()}
-        given |= {"coef_init": self.coef_init, "intercept_init": self.intercept_init}
-        parameters = {name: _comparable(value) for name, value in given.items()}
-        identity = fingerprint(data.source)
-        fresh = Checkpoint(
-            parameters, identity, seed, passes.memory, config.cache_enabled(), Snapshot()
+
+def make_folds(data: Dataset, cv: Any) -> list[Fold]:
+    """Return the folds of `cv`, or none for None. A number is as in scikit-learn's KFold."""
+    if cv is None:
+        return []
+    if type(cv).__name__ == "KFold" and not cv.shuffle:
+        cv = cv.n_splits
+    source = data.source.keeping(())
+    counts = census.count_rows(source)
+    n, stop = int(counts.sum()), source.layout().n_rows
+    require_rows(n)
+    if isinstance(cv, Integral):
+        require((k := int(cv)) >= 2, "cv", "at least 2", cv)
+        if n < k:
+            raise DataError(f"{k} folds need as many rows, but n_samples={n}. Use fewer folds.")
+        size, longer = divmod(n, k)
+        starts = (
+            census.number_of_row(source, i * size + min(i, longer), counts) for i in range(1, k)
         )
-        if (saved := file.read()) is None:
-            file.write(fresh)  # so that a path that cannot be written fails now
-            return fresh
-        saved.require_same_fit(fresh, file.location)
-        return saved
-
-
-def _comparable(value: Any) -> Any:
-    """A parameter as JSON that is equal only for equal parameters."""
-    if isinstance(value, np.random.RandomState | np.random.Generator):
-        return None
-    if callable(value):
-        return f"{getattr(value, '__name__', 'a schedule')}, from {rates(value, 0, 3).tolist()}"
-    if isinstance(value, np.ndarray | list | tuple):
-        with suppress(ValueError, TypeError):
-            numbers = np.atleast_1d(np.asarray(value, np.float64))
-            return f"an array with checksum {digest_of_array(numbers)}"
-    value = value.item() if isinstance(value, np.generic) else value
-    return value if isinstance(value, str | int | float | None) else repr(value)
+        return [Fold(range(*ends)) for ends in pairwise([0, *starts, stop])]
+    valid = hasattr(cv, "get_n_splits") or (np.iterable(cv) and not isinstance(cv, str))
+    require(valid, "cv", "a number of folds, a splitter or a list of splits", cv)
+    if n != stop:
+        raise DataError("A splitter numbers rows, which a view does not. Give cv as a number.")
+    folds = []
+    for train, test in cv.split(np.empty((n, 0))) if hasattr(cv, "split") else cv:
+        held_out, fitted = np.zeros((2, n), bool)
+        held_out[test] = fitted[train] = True
+        folds.append(Fold(held_out, fitted))
+    require(folds, "cv", "at least one split", cv)
+    return folds

@@ -1,31 +1,26 @@
 """The model file: an estimator's parameters and fitted attributes, without pickle."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from dgd import __version__
-from dgd.rows.randomness import as_seed
-from dgd.stats.moments import Arrowhead, Triangle
+from dgd.design.learning import Design
+from dgd.design.target import Classes
+from dgd.fitting.model import FittedModel, Specification, fitted_columns
+from dgd.rows.schema import Schema
+from dgd.solvers.objective import Solution
+from dgd.solvers.settings import Solver
 from dgd.storage.archive import read_archive, write_archive
 from dgd.storage.location import Location
 from dgd.storage.records import Arrays, decode, encode, record
 
 FORMAT_VERSION = 1
-_PUBLIC_FITTED = re.compile(r"[a-z][a-z0-9_]*_")
-_PRIVATE_FITTED = "_moments", "_residual_squares", "_terms", "_first_index"
-_REQUIRED = (
-    "coef_",
-    "intercept_",
-    "solver_",
-    "n_iter_",
-    "history_",
-    "fill_values_",
-    *_PRIVATE_FITTED,
-)
+_ATTRIBUTE = re.compile(r"[a-z][a-z0-9_]*_")
+_PRIVATE = "_terms", "_first_index", "_moments", "_residual_squares"  # frozen tags
 
 
 @record("SavedSchedule", "name")
@@ -50,54 +45,8 @@ class SavedSplitter:
     text: str
 
 
-def describe(model: Any) -> dict[str, Any]:
-    """An estimator's class and parameters, as plain JSON."""
-    parameters = {}
-    for name, value in model.get_params().items():
-        if isinstance(_storable(value), SavedSchedule | SavedSplitter):
-            raise ValueError(
-                f"A job holds no code, so {name} cannot be a function or a splitter. Use a number."
-            )
-        if isinstance(value, np.random.RandomState | np.random.Generator):
-            value = as_seed(value)
-        parameters[name] = encode(value.tolist() if isinstance(value, np.ndarray) else value)
-    return {"class": type(model).__name__, "parameters": parameters}
-
-
-def unfitted(description: Mapping[str, Any], estimators: Mapping[str, type]) -> Any:
-    parameters = {name: decode(value) for name, value in description["parameters"].items()}
-    return estimators[description["class"]](**parameters)
-
-
-def write(model: Any, location: Location, once: bool = False) -> None:
-    arrays: Arrays = {}
-    parameters = {name: _storable(value) for name, value in model.get_params().items()}
-    fitted = {name: value for name, value in vars(model).items() if _is_fitted(name)}
-    header = {
-        "dgd_version": __version__,
-        "model": type(model).__name__,
-        "parameters": encode(parameters, arrays, "parameters"),
-        "fitted": encode(fitted, arrays),
-    }
-    write_archive(location, "model", FORMAT_VERSION, header, arrays, once)
-
-
-def read(location: Location, estimators: Mapping[str, type]) -> Any:
-    with read_archive(location, "model", FORMAT_VERSION) as (header, arrays):
-        model = estimators[header["model"]](**decode(header["parameters"], arrays))
-        fitted = decode(header["fitted"], arrays)
-        if not all(map(_is_fitted, fitted)) or not fitted.keys() >= set(_REQUIRED):
-            raise ValueError("its attributes are not those of a fitted model")
-        vars(model).update(fitted)
-        _require_consistent(model)
-    return model
-
-
-def _is_fitted(name: str) -> bool:
-    return name in _PRIVATE_FITTED or bool(_PUBLIC_FITTED.fullmatch(name))
-
-
-def _storable(parameter: Any) -> Any:
+def storable(parameter: Any) -> Any:
+    """Return a parameter with a stand-in for any code that it holds."""
     if isinstance(parameter, np.random.RandomState | np.random.Generator):
         return None
     if callable(parameter) and not isinstance(parameter, SavedSchedule):
@@ -110,47 +59,68 @@ def _storable(parameter: Any) -> Any:
     return list(parameter) if isinstance(parameter, range) else parameter
 
 
-def _require_consistent(model: Any) -> None:
-    """Kernels do not check bounds, so every size that reaches one is checked here."""
-    terms, p = model._terms, model.n_features_in_
-    special = [*(c.position for c in terms.categories), *(terms.full or ())]
-    placed = len(set(special)) == len(special) and all(
-        type(j) is int and 0 <= j < p for j in special
-    )
-    if terms.n_features != p or not placed or (terms.categories and terms.full is not None):
+def write(
+    model: FittedModel, parameters: Mapping[str, Any], location: Location, once: bool = False
+) -> None:
+    """Write a model with its estimator's parameters. With `once`, an existing file stays."""
+    arrays: Arrays = {}
+    solution = model.solution
+    private = model.terms, model.columns.first_index, solution.moments, solution.residual_squares
+    fitted = model.attributes() | dict(zip(_PRIVATE, private, strict=True))
+    header = {
+        "dgd_version": __version__,
+        "model": model.specification.name,
+        "parameters": encode({k: storable(v) for k, v in parameters.items()}, arrays, "parameters"),
+        "fitted": encode(fitted, arrays),
+    }
+    write_archive(location, "model", FORMAT_VERSION, header, arrays, once)
+
+
+def read(
+    location: Location, specify: Callable[[str, dict[str, Any]], Specification]
+) -> tuple[FittedModel, dict[str, Any]]:
+    """Return the model and its parameters. `specify` takes its estimator's name and parameters."""
+    with read_archive(location, "model", FORMAT_VERSION) as (header, arrays):
+        parameters = decode(header["parameters"], arrays)
+        specification = specify(header["model"], parameters)
+        return _model(specification, decode(header["fitted"], arrays)), parameters
+
+
+def _model(specification: Specification, fitted: dict[str, Any]) -> FittedModel:
+    """Undo `FittedModel.attributes`. Kernels do not check bounds, so this checks every size."""
+    if {name for name in fitted if not _ATTRIBUTE.fullmatch(name)} != set(_PRIVATE):
+        raise ValueError("its attributes are not those of a fitted model")
+    terms, first_index, moments, squares = map(fitted.pop, _PRIVATE)
+    take, family = fitted.pop, specification.family
+    coef, aliased = take("coef_"), take("aliased_")
+    if not terms.is_sound() or terms.n_features != take("n_features_in_"):
         raise ValueError("its terms are not of its features")
-    coef = model.coef_
-    if (
-        coef.ndim not in (1, 2)
-        or coef.shape[-1] != terms.count
-        or not all(c.levels for c in terms.categories)
-    ):
+    if coef.ndim not in (1, 2) or coef.shape[-1] != terms.count:
         raise ValueError("its coefficients are not one for each term")
-    if not np.isfinite(theta := model._theta()).all():
+    if not np.isfinite(theta := terms.theta(coef, take("intercept_"))).all():
         raise ValueError("its coefficients are not finite")
-    sizes = {"feature_names_in_": p, "fill_values_": p, "aliased_": terms.count, "classes_": 2}
-    for name, size in sizes.items():
-        if (values := getattr(model, name, None)) is not None and values.shape != (size,):
-            raise ValueError(f"its {name} has the wrong length")
-    if model._moments is not None:
-        _require_shapes(model._moments, terms.count + len(theta), terms.count)
-
-
-def _require_shapes(moments: Any, size: int, n_terms: int) -> None:
-    wanted: list[tuple[Any, tuple[int, ...]]] = [
-        (moments.means.shift, (size,)),
-        (moments.means.remainder, (size,)),
-    ]
-    if isinstance(moments, Arrowhead):
-        n_levels = len(moments.weights)
-        _require_shapes(moments.head, size - n_levels, n_terms - n_levels)
-        wanted.append((moments.cross, (n_levels, size - n_levels)))
-    else:
-        name = "factor" if isinstance(moments, Triangle) else "scatter"
-        setattr(moments, name, matrix := np.asfortranarray(getattr(moments, name), np.float64))
-        wanted.append((matrix, (size, size)))
-    if (
-        any(array.shape != shape for array, shape in wanted)
-        or getattr(moments, "stop", n_terms) != n_terms
-    ):
+    if moments is not None and not moments.has_shape(terms.count, terms.count + len(theta)):
         raise ValueError("its moments have the wrong shape")
+    names, targets, fill = (
+        take("feature_names_in_", None),
+        take("target_names_"),
+        take("fill_values_"),
+    )
+    classes = Classes(take("classes_"), take("class_weight_")) if family.has_classes else None
+    lengths = [(names, terms.n_features), (fill, terms.n_features), (aliased, terms.count)]
+    lengths += [(classes.labels, 2), (classes.weights, 2)] if classes else []
+    if any(values is not None and values.shape != (length,) for values, length in lengths):
+        raise ValueError("one of its attributes has the wrong length")
+    schema = Schema(terms.n_features).changed(
+        names=None if names is None else tuple(names),
+        n_targets=len(theta),
+        target_names=targets and tuple(targets),
+        flat_target=coef.ndim == 1 or family.has_classes,
+        first_index=first_index,
+    )
+    history, n_passes, batch_ids, _ = map(take, ("history_", "n_passes_", "batch_ids_", "n_iter_"))
+    solver, n_rows, converged = Solver(take("solver_")), take("n_samples_"), take("converged_")
+    aliased = None if aliased is None else terms.theta(aliased, 0)[0, :-1] > 0
+    solution = Solution(solver, theta, n_rows, converged, fitted, moments, aliased, squares)
+    design, columns = Design(family, terms, classes), fitted_columns(schema, terms)
+    return FittedModel(specification, columns, design, solution, history, n_passes, fill, batch_ids)

@@ -1,42 +1,56 @@
-"""A fitted model's outputs for new rows: as an array, or streamed to a file."""
+"""A fitted model's outputs for new rows: as an array, as scores, or streamed to a file."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from dgd.data import matching as access
+from dgd.data import matching
 from dgd.data.dataset import Dataset, listed
 from dgd.data.sequence import in_sequence
-from dgd.design import learning as design
 from dgd.design.encoding import MISSING, UNSEEN, Encoder
-from dgd.design.terms import Terms
-from dgd.errors import DataError
-from dgd.rows.products import dot_rows, margins
-from dgd.rows.reduction import Reduction, require_rows
+from dgd.errors import DataError, require
+from dgd.families.base import Family
+from dgd.fitting.model import FittedModel
+from dgd.rows.products import margins
+from dgd.rows.reduction import Reduction
 from dgd.rows.schema import Schema
-from dgd.rows.tile import Floats, Tile, every_row
+from dgd.rows.tile import Floats, Tile
 from dgd.storage.location import Location
 
 if TYPE_CHECKING:
-    from dgd.estimators.base import LinearModel
+    from polars import DataFrame
 
-_FEW_VALUES = 2**20
+Result = TypeVar("Result")
+Unknown = Literal["error", "reference", "nan"]
+Missing = Literal["error", "nan"]
 
 
 @dataclass(frozen=True)
 class Output:
+    """One kind of result for each row."""
+
     convert: Callable[[Floats], NDArray[Any]]  # from margins, which are NaN for no prediction
     row_shape: tuple[int, ...] = ()
-    dtype: Any = np.float64
-    dtype_with_gaps: Any = np.float64
+    dtype: DTypeLike = np.float64
+    dtype_with_gaps: DTypeLike = np.float64
+
+
+def prediction(model: FittedModel) -> Output:
+    """Return what `predict` gives: the likelier class, or else the expected y."""
+    if classes := model.design.classes:
+        dtype = classes.labels.dtype
+        return Output(classes.likelier, (), dtype, object if dtype.kind == "O" else np.float64)
+    return Output(model.family.mean, () if model.flat else (len(model.theta),))
 
 
 @dataclass
 class Counts:
+    """How many rows were predicted, and how many of them had faults."""
+
     n_rows: int = 0
     n_missing: int = 0  # without a prediction, because a feature is missing
     n_unseen: int = 0  # with a level that the model was not fitted on
@@ -47,34 +61,32 @@ class Counts:
         self.n_unseen += other.n_unseen
 
 
-def unchanged(margins: Floats) -> Floats:
-    return margins
-
-
-def allowed_faults(unknown: str, missing: str = "error") -> int:
-    if unknown not in ("error", "reference", "nan"):
-        raise ValueError(f"unknown must be 'error', 'reference' or 'nan', not {unknown!r}.")
-    if missing not in ("error", "nan"):
-        raise ValueError(f"missing must be 'error' or 'nan', not {missing!r}.")
-    return UNSEEN * (unknown != "error") | MISSING * (missing != "error")
+def _allowed_faults(unknown: str, missing: str = "error") -> int:
+    require(
+        unknown in ("error", "reference", "nan"),
+        "unknown",
+        "'error', 'reference' or 'nan'",
+        unknown,
+    )
+    require(missing in ("error", "nan"), "missing", "'error' or 'nan'", missing)
+    return (0 if unknown == "error" else UNSEEN) | (0 if missing == "error" else MISSING)
 
 
 class Predictor:
-    """`function` of the tiles' terms, with NaN for the rows that have no prediction."""
+    """Gives each tile's margins, or another `function` of its terms, with NaN for faulty rows."""
 
     def __init__(
-        self, terms: Terms, function: Callable[[Tile], Floats], unknown: str, missing: str
+        self,
+        model: FittedModel,
+        unknown: str,
+        missing: str,
+        function: Callable[[Tile], Floats] | None = None,
     ) -> None:
-        self._terms, self._function = terms, function
-        self._allowed = allowed_faults(unknown, missing)
-        self._blanking = MISSING | UNSEEN * (unknown == "nan")
-        self._known: tuple[Any, Encoder] | None = None
-
-    @classmethod
-    def of(cls, model: "LinearModel", unknown: str, missing: str) -> Self:
-        # Without categories, columns are terms whether they are sparse or dense.
-        theta = model._theta(encoded=bool(model._terms.categories))
-        return cls(model._terms, partial(margins, theta=theta), unknown, missing)
+        self._terms, self._allowed = model.terms, _allowed_faults(unknown, missing)
+        self._function = function or partial(margins, theta=model.terms.for_prediction(model.theta))
+        self._blanking = MISSING | UNSEEN if unknown == "nan" else MISSING
+        self._known: tuple[object, Encoder] | None = None
+        self.leaves_gaps = "nan" in (unknown, missing)
 
     def __call__(self, tile: Tile) -> tuple[Floats, Counts]:
         counts = Counts(len(tile))
@@ -92,107 +104,74 @@ class Predictor:
         return values, counts
 
     def _encoder(self, schema: Schema) -> Encoder:
-        """The levels of a file grow as it is read."""
+        """Return the encoder for a tile's levels, which grow while a file is read."""
         known = self._known
         if known is None or (known[0] is not schema.levels and known[0] != schema.levels):
             known = self._known = schema.levels, Encoder(self._terms, schema)
         return known[1]
 
 
-def per_row(
-    model: "LinearModel",
-    X: Any,
-    output: Output,
+def per_row(model: FittedModel, X: Any, output: Output, predictor: Predictor) -> Any:
+    """Return `output` for each row: a dask array for a `Dataset` or lazy input, else numpy."""
+    function = partial(_converted, predictor, output.convert)
+    dtype = output.dtype_with_gaps if predictor.leaves_gaps else output.dtype
+    data = model.prepare(X, target=False)
+    return matching.per_row("predict", X, data, function, output.row_shape, dtype)
+
+
+def reduce_scored(
+    model: FittedModel,
+    data: Dataset,
     unknown: str,
-    missing: str,
-    predictor: Predictor | None = None,
-) -> Any:
-    if predictor is None and (quick := _few_plain_rows(model, X)) is not None:
-        allowed_faults(unknown, missing)
-        return output.convert(quick).reshape(len(X), *output.row_shape)
-    data = model._prepared(X, target=False)
-    function = partial(
-        _converted, predictor or Predictor.of(model, unknown, missing), output.convert
-    )
-    dtype = output.dtype_with_gaps if "nan" in (unknown, missing) else output.dtype
-    return access.per_row("predict", X, data, function, output.row_shape, dtype)
-
-
-def _few_plain_rows(model: "LinearModel", X: Any) -> Floats | None:
-    """The margins of a small, clean array. A pass would cost several times as much as they do."""
-    plain = type(X) is np.ndarray and X.dtype == np.float64 and X.flags.c_contiguous
-    if not (
-        plain
-        and 0 < X.size <= _FEW_VALUES
-        and X.shape[1:] == (getattr(model, "n_features_in_", 0),)
-    ):
-        return None
-    if model._terms.categories:
-        return None
-    values = dot_rows(X, None, every_row(len(X)), model._theta(encoded=False))
-    return values if np.isfinite(values).all() else None
-
-
-def score(
-    model: "LinearModel", data: Dataset, unknown: str, scoring: Callable[[Floats], Reduction[Any]]
-) -> Any:
-    """Run `scoring`, which takes θ, over prepared data as the model's loss takes it."""
+    reduction: Callable[[Family, Floats], Reduction[Any, Result]],
+) -> Result:
+    """Run a reduction, made from the family and θ, over prepared rows as the loss takes them."""
     if unknown == "nan":
         raise ValueError("A score needs every row, so unknown must be 'error' or 'reference'.")
-    allowed, coded = allowed_faults(unknown), bool(model._terms.categories)
-    with access.passes_over(data) as passes:
-        passes.through(model._target_steps(passes.schema))
-        if coded:
-            passes.through(design.encoding(model._terms, passes.schema, allowed))
-        total = passes.reduce(scoring(model._theta(encoded=coded)))
-    require_rows(total.count)
-    return total
+    with matching.passes_over(data) as passes:
+        model.design.apply(passes, training=False, allowed=_allowed_faults(unknown))
+        return passes.reduce(reduction(model.family, model.terms.for_prediction(model.theta)))
 
 
-def count_unseen(model: "LinearModel", data: Dataset) -> int:
-    known = model.schema.levels
-    if not known:
+def count_unseen(model: FittedModel, data: Dataset) -> int:
+    """Count the rows with a level that the model was not fitted on."""
+    if not (known := model.columns.levels):
         return 0
-    with access.passes_over(model._prepared(data)) as passes:
+    with matching.passes_over(model.prepare(data)) as passes:
         if all(set(levels) <= set(known[j]) for j, levels in passes.schema.levels.items()):
             return 0
-        add = partial(_count, Predictor.of(model, "reference", "nan"))
+        add = partial(_count, Predictor(model, "reference", "nan"))
         return passes.reduce(Reduction("unseen", Counts, add)).n_unseen
 
 
 def write(
-    model: "LinearModel",
-    X: Any,
-    location: Location,
-    keep: Sequence[str] | None,
-    unknown: str,
+    model: FittedModel, X: Any, location: Location, keep: Sequence[str] | None, unknown: str
 ) -> Counts:
+    """Stream the columns `keep` and the predictions to a file."""
     import polars as pl
 
-    given = access.as_dataset(X, like=model.schema)
+    given = matching.as_dataset(X, like=model.columns)
     keep = list(dict.fromkeys(given.schema.kept if keep is None else listed(keep) or ()))
-    outputs, data, total = (
-        model._outputs(),
-        model._prepared(given, target=False, keep=keep),
-        Counts(),
-    )
+    data, total = model.prepare(given, target=False, keep=keep), Counts()
+    outputs = {"prediction": prediction(model)}
+    if model.design.classes:
+        outputs["probability"] = Output(model.family.mean)
     if taken := set(keep) & set(outputs):
         raise DataError(
             f"The output has a column {taken.pop()!r} of its own, so it cannot be kept."
         )
-    predictor, targets = Predictor.of(model, unknown, "nan"), model.target_names_
-    frame_of = partial(_frame, predictor, outputs, keep, targets)
+    predictor = Predictor(model, unknown, "nan")
+    frame_of = partial(_frame, predictor, outputs, keep, model.columns.target_names)
 
-    def frames() -> Iterator[Any]:
+    def frames() -> Iterator["DataFrame"]:
         for frame, counts in in_sequence(data.unread.keeping(()), frame_of):
             total.merge(counts)
             yield frame
         if not total.n_rows:
-            yield pl.DataFrame(
-                schema=dict.fromkeys(keep, pl.String) | dict.fromkeys(outputs, pl.Float64)
-            )
+            columns = dict.fromkeys(keep, pl.String) | dict.fromkeys(outputs, pl.Float64)
+            yield pl.DataFrame(schema=columns)
 
-    access.write_frames(data, frames(), location)
+    matching.write_frames(data, frames(), location)
     return total
 
 
@@ -202,7 +181,7 @@ def _frame(
     keep: list[str],
     targets: Sequence[str] | None,
     tile: Tile,
-) -> tuple[Any, Counts]:
+) -> tuple["DataFrame", Counts]:
     import polars as pl
 
     values, counts = predictor(tile)

@@ -1,4 +1,4 @@
-"""Steps that give each row the key of its cluster, in place of its kept columns."""
+"""Steps that give each row the key of its cluster, as the extra "group"."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +16,7 @@ from dgd.rows.views import Step
 
 @dataclass(frozen=True)
 class KeyFromKept(Step):
-    """A 64-bit hash of the kept column. Among a million clusters, a clash has odds under 1e-7."""
+    """Hashes the kept column to 64 bits. Among a million clusters, a clash has odds under 1e-7."""
 
     costly = False
 
@@ -35,6 +35,8 @@ class KeyFromKept(Step):
 
 @dataclass(frozen=True)
 class KeyByNumber(Step):
+    """Looks up each row's key by its number."""
+
     keys: NDArray[np.uint32]
     costly = False
 

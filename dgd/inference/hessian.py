@@ -1,37 +1,35 @@
-"""The covariance of a fit's coefficients: H⁻¹·meat·H⁻¹, without forming more of H⁻¹ than is asked.
+"""The inverse Hessian of a fit, without forming more of it than is asked for.
 
 All of it is for centred columns, with the intercept last. There H is block diagonal.
 """
 
-import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dgd.design.terms import Indices
-from dgd.errors import DoesNotFit
-from dgd.inference.sandwich import NO_LIMIT, Clusters, Evidence, Products, Scores
-from dgd.rows.reduction import Reduction
-from dgd.rows.tile import Floats, fits_one_tile
-from dgd.solvers.descent.conjugate import ConjugateDescent
+from dgd.errors import DataError, DoesNotFit
+from dgd.rows.tile import Floats
+from dgd.solvers.descent.conjugate import solve_linear
 from dgd.solvers.descent.quadratic import Quadratic
 from dgd.solvers.direct import normal
 from dgd.solvers.direct.equations import AnyFactor, Equations
 from dgd.solvers.objective import Objective
+from dgd.solvers.plan import plan
 from dgd.solvers.settings import Settings
-from dgd.stats.means import Means
-from dgd.stats.sparse_moments import centred
+from dgd.stats.means import Centring, Means
 
-_MOST_ITERATIONS = 1000
 _MILD_CONDITION = 1e8
 
 
 @dataclass(frozen=True)
 class Hessian:
     means: Means
+    centre: Floats
     fit_intercept: bool
     rank: int  # without the intercept
     solve: Callable[[Floats], Floats]  # gives NaN where there is no solution
@@ -39,107 +37,63 @@ class Hessian:
     equations: Equations | None = None
 
     @classmethod
-    def of_moments(cls, equations: Equations, factor: AnyFactor | None = None) -> Self:
-        factor = factor or equations.factorise(np.zeros(equations.n_features))[0]
-        means = equations.moments.means
-        return cls(means, equations.fit_intercept, factor.rank, factor.solve, factor, equations)
+    def of_equations(cls, equations: Equations, factor: AnyFactor | None = None) -> Self:
+        p, means, fit_intercept = (
+            equations.n_features,
+            equations.moments.means,
+            equations.fit_intercept,
+        )
+        factor, centre = (
+            factor or equations.factorise(np.zeros(p))[0],
+            Centring.of(means, p, fit_intercept).centre,
+        )
+        return cls(means, centre, fit_intercept, factor.rank, factor.solve, factor, equations)
 
     @classmethod
     def of_rows(cls, local: Objective, may_iterate: bool) -> Self:
-        try:
-            if may_iterate and normal.slower_than_descent(local):
-                raise DoesNotFit
-            equations = Equations(normal.gather(local), local.n_features, local.fit_intercept)
-            return cls.of_moments(
-                *normal.trusted_factor(local, equations, np.zeros(local.n_features))[:2]
-            )
-        except DoesNotFit:
-            if not may_iterate:
-                raise
-        local.data.keep_rows(fits_one_tile(local.data.n_rows, local.schema))
-        quadratic = Quadratic(local)
-        rank = int(np.count_nonzero(quadratic.whitening.scale))
-        return cls(quadratic.means, local.fit_intercept, rank, partial(_by_descent, quadratic))
+        """Factor XᵀX of a least-squares problem, or solve by conjugate gradients if that pays."""
+        shape, p = local.shape, local.n_features
+        if not may_iterate or shape.direct_pays(smooth=True):
+            try:
+                return cls.of_equations(
+                    *normal.trusted_factor(local, normal.gather(local), np.zeros(p))[:2]
+                )
+            except DoesNotFit as error:
+                if not may_iterate:
+                    raise DataError(
+                        f"Name the columns that you need, with columns=. {error}"
+                    ) from None
+        descent = plan(shape, local.family, local.penalty, Settings(), direct=False)
+        local.data.keep_rows(descent.resident)
+        quadratic = Quadratic(local, local.statistics(descent.sample_size))
+        centre = Centring.of(quadratic.means, p, local.fit_intercept).centre
+        rank = int(np.count_nonzero(quadratic.preconditioner.scale))
+        solve = partial(solve_linear, quadratic, descent)
+        return cls(quadratic.means, centre, local.fit_intercept, rank, solve)
 
-    def centre(self, p: int) -> Floats:
-        return self.means.values[:p] * self.fit_intercept
-
-    def root(self, p: int) -> Floats:
-        """V with V·Vᵀ = H⁻¹."""
+    def root(self) -> Floats:
+        """Return V with V·Vᵀ = H⁻¹."""
         assert self.factor is not None
-        root = np.pad(self.factor.root(p), (0, 1))
-        root[-1, -1] = self.fit_intercept / np.sqrt(self.means.weight)
+        root = np.pad(self.factor.root(len(self.centre)), (0, 1))
+        root[-1, -1] = self.means.weight**-0.5 if self.fit_intercept else 0.0
         return root
 
-    def inverse_for(self, terms: Indices, p: int) -> tuple[Floats, Floats]:
-        """H⁻¹·Lᵀ and L, where L·θ is the user's intercept and these coefficients."""
-        L = np.zeros((1 + len(terms), p + 1))
-        L[0] = np.append(-self.centre(p), self.fit_intercept)
+    def inverse_for(self, terms: Indices) -> tuple[Floats, Floats]:
+        """Return H⁻¹·Lᵀ and L, where L·θ is the user's intercept and these coefficients."""
+        L = np.zeros((1 + len(terms), len(self.centre) + 1))
+        L[0] = np.append(-self.centre, float(self.fit_intercept))
         L[np.arange(1, len(L)), terms] = 1.0
-        return np.column_stack([self.solve(L[:, :p]), L[:, p] / self.means.weight]).T, L
+        return np.column_stack([self.solve(L[:, :-1]), L[:, -1] / self.means.weight]).T, L
+
+    def aliased(self, terms: Indices) -> NDArray[np.bool_]:
+        """Mark which of the intercept and these terms the data cannot tell from others."""
+        if self.factor is None:
+            return np.zeros(1 + len(terms), bool)
+        null = self.factor.null_vectors(len(self.centre))
+        intercept = (np.abs(null @ self.centre) > 1e-8 * (np.abs(null) @ np.abs(self.centre))).any()
+        return np.append(intercept, self.factor.aliased(len(self.centre))[terms])
 
     @property
     def mild(self) -> bool:
         """Whether the meat can be summed as it is, and whitened afterwards."""
         return self.factor is not None and self.factor.condition < _MILD_CONDITION
-
-
-def _by_descent(quadratic: Quadratic, right_sides: Floats) -> Floats:
-    system = copy.copy(quadratic)
-    system.first_gradient = -right_sides / quadratic.weight
-    system.first_size = quadratic.size(system.first_gradient)
-    system.first_loss = system.first_size**2
-    descent = ConjugateDescent(system, Settings("gd", None, _MOST_ITERATIONS, 1e-9, None, False, 0))
-    for _ in range(_MOST_ITERATIONS):
-        before = descent.state.coef.copy()
-        if descent.step(1).distance <= 1 or np.array_equal(before, descent.state.coef):
-            break
-    solved = quadratic.size(descent.state.gradient) <= 1e-6 * system.first_size
-    solved &= (system.first_size > 0) | ~right_sides.any(axis=1)
-    return np.where(solved[:, None], descent.state.coef, np.nan)
-
-
-def plain_evidence(objective: Objective, scores: Scores) -> Evidence:
-    return _gather(objective, replace(scores, directions=None), type(None), 0)
-
-
-def row_meat(objective: Objective, scores: Scores, project: bool) -> tuple[Evidence, Floats]:
-    """Σ score·scoreᵀ along `scores.directions`."""
-    directions = scores.directions
-    assert directions is not None
-    if project:
-        evidence = _gather(objective, scores, Products, 8 * directions.shape[1] ** 2)
-        return evidence, evidence.meat.total
-    start, p = objective.empty_moments(), objective.n_features
-    evidence = _gather(objective, replace(scores, directions=None), start, objective.scatter_bytes)
-    moments = centred(evidence.meat, objective.schema)
-    offset = (moments.means.shift[:p] - scores.centre) + moments.means.remainder[:p]
-    mean = np.append(offset, 1.0) @ directions
-    spread = directions[:p].T @ moments.symmetric()[:p, :p] @ directions[:p]
-    return evidence, spread + moments.means.weight * np.outer(mean, mean)
-
-
-def cluster_meat(objective: Objective, scores: Scores) -> tuple[Evidence, Floats, int]:
-    """The same for the sums of clusters, and their number. Less memory means more passes."""
-    assert scores.directions is not None
-    width = scores.directions.shape[1]
-    most = max(16, objective.data.memory // 24 // (8 * width + 8))
-    first, count, meat = 0, 0, np.zeros((width, width))
-    while first < NO_LIMIT:
-        nbytes = 4 * min(most, objective.data.layout.n_rows) * 8 * width
-        evidence = _gather(objective, scores, partial(Clusters, first, most), nbytes)
-        if not evidence.averages.count:
-            break
-        sums = evidence.meat.sums()
-        meat += sums.T @ sums
-        first, count = evidence.meat.limit, count + len(sums)
-    return evidence, meat, count
-
-
-def _gather(objective: Objective, scores: Scores, meat: Callable[[], Any], nbytes: int) -> Evidence:
-    add = partial(Evidence.add, scores=scores)
-    return objective.reduce(Reduction("summary", partial(_empty, meat), add, nbytes))
-
-
-def _empty(meat: Callable[[], Any]) -> Evidence:
-    return Evidence(meat())

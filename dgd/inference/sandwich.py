@@ -1,64 +1,78 @@
-"""The pass behind robust standard errors: the second moments of the rows' scores.
+"""The pass behind standard errors: sums over the training rows, and the meat of the sandwich.
 
 A row's score is w·loss′·[x − centre, 1], seen along some directions.
 """
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csc_array
 
 from dgd.errors import DataError
-from dgd.families.base import Loss
+from dgd.families.base import Family
 from dgd.rows.products import project
+from dgd.rows.reduction import Reduction, Total
 from dgd.rows.tile import Floats, Tile
-from dgd.stats.curvature import derivatives, reweighed
-from dgd.stats.metrics import Averages, Measures
+from dgd.solvers.objective import Objective
+from dgd.stats.gradient import derivatives
+from dgd.stats.means import Centring
+from dgd.stats.metrics import Averages
 from dgd.stats.moments import DiagonalMoments
+from dgd.stats.sparse_moments import moments_reduction
 
 Keys = NDArray[np.uint64]
-NO_LIMIT = 2**64
+_NO_LIMIT = 2**64
 
 
 @dataclass(frozen=True)
-class Scores:
-    loss: Loss
+class ScoreFunction:
+    """How to find each row's score."""
+
     theta: Floats
-    measures: Measures
     centre: Floats
-    directions: Floats | None  # (features + 1, any); None leaves the rows as they are
+    directions: Floats  # (features + 1, any)
     root: Floats | None = None  # of the inverse Hessian, to divide each score by 1 − leverage
+
+    def of(self, tile: Tile) -> Iterator[tuple[Tile, Floats]]:
+        """Yield pieces of a tile that has the extra "residual", each with its rows' scores."""
+        for piece in tile.pieces(8 * self.directions.shape[1]):
+            rows = project(piece, self.centre, self.directions)
+            rows *= piece.active(piece.extras["residual"])[:, None]
+            yield piece, rows
 
 
 @dataclass
 class Evidence:
     """What a summary needs to know of the training rows."""
 
-    meat: Any  # None, `Products`, `Clusters`, or moments of the rows weighted by score²
-    averages: Averages = field(default_factory=Averages)
+    meat: Any  # the total of another reduction, or None
+    averages: Averages
     target: DiagonalMoments = field(default_factory=lambda: DiagonalMoments.zero(0, 1))
     log_weight: float = 0.0
 
-    def add(self, tile: Tile, scores: Scores) -> None:
-        derived, w = derivatives(tile, scores.loss, scores.theta), tile.active(tile.weights)
-        self.averages.add_rows(tile, derived, scores.measures)
+    @classmethod
+    def zero(cls, family: Family, meat: Reduction[Any, Any] | None) -> Self:
+        return cls(meat.start() if meat else None, Averages(family))
+
+    def add(self, tile: Tile, scores: ScoreFunction, meat: Reduction[Any, Any] | None) -> None:
+        derived, w = (
+            derivatives(tile, self.averages.family, scores.theta),
+            tile.active(tile.weights),
+        )
+        self.averages.add_derivatives(tile, derived)
         self.target.add(replace(tile, X=np.empty((len(tile.X), 0), tile.X.dtype), S=None))
         self.log_weight += float(np.log(w).sum()) if tile.schema.weighted else 0.0
-        pull = w * derived[1]
-        if scores.root is not None:
-            pull /= _room(tile, scores, w * derived[2])
-        if scores.directions is not None:
-            first = 0
-            for piece in tile.pieces(8 * scores.directions.shape[1]):
-                rows = project(piece, scores.centre, scores.directions)
-                rows *= pull[first : (first := first + len(piece)), None]
-                keys = piece.extras.get("group")
-                self.meat.add(rows, keys if keys is None else piece.active(keys))
-        elif self.meat is not None:
-            weighted = reweighed(tile, pull * pull / w)
-            if len(weighted := weighted.select(weighted.active(weighted.weights) > 0)):
-                self.meat.add(weighted)
+        if meat:
+            residuals = w * derived[1]
+            if scores.root is not None:
+                residuals /= _one_minus_leverage(tile, scores.centre, scores.root, w * derived[2])
+            stored = np.zeros(len(tile.X))
+            stored[tile.rows if len(tile) < len(stored) else ...] = residuals
+            meat.add(self.meat, tile.with_extra("residual", stored))
 
     def merge(self, other: Self) -> None:
         if self.meat is not None:
@@ -68,12 +82,56 @@ class Evidence:
         self.log_weight += other.log_weight
 
 
+def gather(
+    objective: Objective, scores: ScoreFunction, meat: Reduction[Any, Any] | None = None
+) -> Evidence:
+    """Make one pass. `meat` gets each tile with its weighted residuals."""
+    start = partial(Evidence.zero, objective.family, meat)
+    add = partial(Evidence.add, scores=scores, meat=meat)
+    return objective.reduce(Reduction("summary", start, add, meat.nbytes if meat else 0))
+
+
+def row_meat(objective: Objective, scores: ScoreFunction, mild: bool) -> tuple[Evidence, Floats]:
+    """Return Σ score·scoreᵀ. For a `mild` Hessian, it sums rows before it projects them."""
+    directions, p = scores.directions, objective.n_features
+    if not mild:
+        add, nbytes = partial(Products.add, scores=scores), 8 * directions.shape[1] ** 2
+        evidence = gather(objective, scores, Reduction("meat", Products, add, nbytes))
+        return evidence, evidence.meat.total
+    plain = moments_reduction(objective.schema)
+    evidence = gather(objective, scores, replace(plain, add=partial(_add_by_residual, plain.add)))
+    moments = plain.finalize(evidence.meat)
+    mean = np.append(Centring.of(moments.means, p, True, scores.centre).centre, 1.0) @ directions
+    spread = directions[:p].T @ moments.symmetric()[:p, :p] @ directions[:p]
+    return evidence, spread + moments.means.weight * np.outer(mean, mean)
+
+
+def cluster_meat(objective: Objective, scores: ScoreFunction) -> tuple[Evidence, Floats, int]:
+    """Return the same for the sums of clusters, and their number. Less memory means more passes."""
+    width = scores.directions.shape[1]
+    most = max(16, objective.data.memory // 24 // (8 * width + 8))
+    nbytes = 4 * min(most, objective.data.layout.n_rows) * 8 * width
+    first, count, meat = 0, 0, np.zeros((width, width))
+    while first < _NO_LIMIT:
+        start, add = partial(Clusters, first, most), partial(Clusters.add, scores=scores)
+        evidence = gather(objective, scores, Reduction("meat", start, add, nbytes))
+        if not evidence.averages.count:
+            break
+        sums = evidence.meat.sums()
+        meat += sums.T @ sums
+        first, count = evidence.meat.limit, count + len(sums)
+    return evidence, meat, count
+
+
 @dataclass
 class Products:
+    """Σ score·scoreᵀ over rows."""
+
     total: Any = 0.0
 
-    def add(self, rows: Floats, keys: object) -> None:
-        self.total += rows.T @ rows
+    def add(self, tile: Tile, scores: ScoreFunction) -> None:
+        for _, rows in scores.of(tile):
+            self.total += rows.T @ rows
 
     def merge(self, other: Self) -> None:
         self.total += other.total
@@ -88,19 +146,22 @@ class Clusters:
 
     first: int
     most: int
-    limit: int = NO_LIMIT
+    limit: int = _NO_LIMIT
     parts: list[tuple[Keys, Floats]] = field(default_factory=list)
     size: int = 0
 
-    def add(self, rows: Floats, keys: Keys) -> None:
-        wanted = (keys >= self.first) & (keys < self.limit)
-        self._take([_summed(keys[wanted], rows[wanted])])
+    def add(self, tile: Tile, scores: ScoreFunction) -> None:
+        for piece, rows in scores.of(tile):
+            keys = piece.active(piece.extras["group"])
+            wanted = (keys >= self.first) & (keys < self.limit)
+            self._take([_summed(keys[wanted], rows[wanted])])
 
     def merge(self, other: Self) -> None:
         self.limit = min(self.limit, other.limit)
         self._take(other.parts)
 
     def sums(self) -> Floats:
+        """Join the parts, and return one row for each cluster."""
         keys, rows = _summed(*map(np.concatenate, zip(*self.parts, strict=True)))
         if len(keys) > self.most:
             self.limit = min(self.limit, int(keys[self.most]))
@@ -116,8 +177,6 @@ class Clusters:
 
 
 def _summed(keys: Keys, rows: Floats) -> tuple[Keys, Floats]:
-    from scipy.sparse import csc_array
-
     distinct, which = np.unique(keys, return_inverse=True)
     members = csc_array(
         (np.ones(len(keys)), which, np.arange(len(keys) + 1)), (len(distinct), len(keys))
@@ -125,13 +184,14 @@ def _summed(keys: Keys, rows: Floats) -> tuple[Keys, Floats]:
     return distinct, members @ rows
 
 
-def _room(tile: Tile, scores: Scores, weights: Floats) -> Floats:
-    """1 − leverage."""
-    assert scores.root is not None
-    whitened = (
-        project(p, scores.centre, scores.root) for p in tile.pieces(8 * scores.root.shape[1])
-    )
-    room = 1 - weights * np.concatenate([np.einsum("ij,ij->i", Z, Z) for Z in whitened])
+def _add_by_residual(add: Callable[[Total, Tile], None], total: Total, tile: Tile) -> None:
+    tile = replace(tile, weight=tile.extras["residual"] ** 2)
+    if len(tile := tile.select(tile.active(tile.weights) > 0)):
+        add(total, tile)
+
+
+def _one_minus_leverage(tile: Tile, centre: Floats, root: Floats, weights: Floats) -> Floats:
+    room = 1 - weights * squared_norms(tile, centre, root)
     if room.min() < 1e-9:
         place = tile.schema.place(tile.row_numbers()[room.argmin()])
         raise DataError(
@@ -139,3 +199,9 @@ def _room(tile: Tile, scores: Scores, weights: Floats) -> Floats:
             "Use cov_type='HC1', or leave the row out."
         )
     return room
+
+
+def squared_norms(tile: Tile, centre: Floats, root: Floats) -> Floats:
+    """Return ‖[x − centre, 1]·root‖² for each active row."""
+    parts = (project(piece, centre, root) for piece in tile.pieces(8 * root.shape[1]))
+    return np.concatenate([np.einsum("ij,ij->i", Z, Z) for Z in parts])

@@ -9,17 +9,20 @@ import numpy as np
 from scipy.special import fdtrc, ndtr, ndtri, stdtr, stdtrit
 
 from dgd.display import MOST_ROWS, Panel
-from dgd.errors import listing
-from dgd.fitting import describe as display
-from dgd.fitting import predict as predicting
-from dgd.rows.products import margins, project
+from dgd.errors import listing, require
+from dgd.fitting import describe
+from dgd.fitting.model import FittedModel
+from dgd.fitting.predict import Missing, Output, Predictor, Unknown, per_row
+from dgd.inference.sandwich import squared_norms
+from dgd.rows.products import margins
 from dgd.rows.tile import Floats, Tile
-from dgd.solvers.settings import require
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Summary:
-    """It prints as a table. Arrays line up with `names`, which has the intercept first.
+    """The standard errors, tests and intervals of a fit, which `summary` returns.
+
+    It prints as a table. Arrays line up with `names`, which has the intercept first.
 
     Attributes:
         coef, stderr, statistic, pvalues: The statistic is t for "nonrobust" least squares, else z.
@@ -27,9 +30,16 @@ class Summary:
         r2: For logistic and Poisson models, the share of the deviance that is explained.
         adjusted_r2, f_statistic, f_pvalue: For least squares.
         log_likelihood, aic, bic, n_samples, n_groups, df_resid: As in statsmodels.
+
+    Example:
+        >>> import dgd
+        >>> summary = dgd.LinearRegression().fit([[0], [1], [2], [3]], [1, 2, 5, 6]).summary()
+        >>> summary.names, summary.stderr.round(3).tolist()
+        (['intercept', 'x0'], [0.529, 0.283])
     """
 
-    model: Any
+    model: FittedModel
+    title: str
     names: list[str]
     coef: Floats
     cov_root: Floats  # A, where the covariance is A·Aᵀ
@@ -73,7 +83,7 @@ class Summary:
         return float(fdtrc(*self.f_df, self.f_statistic))
 
     def conf_int(self, alpha: float = 0.05) -> Floats:
-        """The lower and upper end for each term, at the level 1 − alpha."""
+        """Return the lower and upper end for each term, at the level 1 − alpha."""
         return self.coef[:, None] + np.outer(self.stderr, self._quantiles(alpha))
 
     def intervals(
@@ -82,37 +92,34 @@ class Summary:
         kind: Literal["confidence", "prediction"] = "confidence",
         alpha: float = 0.05,
         *,
-        unknown: str = "error",
-        missing: str = "error",
+        unknown: Unknown = "error",
+        missing: Missing = "error",
     ) -> Any:
-        """The lower and upper end for each new row: of its mean, or of a new y of weight 1.
+        """Return the lower and upper end for each new row: of its mean, or of a new y.
 
-        `X`, `unknown`, `missing` and the type of the result are as in `predict`.
+        A new y has weight 1. `X`, `unknown`, `missing` and the type of the result are as in
+        `predict`.
         """
         kinds = ("confidence", "prediction")[: 1 if self.dispersion is None else 2]
         require(kind in kinds, "kind", f"one of {kinds} for this model", kind)
         if self.margin_root is None:
             raise ValueError("Intervals need the summary of all terms. Leave out columns=.")
-        model, centre, root = self.model, self.centre, self.margin_root
-        coded = bool(model._terms.categories)
-        if not coded:  # the rows then come in the user's order
-            order = model._terms.order
-            centre, root = centre[order], np.vstack([root[:-1][order], root[-1]])
+        model, ordered = self.model, self.model.terms.for_prediction
+        centre, root = ordered(np.append(self.centre, 0.0))[:-1], ordered(self.margin_root.T).T
         noise = (self.dispersion or 0.0) if kind == "prediction" else 0.0
-        ends = partial(_ends, model._theta(coded), centre, root, noise, self._quantiles(alpha))
-        output = predicting.Output(model._mean, (2,))
-        predictor = predicting.Predictor(model._terms, ends, unknown, missing)
-        return predicting.per_row(model, X, output, unknown, missing, predictor)
+        ends = partial(_ends, ordered(model.theta), centre, root, noise, self._quantiles(alpha))
+        output = Output(model.family.mean, (2,))
+        return per_row(model, X, output, Predictor(model, unknown, missing, ends))
 
     def to_frame(self) -> Any:
-        """A pandas data frame, with a row for each term."""
+        """Return a pandas data frame, with a row for each term."""
         import pandas as pd
 
         names = "coef", "stderr", "statistic", "pvalue", "lower", "upper"
         return pd.DataFrame(self._table(), self.names, names)
 
     def panel(self, most: int = MOST_ROWS) -> Panel:
-        facts = display.facts(self.model)
+        facts = describe.facts(self.model)
         if self.dispersion is None:
             facts["deviance explained"] = f"{self.r2:.10g}"
         else:
@@ -128,24 +135,17 @@ class Summary:
         facts["standard errors"] = self.cov_type + (
             f", {self.n_groups:,} groups" if self.n_groups else ""
         )
-        headings = (
-            "term",
-            "coefficient",
-            "std. error",
-            "t" if self.use_t else "z",
-            "p",
-            "2.5%",
-            "97.5%",
-        )
+        test = "t" if self.use_t else "z"
+        headings = "term", "coefficient", "std. error", test, "p", "2.5%", "97.5%"
         styles = ".10g", ".6g", ".2f", ".3g", ".6g", ".6g"
         rows = [
             [name, *map(format, row, styles)]
             for name, row in zip(self.names, self._table()[:most], strict=False)
         ]
-        notes = [f"and {len(self.names) - most:,} more terms"] * (len(self.names) > most)
+        notes = [f"and {len(self.names) - most:,} more terms"] if len(self.names) > most else []
         if self.aliased:
             notes.append(f"Aliased, so without a standard error: {listing(self.aliased, 50)}.")
-        return Panel(display.title(self.model), facts, headings, rows, notes)
+        return Panel(self.title, facts, headings, rows, notes)
 
     def __repr__(self) -> str:
         return self.panel().text()
@@ -168,6 +168,5 @@ def _ends(
     theta: Floats, centre: Floats, root: Floats, noise: float, quantiles: Floats, tile: Tile
 ) -> Floats:
     with np.errstate(invalid="ignore"):
-        parts = (project(piece, centre, root) for piece in tile.pieces(8 * root.shape[1]))
-        variance = np.concatenate([np.einsum("ij,ij->i", part, part) for part in parts])
+        variance = squared_norms(tile, centre, root)
         return margins(tile, theta) + np.outer(np.sqrt(variance + noise), quantiles)

@@ -12,7 +12,7 @@ from distributed import KilledWorker, fire_and_forget, get_worker, worker_client
 from dgd import config
 from dgd.data.fingerprint import fingerprint
 from dgd.errors import DataError
-from dgd.estimators.loading import ESTIMATORS
+from dgd.estimators.loading import unfitted
 from dgd.fitting import model_file
 from dgd.fitting.fit import Training
 from dgd.jobs.credentials import Access
@@ -111,7 +111,7 @@ class _Driver:
                 f"The job's worker died {len(recent)} times before it could save. It may be out of "
                 "memory: give the workers more, or submit with a smaller dgd.memory."
             )
-        model = model_file.unfitted(description["model"], ESTIMATORS)
+        model = unfitted(description["model"])
         with config.override(client=self._client, **description["settings"]):
             data = self._access.data(description)
             require_same_data(description, data)
@@ -124,7 +124,7 @@ class _Driver:
         done = replace(self._status.without_error(), iteration=model.n_iter_, loss=loss)
         self._status = done
         folder.report(self._attempt, done)
-        model_file.write(model, folder.model, once=True)
+        model_file.write(model.fitted_model(), model.get_params(), folder.model, once=True)
         folder.drop_earlier_checkpoints(self._attempt)
         return replace(done, state="done")
 
@@ -143,9 +143,8 @@ class _Driver:
         """How far the checkpoint is, to tell many passing errors from a lasting one."""
         with suppress(Exception):
             if saved := self._folder.checkpoint(self._attempt).read():
-                now = saved.snapshot
-                n_iter = now.milestone.n_iter if now.milestone else 0
-                return n_iter, len(now.finished), [part.stop for part in now.parts]
+                n_iter, replay = len(saved.snapshot.history["loss"]), saved.replay
+                return n_iter, len(replay.finished), [part.stop for part in replay.parts]
         return None
 
     def _require_wanted(self) -> None:

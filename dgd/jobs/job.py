@@ -39,7 +39,7 @@ def submit(
     from dgd.data.fingerprint import fingerprint
     from dgd.data.matching import as_dataset
     from dgd.data.recipes import recipe_of
-    from dgd.fitting import model_file
+    from dgd.estimators.loading import describe
     from dgd.jobs.preflight import check_cluster
 
     data = as_dataset(data)
@@ -48,7 +48,7 @@ def submit(
     model.validate(data)
     description = {
         "dgd_version": __version__,
-        "model": model_file.describe(model),
+        "model": describe(model),
         "data": recipe,
         "settings": config.portable(),
     }
@@ -122,13 +122,13 @@ class Job:
 
     def history(self) -> dict[str, Floats]:
         """As a model's `history_`, up to the last checkpoint."""
-        from dgd.solvers.monitor import HISTORY
+        from dgd.solvers.monitor import Snapshot
 
         if self._folder.model.exists():
             return self._model().history_
         attempt = self._folder.latest()
         saved = self._folder.checkpoint(attempt).read() if attempt else None
-        return (saved and saved.snapshot.history) or {name: np.empty(0) for name in HISTORY}
+        return (saved.snapshot if saved else Snapshot()).history
 
     def result(self, timeout: float | None = None) -> Any:
         """Wait for the fitted model. A failed job raises its own error."""

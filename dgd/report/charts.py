@@ -26,7 +26,7 @@ class _Scale:
     def ticks(self, whole: bool = False) -> list[tuple[float, str]]:
         rough = (self.high - self.low) / 5
         power = 10 ** math.floor(math.log10(rough))
-        step = max(next(k * power for k in (1, 2, 5, 10) if k * power >= rough), whole)
+        step = max(next(k * power for k in (1, 2, 5, 10) if k * power >= rough), 1 if whole else 0)
         digits = max(4, math.ceil(math.log10(max(abs(self.low), abs(self.high), step) / step)) + 1)
         numbers = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
         return [(self(k * step), f"{k * step:,.{digits + 3}g}") for k in numbers]
@@ -87,19 +87,20 @@ def _line(kind: str, x: _Scale, y: _Scale, across: Floats, up: Floats) -> str:
 def loss_curve(losses: Floats) -> str:
     shown = np.unique(np.linspace(0, len(losses) - 1, _MOST_POINTS).astype(int))
     iterations, losses = shown + 1.0, losses[shown]
-    x, y = _scales((0, iterations[-1] + (len(losses) == 1)), (losses.min(), losses.max()))
+    x, y = _scales((0, max(iterations[-1], 2)), (losses.min(), losses.max()))
     marks = [_line("mean", x, y, iterations, losses)]
     if len(losses) <= 50:
         marks += [
             f'<circle cx="{x(a):.1f}" cy="{y(b):.1f}" r="3"/>'
             for a, b in zip(iterations, losses, strict=True)
         ]
-    caption = "The loss after each iteration." + " A direct solve has one." * (len(losses) == 1)
+    caption = "The loss after each iteration."
+    caption += " A direct solve has one." if len(losses) == 1 else ""
     return _figure(caption, ("iteration", "loss"), x, y, marks, whole=True)
 
 
 def density(histogram: Histogram, caption: str, labels: tuple[str, str], slope: float) -> str:
-    """Darker cells hold more rows. The dashed line is what a perfect model would give."""
+    """Draw a histogram, darker where it has more rows, and the line of a perfect model."""
     middles = [axis.middles for axis in histogram.axes]
     weights, y_sums = (
         histogram.weights[: len(middles[0]), : len(middles[1])],

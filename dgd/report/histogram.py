@@ -1,5 +1,6 @@
 """A two-dimensional histogram whose range need not be known before the pass."""
 
+import copy
 import math
 from dataclasses import dataclass, field
 from typing import Self
@@ -48,6 +49,8 @@ class Axis:
 
 @dataclass
 class Histogram:
+    """The weight of the rows in each cell. Its axes widen as rows come."""
+
     axes: list[Axis] = field(default_factory=list)
     weights: Floats = field(default_factory=lambda: np.zeros((CELLS, CELLS)))
     y_sums: Floats = field(default_factory=lambda: np.zeros(CELLS))  # for each cell across
@@ -61,6 +64,7 @@ class Histogram:
     def merge(self, other: Self) -> None:
         if other.axes:
             self._widen(other.axes)
+            other = copy.copy(other)
             other._move_to(self.axes)
             self.weights += other.weights
             self.y_sums += other.y_sums

@@ -11,14 +11,18 @@ import numpy as np
 
 from dgd.data.dataset import Dataset
 from dgd.display import Panel
-from dgd.fitting import describe as display
-from dgd.fitting import predict as predicting
+from dgd.families.base import Family
+from dgd.fitting.describe import coefficient_panel
+from dgd.fitting.model import FittedModel
+from dgd.fitting.predict import reduce_scored
+from dgd.inference.covariance import summarise
 from dgd.inference.summary import Summary
 from dgd.report import charts
 from dgd.report.histogram import Histogram
 from dgd.rows.products import margins
 from dgd.rows.reduction import Reduction
 from dgd.rows.tile import Floats, Tile
+from dgd.stats.metrics import Averages, Errors, scoring
 
 _MOST_TERMS = 1000
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -39,57 +43,54 @@ polyline { fill: none; stroke-width: 2 } .mean { stroke: #dd6b20 }
 
 @dataclass
 class _Diagnosis:
-    scores: Any
+    """The scores, and the histograms behind the plots."""
+
+    total: Errors | Averages
     actual: Histogram = field(default_factory=Histogram)
     residual: Histogram = field(default_factory=Histogram)
-    count: int = 0
+
+    @classmethod
+    def zero(cls, scores: Reduction[Any]) -> Self:
+        return cls(scores.start())
 
     def add(
-        self, tile: Tile, scoring: Reduction[Any], theta: Floats, mean: Callable[[Floats], Floats]
+        self, tile: Tile, scores: Reduction[Any], theta: Floats, mean: Callable[[Floats], Floats]
     ) -> None:
-        """The plots are of the first target."""
-        scoring.add(self.scores, tile)
-        predicted = np.minimum(mean(margins(tile, theta[:1])[:, 0]), 1e300)
+        scores.add(self.total, tile)
+        predicted = np.minimum(mean(margins(tile, theta[:1])[:, 0]), 1e300)  # the first target's
         y, w = tile.active(tile.target(0)), tile.active(tile.weights)
         self.actual.add(predicted, y, w)
         self.residual.add(predicted, y - predicted, w)
-        self.count += len(tile)
 
     def merge(self, other: Self) -> None:
-        self.scores.merge(other.scores)
+        self.total.merge(other.total)  # type: ignore[arg-type]
         self.actual.merge(other.actual)
         self.residual.merge(other.residual)
-        self.count += other.count
 
 
-def page(model: Any, data: Dataset, summary: Summary | None) -> str:
-    found = predicting.score(model, model._prepared(data), "reference", partial(_diagnosis, model))
-    scores = model._scores(found.scores)
+def page(model: FittedModel, heading: str, data: Dataset, summary: Summary | None) -> str:
+    """Return the page for a model, with its scores and plots on prepared `data`."""
+    found = reduce_scored(model, data, "reference", _diagnosis)
+    scores = found.total.scores()
     if summary is None:
         with suppress(ValueError):  # only a direct, unpenalised fit has one without its data
-            summary = model.summary()
-    name = (model.target_names_ or ["y"])[0]
+            summary = summarise(model, heading, None, "nonrobust", None, None)
+    name = (model.columns.target_names or ["y"])[0]
     key = " Darker cells hold more rows; the solid line is their mean."
+    across, misses = f"predicted {name}", "What the model misses. The mean should stay at zero."
     figures = [
         charts.density(
-            found.actual,
-            f"Actual against predicted.{key}",
-            (f"predicted {name}", f"actual {name}"),
-            1,
+            found.actual, f"Actual against predicted.{key}", (across, f"actual {name}"), 1
         ),
-        charts.density(
-            found.residual,
-            "What the model misses. The mean should stay at zero.",
-            (f"predicted {name}", "actual − predicted"),
-            0,
-        ),
-        charts.loss_curve(model.history_["loss"]),
+        charts.density(found.residual, misses, (across, "actual − predicted"), 0),
+        charts.loss_curve(model.history["loss"]),
     ]
-    title = escape(f"{type(model).__name__} of {name}")
+    title = escape(f"{model.specification.name} of {name}")
     results = Panel(
-        f"On {found.count:,} rows", {metric: f"{value:.6g}" for metric, value in scores.items()}
+        f"On {found.total.count:,} rows",
+        {metric: f"{value:.6g}" for metric, value in scores.items()},
     )
-    fit = summary.panel(_MOST_TERMS) if summary else display.panel(model, _MOST_TERMS)
+    fit = summary.panel(_MOST_TERMS) if summary else coefficient_panel(model, heading, _MOST_TERMS)
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -100,11 +101,7 @@ def page(model: Any, data: Dataset, summary: Summary | None) -> str:
     )
 
 
-def _diagnosis(model: Any, theta: Floats) -> Reduction[_Diagnosis]:
-    scoring = model._scoring(theta)
-    add = partial(_Diagnosis.add, scoring=scoring, theta=theta, mean=model._mean)
-    return Reduction("report", partial(_start, scoring.start), add, 2**23)
-
-
-def _start(scores: Callable[[], Any]) -> _Diagnosis:
-    return _Diagnosis(scores())
+def _diagnosis(family: Family, theta: Floats) -> Reduction[_Diagnosis]:
+    scores = scoring(family, theta)
+    add = partial(_Diagnosis.add, scores=scores, theta=theta, mean=family.mean)
+    return Reduction("report", partial(_Diagnosis.zero, scores), add, 2**23)

@@ -3,24 +3,25 @@
 import copy
 import math
 import time
-import warnings
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 
-from dgd.rows.journal import Journal, Part
+from dgd.rows.journal import Entry, Journal, Part
 from dgd.rows.reduction import Passes
 from dgd.rows.tile import Floats
+from dgd.solvers.objective import Solution
 from dgd.solvers.progress import Progress
-from dgd.solvers.settings import Settings
+from dgd.solvers.settings import Iterate, Settings
 from dgd.storage.records import record
 
-HISTORY = "loss", "gradient_norm", "seconds"
+History = dict[str, Floats]
+_HISTORY = "loss", "gradient_norm", "seconds"
 _GUESSED_PASSES = 8  # for the time left, until there is a rate of convergence to go by
 _WATCH_SECONDS = 0.1
 _SAVE_SECONDS, _SAVE_SHARE = 1.0, 0.01  # save at most this often, and for this share of the time
@@ -35,69 +36,84 @@ class Steps:
     distance: float  # from the optimum, after the last: 1 or less is within `tol`
 
 
-class Descent(Protocol):
-    state: Any  # a dataclass with all that changes from one iteration to the next
+class Descent(ABC):
+    """An iterative solver, as the `Monitor` drives it."""
 
+    state: Any  # a record with all that changes from one iteration to the next
+
+    @abstractmethod
     def step(self, most: int) -> Steps:
         """Make at least one iteration, and at most `most`."""
 
+    @abstractmethod
+    def iterate(self) -> Iterate:
+        """Return the present θ, and the number of updates if a schedule counts them."""
+
     def check(self, steps: Steps, last: bool) -> None:
-        """Raise if the descent is running away."""
+        """Raise if the descent is running away. With a line search it cannot."""
 
 
-@record("Milestone", "state n_iter n_passes converged")
-@dataclass
-class Milestone:
-    """A descent between two iterations."""
+@record("Replay", "origin state finished parts")
+@dataclass(frozen=True)
+class Replay:
+    """What lets the same code go on to the same bits: a descent's state, and the journal."""
 
-    state: Any
-    n_iter: int
-    n_passes: float
-    converged: bool
-
-
-@record("Snapshot", "milestone finished parts history seconds")
-@dataclass
-class Snapshot:
-    """All that a fit needs in order to go on: its last milestone, and the passes made since."""
-
-    milestone: Milestone | None = None
-    finished: list[Any] = field(default_factory=list)
+    origin: Iterate | None = None  # where the descent began, if it took over from other code
+    state: Any = None
+    finished: list[Entry] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)
-    history: dict[str, Floats] = field(default_factory=dict)
+
+
+@record("Standing", "iterate history seconds")
+@dataclass(frozen=True)
+class Snapshot:
+    """A fit after its last whole iteration."""
+
+    iterate: Iterate | None = None
+    history: History = field(default_factory=lambda: {name: np.empty(0) for name in _HISTORY})
     seconds: float = 0.0
 
 
 class Monitor:
+    """Keeps the record of one fit. `watch` hears of progress, and may raise to stop the fit."""
+
     def __init__(self, passes: Passes, watch: Callable[[Progress], None] | None = None) -> None:
-        """`watch` hears of progress, and may raise to stop the fit."""
+        self.warnings: list[str] = []  # that the fit did not converge
         self._passes, self._watch = passes, watch
         self._started = self._next_watch = time.perf_counter()
-        self._history = {name: array("d") for name in HISTORY}
+        self._history = {name: array("d") for name in _HISTORY}
         self._solver = "fit"
         self._expected_passes = 1.0
         self._first_distance = math.nan
         self._journal: Journal | None = None
-        self._milestone: Milestone | None = None
+        self._latest: tuple[Iterate | None, Any] = None, None  # with the descent's state
+        self.origin: Iterate | None = None  # from which a resumed descent must start
         passes.observe(self._on_progress, None)
 
-    def keep_checkpoints(self, snapshot: Snapshot, save: Callable[[Snapshot], None]) -> None:
-        """Go on from `snapshot`, and hand newer ones to `save`."""
-        self._journal = Journal(snapshot.finished, snapshot.parts, on_change=self._save_if_due)
+    def keep_checkpoints(
+        self, snapshot: Snapshot, replay: Replay, save: Callable[[Snapshot, Replay], None]
+    ) -> None:
+        """Go on from `snapshot` and `replay`, and hand newer ones to `save`."""
+        self._journal = Journal(replay.finished, replay.parts, on_change=self._save_if_due)
         self._passes.observe(self._on_progress, self._journal)
-        self._milestone, self._save = snapshot.milestone, save
+        self.origin, self._latest, self._save = (
+            replay.origin,
+            (snapshot.iterate, replay.state),
+            save,
+        )
         for name, values in snapshot.history.items():
             self._history[name].frombytes(values.tobytes())
         self._started -= snapshot.seconds
         self._next_save = time.perf_counter() + _SAVE_SECONDS
 
     def save_checkpoint(self) -> None:
-        if self._journal is None:
+        if (journal := self._journal) is None:
             return
-        started, n_iter = time.perf_counter(), self._milestone.n_iter if self._milestone else 0
+        started, (iterate, state) = time.perf_counter(), self._latest
+        n_iter = iterate.n_iter if iterate else 0
         history = {name: values[:n_iter] for name, values in self.history().items()}
-        passes = self._journal.finished, self._journal.parts
-        self._save(Snapshot(self._milestone, *passes, history, started - self._started))
+        snapshot = Snapshot(iterate, history, started - self._started)
+        self._save(snapshot, Replay(self.origin, state, journal.finished, journal.parts))
         now = time.perf_counter()
         self._next_save = now + max(_SAVE_SECONDS, (now - started) / _SAVE_SHARE)
 
@@ -105,10 +121,11 @@ class Monitor:
     def n_iter(self) -> int:
         return len(self._history["loss"])
 
-    def history(self) -> dict[str, Floats]:
+    def history(self) -> History:
         return {name: np.array(values) for name, values in self._history.items()}
 
     def begin(self, solver: str, direct: bool) -> None:
+        """Name the stage that the progress is about."""
         self._solver = solver
         self._expected_passes = 1 if direct else _GUESSED_PASSES
 
@@ -121,11 +138,12 @@ class Monitor:
             values.frombytes(new.tobytes())
 
     def descend(self, descent: Descent, settings: Settings) -> bool:
-        """Iterate until `tol` or `max_iter`. Returns whether it was `tol`."""
+        """Iterate until `tol` or `max_iter`, and return whether it was `tol`."""
         converged, set_up = False, self._journal.position if self._journal else 0
-        if self._milestone:
-            descent.state, converged = _copied(self._milestone.state), self._milestone.converged
-            self._passes.count_passes(self._milestone.n_passes - self._passes.n_passes)
+        iterate, state = self._latest
+        if iterate:
+            descent.state, converged = _copied(state or descent.state), iterate.converged
+            self._passes.count_passes(iterate.n_passes - self._passes.n_passes)
         while not converged and self.n_iter < settings.max_iter:
             steps = descent.step(settings.max_iter - self.n_iter)
             self.record(steps.loss, steps.gradient_norm)
@@ -134,29 +152,35 @@ class Monitor:
             if not converged:
                 self._estimate(steps.distance, settings)
             if journal := self._journal:
-                state = _copied(descent.state)
-                reached = Milestone(state, self.n_iter, self._passes.n_passes, converged)
-                kept = journal.finished[:set_up]
+                counts: Any = {"n_iter": self.n_iter, "n_passes": self._passes.n_passes}
+                iterate = replace(descent.iterate(), converged=converged, **counts)
+                latest, kept = (iterate, _copied(descent.state)), journal.finished[:set_up]
                 # In one statement, so that a save after Ctrl-C cannot find only half of it done.
-                self._milestone, journal.finished, journal.position = reached, kept, set_up
+                self._latest, journal.finished, journal.position = latest, kept, set_up
                 self._save_if_due()
         if settings.tol > 0 and not converged:
             remedy = "" if settings.rate is None else "learning_rate='auto', "
-            self.warn(
-                f"solver={settings.solver!r} did not reach tol={settings.tol:g} in "
+            self.warnings.append(
+                f"solver='{settings.solver}' did not reach tol={settings.tol:g} in "
                 f"{self.n_iter:,} iterations. Use {remedy}a larger max_iter, or solver='auto'."
             )
         return converged
 
-    def warn(self, message: str) -> None:
-        """That the fit did not converge."""
-        warnings.warn(message, ConvergenceWarning, stacklevel=7)
+    def record_direct(self, solution: Solution) -> Solution:
+        """Record a direct solve as one iteration, and return it."""
+        history = direct_history(solution, 0.0)
+        self.record(history["loss"], history["gradient_norm"])
+        if not solution.converged:
+            advice = "Use a larger alpha, or fewer columns."
+            self.warnings.append(f"Coordinate descent did not settle. {advice}")
+        return solution
 
     @contextmanager
     def aside(self) -> Iterator["Monitor"]:
-        """For a fit on the way to this one. It has no checkpoints, and is not in the history."""
+        """Yield a monitor for a fit on the way to this one, without checkpoints or history."""
         try:
             other = Monitor(self._passes)
+            other.warnings = self.warnings
             self._passes.observe(self._on_progress, None)
             yield other
         finally:
@@ -172,13 +196,14 @@ class Monitor:
         self._next_watch = now + _WATCH_SECONDS
         self._expected_passes = max(self._expected_passes, math.ceil(n_passes))
         seconds, fraction = now - self._started, n_passes / self._expected_passes
+        n_rows = self._passes.n_rows if self._passes.n_rows < math.inf else 0
         self._watch(
             Progress(
                 solver=self._solver,
                 iteration=self.n_iter,
                 loss=self._history["loss"][-1] if self.n_iter else None,
                 fraction=fraction,
-                rows_per_second=n_passes * self._passes.layout.n_rows / seconds,
+                rows_per_second=n_passes * n_rows / seconds,
                 seconds_left=seconds * (1 / fraction - 1) if fraction else None,
             )
         )
@@ -194,8 +219,15 @@ class Monitor:
         self._expected_passes = max(self._passes.n_passes / done, 1)
 
 
+def direct_history(solution: Solution, seconds: float) -> History:
+    """Return the history of a direct solve, which is one iteration."""
+    assert solution.residual_squares is not None
+    loss = solution.residual_squares.sum() / (2 * solution.weight)
+    return dict(zip(_HISTORY, np.array([[loss], [solution.gradient_norm], [seconds]]), strict=True))
+
+
 def _copied(state: Any) -> Any:
-    """Descents change their state's arrays and lists in place, but not what the lists hold."""
+    """Copy a state and its members, which change in place. What its lists hold does not."""
     result = copy.copy(state)
     vars(result).update({name: copy.copy(value) for name, value in vars(state).items()})
     return result

@@ -1,9 +1,12 @@
 """Σ l1·|c| + ½·l2·c² over the coefficients. The intercept is never penalised."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
+from dgd.errors import is_number, require
 from dgd.rows.tile import Floats
 
 
@@ -21,11 +24,20 @@ class Strengths:
 
 @dataclass(frozen=True)
 class Penalty:
+    """An elastic net, and optionally the constraint that no coefficient is negative."""
+
     l1: float = 0.0
     l2: float = 0.0
     on_mean: bool = False  # it is added to the mean of the losses, not to their sum
     standardize: bool = False  # it is on the coefficients of standardised columns
     positive: bool = False
+
+    def with_strength(self, alpha: Any, l1_ratio: Any) -> Self:
+        """Return the penalty alpha·(l1_ratio·‖c‖₁ + ½·(1 − l1_ratio)·‖c‖²), after checking both."""
+        valid = is_number(alpha) and 0 <= alpha < math.inf
+        require(valid, "alpha", "one finite number from 0", alpha)
+        require(is_number(l1_ratio) and 0 <= l1_ratio <= 1, "l1_ratio", "from 0 to 1", l1_ratio)
+        return replace(self, l1=float(alpha * l1_ratio), l2=float(alpha * (1 - l1_ratio)))
 
     def __bool__(self) -> bool:
         return bool(self.l1 or self.l2 or self.positive)
@@ -35,7 +47,7 @@ class Penalty:
         return not (self.l1 or self.positive)
 
     def strengths(self, weight: float, spread: Floats) -> Strengths:
-        """For rows of this total weight, whose columns have these standard deviations."""
+        """Return the strengths for rows of this total weight, and these standard deviations."""
         size = np.where(spread > 0, spread, 1.0) if self.standardize else np.ones(len(spread))
         factor = weight if self.on_mean else 1.0
         return Strengths(factor * self.l1 * size, factor * self.l2 * size**2, self.positive)

@@ -18,6 +18,8 @@ class Progress:
 
 
 class ProgressBar:
+    """Draws a fit's `Progress` on the terminal or in a notebook."""
+
     def __init__(self) -> None:
         self._next_draw = time.monotonic() + _QUIET_SECONDS
         self._bar: Any = None

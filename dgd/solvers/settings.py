@@ -1,87 +1,135 @@
 """What the user asked of a solver, checked once."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any
+from enum import StrEnum
+from numbers import Integral
+from typing import Any, Self
 
-from dgd.families.base import Loss
-from dgd.families.gaussian import Squared
+import numpy as np
+
+from dgd.errors import is_number, require, switch
+from dgd.families.base import Family
+from dgd.rows.randomness import as_seed, scramble
 from dgd.rows.tile import Floats
-from dgd.solvers.descent.textbook_kernels import Schedule
 from dgd.solvers.penalty import Penalty
+from dgd.storage.records import record
 
-DESCENTS = "gd", "minibatch", "sgd"
-SOLVERS = "auto", "normal", "newton", "lbfgs", *DESCENTS
+Schedule = Callable[[int], float]
+NO_SHUFFLE = -1
+
+
+class Solver(StrEnum):
+    """The values of the parameter `solver`."""
+
+    AUTO = "auto"
+    NORMAL = "normal"
+    NEWTON = "newton"
+    LBFGS = "lbfgs"
+    GD = "gd"
+    MINIBATCH = "minibatch"
+    SGD = "sgd"
+
+
+_STOCHASTIC = Solver.MINIBATCH, Solver.SGD
+_DESCENTS = Solver.GD, *_STOCHASTIC
+_DESCENT_NAMES = tuple(map(str, _DESCENTS))
+
+
+@record("Iterate", "theta n_iter n_updates n_passes converged centred")
+@dataclass(frozen=True)
+class Iterate:
+    """Where a descent stands, in terms that every solver and every version understands."""
+
+    theta: Floats
+    n_iter: int = 0
+    n_updates: int = 0
+    n_passes: float = 0.0
+    converged: bool = False
+    centred: bool = False  # the intercept is for columns that are centred on their means
 
 
 @dataclass(frozen=True)
 class Settings:
-    solver: str
-    rate: float | Schedule | None  # None lets the solver choose
-    max_iter: int
-    tol: float
-    batch_size: int | None
-    shuffle: bool
-    seed: int
-    start: Floats | None = None  # θ, if not zero
+    """A solver's parameters, with their defaults filled in."""
+
+    solver: Solver = Solver.AUTO
+    rate: float | Schedule | None = None  # None lets the solver choose
+    max_iter: int = 1000
+    tol: float = 1e-9
+    batch_size: int | None = None
+    shuffle: bool = True
+    seed: int = 0
+    start: Iterate | None = None
 
     @classmethod
-    def checked(cls, parameters: Mapping[str, Any], seed: int) -> "Settings":
-        """From an estimator's parameters."""
-        solver, rate = parameters["solver"], parameters["learning_rate"]
-        max_iter, tol, batch_size = (parameters[name] for name in ("max_iter", "tol", "batch_size"))
-        require(solver in SOLVERS, "solver", f"one of {SOLVERS}", solver)
+    def checked(cls, parameters: Mapping[str, Any], family: Family, penalty: Penalty) -> Self:
+        """Check an estimator's parameters, and that its solver can fit this model."""
+        name, rate = parameters["solver"], parameters["learning_rate"]
+        max_iter, tol, batch_size = (parameters[key] for key in ("max_iter", "tol", "batch_size"))
+        own = ("normal",) if family.constant_hessian else ("newton", "lbfgs")
+        able = "auto", *own, *_DESCENT_NAMES
+        require(name in able, "solver", f"one of {able} for this model", name)
         automatic = isinstance(rate, str) and rate == "auto"
         valid = automatic or callable(rate) or (is_number(rate) and 0 < rate < math.inf)
         require(valid, "learning_rate", "'auto', a positive number or a function", rate)
-        for name, count in ("max_iter", max_iter), ("batch_size", batch_size):
+        for key, count in ("max_iter", max_iter), ("batch_size", batch_size):
             valid = count is None or (isinstance(count, Integral) and int(count) > 0)
-            require(valid, name, "a positive integer or None", count)
+            require(valid, key, "a positive integer or None", count)
         valid = tol is None or (is_number(tol) and 0 <= tol < math.inf)
         require(valid, "tol", "a number from 0, or None", tol)
-        for name in "shuffle", "fit_intercept":
-            require(parameters[name] in (True, False), name, "True or False", parameters[name])
 
-        if solver == "auto" and batch_size is not None:
-            solver = "minibatch"
-        elif solver == "auto" and not automatic:
-            solver = "gd"
-        if batch_size is not None and solver != "minibatch":
-            raise ValueError(f"solver={solver!r} takes no batch_size. Use solver='minibatch'.")
-        if not automatic and solver not in DESCENTS:
-            raise ValueError(f"solver={solver!r} takes no learning_rate. Use one of {DESCENTS}.")
-        stochastic = solver in ("sgd", "minibatch")
+        solver = Solver(name)
+        if solver is Solver.AUTO and (batch_size or not automatic):
+            solver = Solver.MINIBATCH if batch_size else Solver.GD
+        if batch_size and solver is not Solver.MINIBATCH:
+            raise ValueError(f"solver='{solver}' takes no batch_size. Use solver='minibatch'.")
+        if not automatic and solver not in _DESCENTS:
+            raise ValueError(
+                f"solver='{solver}' takes no learning_rate. Use one of {_DESCENT_NAMES}."
+            )
+        if not penalty.smooth and solver is not Solver.AUTO:
+            raise ValueError(
+                f"solver='{solver}' cannot take an L1 penalty or positive=True. "
+                "Use solver='auto', without a learning_rate or a batch_size."
+            )
+        most, close = (100, 1e-4) if solver in _STOCHASTIC else (cls.max_iter, cls.tol)
         return cls(
             solver=solver,
             rate=None if automatic else rate,
-            max_iter=int(max_iter or (100 if stochastic else 1000)),
-            tol=float((1e-4 if stochastic else 1e-9) if tol is None else tol),
+            max_iter=int(max_iter or most),
+            tol=float(close if tol is None else tol),
             batch_size=batch_size and int(batch_size),
-            shuffle=bool(parameters["shuffle"]),
-            seed=seed,
+            shuffle=switch(parameters, "shuffle"),
+            seed=as_seed(parameters["random_state"]),
         )
-
-    def require_able(self, loss: Loss, penalty: Penalty) -> None:
-        squared = isinstance(loss, Squared)
-        able = ("auto", *(["normal"] if squared else ["newton", "lbfgs"]), *DESCENTS)
-        require(self.solver in able, "solver", f"one of {able} for this model", self.solver)
-        if not penalty.smooth and self.solver != "auto":
-            raise ValueError(
-                f"solver={self.solver!r} cannot take an L1 penalty or positive=True. "
-                "Use solver='auto', without a learning_rate or a batch_size."
-            )
 
     @property
     def stochastic(self) -> bool:
-        return self.solver in ("sgd", "minibatch")
+        return self.solver in _STOCHASTIC
+
+    def epoch_seed(self, epoch: int) -> int:
+        """Return the seed of the order of rows within a tile."""
+        return scramble(self.seed, epoch) if self.shuffle else NO_SHUFFLE
+
+    def epoch_order(self, epoch: int, count: int) -> Sequence[int]:
+        """Return the order in which an epoch takes `count` blocks or batches."""
+        if not self.shuffle:
+            return range(count)
+        return np.random.default_rng([self.seed, epoch]).permutation(count).tolist()
 
 
-def is_number(value: Any) -> bool:
-    return isinstance(value, (float, int, Real))  # the first two are quicker to test
-
-
-def require(valid: Any, name: str, wanted: str, value: object) -> None:
-    if not valid:
-        raise ValueError(f"{name} must be {wanted}, not {value!r}.")
+def rates(rate: float | Schedule, first: int, count: int) -> Floats:
+    """Return the rates of `count` updates, from update number `first`."""
+    if not callable(rate):
+        return np.full(count, float(rate))
+    values = np.fromiter(map(rate, range(first, first + count)), np.float64, count)
+    invalid = ~((values >= 0) & (values < np.inf))
+    if invalid.any():
+        at = int(np.argmax(invalid))
+        raise ValueError(
+            f"The learning_rate function gave {values[at]} for update {first + at}; "
+            "it must give finite numbers from 0."
+        )
+    return values

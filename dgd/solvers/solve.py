@@ -1,42 +1,34 @@
-"""From the user's settings to a solver."""
-
-from dataclasses import replace
+"""Plan a fit, and run the solver that the plan names."""
 
 from dgd.errors import DoesNotFit
-from dgd.families.gaussian import Squared
-from dgd.rows.tile import fits_one_tile
 from dgd.solvers.descent import conjugate, newton, quasi_newton, textbook
-from dgd.solvers.direct import normal
+from dgd.solvers.direct import normal, wide
 from dgd.solvers.monitor import Monitor
-from dgd.solvers.objective import Objective
-from dgd.solvers.settings import Settings
-from dgd.solvers.solution import Solution
+from dgd.solvers.objective import Objective, Solution
+from dgd.solvers.plan import Method, plan
+from dgd.solvers.settings import Settings, Solver
+
+_SOLVERS = {
+    Method.NORMAL: normal.solve,
+    Method.WIDE: wide.solve,
+    Method.CONJUGATE: conjugate.solve,
+    Method.NEWTON: newton.solve,
+    Method.QUASI_NEWTON: quasi_newton.solve,
+    Method.TEXTBOOK: textbook.solve,
+}
 
 
-def solve(objective: Objective, settings: Settings, monitor: Monitor) -> Solution:
-    squared = isinstance(objective.loss, Squared)
-    if squared and settings.solver in ("auto", "normal"):
-        try:
-            if settings.solver == "normal" or not normal.slower_than_descent(objective):
-                monitor.begin("normal", direct=True)
-                return normal.recorded(normal.solve(objective), monitor)
-        except DoesNotFit:
-            if settings.solver == "normal":
-                raise
-    if settings.solver == "auto":
-        settings = replace(settings, solver=_best_descent(objective))
-    monitor.begin(settings.solver, direct=False)
-    objective.data.keep_rows(fits_one_tile(objective.data.n_rows, objective.schema))
-    if settings.rate is not None:
-        return textbook.solve(objective, settings, monitor)
-    if settings.solver == "newton":
-        return newton.solve(objective, settings, monitor)
-    if squared and objective.penalty.smooth:
-        return conjugate.solve(objective, settings, monitor)
-    return quasi_newton.solve(objective, settings, monitor)
-
-
-def _best_descent(objective: Objective) -> str:
-    if isinstance(objective.loss, Squared):
-        return "gd" if objective.penalty.smooth else "lbfgs"
-    return "newton" if newton.worthwhile(objective) else "lbfgs"
+def solve(
+    objective: Objective, settings: Settings, monitor: Monitor, direct: bool = True
+) -> Solution:
+    """Minimise `objective`. Without `direct`, "auto" picks a descent."""
+    chosen = plan(objective.shape, objective.family, objective.penalty, settings, direct)
+    monitor.begin(chosen.settings.solver, direct=chosen.settings.solver is Solver.NORMAL)
+    if chosen.keeps_rows:
+        objective.data.keep_rows(chosen.resident)
+    try:
+        return _SOLVERS[chosen.method](objective, chosen, monitor)
+    except DoesNotFit:  # only the rows can tell that they need QR, which takes more memory
+        if settings.solver is not Solver.AUTO or chosen.method is not Method.NORMAL:
+            raise
+    return solve(objective, settings, monitor, direct=False)

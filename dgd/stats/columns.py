@@ -1,46 +1,57 @@
-"""What one pass finds out before a descent starts."""
+"""Column statistics: what one pass finds out before a descent starts."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from dgd.rows.randomness import draw
+from dgd.rows.reduction import Reduction
 from dgd.rows.schema import Schema
 from dgd.rows.tile import Tile
 from dgd.stats.moments import DiagonalMoments, Moments
-from dgd.stats.sparse_moments import SparseMoments, centred
+from dgd.stats.sparse_moments import SparseMoments, diagonal_reduction, moments_reduction
 from dgd.storage.records import record
 
+_SEED = 0x5A3B1E
 
-@record("Survey", "outline sample")
-@dataclass
+
+@record("ColumnStatistics", "diagonal sample")
+@dataclass(frozen=True)
 class ColumnStatistics:
-    """The outline of all rows, and the full moments of a sample of them."""
+    """The diagonal moments of all rows, and the full moments of a sample of them."""
 
-    outline: Any  # an `DiagonalMoments`, once it is `centred`
-    sample: Any  # `Moments` or None, likewise
+    diagonal: DiagonalMoments
+    sample: Moments | None
 
     @classmethod
-    def zero(cls, schema: Schema, sampled: bool) -> Self:
-        if schema.n_sparse:
-            sample = SparseMoments.for_moments(schema) if sampled else None
-            return cls(SparseMoments.for_outline(schema), sample)
-        p, k = schema.n_features, schema.n_targets
-        return cls(DiagonalMoments.zero(p, k), Moments.zero(p + k) if sampled else None)
+    def reduction(cls, schema: Schema, fraction: float) -> "Reduction[Any, ColumnStatistics]":
+        """Return the pass, with this `fraction` of the rows in the sample. 0 is no sample."""
+        parts = [diagonal_reduction(schema), *([moments_reduction(schema)] if fraction else [])]
+        start, add = partial(_Totals.zero, parts), partial(_Totals.add, fraction=fraction)
+        nbytes = sum(part.nbytes for part in parts)
+        return Reduction("statistics", start, add, nbytes, partial(_Totals.finalize, parts=parts))
 
-    def centred(self, schema: Schema) -> Self:
-        return type(self)(centred(self.outline, schema), centred(self.sample, schema))
+
+@record("ColumnTotals", "totals")
+@dataclass
+class _Totals:
+    totals: list[DiagonalMoments | Moments | SparseMoments]  # of all rows, then of the sample
+
+    @classmethod
+    def zero(cls, parts: list[Reduction[Any, Any]]) -> Self:
+        return cls([part.start() for part in parts])
 
     def add(self, tile: Tile, fraction: float) -> None:
-        self.outline.add(tile)
-        if self.sample is not None:
-            if fraction < 1:
-                tile = replace(
-                    tile, rows=draw(tile.rows, tile.row_numbers(), 0x5A3B1E, 0.0, fraction)
-                )
-            if len(tile):
-                self.sample.add(tile)
+        self.totals[0].add(tile)
+        if 0 < fraction < 1:
+            tile = replace(tile, rows=draw(tile.rows, tile.row_numbers(), _SEED, 0.0, fraction))
+        if fraction and len(tile):
+            self.totals[1].add(tile)
 
     def merge(self, other: Self) -> None:
-        self.outline.merge(other.outline)
-        if self.sample is not None and other.sample is not None:
-            self.sample.merge(other.sample)
+        for own, theirs in zip(self.totals, other.totals, strict=True):
+            own.merge(theirs)  # type: ignore[arg-type]
+
+    def finalize(self, parts: list[Reduction[Any, Any]]) -> ColumnStatistics:
+        diagonal, *sample = (p.finalize(t) for p, t in zip(parts, self.totals, strict=True))
+        return ColumnStatistics(diagonal, sample[0] if sample else None)

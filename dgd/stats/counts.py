@@ -1,4 +1,4 @@
-"""Which levels and labels occur among the rows, and which sparse columns have an offset."""
+"""Which levels and labels occur among the rows, and which sparse columns are far from zero."""
 
 from dataclasses import dataclass, field
 from typing import Self
@@ -14,13 +14,15 @@ from dgd.storage.records import record
 _MOST_LABELS = 10  # enough for a message
 
 
-@record("Tally", "counts labels n_rows offset_columns")
+@record("Tally", "counts labels n_rows shifted_columns")
 @dataclass
 class Tally:
+    """Counts of whatever one of the three `add_` methods looks for."""
+
     counts: dict[int, NDArray[np.int64]] = field(default_factory=dict)  # of each column's levels
     labels: dict[float, float] = field(default_factory=dict)  # the weight of each
     n_rows: int = 0
-    offset_columns: list[int] = field(default_factory=list)
+    shifted_columns: list[int] = field(default_factory=list)
 
     def add_levels(self, tile: Tile) -> None:
         for j, levels in tile.schema.levels.items():
@@ -29,15 +31,15 @@ class Tally:
             _count(tile.X[:, j], tile.rows, self.counts[j])
         self.n_rows += len(tile)
 
-    def add_offsets(self, tile: Tile) -> None:
-        """Those whose mean is over 10 deviations from zero in the first tile."""
+    def add_shifted(self, tile: Tile) -> None:
+        """Note the sparse columns whose mean is over 10 deviations from zero in the first tile."""
         assert tile.S is not None
         if not self.n_rows:
             S = tile.S.take(tile.rows).compressed()
             columns, which = np.unique(S.columns, return_inverse=True)
             with np.errstate(all="ignore"):
                 total, square = (np.bincount(which, S.values.astype(float) ** k) for k in (1, 2))
-                self.offset_columns = columns[total**2 > 0.99 * len(tile) * square].tolist()
+                self.shifted_columns = columns[total**2 > 0.99 * len(tile) * square].tolist()
         self.n_rows += len(tile)
 
     def add_labels(self, tile: Tile) -> None:
@@ -57,7 +59,7 @@ class Tally:
         for label, weight in other.labels.items():
             if label in self.labels or len(self.labels) < _MOST_LABELS:
                 self.labels[label] = self.labels.get(label, 0.0) + weight
-        self.offset_columns = self.offset_columns if self.n_rows else other.offset_columns
+        self.shifted_columns = self.shifted_columns if self.n_rows else other.shifted_columns
         self.n_rows += other.n_rows
 
 

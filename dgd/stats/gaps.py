@@ -14,7 +14,7 @@ from dgd.rows.tile import Tile
 
 @dataclass
 class Gaps:
-    """NaN and infinity count as missing."""
+    """Counts of missing values. NaN and infinity count as missing."""
 
     n_rows: int = 0  # that were looked at
     n_incomplete: int = 0
@@ -53,7 +53,7 @@ class Gaps:
 
 
 def complete(tile: Tile) -> NDArray[np.bool_]:
-    """For each row that counts, whether all its values are finite."""
+    """Return, for each active row, whether all its values are finite."""
     whole = np.ones(len(tile), bool)
     for values in tile.X, tile.y, *([] if tile.weight is None else [tile.weight[:, None]]):
         _clear_incomplete(values, tile.rows, whole)
@@ -64,7 +64,7 @@ def complete(tile: Tile) -> NDArray[np.bool_]:
 
 @kernel
 def _clear_incomplete(values: NDArray[Any], rows: Positions, whole: NDArray[np.bool_]) -> None:
-    """Zero times a value is zero only if the value is finite."""
+    """Clear `whole` for rows that are not finite: zero times a value is zero only if it is."""
     flat, total = values.ravel(), 0.0
     for at in range(len(flat)):
         total += 0.0 * flat[at]

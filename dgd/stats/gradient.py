@@ -1,31 +1,40 @@
-"""The gradient pass: Xᵀ(Xθ − y), reading each row once.
+"""Derivatives of a loss over a tile: the gradient Xᵀ(Xθ − y), reading each row once.
 
 Throughout, θ has one row per target and the intercept in its last column.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.families.base import Loss, value_and_slope
-from dgd.families.gaussian import Squared
+from dgd.families.base import Family, Loss, curvature, value_and_slope
 from dgd.jit import kernel
 from dgd.rows.positions import Positions, of_rows
-from dgd.rows.products import add_four, add_one, add_rows, dot_four, dot_one, quartet, times
+from dgd.rows.products import (
+    add_four,
+    add_one,
+    add_rows,
+    dot_four,
+    dot_one,
+    margins,
+    quartet,
+    times,
+)
 from dgd.rows.tile import Floats, Sparse, Tile, zeros
 from dgd.storage.records import record
 
 _NARROW = 32  # below this many columns, a row costs less than the exp and log of its loss
+_FLATTEST = 1e-30  # rows keep some weight, so that every column keeps a scale
 _SLAB = 1024  # narrow rows that stay in the cache from one stage to the next
 
 
 @record("Gradient", "loss slope weight count loss_at_zero")
 @dataclass
 class Gradient:
-    """Weighted sums over rows."""
+    """Σ w·loss and its gradient."""
 
     loss: Floats  # (targets,)
     slope: Floats  # shaped as θ
@@ -40,7 +49,7 @@ class Gradient:
     def add(
         self,
         tile: Tile,
-        loss: Loss,
+        family: Family,
         theta: Floats,
         centre: Floats,
         fit_y: bool = True,
@@ -50,8 +59,8 @@ class Gradient:
 
         Without `fit_y` the target is zero, which gives XᵀXθ.
         """
-        w, rows = tile.weights, tile.rows
-        staged = tile.X.shape[1] < _NARROW and not isinstance(loss, Squared)
+        loss, w, rows = family.loss, tile.weights, tile.rows
+        staged = tile.X.shape[1] < _NARROW and not family.cheap_loss
         add = _in_stages if staged else add_gradient
         for k in range(len(theta)):
             y = tile.target(k) if fit_y else zeros(len(w))
@@ -73,6 +82,21 @@ class Gradient:
         self.loss_at_zero += other.loss_at_zero
 
 
+def derivatives(tile: Tile, family: Family, theta: Floats) -> Floats:
+    """Return the loss, its slope and its curvature for each active row, of the first target."""
+    result = _derivatives(family.loss, margins(tile, theta)[:, 0], tile.active(tile.target(0)))
+    if not np.isfinite(result[0]).all():
+        tile.require_finite()
+    return result
+
+
+def weighted_by_curvature(tile: Tile, family: Family, theta: Floats) -> Tile:
+    """Weight the rows by w·loss″, so that their XᵀX is the Hessian at θ."""
+    weight, curvatures = np.array(tile.weights), derivatives(tile, family, theta)[2]
+    weight[tile.rows if len(tile) < len(weight) else ...] *= np.maximum(curvatures, _FLATTEST)
+    return replace(tile, weight=weight)
+
+
 @kernel
 def add_gradient(
     loss: Loss,
@@ -84,16 +108,16 @@ def add_gradient(
     centre: Floats,
     theta: Floats,
     slope: Floats,
-    stretch: float,
+    sparse_scale: float,
 ) -> float:
-    """slope += Σ w·loss′·[x − centre, 1] over `rows`. Returns Σ w·loss.
+    """Add Σ w·loss′·[x − centre, 1] over `rows` to `slope`, and return Σ w·loss.
 
     Dense rows are added to the slope while they are still in the first-level cache.
     """
     if S is not None:
-        return _in_stages(loss, X, S, y, w, rows, centre, theta, slope, stretch)
+        return _in_stages(loss, X, S, y, w, rows, centre, theta, slope, sparse_scale)
     quarter, intercept = len(rows) // 4, theta[-1]
-    total = level = 0.0
+    total = intercept_slope = 0.0
     for t in range(quarter):
         a, b, c, d = quartet(t, quarter)
         a, b, c, d = four = rows[a], rows[b], rows[c], rows[d]
@@ -103,16 +127,16 @@ def add_gradient(
         lc, rc = value_and_slope(loss, mc + intercept, y[c])
         ld, rd = value_and_slope(loss, md + intercept, y[d])
         total += w[a] * la + w[b] * lb + w[c] * lc + w[d] * ld
-        ra, rb, rc, rd = pulls = w[a] * ra, w[b] * rb, w[c] * rc, w[d] * rd
-        level += ra + rb + rc + rd
-        add_four(X, four, centre, pulls, slope)
+        ra, rb, rc, rd = residuals = w[a] * ra, w[b] * rb, w[c] * rc, w[d] * rd
+        intercept_slope += ra + rb + rc + rd
+        add_four(X, four, centre, residuals, slope)
     for t in range(4 * quarter, len(rows)):
         a = rows[t]
         la, ra = value_and_slope(loss, dot_one(X, a, centre, theta) + intercept, y[a])
         total += w[a] * la
-        level += w[a] * ra
+        intercept_slope += w[a] * ra
         add_one(X, a, centre, w[a] * ra, slope)
-    slope[-1] += level
+    slope[-1] += intercept_slope
     return total
 
 
@@ -127,33 +151,41 @@ def _in_stages(
     centre: Floats,
     theta: Floats,
     slope: Floats,
-    stretch: float,
+    sparse_scale: float,
 ) -> float:
-    """The same in stages: the loss vectorises, and θ and `slope` take turns in the cache."""
+    """Compute the gradient in three loops (Xθ, residuals, Xᵀr), so that exp and log vectorise."""
     total, size = 0.0, _SLAB if S is None else max(len(rows), 1)
     for first in range(0, len(rows), size):
         slab = rows[first : first + size]
-        values = times(X, S, slab, centre, theta, stretch)
-        value, level = _to_pulls(loss, values, of_rows(y, slab), of_rows(w, slab))
+        values = times(X, S, slab, centre, theta, sparse_scale)
+        value, intercept_slope = _to_residuals(loss, values, of_rows(y, slab), of_rows(w, slab))
         add_rows(X, S, slab, centre, values, slope)
         total += value
-        slope[-1] += level
+        slope[-1] += intercept_slope
     return total
 
 
 @kernel
-def _to_pulls(loss: Loss, margins: Floats, y: Floats, w: Floats) -> tuple[float, float]:
-    """Replace each margin by w·loss′. Returns Σ w·loss and Σ w·loss′."""
-    total = level = 0.0
-    for t in range(len(margins)):
-        value, slope = value_and_slope(loss, margins[t], y[t])
-        margins[t] = w[t] * slope
+def _to_residuals(loss: Loss, values: Floats, y: Floats, w: Floats) -> tuple[float, float]:
+    """Replace each margin by the weighted residual w·loss′. Return Σ w·loss and Σ w·loss′."""
+    total = intercept_slope = 0.0
+    for t in range(len(values)):
+        value, slope = value_and_slope(loss, values[t], y[t])
+        values[t] = w[t] * slope
         total += w[t] * value
-        level += w[t] * slope
-    return total, level
+        intercept_slope += w[t] * slope
+    return total, intercept_slope
 
 
 @kernel
 def _loss_at_zero(loss: Loss, y: Floats, w: Floats, rows: Positions) -> float:
-    margins = np.zeros(len(rows))
-    return _to_pulls(loss, margins, of_rows(y, rows), of_rows(w, rows))[0]
+    return _to_residuals(loss, np.zeros(len(rows)), of_rows(y, rows), of_rows(w, rows))[0]
+
+
+@kernel
+def _derivatives(loss: Loss, margin: Floats, y: Floats) -> Floats:
+    result = np.empty((3, len(y)))
+    for i in range(len(y)):
+        result[0, i], result[1, i] = value_and_slope(loss, margin[i], y[i])
+        result[2, i] = curvature(loss, margin[i], y[i])
+    return result

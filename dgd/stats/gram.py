@@ -1,4 +1,7 @@
-"""The scatter matrix of a narrow tile. At these sizes BLAS spends most of its time packing."""
+"""Gram matrices and QR updates: a kernel for narrow tiles, BLAS and LAPACK for the rest.
+
+On narrow tiles BLAS spends most of its time packing. The library calls release the GIL.
+"""
 
 import ctypes
 from collections.abc import Callable
@@ -31,7 +34,7 @@ def add_scatter(
     remainder: Floats,
     scatter: Floats,
 ) -> None:
-    """scatter += ZᵀZ in its upper triangle, for Z = √w·([X, y] − shift − remainder)."""
+    """Add ZᵀZ to the upper triangle of `scatter`, for Z = √w·([X, y] − shift − remainder)."""
     p, q = X.shape[1], len(shift)
     padded = (q + 3) // 4 * 4
     # Columns start on cache lines, and not a power of two apart, which would crowd the cache.
@@ -62,7 +65,7 @@ def add_scatter(
 
 @kernel
 def _add_products(columns: Floats, n: int, products: Floats) -> None:
-    """Dot products of four columns with four others at a time, over the first `n` rows."""
+    """Add the dot products of four columns with four others at a time, over `n` rows."""
     for i in range(0, len(columns), 4):
         a, b, c, d = columns[i], columns[i + 1], columns[i + 2], columns[i + 3]
         for j in range(i, len(columns), 4):
@@ -89,7 +92,7 @@ _FEW_COLUMNS = 200
 
 
 def add_gram(gram: Floats, rows: Floats) -> None:
-    """gram += rowsᵀ·rows, in the upper triangle of a column-major `gram`."""
+    """Add rowsᵀ·rows to the upper triangle of a column-major `gram`."""
     n, p = rows.shape
     if n == 1 and p <= _FEW_COLUMNS:  # the call would cost more than the sums
         _add_square(gram.T, rows[0])

@@ -1,5 +1,6 @@
 """Weighted means, and centring that loses no digits to a large offset."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -47,8 +48,12 @@ class Means:
     def values(self) -> Floats:
         return self.shift + self.remainder
 
+    def beyond(self, other: Self) -> Floats:
+        """Return these means less the other ones, without the rounding of `values`."""
+        return (self.shift - other.shift) + (self.remainder - other.remainder)
+
     def absorb(self, other: Self) -> Floats:
-        """Merge `other` in. Returns the row whose square the joint scatter matrix gains.
+        """Merge `other` in, and return the row whose square the joint scatter matrix gains.
 
         That is the update of Chan, Golub and LeVeque: √(wa·wb / (wa + wb)) · (mean b − mean a).
         """
@@ -56,7 +61,7 @@ class Means:
             self.shift, self.remainder, self.weight = other.shift, other.remainder, other.weight
             self.count += other.count
             return np.zeros(len(self.shift))
-        gap = (other.shift - self.shift) + (other.remainder - self.remainder)
+        gap = other.beyond(self)
         share = other.weight / (self.weight + other.weight) if other.weight else 0.0
         bridge = np.sqrt(self.weight * share) * gap
         self.remainder = self.remainder + share * gap
@@ -65,7 +70,7 @@ class Means:
         return bridge
 
     def centre(self, tile: Tile) -> Floats:
-        """Absorb a tile. Returns rows Z such that the scatter matrix gains ZᵀZ."""
+        """Absorb a tile, and return rows Z such that the scatter matrix gains ZᵀZ."""
         own = self.of(tile)
         rows = np.empty((len(tile) + 1, len(self.shift)))
         _centre(tile.X, tile.y, tile.weights, tile.rows, own.shift, own.remainder, rows)
@@ -73,13 +78,13 @@ class Means:
         return rows
 
     def with_intercept(self, coef: Floats, fit_intercept: bool) -> Floats:
-        """θ for these coefficients: the best intercept puts the fit through the means."""
+        """Return θ for these coefficients: the best intercept puts the fit through the means."""
         p, mean = coef.shape[1], self.values
         intercept = mean[p:] - coef @ mean[:p] if fit_intercept else np.zeros(len(coef))
         return np.concatenate([coef, intercept[:, None]], axis=1)
 
     def spread(self, squares: Floats) -> Floats:
-        """Standard deviations: zero for the columns that vary by no more than their rounding."""
+        """Return the standard deviations, with zero where a column varies by its rounding alone."""
         spread, out_of_range = _spread(self.shift, self.remainder, squares / self.weight)
         if out_of_range >= 0:
             raise DataError(
@@ -89,15 +94,49 @@ class Means:
         return spread
 
     def inserted(self, at: int, values: Floats) -> Self:
-        """With more columns, which have these means."""
+        """Return the means with more columns, which have the means `values`."""
         shift = np.concatenate([self.shift[:at], values, self.shift[at:]])
         remainder = np.concatenate([self.remainder[:at], 0 * values, self.remainder[at:]])
         return type(self)(shift, remainder, self.weight, self.count)
 
 
+@dataclass(frozen=True)
+class Centring:
+    """The change of coordinates from the columns x to x − centre. The intercept is last in θ."""
+
+    centre: Floats
+
+    @classmethod
+    def of(cls, means: Means, p: int, fit_intercept: bool, origin: Floats | float = 0.0) -> Self:
+        """Centre `p` features, measured from `origin`, on their means, if there is an intercept."""
+        if not fit_intercept:
+            return cls(np.zeros(p))
+        return cls((means.shift[:p] - origin) + means.remainder[:p])
+
+    def centred(self, theta: Floats) -> Floats:
+        """Return the θ that gives the same margins on the centred columns."""
+        return np.column_stack([theta[:, :-1], theta[:, -1] + theta[:, :-1] @ self.centre])
+
+    def uncentred(self, theta: Floats) -> Floats:
+        """Undo `centred`."""
+        return np.column_stack([theta[:, :-1], theta[:, -1] - theta[:, :-1] @ self.centre])
+
+    def coef_gradient(self, gradient: Floats) -> Floats:
+        """Return the gradient for the centred columns' coefficients, without the intercept's."""
+        return gradient[..., :-1] - gradient[..., -1:] * self.centre
+
+    def solve(self, gradient: Floats, inverse: Callable[[Floats], Floats], weight: float) -> Floats:
+        """Return H⁻¹·gradient, where centring makes H block diagonal.
+
+        `inverse` applies the inverse of the coefficients' block, and `weight` is the intercept's.
+        """
+        coef = inverse(self.coef_gradient(gradient))
+        return self.uncentred(np.column_stack([coef, gradient[:, -1] / weight]))
+
+
 @strict_kernel
 def _spread(shift: Floats, remainder: Floats, variances: Floats) -> tuple[Floats, int]:
-    """Also the first column whose squares overflow or underflow, or −1."""
+    """Return the deviations, and the first column whose squares leave float64's range, or −1."""
     result = np.zeros(len(shift))
     for j in range(len(shift)):
         spread = 0.0 if variances[j] < 0 else np.sqrt(variances[j])
@@ -113,7 +152,7 @@ def _spread(shift: Floats, remainder: Floats, variances: Floats) -> tuple[Floats
 def _means(
     X: NDArray[Any], y: Floats, w: Floats, rows: Positions, origin: int
 ) -> tuple[Floats, Floats, float]:
-    """`w` has a weight for each of `rows`. The shift is the row `origin`."""
+    """Return the shift (the row `origin`), the remainder and Σ w. `w` lines up with `rows`."""
     p, q = X.shape[1], X.shape[1] + y.shape[1]
     shift, total, weight = np.empty(q), np.zeros(q), 0.0
     for j in range(q):

@@ -1,25 +1,22 @@
 """The sums behind a model's scores."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from dgd.families.base import Loss
+from dgd.families.base import Family
 from dgd.jit import kernel
 from dgd.rows.products import margins
-from dgd.rows.reduction import Reduction
+from dgd.rows.reduction import Reduction, require_rows
 from dgd.rows.tile import Floats, Tile
-from dgd.stats.curvature import derivatives
+from dgd.stats.gradient import derivatives
 from dgd.stats.means import Means
-
-Measures = Callable[[Floats, Floats], list[Floats]]  # of each row, from its loss's slope and its y
 
 
 def r_squared(squared: Floats, variation: Floats) -> Floats:
-    """The mean over targets, which are the last axis. A constant target scores 1 or 0."""
+    """Return the mean R² over targets, which are the last axis. A constant one scores 1 or 0."""
     unexplained = np.where(squared > 0, 1.0, 0.0)
     np.divide(squared, variation, out=unexplained, where=variation > 0)
     return 1 - unexplained.mean(axis=-1)
@@ -27,7 +24,7 @@ def r_squared(squared: Floats, variation: Floats) -> Floats:
 
 @dataclass
 class Errors:
-    """Weighted sums per target."""
+    """Weighted sums of the errors in the units of y, for each target."""
 
     means: Means
     variation: Floats  # Σ w·(y − mean)²
@@ -37,10 +34,6 @@ class Errors:
     @classmethod
     def zero(cls, n_targets: int) -> Self:
         return cls(Means.zero(n_targets), *np.zeros((3, n_targets)))
-
-    @classmethod
-    def reduction(cls, theta: Floats) -> Reduction[Self]:
-        return Reduction("score", partial(cls.zero, len(theta)), partial(cls.add, theta=theta))
 
     @property
     def count(self) -> int:
@@ -60,7 +53,8 @@ class Errors:
         self.absolute += other.absolute
 
     def scores(self) -> dict[str, float]:
-        """R², RMSE and MAE, averaged over targets as in scikit-learn."""
+        """Return R², RMSE and MAE, averaged over targets as in scikit-learn."""
+        require_rows(self.count)
         return {
             "r2": float(r_squared(self.squared, self.variation)),
             "rmse": float(np.sqrt(self.squared / self.means.weight).mean()),
@@ -70,28 +64,39 @@ class Errors:
 
 @dataclass
 class Averages:
-    """Weighted sums of the loss, and of other measures of each row."""
+    """Weighted sums of the loss, and of the family's measures of each row."""
 
-    sums: Any = 0.0
+    family: Family
+    sums: Floats = field(default_factory=lambda: np.zeros(1))
     weight: float = 0.0
     count: int = 0
 
-    @property
-    def means(self) -> list[float]:
-        return (self.sums / self.weight).tolist()
+    def add(self, tile: Tile, theta: Floats) -> None:
+        self.add_derivatives(tile, derivatives(tile, self.family, theta))
 
-    def add(self, tile: Tile, loss: Loss, theta: Floats, measures: Measures) -> None:
-        self.add_rows(tile, derivatives(tile, loss, theta), measures)
-
-    def add_rows(self, tile: Tile, derived: Floats, measures: Measures) -> None:
+    def add_derivatives(self, tile: Tile, derived: Floats) -> None:
         w, y = tile.active(tile.weights), tile.active(tile.target(0))
-        sums = np.array([w @ values for values in (derived[0], *measures(derived[1], y))])
-        self.merge(type(self)(sums, float(w.sum()), len(w)))
+        sums = [w @ values for values in (derived[0], *self.family.measures(derived[1], y))]
+        self.merge(type(self)(self.family, np.array(sums), float(w.sum()), len(w)))
 
     def merge(self, other: Self) -> None:
         self.sums = self.sums + other.sums
         self.weight += other.weight
         self.count += other.count
+
+    def scores(self) -> dict[str, float]:
+        require_rows(self.count)
+        loss, *measures = (self.sums / self.weight).tolist()
+        return self.family.scores(loss, measures)
+
+
+def scoring(family: Family, theta: Floats) -> Reduction[Any, Errors | Averages]:
+    """Return the pass whose total has the `scores` of θ, and a `count` of rows."""
+    if family.identity_link:
+        return Reduction(
+            "score", partial(Errors.zero, len(theta)), partial(Errors.add, theta=theta)
+        )
+    return Reduction("score", partial(Averages, family), partial(Averages.add, theta=theta))
 
 
 @kernel
@@ -107,10 +112,6 @@ def _sums(predicted: Floats, y: Floats, w: Floats, shift: Floats) -> tuple[float
         mean = shift[k] + total / weight
         for i in range(len(y)):
             variation += w[i] * (y[i, k] - mean) ** 2
-        sums[0, k], sums[1, k], sums[2, k], sums[3, k] = (
-            total / weight,
-            variation,
-            squared,
-            absolute,
-        )
+        sums[0, k], sums[1, k] = total / weight, variation
+        sums[2, k], sums[3, k] = squared, absolute
     return weight, sums

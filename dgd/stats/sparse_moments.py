@@ -4,6 +4,7 @@ Sparse columns are mostly zero, so their sums can be centred at the end without 
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from dgd.jit import kernel
 from dgd.rows.positions import Positions, of_rows
+from dgd.rows.reduction import Reduction
 from dgd.rows.schema import Schema
 from dgd.rows.sparse import Codes, SparseRows
 from dgd.rows.tile import Floats, Tile
@@ -23,9 +25,9 @@ _CONSTANT = 1e-11  # a centred sum of squares that is this share of the raw one 
 @record("SparseMoments", "dense shift sums row_sums")
 @dataclass
 class SparseMoments:
-    """`sums` has a row for each sparse column s: Σ w·s·[1, s, z − shift, the earlier sparse ones].
+    """Raw sums, a row for each sparse column s: Σ w·s·[1, s, z − shift, earlier sparse ones].
 
-    z is y alone for an outline, else the dense columns and y.
+    z is y alone for the diagonal, else the dense columns and y.
     """
 
     dense: Moments | DiagonalMoments
@@ -34,18 +36,15 @@ class SparseMoments:
     row_sums: float = 0.0  # Σ w·(Σ s)²
 
     @classmethod
-    def for_outline(cls, schema: Schema) -> Self:
-        k = schema.n_targets
-        return cls(
-            DiagonalMoments.zero(schema.n_dense, k), np.zeros(k), np.zeros((schema.n_sparse, 2 + k))
-        )
+    def zero(cls, n_dense: int, n_sparse: int, n_targets: int, n_levels: int) -> Self:
+        """Start the full moments. The last `n_levels` columns, one category, need no products."""
+        q = n_dense + n_targets
+        return cls(Moments.zero(q), np.zeros(q), np.zeros((n_sparse, 2 + q + n_sparse - n_levels)))
 
     @classmethod
-    def for_moments(cls, schema: Schema, n_levels: int = 0) -> Self:
-        """The last `n_levels` columns are the levels of one category, and need no products."""
-        q = schema.n_dense + schema.n_targets
-        width = 2 + q + schema.n_sparse - n_levels
-        return cls(Moments.zero(q), np.zeros(q), np.zeros((schema.n_sparse, width)))
+    def zero_diagonal(cls, n_dense: int, n_sparse: int, n_targets: int) -> Self:
+        dense = DiagonalMoments.zero(n_dense, n_targets)
+        return cls(dense, np.zeros(n_targets), np.zeros((n_sparse, 2 + n_targets)))
 
     def add(self, tile: Tile) -> None:
         first = not self.dense.means.count
@@ -59,7 +58,7 @@ class SparseMoments:
         elif isinstance(tile.S, Codes):
             _add_levels(tile.X, tile.S, *rest)
         else:
-            self.row_sums += _add_outline(tile.X, tile.S, *rest)
+            self.row_sums += _add_diagonal(tile.X, tile.S, *rest)
         if not np.isfinite(self.row_sums):
             tile.require_finite()
 
@@ -72,7 +71,7 @@ class SparseMoments:
         self.dense.merge(other.dense)  # type: ignore[arg-type]
 
     def centred(self, n_dense: int) -> Any:
-        """The `DiagonalMoments`, `Moments` or `Arrowhead` of all columns."""
+        """Return the `DiagonalMoments`, `Moments` or `Arrowhead` of all columns."""
         dense, d, q = self.dense, n_dense, len(self.shift)
         totals, raw = self.sums[:, 0].copy(), self.sums[:, 1]
         mean = totals / (dense.means.weight or 1.0)
@@ -104,12 +103,32 @@ class SparseMoments:
         return Arrowhead(means, head, border, totals[h:], d + len(totals))
 
 
-def centred(total: Any, schema: Schema) -> Any:
-    return total.centred(schema.n_dense) if isinstance(total, SparseMoments) else total
+def moments_reduction(schema: Schema, n_levels: int = 0) -> Reduction[Any, Any]:
+    """Return the pass that gives `Moments`, or an `Arrowhead` for the last `n_levels` columns."""
+    size = schema.n_features + schema.n_targets
+    nbytes = 8 * size * (size - n_levels)
+    if not schema.n_sparse:
+        return Reduction("moments", partial(Moments.zero, size), Moments.add, nbytes)
+    start = partial(SparseMoments.zero, schema.n_dense, schema.n_sparse, schema.n_targets, n_levels)
+    finalize = partial(SparseMoments.centred, n_dense=schema.n_dense)
+    return Reduction("moments", start, SparseMoments.add, nbytes, finalize)
+
+
+def diagonal_reduction(schema: Schema) -> Reduction[Any, DiagonalMoments]:
+    """Return the pass that gives `DiagonalMoments`."""
+    p, k = schema.n_features, schema.n_targets
+    nbytes = 16 * (p + k) * (3 + k)
+    if not schema.n_sparse:
+        return Reduction(
+            "diagonal", partial(DiagonalMoments.zero, p, k), DiagonalMoments.add, nbytes
+        )
+    start = partial(SparseMoments.zero_diagonal, schema.n_dense, schema.n_sparse, k)
+    finalize = partial(SparseMoments.centred, n_dense=schema.n_dense)
+    return Reduction("diagonal", start, SparseMoments.add, nbytes, finalize)
 
 
 @kernel
-def _add_outline(
+def _add_diagonal(
     X: NDArray[Any],
     S: SparseRows,
     y: Floats,
@@ -118,7 +137,7 @@ def _add_outline(
     shift: Floats,
     sums: Floats,
 ) -> float:
-    """Returns Σ w·(Σ s)². One target at a time, because a loop over them would cost the most."""
+    """Add to `sums` one target at a time, which is fastest, and return Σ w·(Σ s)²."""
     (starts, columns, values), d, row_sums = S, np.uint64(X.shape[1]), 0.0
     for k in range(max(len(shift), 1)):
         for t in range(len(rows)):
@@ -141,7 +160,7 @@ def _add_outline(
 def _add_levels(
     X: NDArray[Any], S: Codes, y: Floats, w: Floats, rows: Positions, shift: Floats, sums: Floats
 ) -> None:
-    """`_add_outline` for categories, whose values are 1 and which need no sums of rows."""
+    """Do as `_add_diagonal` for categories, whose values are 1 and need no sums of rows."""
     d, weights = X.shape[1], of_rows(w, rows)
     for category in range(len(S.columns)):
         columns = of_rows(S.columns[category], rows)
@@ -164,7 +183,7 @@ def _add_products(
     shift: Floats,
     sums: Floats,
 ) -> float:
-    """Returns Σ w·(Σ s)²."""
+    """Add to `sums`, with the products of the sparse columns, and return Σ w·(Σ s)²."""
     # Unsigned throughout, which spares each index the test for a negative one.
     d, q, width = np.uint64(X.shape[1]), np.uint64(len(shift)), np.uint64(sums.shape[1])
     one, two = np.uint64(1), np.uint64(2)

@@ -9,14 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dgd.families import elementary
-from dgd.families.gaussian import Squared
+from dgd.families.gaussian import Gaussian
 from dgd.rows.grid import Grid
 from dgd.rows.schema import Schema
 from dgd.rows.tile import Tile
-from dgd.solvers.direct.refinement import PreciseGradient
 from dgd.stats.gradient import Gradient
-from dgd.stats.metrics import Errors
-from dgd.stats.moments import DiagonalMoments, Moments, Triangle
 
 problems = st.builds(noisy, st.integers(30, 120), st.integers(1, 6), st.integers(0, 2**16))
 full_batch = st.sampled_from(["normal", "gd"])
@@ -36,31 +33,6 @@ def test_chunks_and_scheduler_do_not_matter(problem, solver, x_rows, y_rows, thr
     with dask.config.set(scheduler="threads" if threaded else "sync", **{"dgd.cache": False}):
         chunked = fit(solver, da.from_array(X, (x_rows, 4)), da.from_array(y, y_rows))
     np.testing.assert_allclose(theta_of(chunked), theta_of(fit(solver, X, y)), atol=1e-8)
-
-
-@pytest.mark.parametrize(
-    ("start", "takes_theta", "value"),
-    [
-        (lambda p: Moments.zero(p + 1), False, lambda t: [t.scatter, t.means.values]),
-        (lambda p: Triangle.zero(p + 1), False, lambda t: [t.factor.T @ t.factor]),
-        (lambda p: DiagonalMoments.zero(p, 1), False, lambda t: [t.squares, t.cross]),
-        (lambda p: PreciseGradient.zero((1, p + 1)), True, lambda t: [t.slope, t.squares]),
-        (lambda p: Errors.zero(1), True, lambda t: list(t.scores().values())),
-    ],
-    ids=["moments", "triangle", "outline", "precise gradient", "errors"],
-)
-@given(problem=problems, border=st.integers(1, 29))
-def test_merging_halves_equals_the_whole(start, takes_theta, value, problem, border):
-    X, y = problem
-    tile = tile_of(X + 5, y, 1 + X[:, 0] ** 2)
-    extra = [np.ones((1, X.shape[1] + 1))] * takes_theta
-    whole, first, second = (start(X.shape[1]) for _ in range(3))
-    whole.add(tile, *extra)
-    first.add(tile.select(slice(border)), *extra)
-    second.add(tile.select(slice(border, None)), *extra)
-    first.merge(second)
-    for merged, expected in zip(value(first), value(whole), strict=True):
-        np.testing.assert_allclose(merged, expected, rtol=1e-11, atol=1e-10)
 
 
 @given(problems, full_batch, st.integers(-12, 12), st.floats(-1e4, 1e4))
@@ -91,7 +63,7 @@ def test_the_gradient_matches_finite_differences(problem):
 
     def at(theta):
         total = Gradient.zero((1, size))
-        total.add(tile, Squared(), theta[None], np.zeros(size - 1), fit_y=True)
+        total.add(tile, Gaussian(), theta[None], np.zeros(size - 1), fit_y=True)
         return total
 
     theta = np.linspace(-1, 1, size)

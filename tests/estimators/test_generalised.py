@@ -13,8 +13,8 @@ from sklearn import linear_model as sk
 from sklearn import metrics
 
 import dgd
-from dgd.families.binomial import Logistic
-from dgd.families.poisson import Poisson
+from dgd.families.binomial import LogisticLoss
+from dgd.families.poisson import PoissonLoss
 
 SOLVERS = ["auto", "newton", "lbfgs", "gd", *STOCHASTIC]
 EXACT = {"solver": "newton-cholesky", "tol": 1e-13}
@@ -31,7 +31,9 @@ def peer_logistic(X, y, weight=None, **parameters):
 
 @given(
     st.floats(-20, 20),
-    st.sampled_from([(Logistic(), 0), (Logistic(), 1), (Poisson(), 0), (Poisson(), 3.5)]),
+    st.sampled_from(
+        [(LogisticLoss(), 0), (LogisticLoss(), 1), (PoissonLoss(), 0), (PoissonLoss(), 3.5)]
+    ),
 )
 def test_derivatives_match_finite_differences(margin, case):
     loss, y = case

@@ -10,15 +10,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import zarr
-from cases import case_b, fit, noisy
-from sklearn import metrics
+from cases import ESTIMATORS, case_b, fit, noisy
+from sklearn import metrics, preprocessing
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import Pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import dgd
-from dgd.estimators.loading import ESTIMATORS
 
 X, Y = case_b()
 
@@ -169,4 +168,10 @@ def test_pipelines_and_grid_search(kind):
     y = Y > 4 if kind is dgd.LogisticRegression else Y + 3
     pipeline = Pipeline([("scale", dgd.StandardScaler()), ("model", kind())])
     search = GridSearchCV(pipeline, {"model__fit_intercept": [False, True]}, cv=3).fit(X, y)
-    assert search.best_score_ > 0.5
+    scaler = preprocessing.StandardScaler()
+    peer = GridSearchCV(Pipeline([("scale", scaler), ("model", kind())]), search.param_grid, cv=3)
+    scores = [each.cv_results_["mean_test_score"] for each in (search, peer.fit(X, y))]
+    np.testing.assert_allclose(*scores, rtol=1e-8)
+    by_hand = kind(fit_intercept=search.best_params_["model__fit_intercept"])
+    Z = scaler.fit_transform(X)
+    np.testing.assert_allclose(search.predict(X), by_hand.fit(Z, y).predict(Z), rtol=1e-8)

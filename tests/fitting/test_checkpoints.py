@@ -9,6 +9,7 @@ import dask
 import numpy as np
 import pytest
 from cases import SOLVERS, nist, noisy
+from sklearn.base import clone
 
 import dgd
 from benchmarks.processes import until
@@ -38,7 +39,7 @@ def tasks(monkeypatch, small_blocks):
 
     real = Assignment.run
     monkeypatch.setattr(Assignment, "run", run)
-    monkeypatch.setattr("dgd.engine.pace.Pace.leg_rows", lambda *_, **__: 64)
+    monkeypatch.setattr("dgd.engine.pace.Pace.segment_rows", lambda *_, **__: 64)
     with dask.config.set(scheduler="sync"):
         yield Tasks
 
@@ -93,8 +94,8 @@ def test_every_model_resumes(tasks, tmp_path, model, categorical):
 
 
 @pytest.mark.parametrize("model", [dgd.Ridge(solver="gd"), dgd.PoissonRegressor(solver="lbfgs")])
-def test_a_survey_that_was_put_off_resumes(tasks, tmp_path, monkeypatch, model):
-    monkeypatch.setattr("dgd.solvers.objective.Objective.correlations_are_dear", True)
+def test_deferred_correlations_resume(tasks, tmp_path, monkeypatch, model):
+    monkeypatch.setattr("dgd.solvers.plan.Shape.correlations_are_expensive", True)
     monkeypatch.setattr("dgd.solvers.descent.conjugate._TRIAL", 1)
     monkeypatch.setattr("dgd.solvers.descent.conjugate._BRISK", 0)
     monkeypatch.setattr("dgd.solvers.descent.quasi_newton._PATIENCE", 1)
@@ -104,6 +105,32 @@ def test_a_survey_that_was_put_off_resumes(tasks, tmp_path, monkeypatch, model):
         with suppress(KeyboardInterrupt):
             finished = outcome(model.fit(X, Y > 1, checkpoint=tmp_path / "c"))
     assert finished == expected
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        dgd.Ridge(solver="gd"),
+        dgd.LinearRegression(solver="sgd", random_state=0, **FIXED),
+        dgd.PoissonRegressor(solver="lbfgs", alpha=0.01),
+        dgd.LogisticRegression(solver="newton"),
+        dgd.LassoCV(alphas=3),
+    ],
+    ids=repr,
+)
+def test_other_code_goes_on_from_the_same_theta(tasks, tmp_path, monkeypatch, model):
+    data = dgd.Dataset(np.c_[X + 100, np.arange(600) % 3] / 100, Y > 1)
+    tasks.rows = 0
+    expected, needed = clone(model).fit(data), tasks.rows
+    for version, share in ("a", 0.6), ("b", 0.25), ("b", np.inf), ("c", np.inf):
+        monkeypatch.setattr("dgd.fitting.checkpoint._code_digest", lambda version=version: version)
+        tasks.rows, tasks.stop_at = 0, share * needed
+        with suppress(KeyboardInterrupt):
+            model.fit(data, checkpoint=tmp_path / "c")
+        assert hasattr(model, "coef_") == (share == np.inf)
+        if share == np.inf:
+            np.testing.assert_allclose(model.coef_, expected.coef_, rtol=1e-6, atol=1e-9)
+            assert model.history_["loss"][0] == expected.history_["loss"][0]
 
 
 def test_qr_and_refinement_passes_resume(tasks, tmp_path):

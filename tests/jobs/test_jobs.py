@@ -11,13 +11,12 @@ import numpy as np
 import psutil
 import pytest
 import zarr
-from cases import ROOT, case_b, fit
+from cases import ESTIMATORS, ROOT, case_b, fit
 from distributed import Client
 
 import dgd
 from benchmarks.processes import LOOPBACK, KillableCluster, free_port, s3_server, until
 from dgd.cli import main
-from dgd.estimators.loading import ESTIMATORS
 
 LONG = {"solver": "gd", "learning_rate": 0.01, "tol": 0, "max_iter": 300}
 

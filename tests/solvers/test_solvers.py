@@ -240,16 +240,16 @@ def test_bad_parameters(parameters, message):
 
 @pytest.mark.parametrize("model", [dgd.Ridge(solver="gd"), dgd.LogisticRegression()], ids=repr)
 @pytest.mark.parametrize("features", ["normal", "correlated"])
-def test_many_columns_are_surveyed_only_if_they_correlate(model, features, monkeypatch):
+def test_correlations_of_many_columns_are_sampled_only_if_they_matter(model, features, monkeypatch):
     rows = dgd.make_regression(4800, 600, features=features, noise=30, random_state=0)
     X, y = dask.compute(*rows.to_dask())
-    sampled, survey = [], Objective.survey
+    sampled, statistics = [], Objective.statistics
 
-    def watched(self, correlations=True):
-        sampled.append(correlations)
-        return survey(self, correlations)
+    def watched(self, sample_size=0):
+        sampled.append(sample_size)
+        return statistics(self, sample_size)
 
-    monkeypatch.setattr(Objective, "survey", watched)
+    monkeypatch.setattr(Objective, "statistics", watched)
     y = (y > 0) * 1.0
     model.fit(X, y)
     assert any(sampled) == (features == "correlated")

@@ -4,23 +4,23 @@
 """
 
 import math
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from dgd.errors import DataError
-from dgd.families.gaussian import Squared
 from dgd.rows.reduction import require_rows
 from dgd.rows.tile import Floats
-from dgd.solvers.descent.separation import can_recede, require_optimum
-from dgd.solvers.monitor import Monitor, Steps
-from dgd.solvers.objective import Objective
+from dgd.solvers.descent.separation import can_separate, require_optimum
+from dgd.solvers.monitor import Descent, Monitor, Steps
+from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.penalty import Strengths
-from dgd.solvers.settings import Settings
-from dgd.solvers.solution import Solution
+from dgd.solvers.plan import Plan
+from dgd.solvers.settings import Iterate
 from dgd.stats.columns import ColumnStatistics
+from dgd.stats.means import Centring, Means
 from dgd.storage.records import record
 
 _MOST_TRIALS = 60
@@ -30,6 +30,8 @@ _ROUNDING = 1e-13  # of a loss
 @record("Point", "theta loss gradient weight count")
 @dataclass(frozen=True)
 class Point:
+    """A centred θ, with the objective there."""
+
     theta: Floats
     loss: float  # the mean, with the penalty
     gradient: Floats  # of all but the L1 penalty
@@ -39,48 +41,57 @@ class Point:
 
 @dataclass(frozen=True)
 class Problem:
+    """An objective in centred coordinates."""
+
     objective: Objective
-    centre: Floats
+    centring: Centring
     spread: Floats
-    featureless: Floats  # the best θ with zero coefficients
+    null_theta: Floats  # the best θ with zero coefficients
     unit: float  # of a margin
 
     @classmethod
-    def of(cls, objective: Objective, survey: ColumnStatistics) -> Self:
-        means, p = survey.outline.means, objective.n_features
+    def of(cls, objective: Objective, statistics: ColumnStatistics) -> Self:
+        means, p = statistics.diagonal.means, objective.n_features
         require_rows(means.count)
-        spread, y_mean = means.spread(survey.outline.squares), means.values[p:]
-        theta, unit = np.zeros((objective.n_targets, p + 1)), 1.0
+        spread, y_mean = means.spread(statistics.diagonal.squares), means.values[p:]
+        theta, y_size = np.zeros((len(y_mean), p + 1)), np.hypot(spread[p:], y_mean)
         if objective.fit_intercept:
-            theta[:, -1] = list(map(objective.loss.best_margin, y_mean))
-        if isinstance(objective.loss, Squared):
-            unit = (
-                float(np.linalg.norm([spread[p:], y_mean * (not objective.fit_intercept)])) or 1.0
-            )
-        return cls(objective, means.values[:p] * objective.fit_intercept, spread[:p], theta, unit)
+            theta[:, -1], y_size = list(map(objective.family.link, y_mean)), spread[p:]
+        unit = float(np.linalg.norm(y_size)) if objective.family.identity_link else 1.0
+        centring = Centring.of(means, p, objective.fit_intercept)
+        return cls(objective, centring, spread[:p], theta, unit or 1.0)
 
     def strengths(self, weight: float) -> Strengths:
         return self.objective.penalty.strengths(weight, self.spread)
 
-    def uncentred(self, theta: Floats) -> Floats:
-        return np.column_stack([theta[:, :-1], theta[:, -1] - theta[:, :-1] @ self.centre])
+    def near(self, theta: Floats) -> Objective:
+        """Return a least-squares problem with the Hessian at this centred θ."""
+        return self.objective.near(self.centring.uncentred(theta))
 
-    def start(self, given: Floats | None) -> Point:
-        if not np.isfinite(self.featureless).all():
+    def centring_on(self, means: Means) -> Centring:
+        """Return the further centring on `means`, which makes their Hessian block diagonal."""
+        objective = self.objective
+        return Centring.of(
+            means, objective.n_features, objective.fit_intercept, self.centring.centre
+        )
+
+    def start(self, given: Iterate | None) -> Point:
+        """Evaluate the given θ, or the null model if there is none or its loss is not finite."""
+        if not np.isfinite(self.null_theta).all():
             raise DataError("y has one value in all rows, so there is no finite fit. Check y.")
-        if given is not None:
-            coef = (
-                np.maximum(given[:, :-1], 0) if self.objective.penalty.positive else given[:, :-1]
-            )
-            coef = coef * ((self.spread > 0) | (not self.objective.fit_intercept))
-            point = self.at(np.column_stack([coef, given[:, -1] + given[:, :-1] @ self.centre]))
-            if math.isfinite(point.loss):
+        if given:
+            theta = self.centring.centred(given.theta)
+            if self.objective.penalty.positive:
+                theta[:, :-1] = np.maximum(theta[:, :-1], 0)
+            if self.objective.fit_intercept:
+                theta[:, np.flatnonzero(self.spread == 0)] = 0.0
+            if math.isfinite((point := self.at(theta)).loss):
                 return point
-        return self.at(self.featureless)
+        return self.at(self.null_theta)
 
     def at(self, theta: Floats) -> Point:
-        """One pass."""
-        total, coef = self.objective.gradient(theta, centre=self.centre), theta[:, :-1]
+        """Evaluate θ, in one pass."""
+        total, coef = self.objective.gradient(theta, centre=self.centring.centre), theta[:, :-1]
         strengths, gradient = self.strengths(total.weight), total.slope / total.weight
         with np.errstate(over="ignore", invalid="ignore"):  # the line search steps back
             gradient[:, :-1] += strengths.l2 / total.weight * coef
@@ -89,62 +100,59 @@ class Problem:
             gradient[:, -1] = 0.0
         return Point(theta, float(loss), gradient, total.weight, total.count)
 
-    def steepest(self, point: Point, signs: Floats | None = None) -> Floats:
-        """The shortest subgradient. With `signs`, the gradient on that side of each zero."""
+    def subgradient(self, point: Point, signs: Floats | None = None) -> Floats:
+        """Return the shortest subgradient, or with `signs` the gradient on that side of zero."""
         if self.objective.penalty.smooth:
             return point.gradient
-        strengths, coef, slope = (
-            self.strengths(point.weight),
-            point.theta[:, :-1],
-            point.gradient[:, :-1],
-        )
-        l1 = strengths.l1 / point.weight
+        coef, slope = point.theta[:, :-1], point.gradient[:, :-1]
+        l1 = self.strengths(point.weight).l1 / point.weight
         if signs is None:
-            at_zero = np.minimum(slope + l1, 0) + (not strengths.positive) * np.maximum(
-                slope - l1, 0
-            )
+            at_zero = np.minimum(slope + l1, 0)
+            if not self.objective.penalty.positive:
+                at_zero += np.maximum(slope - l1, 0)
             slope = np.where(coef == 0, at_zero, slope + l1 * np.sign(coef))
         else:
             slope = slope + l1 * signs[:, :-1]
         return np.column_stack([slope, point.gradient[:, -1]])
 
 
-@record("SearchState", "point iteration last_move memory moves changes")
+@record("SearchState", "point iteration last_move")
 @dataclass
 class SearchState:
     point: Point
     iteration: int = 0
     last_move: float = math.inf
-    memory: Any = None  # what the method carries from step to step
-    moves: list[Floats] = field(default_factory=list)
-    changes: list[Floats] = field(default_factory=list)  # of the gradient, in each move
 
 
-class LineSearchDescent(ABC):
-    def __init__(self, problem: Problem, settings: Settings, start: Point) -> None:
-        self.problem, self.settings = problem, settings
-        self.state = SearchState(start)
-        self.watch_separation = can_recede(problem.objective)
+class LineSearchDescent(Descent):
+    """Backtracks along the steps that a subclass proposes."""
+
+    state: SearchState
+
+    def __init__(self, problem: Problem, plan: Plan, start: Point) -> None:
+        self.problem, self.plan, self.settings = problem, plan, plan.settings
+        self.state = SearchState(start, plan.settings.start.n_iter if plan.settings.start else 0)
+        self.watch_separation = can_separate(problem.objective)
 
     @abstractmethod
     def propose(self) -> Floats:
-        """The next step, at any cost in passes."""
+        """Return the next step, at any cost in passes."""
 
     @abstractmethod
     def estimate(self) -> tuple[Floats, float]:
-        """The step that is left, and the root mean square of what it does to margins. No passes."""
+        """Return the step that is left and its RMS effect on the margins, without a pass."""
 
     def learn(self, before: Point, length: float) -> None:
-        """Hear of a move to `state.point`, by this share of the proposal."""
+        """Take note of a move to `state.point`, by this share of the proposal."""
 
     def trial(self, step: Floats) -> Floats:
+        """Return the θ that `step` leads to."""
         return self.state.point.theta + step
 
     def run(self, monitor: Monitor) -> Solution:
         converged = monitor.descend(self, self.settings)
-        point = self.state.point
-        theta = self.problem.uncentred(point.theta)
-        return Solution(self.settings.solver, theta, point.count, converged)
+        theta, n_rows = self.iterate().theta, self.state.point.count
+        return Solution(self.settings.solver, theta, n_rows, converged)
 
     def step(self, most: int) -> Steps:
         state, problem, before = self.state, self.problem, self.state.point
@@ -159,15 +167,16 @@ class LineSearchDescent(ABC):
         if self.watch_separation and self.settings.tol:
             last = done or state.iteration >= self.settings.max_iter
             self._look_for_separation(state.point.theta - before.theta, left, last)
-        norm = np.linalg.norm(problem.steepest(state.point))
+        norm = np.linalg.norm(problem.subgradient(state.point))
         if done and not self.settings.stochastic:  # a step this small needs no pass to check it
             state.point = replace(state.point, theta=self.trial(left))
         return Steps(np.array([state.point.loss]), np.array([norm]), distance)
 
-    def check(self, steps: Steps, last: bool) -> None:
-        """A line search cannot raise the loss."""
+    def iterate(self) -> Iterate:
+        return Iterate(self.problem.centring.uncentred(self.state.point.theta))
 
     def _search(self, step: Floats) -> tuple[Point, float]:
+        """Return the first point along `step` that is low enough, and its share of the step."""
         here, problem, length = self.state.point, self.problem, 1.0
         for _ in range(_MOST_TRIALS):
             theta = self.trial(length * step)
@@ -175,13 +184,13 @@ class LineSearchDescent(ABC):
             signs = np.where(here.theta == 0, np.sign(move), np.sign(here.theta))
             if not move.any():
                 break
-            falls = np.vdot(problem.steepest(here, signs), move)
+            falls = np.vdot(problem.subgradient(here, signs), move)
             there = problem.at(theta)
             if not (math.isfinite(there.loss) and np.isfinite(there.gradient).all()):
                 length *= 0.1
                 continue
             signs = np.where(theta == 0, -np.sign(move), np.sign(theta))
-            rises = np.vdot(problem.steepest(there, signs), move)
+            rises = np.vdot(problem.subgradient(there, signs), move)
             gain = there.loss - here.loss
             # Near the optimum losses differ by less than their rounding, but slopes still tell.
             if abs(gain) <= _ROUNDING * here.loss:
@@ -194,11 +203,13 @@ class LineSearchDescent(ABC):
         return here, 0.0
 
     def _look_for_separation(self, move: Floats, left: Floats, last: bool) -> None:
-        """Towards an optimum steps shrink. Without one, they keep their length."""
+        """Test the latest directions if the steps keep their length, as they do without optimum."""
         state, problem = self.state, self.problem
         size = float(np.linalg.norm(move[:, :-1] * problem.spread))
         steady, state.last_move = size > 0.3 * state.last_move, size
         due = state.iteration >= 8 and state.iteration.bit_count() == 1
         if (due and steady) or (last and (size > 1e-4 or self.settings.stochastic)):
             candidates = np.vstack([move, left, state.point.theta])
-            require_optimum(problem.objective, problem.uncentred(candidates), problem.spread)
+            require_optimum(
+                problem.objective, problem.centring.uncentred(candidates), problem.spread
+            )

@@ -1,4 +1,4 @@
-"""Least squares as a quadratic in the coefficients alone, known from one survey pass."""
+"""Least squares as a quadratic in the coefficients alone, known from its column statistics."""
 
 import numpy as np
 
@@ -10,52 +10,49 @@ from dgd.solvers.settings import Settings
 from dgd.stats.columns import ColumnStatistics
 
 
-def puts_off_correlations(objective: Objective, settings: Settings) -> bool:
-    """Whether a descent starts without them, and surveys them only if it proves slow."""
-    return objective.correlations_are_dear and objective.penalty.smooth and not settings.stochastic
-
-
 class Quadratic:
-    """loss(c) = first_loss + first_gradient·c + ½·cᵀHc, with the intercept always at its best."""
+    """loss(c) = first_loss + first_gradient·c + ½·cᵀHc, with the intercept always at its best.
+
+    `ridge`, against the sum of the losses, takes the place of the objective's penalty.
+    """
 
     def __init__(
-        self,
-        objective: Objective,
-        survey: ColumnStatistics | None = None,
-        ridge: Floats | None = None,
+        self, objective: Objective, statistics: ColumnStatistics, ridge: Floats | None = None
     ) -> None:
-        """`ridge`, against the sum of the losses, takes the place of the objective's penalty."""
         self.objective = objective
-        survey, p = survey or objective.survey(), objective.n_features
-        outline, means = survey.outline, survey.outline.means
+        p = objective.n_features
+        diagonal, means = statistics.diagonal, statistics.diagonal.means
         require_rows(means.count)
-        self.spread = means.spread(outline.squares)[:p]
+        self.spread = means.spread(diagonal.squares)[:p]
         if ridge is None:
             ridge = objective.penalty.strengths(means.weight, self.spread).l2
         self.ridge = ridge / means.weight
         schema = objective.schema if objective.penalty.smooth else None
-        self.whitening = Preconditioner.of(survey, objective.fit_intercept, self.ridge, schema)
+        self.preconditioner = Preconditioner.of(
+            statistics, objective.fit_intercept, self.ridge, schema
+        )
         self.means = means
         self.weight, self.n_rows = means.weight, means.count
         self.x_mean, self.y_mean = means.values[:p], means.values[p:]
         self._mean_rounding = (means.shift - means.values + means.remainder)[:p]
-        self.first_gradient = -outline.cross / means.weight
-        self.first_loss = 0.5 * np.maximum(outline.squares[p:], 0) / means.weight
+        self.first_gradient = -diagonal.cross / means.weight
+        self.first_loss = 0.5 * np.maximum(diagonal.squares[p:], 0) / means.weight
         if not objective.fit_intercept:
             self.first_gradient -= self.y_mean[:, None] * self.x_mean
             self.first_loss += 0.5 * self.y_mean**2
         self.first_size = self.size(self.first_gradient)
 
     def size(self, gradient: Floats) -> Floats:
-        return np.linalg.norm(self.whitening.whiten(gradient), axis=-1)
+        """Return the gradient's norm in whitened coordinates, for each target."""
+        return np.linalg.norm(self.preconditioner.whiten(gradient), axis=-1)
 
     def times(self, direction: Floats, rows: range | None = None) -> Floats:
-        """H·direction in one pass, or the share of it that comes from `rows`."""
+        """Return H·direction in one pass, or the share of it that comes from `rows`."""
         if rows is not None and not self.objective.fit_intercept:
-            level, centre = np.zeros(len(direction)), np.zeros_like(self.x_mean)
+            intercept, centre = np.zeros(len(direction)), np.zeros_like(self.x_mean)
         else:
-            level, centre = -direction @ self._mean_rounding, self.x_mean
-        total = self.objective.curvature(np.column_stack([direction, level]), centre, rows)
+            intercept, centre = -direction @ self._mean_rounding, self.x_mean
+        total = self.objective.gram_product(np.column_stack([direction, intercept]), centre, rows)
         product = (total.slope[:, :-1] + total.weight * self.ridge * direction) / self.weight
         if rows is None and not self.objective.fit_intercept:
             product += (direction @ self.x_mean)[:, None] * self.x_mean
@@ -68,7 +65,7 @@ _ROUNDING_FLOOR = 1e-11  # of the target's spread: whitening magnifies rounding 
 def distance(
     settings: Settings, gradient: Floats, loss: Floats, first_gradient: Floats, first_loss: Floats
 ) -> Floats:
-    """The gradient's size in units of the tolerance, for the target that is furthest off.
+    """Return the gradient's size in units of the tolerance, for the target that is furthest off.
 
     Targets are the last axis; "first" is at zero coefficients. Full-batch descent is held to a
     share of the first gradient. Stochastic descent is held to a share of the residual, which

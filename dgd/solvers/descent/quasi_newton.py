@@ -5,78 +5,77 @@ stochastic updates. An L1 penalty keeps each step within one orthant, as in Andr
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
-from dgd.families.gaussian import Squared
+from dgd.families.gaussian import Gaussian
 from dgd.rows.tile import Floats
-from dgd.solvers.descent.directions import proposer
-from dgd.solvers.descent.line_search import LineSearchDescent, Point, Problem
-from dgd.solvers.descent.quadratic import Quadratic, puts_off_correlations
+from dgd.solvers.descent.line_search import LineSearchDescent, Point, Problem, SearchState
+from dgd.solvers.descent.quadratic import Quadratic
+from dgd.solvers.descent.svrg import epoch_step
 from dgd.solvers.monitor import Monitor
-from dgd.solvers.objective import Objective
-from dgd.solvers.settings import Settings
-from dgd.solvers.solution import Solution
+from dgd.solvers.objective import Objective, Solution
+from dgd.solvers.plan import Plan
 from dgd.stats.columns import ColumnStatistics
 from dgd.storage.records import record
 
 _MOST_PAIRS = 30
-_PATIENCE = 30  # iterations in which columns that hardly correlate converge without a dear survey
-# A change in margins, as a root mean square, after which the curvature is surveyed again. A survey
-# that only scales the columns is worth less than the steps remembered since the last.
+_PATIENCE = 30  # iterations in which columns that hardly correlate converge without correlations
+# A change in margins, as a root mean square, after which the metric is renewed. One that only
+# scales the columns is worth less than the steps remembered since the last.
 _FAR, _FAR_IF_SCALED = 0.3, 2.0
-_HEAD_SHARE, _HEAD_ROWS_PER_FEATURE, _HEAD_ITERATIONS = 16, 200, 6
+_HEAD_ITERATIONS = 6
 
 
-@record("Metric", "anchor survey weight drift")
+@record("Metric", "anchor statistics weight drift")
 @dataclass(frozen=True)
 class Metric:
-    """A survey of the Hessian at `anchor`."""
+    """The column statistics of the Hessian at `anchor`."""
 
     anchor: Floats
-    survey: ColumnStatistics
+    statistics: ColumnStatistics
     weight: float | None  # of its rows, without their curvature; None if it has the same for all
     drift: float = 0.0  # how far margins have moved since
 
 
-def solve(objective: Objective, settings: Settings, monitor: Monitor) -> Solution:
-    return (_from_the_head(objective, settings) or cold(objective, settings)).run(monitor)
+@record("QuasiNewtonState", "point iteration last_move metric moves changes")
+@dataclass(kw_only=True)
+class QuasiNewtonState(SearchState):
+    metric: Metric
+    moves: list[Floats] = field(default_factory=list)
+    changes: list[Floats] = field(default_factory=list)  # of the gradient, in each move
 
 
-def cold(objective: Objective, settings: Settings) -> "QuasiNewton":
-    survey = _survey(objective, settings, iteration=0)
-    problem = Problem.of(objective, survey)
-    return QuasiNewton(problem, settings, problem.start(settings.start), _first(problem, survey))
+def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
+    return (_from_the_head(objective, plan) or _cold(objective, plan)).run(monitor)
 
 
-def _survey(objective: Objective, settings: Settings, iteration: int) -> ColumnStatistics:
-    put_off = iteration < _PATIENCE and puts_off_correlations(objective, settings)
-    return objective.survey(correlations=objective.penalty.smooth and not put_off)
+def _cold(objective: Objective, plan: Plan) -> "QuasiNewton":
+    statistics = _statistics(objective, plan, iteration=0)
+    problem = Problem.of(objective, statistics)
+    start = problem.start(plan.settings.start)
+    # In the null model every row has the same curvature, so the plain statistics will do.
+    drift = 0.0 if np.array_equal(start.theta, problem.null_theta) else np.inf
+    return QuasiNewton(problem, plan, start, Metric(problem.null_theta, statistics, None, drift))
 
 
-def _first(problem: Problem, survey: ColumnStatistics) -> Metric:
-    """Without features every row has the same curvature, so the plain survey will do."""
-    return Metric(problem.featureless, survey, None)
+def _statistics(objective: Objective, plan: Plan, iteration: int) -> ColumnStatistics:
+    deferred = plan.defers_correlations and iteration < _PATIENCE
+    return objective.statistics(0 if deferred else plan.sample_size)
 
 
-def _from_the_head(objective: Objective, settings: Settings) -> "QuasiNewton | None":
+def _from_the_head(objective: Objective, plan: Plan) -> "QuasiNewton | None":
     """Make the first iterations on the first rows, if those turn out to be like the rest."""
-    n, blocks = objective.data.layout.n_rows, objective.data.layout.blocks
-    few = n // _HEAD_SHARE < _HEAD_ROWS_PER_FEATURE * objective.n_features
-    if few or objective.data.resident() or settings.stochastic or settings.start is not None:
+    head = replace(objective, rows=plan.head)
+    if not (plan.head and (statistics := head.statistics(plan.sample_size)).diagonal.means.count):
         return None
-    if objective.penalty.standardize or not objective.penalty.smooth or objective.schema.n_sparse:
+    problem = Problem.of(head, statistics)
+    if not (problem.spread.all() and np.isfinite(problem.null_theta).all()):
         return None
-    whole_blocks = blocks[len(blocks) // _HEAD_SHARE].start
-    head = replace(objective, rows=range(whole_blocks or n // _HEAD_SHARE))
-    if not (survey := head.survey()).outline.means.count:
-        return None
-    problem = Problem.of(head, survey)
-    if not (problem.spread.all() and np.isfinite(problem.featureless).all()):
-        return None
-    start = problem.start(None)
-    trial = QuasiNewton(problem, replace(settings, tol=1e-2), start, _first(problem, survey))
+    start, rough = problem.start(None), replace(plan, settings=replace(plan.settings, tol=1e-2))
+    trial = QuasiNewton(problem, rough, start, Metric(problem.null_theta, statistics, None))
     trial.watch_separation = False
     for _ in range(_HEAD_ITERATIONS):
         if trial.step(1).distance <= 1:
@@ -85,123 +84,111 @@ def _from_the_head(objective: Objective, settings: Settings) -> "QuasiNewton | N
     point = whole.at(trial.state.point.theta)
     if not point.loss <= min(1.01 * start.loss, 1.25 * trial.state.point.loss):
         return None
-    return QuasiNewton(whole, settings, point, trial.surveyed())
+    return QuasiNewton(whole, plan, point, trial.renewed_metric())
 
 
 class QuasiNewton(LineSearchDescent):
-    def __init__(self, problem: Problem, settings: Settings, start: Point, metric: Metric) -> None:
-        super().__init__(problem, settings, start)
-        moved = not np.array_equal(metric.anchor, start.theta)
-        self.state.memory = (
-            replace(metric, drift=np.inf) if moved and settings.start is not None else metric
-        )
-        room = problem.objective.data.memory // 16 // (2 * start.theta.nbytes)
+    state: QuasiNewtonState
+
+    def __init__(self, problem: Problem, plan: Plan, start: Point, metric: Metric) -> None:
+        super().__init__(problem, plan, start)
+        self.state = QuasiNewtonState(**vars(self.state), metric=metric)
+        room = problem.objective.shape.room_for_pairs(start.theta.nbytes)
         self._most_pairs = max(3, min(room, _MOST_PAIRS))
-        only_scaled = metric.survey.sample is None and problem.objective.schema.n_sparse
-        self._dear = puts_off_correlations(problem.objective, settings)
-        self._far = _FAR_IF_SCALED if only_scaled or self._dear else _FAR
+        only_scaled = metric.statistics.sample is None and problem.objective.schema.n_sparse
+        self._far = _FAR_IF_SCALED if only_scaled or plan.defers_correlations else _FAR
         self._known: tuple[ColumnStatistics, Quadratic, float] | None = None
 
-    def surveyed(self) -> Metric:
-        """The metric at the present point: one pass, unless the loss is quadratic."""
+    def renewed_metric(self) -> Metric:
+        """Return the metric at the present point: one pass, unless the Hessian is constant."""
         problem, point = self.problem, self.state.point
-        if isinstance(problem.objective.loss, Squared):
-            return replace(self.state.memory, drift=0.0)
-        local = problem.objective.near(problem.uncentred(point.theta))
-        survey = _survey(local, self.settings, self.state.iteration)
-        return Metric(point.theta, survey, point.weight)
+        if problem.objective.family.constant_hessian:
+            return replace(self.state.metric, drift=0.0)
+        statistics = _statistics(problem.near(point.theta), self.plan, self.state.iteration)
+        return Metric(point.theta, statistics, point.weight)
 
     def propose(self) -> Floats:
         state = self.state
-        due = state.iteration == _PATIENCE and self._dear
-        if due or state.memory.drift > self._far:
-            state.memory = self.surveyed()
-        if not self.settings.stochastic:
-            return self.estimate()[0]
-        propose = proposer(self._quadratic()[0], self.settings)
-        step = self._two_loops(lambda gradient: -propose(gradient, state.iteration))
-        falls = np.vdot(step, state.point.gradient) < 0
-        return step if falls else self.estimate()[0]
+        due = state.iteration == _PATIENCE and self.plan.defers_correlations
+        if due or state.metric.drift > self._far:
+            state.metric = self.renewed_metric()
+        if self.settings.stochastic:
+            epoch = partial(epoch_step, self._quadratic()[0], self.plan, epoch=state.iteration)
+            step = self._two_loops(lambda gradient: -epoch(gradient))
+            if np.vdot(step, state.point.gradient) < 0:
+                return step
+        return self.estimate()[0]
 
     def estimate(self) -> tuple[Floats, float]:
-        state, (quadratic, bend) = self.state, self._quadratic()
-        whitening, stretch = quadratic.whitening, 1.0
-
-        def inverse(gradient: Floats) -> Floats:
-            return whitening.restore(whitening.whiten(gradient))
-
+        state, (quadratic, curvature) = self.state, self._quadratic()
+        inverse, scale = quadratic.preconditioner.inverse, 1.0
         if state.moves:  # match the curvature that the last move met
             move, change = state.moves[-1], state.changes[-1]
-            stretch = float(np.vdot(move, change) / np.vdot(change, self._apply(inverse, change)))
-        step = self._two_loops(inverse, stretch)
-        gain = abs(np.vdot(self.problem.steepest(state.point), step)) / min(stretch, 1.0)
-        return step, float(np.sqrt(gain / bend))
+            scale = float(np.vdot(move, change) / np.vdot(change, self._apply(inverse, change)))
+        step = self._two_loops(inverse, scale)
+        gain = abs(np.vdot(self.problem.subgradient(state.point), step)) / min(scale, 1.0)
+        return step, float(np.sqrt(gain / curvature))
 
     def learn(self, before: Point, length: float) -> None:
-        state = self.state
+        state, constant = self.state, self.problem.objective.family.constant_hessian
         move, change = state.point.theta - before.theta, state.point.gradient - before.gradient
-        bent = np.vdot(move, change)
-        drift = state.memory.drift + np.sqrt(max(float(bent), 0) / self._quadratic()[1])
-        quadratic = isinstance(self.problem.objective.loss, Squared)
-        if not length or (drift > self._far and not quadratic):
+        curvature = float(np.vdot(move, change))
+        drift = state.metric.drift + np.sqrt(max(curvature, 0) / self._quadratic()[1])
+        if not length or (drift > self._far and not constant):
             state.moves, state.changes = [], []
-        elif bent > 0:
+        elif curvature > 0:
             state.moves = [*state.moves, move][-self._most_pairs :]
             state.changes = [*state.changes, change][-self._most_pairs :]
         # The curvature of a rare column changes without a trace in the mean.
-        period = _PATIENCE if self._dear and state.iteration >= _PATIENCE else 8
+        period = _PATIENCE if self.plan.defers_correlations and state.iteration >= _PATIENCE else 8
         if length < 0.3 or (state.iteration % period == 0 and drift > 1e-3):
             drift = np.inf
-        state.memory = replace(state.memory, drift=float(drift))
+        state.metric = replace(state.metric, drift=float(drift))
 
     def trial(self, step: Floats) -> Floats:
         theta = self.state.point.theta
         result = theta + step
         if not self.problem.objective.penalty.smooth:
-            result[:, :-1] *= result[:, :-1] * theta[:, :-1] >= 0
+            result[:, :-1][(result * theta)[:, :-1] < 0] = 0.0
         return result
 
-    def _two_loops(self, inverse: Callable[[Floats], Floats], stretch: float = 1.0) -> Floats:
-        """Nocedal's recursion for −H⁻¹·gradient, on the coefficients that are free to move."""
+    def _two_loops(self, inverse: Callable[[Floats], Floats], scale: float = 1.0) -> Floats:
+        """Return −H⁻¹·gradient by Nocedal's recursion, on the coefficients that may move."""
         state, smooth = self.state, self.problem.objective.penalty.smooth
-        theta, steepest = state.point.theta, self.problem.steepest(state.point)
-        pairs = list(zip(state.moves, state.changes, strict=True))
+        theta, gradient = state.point.theta, self.problem.subgradient(state.point)
+        moves, changes = state.moves, state.changes
         if not smooth:
-            free = (theta != 0) | (steepest != 0)
-            pairs = [(move * free, change * free) for move, change in pairs]
-        bent = [(move, change, np.vdot(move, change)) for move, change in pairs]
-        bent = [pair for pair in bent if pair[2] > 0]
-        step, shares = -steepest, []
-        for move, change, bend in reversed(bent):
-            shares.append(np.vdot(move, step) / bend)
-            step -= shares[-1] * change
-        step = stretch * self._apply(inverse, step)
-        for (move, change, bend), share in zip(bent, reversed(shares), strict=True):
-            step += (share - np.vdot(change, step) / bend) * move
+            free = (theta != 0) | (gradient != 0)
+            moves, changes = ([np.where(free, v, 0.0) for v in vs] for vs in (moves, changes))
+        pairs = [
+            (s, y, sy) for s, y in zip(moves, changes, strict=True) if (sy := np.vdot(s, y)) > 0
+        ]
+        step, alphas = -gradient, []
+        for s, y, sy in reversed(pairs):
+            alphas.append(np.vdot(s, step) / sy)
+            step -= alphas[-1] * y
+        step = scale * self._apply(inverse, step)
+        for (s, y, sy), alpha in zip(pairs, reversed(alphas), strict=True):
+            step += (alpha - np.vdot(y, step) / sy) * s
         if not smooth:  # a zero may only move downhill
-            step[:, :-1] *= ((theta != 0) | (step * steepest < 0))[:, :-1]
+            step[:, :-1][((theta == 0) & (step * gradient >= 0))[:, :-1]] = 0.0
         return step
 
     def _apply(self, inverse: Callable[[Floats], Floats], gradient: Floats) -> Floats:
-        """The metric's H⁻¹·gradient. `inverse` is for columns centred on the metric's means."""
-        (quadratic, bend), fit_intercept = self._quadratic(), self.problem.objective.fit_intercept
-        offset, level = quadratic.x_mean - self.problem.centre, gradient[:, -1] * fit_intercept
-        coef = inverse(gradient[:, :-1] - level[:, None] * offset)
-        return np.column_stack([coef, (level - coef @ offset) * fit_intercept]) / bend
+        """Return the metric's H⁻¹·gradient. `inverse` is for columns centred on its means."""
+        quadratic, curvature = self._quadratic()
+        return self.problem.centring_on(quadratic.means).solve(gradient, inverse, 1.0) / curvature
 
     def _quadratic(self) -> tuple[Quadratic, float]:
-        """The metric as a least-squares problem, and the mean curvature that it is divided by."""
-        metric, problem, weight = self.state.memory, self.problem, self.state.point.weight
-        if self._known is None or self._known[0] is not metric.survey:
-            objective, surveyed = problem.objective, metric.survey.outline.means.weight
-            if metric.weight is not None:
-                local, bend = (
-                    objective.near(problem.uncentred(metric.anchor)),
-                    surveyed / metric.weight,
-                )
+        """Return the metric as a least-squares problem, and the mean curvature of its rows."""
+        metric, problem, weight = self.state.metric, self.problem, self.state.point.weight
+        if self._known is None or self._known[0] is not metric.statistics:
+            own_weight = metric.statistics.diagonal.means.weight
+            if metric.weight is None:
+                local = replace(problem.objective, family=Gaussian())
+                curvature = problem.objective.family.expected_curvature(metric.anchor[0, -1])
             else:
-                local = replace(objective, loss=Squared())
-                bend = objective.loss.curvature(metric.anchor[0, -1], 0.0)
-            ridge = problem.strengths(weight).l2 * surveyed / (weight * bend)
-            self._known = metric.survey, Quadratic(local, metric.survey, ridge), bend
+                local, curvature = problem.near(metric.anchor), own_weight / metric.weight
+            ridge = problem.strengths(weight).l2 * own_weight / (weight * curvature)
+            self._known = metric.statistics, Quadratic(local, metric.statistics, ridge), curvature
         return self._known[1:]

@@ -1,31 +1,65 @@
 """Notice a loss that has no lowest point, as that of separable classes has not."""
 
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
 import numpy as np
 from numpy.typing import NDArray
 
 from dgd.errors import DataError
-from dgd.rows.tile import Floats
+from dgd.families.base import Family
+from dgd.rows.products import margins
+from dgd.rows.reduction import Reduction
+from dgd.rows.tile import Floats, Tile
 from dgd.solvers.objective import Objective
+from dgd.storage.records import record
 
 _NOISE = 1e-6  # what a step still does to other rows, as a share of what it does to these
 
 
 class NoOptimum(DataError):
-    """`terms` marks the coefficients that would grow for ever. The model words the message."""
+    """The loss has no lowest point. `terms` marks the coefficients that would grow for ever."""
 
     def __init__(self, terms: NDArray[np.bool_]) -> None:
         super().__init__("The loss has no lowest point.")
         self.terms = terms
 
 
-def can_recede(objective: Objective) -> bool:
-    return not objective.penalty and any(objective.loss.escape(y) for y in (0.0, 1.0))
+@record("Moves", "gain harm")
+@dataclass
+class Moves:
+    """For some directions, the most that any row's margin moves its own way, and the other way.
+
+    A direction with no move the other way is a direction of separation.
+    """
+
+    gain: Floats
+    harm: Floats
+
+    @classmethod
+    def zero(cls, n_directions: int) -> Self:
+        return cls(np.zeros(n_directions), np.zeros(n_directions))
+
+    def add(self, tile: Tile, family: Family, directions: Floats) -> None:
+        moves = margins(tile, directions)
+        signs = family.separation_signs(tile.active(tile.target(0)))[:, None]
+        own_way = np.where(signs == 0, -np.abs(moves), signs * moves)
+        self.merge(type(self)(own_way.max(axis=0), -own_way.min(axis=0)))
+
+    def merge(self, other: Self) -> None:
+        self.gain, self.harm = np.maximum(self.gain, other.gain), np.maximum(self.harm, other.harm)
+
+
+def can_separate(objective: Objective) -> bool:
+    return bool(objective.family.separation_message) and not objective.penalty
 
 
 def require_optimum(objective: Objective, directions: Floats, spread: Floats) -> None:
     """Raise if the loss falls for ever along any of the rows of `directions`. It takes a pass."""
-    if can_recede(objective):
-        found = objective.recession(directions)
+    if can_separate(objective):
+        add = partial(Moves.add, family=objective.family, directions=directions)
+        found = objective.reduce(Reduction("separation", partial(Moves.zero, len(directions)), add))
         endless = (found.gain > 0) & (found.harm <= _NOISE * found.gain)
         if endless.any():
             moves = np.abs(directions[np.argmax(endless), :-1]) * spread

@@ -5,41 +5,90 @@ With g the full gradient at the epoch's start and δ the distance gone since, a 
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
 
 from dgd.jit import kernel
+from dgd.rows.grid import Grid
 from dgd.rows.positions import Positions
 from dgd.rows.products import standardised
 from dgd.rows.randomness import scramble, shuffled
+from dgd.rows.reduction import Reduction
 from dgd.rows.sparse import SparseRows
 from dgd.rows.tile import Floats, Tile
 from dgd.solvers.descent.preconditioner import Preconditioner
-from dgd.solvers.descent.textbook_kernels import NO_SHUFFLE
+from dgd.solvers.descent.quadratic import Quadratic
+from dgd.solvers.plan import Plan
+from dgd.solvers.settings import NO_SHUFFLE, Settings
 from dgd.storage.records import record
+
+# An epoch's rates add up to this. In whitened coordinates that leaves e⁻⁴ of the distance, and
+# more would let the last rows of sorted data outweigh the rest.
+_EPOCH_LENGTH = 4.0
+
+
+def epoch_step(quadratic: Quadratic, plan: Plan, gradient: Floats, epoch: int) -> Floats:
+    """Return the step that one epoch takes from where the quadratic has this `gradient`."""
+    if plan.batches is not None:
+        return _in_large_batches(quadratic, plan.settings, plan.batches, gradient, epoch)
+    objective, batch_size = quadratic.objective, plan.settings.batch_size or 1
+    schema, rows_per_chain = objective.schema, quadratic.n_rows / len(objective.data.layout.blocks)
+    if schema.n_sparse:  # a rotated row would be dense
+        preconditioner = quadratic.preconditioner.scaling(quadratic.x_mean)
+    else:
+        preconditioner = quadratic.preconditioner.without_needless_rotation()
+    per_row = min(0.25 / schema.n_features, 1 / batch_size, _EPOCH_LENGTH / rows_per_chain)
+    rate, gradient = per_row * quadratic.n_rows / quadratic.weight, preconditioner.whiten(gradient)
+    shared = Epoch(preconditioner, gradient, rate, batch_size, plan.settings.epoch_seed(epoch))
+    offset = preconditioner.centre * preconditioner.scale
+    offset[: schema.n_dense] = 0.0
+    start, add = partial(Chains.zero, gradient.shape), partial(Chains.add, epoch=shared)
+    if schema.n_sparse:
+        products = np.append(gradient @ offset, offset @ offset)
+        add = partial(Chains.add_sparse, epoch=shared, offset=offset, products=products)
+    total = objective.reduce(Reduction("epoch", start, add, 4 * gradient.nbytes))
+    delta = total.delta + total.lazy[:, :1] * gradient + total.lazy[:, 1:2] * offset
+    return preconditioner.restore(delta)
+
+
+def _in_large_batches(
+    quadratic: Quadratic, settings: Settings, batches: Grid, gradient: Floats, epoch: int
+) -> Floats:
+    """Run one chain, with each batch's product reduced from its own tasks."""
+    whiten, restore = quadratic.preconditioner.whiten, quadratic.preconditioner.restore
+    gradient, delta = whiten(gradient), np.zeros_like(gradient)
+    rate = min(_EPOCH_LENGTH, float(len(batches)))
+    for index in settings.epoch_order(epoch, len(batches)):
+        rows, product = batches[index], np.zeros_like(delta)
+        if delta.any():
+            product = whiten(quadratic.times(restore(delta), rows))
+        for k in range(len(delta)):
+            _damped_step(delta[k], product[k], gradient[k], len(rows) / batches.n_rows, rate)
+    return restore(delta)
 
 
 @dataclass(frozen=True)
 class Epoch:
     """What all the chains of one epoch share."""
 
-    whitening: Preconditioner
+    preconditioner: Preconditioner
     gradient: Floats  # (targets, features), whitened
     rate: float
     batch_size: int
     seed: int
 
 
-@record("Chains", "delta owed count")
+@record("Chains", "delta lazy count")
 @dataclass
 class Chains:
     """Each block runs its own chain of updates, and their ends are averaged."""
 
     delta: Floats  # (targets, features)
-    # With sparse rows, δ is `delta` + a·g + b·(whitened centre): parts of every step that would
-    # cost a pass over all columns. This holds a, b and delta·(whitened centre) for each target.
-    owed: Floats
+    # With sparse rows, δ is `delta` + a·g + b·(whitened centre): lazy updates, which would each
+    # touch all columns. This holds a, b and delta·(whitened centre) for each target.
+    lazy: Floats
     count: int = 0
 
     @classmethod
@@ -47,32 +96,34 @@ class Chains:
         return cls(np.zeros(shape), np.zeros((shape[0], 3)))
 
     def add(self, tile: Tile, epoch: Epoch) -> None:
-        rows, whitening = _order(tile, epoch), epoch.whitening
-        Z = whitening.turn(standardised(tile.X, rows, whitening.centre, whitening.scale))
+        rows, preconditioner = _order(tile, epoch), epoch.preconditioner
+        Z = preconditioner.rotate(
+            standardised(tile.X, rows, preconditioner.centre, preconditioner.scale)
+        )
         weights = tile.weights[rows]
-        for delta, pull in zip(self.delta, epoch.gradient, strict=True):
+        for delta, gradient in zip(self.delta, epoch.gradient, strict=True):
             if epoch.batch_size == 1:
-                _chain_of_rows(Z, weights, pull, epoch.rate, delta)
+                _chain_of_rows(Z, weights, gradient, epoch.rate, delta)
             else:
-                _chain_of_batches(Z, weights, pull, epoch.rate, epoch.batch_size, delta)
+                _chain_of_batches(Z, weights, gradient, epoch.rate, epoch.batch_size, delta)
         self.count += len(rows)
 
     def add_sparse(self, tile: Tile, epoch: Epoch, offset: Floats, products: Floats) -> None:
-        """`offset` is the whitened centre of the sparse columns; `products`, offset·[g, offset]."""
+        """Add sparse rows. `offset` is their whitened centre; `products`, offset·[g, offset]."""
         S = tile.csr
         assert S is not None
-        rows, whitening = _order(tile, epoch), epoch.whitening
-        Z = standardised(tile.X, rows, whitening.centre, whitening.scale)
-        data = Z, S, tile.weights, rows, whitening.scale, offset, epoch.rate, epoch.batch_size
-        for k, pull in enumerate(epoch.gradient):
-            _sparse_chain(*data, pull, products[k], products[-1], self.delta[k], self.owed[k])
+        rows, preconditioner = _order(tile, epoch), epoch.preconditioner
+        Z = standardised(tile.X, rows, preconditioner.centre, preconditioner.scale)
+        data = Z, S, tile.weights, rows, preconditioner.scale, offset, epoch.rate, epoch.batch_size
+        for k, gradient in enumerate(epoch.gradient):
+            _sparse_chain(*data, gradient, products[k], products[-1], self.delta[k], self.lazy[k])
         self.count += len(rows)
 
     def merge(self, other: Self) -> None:
         self.count += other.count
         share = other.count / max(self.count, 1)
         self.delta += share * (other.delta - self.delta)
-        self.owed += share * (other.owed - self.owed)
+        self.lazy += share * (other.lazy - self.lazy)
 
 
 def _order(tile: Tile, epoch: Epoch) -> Positions:
@@ -82,18 +133,20 @@ def _order(tile: Tile, epoch: Epoch) -> Positions:
 
 
 @kernel
-def damped_step(delta: Floats, bend: Floats, gradient: Floats, weight: float, rate: float) -> None:
-    """One batch's update, where `bend` is Σ w·z·zᵀδ and `weight` is Σ w.
+def _damped_step(
+    delta: Floats, product: Floats, gradient: Floats, weight: float, rate: float
+) -> None:
+    """Make one batch's update, where `product` is Σ w·z·zᵀδ and `weight` is Σ w.
 
-    The rate on `bend` is cut to what shortens δ most, so no outlier can throw δ away.
+    The rate on `product` is cut to what shortens δ most, so no outlier can throw δ away.
     """
     along = length = 0.0
     for j in range(len(delta)):
-        along += bend[j] * delta[j]
-        length += bend[j] * bend[j]
+        along += product[j] * delta[j]
+        length += product[j] * product[j]
     damped = rate if rate * length <= along or length == 0 else along / length
     for j in range(len(delta)):
-        delta[j] -= damped * bend[j] + rate * weight * gradient[j]
+        delta[j] -= damped * product[j] + rate * weight * gradient[j]
 
 
 @kernel
@@ -101,9 +154,9 @@ def _chain_of_batches(
     Z: Floats, w: Floats, gradient: Floats, rate: float, batch_size: int, delta: Floats
 ) -> None:
     n, p = Z.shape
-    bend = np.empty(p)
+    product = np.empty(p)
     for start in range(0, n, batch_size):
-        bend[:] = 0.0
+        product[:] = 0.0
         weight = 0.0
         for i in range(start, min(start + batch_size, n)):
             margin = 0.0
@@ -111,13 +164,13 @@ def _chain_of_batches(
                 margin += Z[i, j] * delta[j]
             weight += w[i]
             for j in range(p):
-                bend[j] += w[i] * margin * Z[i, j]
-        damped_step(delta, bend, gradient, weight, rate)
+                product[j] += w[i] * margin * Z[i, j]
+        _damped_step(delta, product, gradient, weight, rate)
 
 
 @kernel
 def _chain_of_rows(Z: Floats, w: Floats, gradient: Floats, rate: float, delta: Floats) -> None:
-    """`damped_step` for batches of one, where the cut rate is 1/(w·‖z‖²)."""
+    """Do `_damped_step` for batches of one, where the cut rate is 1/(w·‖z‖²)."""
     n, p = Z.shape
     for i in range(n):
         margin = length = 0.0
@@ -144,10 +197,10 @@ def _sparse_chain(
     offset_gradient: float,
     offset_square: float,
     delta: Floats,
-    owed: Floats,
+    lazy: Floats,
 ) -> None:
-    """The same updates at the cost of the stored values. Each row's rate is cut on its own."""
-    a, b, offset_delta = owed[0], owed[1], owed[2]
+    """Make the same updates at the cost of the stored values. Each row's rate is cut on its own."""
+    a, b, offset_delta = lazy[0], lazy[1], lazy[2]
     moves = np.empty(min(batch_size, len(rows)))
     for start in range(0, len(rows), batch_size):
         batch = rows[start : start + batch_size]
@@ -172,4 +225,4 @@ def _sparse_chain(
                 delta[c] -= move
                 offset_delta -= move * offset[c]
             a, b = a - rate * w[i], b + moves[t]
-    owed[0], owed[1], owed[2] = a, b, offset_delta
+    lazy[0], lazy[1], lazy[2] = a, b, offset_delta

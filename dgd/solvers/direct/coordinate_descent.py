@@ -10,16 +10,18 @@ from scipy.linalg import cho_factor, cho_solve
 from dgd.jit import kernel
 from dgd.rows.tile import Floats
 from dgd.solvers.penalty import Strengths
+from dgd.stats.moments import reciprocal
 
 _SWEEPS, _ROUNDS = 60, 200
-_ANCHOR = 1e-12  # a pull towards the last point, which makes dependent columns solvable
+_ANCHOR = 1e-12  # a proximal term, which makes dependent columns solvable
 
 
 class Lasso:
+    """Solves with one XᵀX, which it overwrites. `size` is each column's norm, or 0 to omit it."""
+
     def __init__(self, gram: Floats, size: Floats) -> None:
-        """`size` is each column's norm, or zero to leave it out. `gram` is used up."""
         self._size = size
-        self._unit = np.divide(1.0, size, out=np.zeros(len(size)), where=size > 0)
+        self._unit = reciprocal(size)
         gram *= self._unit
         gram *= self._unit[:, None]
         self._H = np.ascontiguousarray(gram)
@@ -32,7 +34,7 @@ class Lasso:
         start: Floats | None = None,
         tolerance: float = 1e-13,
     ) -> tuple[Floats, bool]:
-        """The coefficients, and whether they settled. `tolerance` is a share of y's `norm`."""
+        """Return the coefficients, and whether they settled to `tolerance` times y's `norm`."""
         unit, positive = self._unit, strengths.positive
         b, l1, l2 = cross * unit, strengths.l1 * unit, strengths.l2 * unit**2
         c = np.zeros(len(b)) if start is None else start * self._size
@@ -47,9 +49,9 @@ class Lasso:
         """Go to the optimum for the present signs, dropping each coefficient that reaches zero."""
         while len(active := np.flatnonzero(c)):
             now, H = c[active], self._H[np.ix_(active, active)]
-            pull = b[active] - H @ now - l2[active] * now - l1[active] * np.sign(now)
+            residual = b[active] - H @ now - l2[active] * now - l1[active] * np.sign(now)
             H[np.diag_indices(len(H))] += l2[active] + _ANCHOR * len(H)
-            step = cho_solve(cho_factor(H, overwrite_a=True, check_finite=False), pull)
+            step = cho_solve(cho_factor(H, overwrite_a=True, check_finite=False), residual)
             crossing = (now * (now + step) < 0) & (positive | (l1[active] > 0))
             if not crossing.any():
                 c[active] += step
@@ -62,25 +64,25 @@ class Lasso:
 def sweep(
     H: Floats, b: Floats, l1: Floats, l2: Floats, positive: bool, c: Floats, tol: float, most: int
 ) -> bool:
-    """Up to `most` sweeps over `c`, in place. Returns whether the last moved none by over `tol`."""
-    pull = b.copy()  # b − H·c
+    """Sweep over `c` in place, up to `most` times. Return whether all moves fell to `tol`."""
+    residual = b.copy()  # b − H·c
     for j in range(len(c)):
         if c[j]:
             for k in range(len(c)):
-                pull[k] -= c[j] * H[j, k]
+                residual[k] -= c[j] * H[j, k]
     for _ in range(most):
         largest = 0.0
         for j in range(len(c)):
-            bend = H[j, j] + l2[j]
-            free = pull[j] + H[j, j] * c[j]
+            curvature = H[j, j] + l2[j]
+            free = residual[j] + H[j, j] * c[j]
             size = (free if positive else abs(free)) - l1[j]
-            new = np.copysign(size, free) / bend if size > 0 and H[j, j] > 0 else 0.0
+            new = np.copysign(size, free) / curvature if size > 0 and H[j, j] > 0 else 0.0
             move = new - c[j]
             if move:
                 c[j] = new
-                largest = max(largest, abs(move) * np.sqrt(bend))
+                largest = max(largest, abs(move) * np.sqrt(curvature))
                 for k in range(len(c)):
-                    pull[k] -= move * H[j, k]
+                    residual[k] -= move * H[j, k]
         if largest <= tol:
             return True
     return False

@@ -4,6 +4,7 @@ With G that block and C its border, what is left to factor is the head's XᵀX �
 """
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from scipy.linalg import qr
 
 from dgd.rows.tile import Floats
 from dgd.solvers.direct import factors
-from dgd.stats.moments import Arrowhead
+from dgd.stats.moments import Arrowhead, reciprocal
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,9 @@ class LevelsInverse:
     update: Floats
 
     @classmethod
-    def of(cls, arrow: Arrowhead, fit_intercept: bool, ridge: Floats) -> "LevelsInverse":
-        weights, total = arrow.weights, arrow.means.weight
-        inverse = np.divide(1.0, weights + ridge, out=np.zeros(len(ridge)), where=weights > 0)
+    def of(cls, moments: Arrowhead, fit_intercept: bool, ridge: Floats) -> Self:
+        weights, total = moments.weights, moments.means.weight
+        inverse = reciprocal(np.where(weights > 0, weights + ridge, 0.0))
         if not fit_intercept:
             return cls(inverse, np.zeros(len(ridge)))
         # total − Σ w²/(w + ridge), as Sherman and Morrison have it, without the cancellation
@@ -37,20 +38,25 @@ class LevelsInverse:
 
 @dataclass(frozen=True)
 class Eliminated:
-    """What a `Factor` does, for the head's features followed by the levels."""
+    """A factor with the methods of `Factor`, for the head's features followed by the levels."""
 
     head: factors.Factor
     levels: LevelsInverse
     coupling: Floats  # CᵀG⁻¹
 
     @classmethod
-    def of(cls, arrow: Arrowhead, fit_intercept: bool, ridge: Floats) -> "Eliminated":
-        h = arrow.levels.start
-        levels, border = LevelsInverse.of(arrow, fit_intercept, ridge[h:]), arrow.cross[:, :h].T
+    def of(cls, moments: Arrowhead, fit_intercept: bool, ridge: Floats) -> Self:
+        h = moments.levels.start
+        levels, border = (
+            LevelsInverse.of(moments, fit_intercept, ridge[h:]),
+            moments.border[:, :h].T,
+        )
         if not fit_intercept:
-            border = border + np.outer(arrow.means.values[:h], arrow.weights)
+            border = border + np.outer(moments.means.values[:h], moments.weights)
         coupling = levels(border)
-        head = factors.by_cholesky(arrow.head, fit_intercept, ridge[:h], True, coupling @ border.T)
+        head = factors.by_cholesky(
+            moments.head, fit_intercept, ridge[:h], True, coupling @ border.T
+        )
         assert head is not None
         return cls(head, levels, coupling)
 

@@ -1,7 +1,7 @@
 """Least squares, with any penalty, from moments alone."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -9,8 +9,9 @@ from dgd.rows.tile import Floats
 from dgd.solvers.direct import factors
 from dgd.solvers.direct.coordinate_descent import Lasso
 from dgd.solvers.direct.elimination import Eliminated
+from dgd.solvers.objective import Solution
 from dgd.solvers.penalty import Penalty, Strengths
-from dgd.solvers.solution import Solution
+from dgd.solvers.settings import Solver
 from dgd.stats.moments import Arrowhead, Moments, Scatter, Triangle
 
 AnyFactor = factors.Factor | Eliminated
@@ -29,17 +30,16 @@ class Equations:
         return self.moments.means.spread(self.moments.squares)[: self.n_features]
 
     @cached_property
+    def sizes(self) -> Floats:
+        """Each feature's norm as it is fitted, or zero if it cannot be."""
+        means, squares = self.moments.means, self.moments.squares
+        return factors.column_sizes(means, squares, self.n_features, self.fit_intercept)[0]
+
+    @cached_property
     def cross(self) -> Floats:
         """Xᵀy, one row per target."""
-        moments, p = self.moments, self.n_features
-        if isinstance(moments, Triangle):
-            cross = moments.factor[:, p:].T @ moments.factor[:, :p]
-        elif isinstance(moments, Arrowhead):
-            h = moments.levels.start
-            cross = np.vstack([moments.head.scatter[:h, h:], moments.cross[:, h:]]).T
-        else:
-            cross = moments.scatter[:p, p:].T
-        return cross + self._uncentred[p:, None] * self._uncentred[:p]
+        p = self.n_features
+        return self.moments.cross(p) + self._uncentred[p:, None] * self._uncentred[:p]
 
     @cached_property
     def total_squares(self) -> Floats:
@@ -49,29 +49,34 @@ class Equations:
     def strengths(self, penalty: Penalty) -> Strengths:
         return penalty.strengths(self.moments.means.weight, self.spread)
 
+    def times(self, coef: Floats) -> Floats:
+        """Return XᵀX·coef."""
+        row = self._uncentred[: self.n_features]
+        return self.moments.times(coef) + (coef @ row)[:, None] * row
+
     def factorise(self, ridge: Floats) -> tuple[AnyFactor, Floats]:
-        """The factor and a solution. Dependent columns are found as well as these moments can."""
-        moments, factor = self.moments, None
-        if isinstance(moments, Triangle):
-            return factors.by_pivoted_qr(moments.factor, moments.means, self.fit_intercept, ridge)
-        if isinstance(moments, Arrowhead):
-            eliminated = Eliminated.of(moments, self.fit_intercept, ridge)
-            return eliminated, eliminated.solve(self.cross)
-        for pivoting in False, True:
-            factor = factor or factors.by_cholesky(moments, self.fit_intercept, ridge, pivoting)
+        """Return the factor and a solution. It finds dependent columns as well as moments can."""
+        factor: AnyFactor | None
+        match self.moments:
+            case Triangle(means, rows):
+                return factors.by_pivoted_qr(rows, means, self.fit_intercept, ridge)
+            case Arrowhead():
+                factor = Eliminated.of(self.moments, self.fit_intercept, ridge)
+            case Moments():
+                cholesky = partial(factors.by_cholesky, self.moments, self.fit_intercept, ridge)
+                factor = cholesky() or cholesky(pivoting=True)
         assert factor is not None
         return factor, factor.solve(self.cross)
 
     def lasso(self) -> Lasso:
-        moments, p = self.moments.whole(), self.n_features
-        gram = moments.symmetric()[:p, :p]
+        p = self.n_features
+        gram = self.moments.whole().symmetric()[:p, :p]
         if not self.fit_intercept:
             gram += np.outer(self._uncentred[:p], self._uncentred[:p])
-        return Lasso(
-            gram, factors.column_sizes(moments.means, moments.squares, p, self.fit_intercept)[0]
-        )
+        return Lasso(gram, self.sizes)
 
     def solve(self, penalty: Penalty) -> Solution:
+        """Solve without going back to the rows."""
         strengths = self.strengths(penalty)
         if penalty.smooth:
             factor, coef = self.factorise(strengths.l2)
@@ -82,7 +87,7 @@ class Equations:
         coef = np.array(coefs)
         theta, squares = self.completed(coef)
         return Solution(
-            "normal",
+            Solver.NORMAL,
             theta,
             means.count,
             converged=all(settled),
@@ -92,21 +97,22 @@ class Equations:
         )
 
     def completed(self, coef: Floats) -> tuple[Floats, Floats]:
-        """For an optimum: θ, and the residual sum of squares with twice the ridge penalty."""
+        """Return θ and the residual sum of squares, with twice the ridge, for an optimum `coef`."""
         squares = np.maximum(self.total_squares - np.einsum("kj,kj->k", coef, self.cross), 0.0)
         return self.moments.means.with_intercept(coef, self.fit_intercept), squares
 
     def solution(
         self, factor: AnyFactor, theta: Floats, squares: Floats, ridge: Floats
     ) -> Solution:
-        """Of all the θ that predict as this one does, the shortest."""
+        """Return the shortest of all the θ that predict as this one does."""
         p, means = self.n_features, self.moments.means
         shortest = factor.shortest(theta[:, :p])
-        theta[:, p] += self.fit_intercept * (theta[:, :p] - shortest) @ means.values[:p]
+        if self.fit_intercept:
+            theta[:, p] += (theta[:, :p] - shortest) @ means.values[:p]
         theta[:, :p] = shortest
         gradient = self.times(shortest) + ridge * shortest - self.cross
         return Solution(
-            "normal",
+            Solver.NORMAL,
             theta,
             means.count,
             weight=means.weight,
@@ -120,25 +126,8 @@ class Equations:
     def _uncentred(self) -> Floats:
         """The row whose square the scatter matrix gains if there is no intercept."""
         means = self.moments.means
-        return np.sqrt(means.weight) * means.values * (not self.fit_intercept)
-
-    def times(self, coef: Floats) -> Floats:
-        """XᵀX·coef."""
-        moments, p = self.moments, self.n_features
-        if isinstance(moments, Triangle):
-            product = coef @ moments.factor[:, :p].T @ moments.factor[:, :p]
-        elif isinstance(moments, Arrowhead):
-            h, weights = moments.levels.start, moments.weights
-            head, levels, border = coef[:, :h], coef[:, h:], moments.cross[:, :h]
-            within = weights * (levels - (levels @ weights)[:, None] / moments.means.weight)
-            product = np.hstack(
-                [_times(moments.head, head) + levels @ border, head @ border.T + within]
-            )
-        else:
-            product = _times(moments, coef)
-        return product + (coef @ self._uncentred[:p])[:, None] * self._uncentred[:p]
-
-
-def _times(moments: Moments, coef: Floats) -> Floats:
-    upper = moments.scatter[: coef.shape[1], : coef.shape[1]]
-    return coef @ upper + coef @ upper.T - coef * upper.diagonal()
+        return (
+            np.zeros(len(means.shift))
+            if self.fit_intercept
+            else np.sqrt(means.weight) * means.values
+        )

@@ -21,7 +21,7 @@ class Factor:
     """RᵀR = XᵀX for the columns `basis`, each divided by its `scale`.
 
     X is centred if there is an intercept. Every other column in `dependent` equals
-    X[:, basis] @ recipes.
+    X[:, basis] @ combinations.
     """
 
     R: Floats
@@ -30,10 +30,10 @@ class Factor:
     condition: float  # of XᵀX
     error: float  # the share of an error that a solve with R leaves
     dependent: Indices
-    recipes: Floats
+    combinations: Floats
 
     def solve(self, right_sides: Floats) -> Floats:
-        """(XᵀX)⁻¹·b for each row b, with zero for the columns outside the basis."""
+        """Return (XᵀX)⁻¹·b for each row b, with zero for the columns outside the basis."""
         result = np.zeros(right_sides.shape)
         if len(self.basis):
             scaled = (right_sides.take(self.basis, axis=1) / self.scale).T
@@ -45,31 +45,31 @@ class Factor:
         return len(self.basis)
 
     def root(self, n_features: int) -> Floats:
-        """A matrix V, with a row for each column, such that V·Vᵀ is what `solve` applies."""
+        """Return a matrix V, with a row for each column, such that `solve` applies V·Vᵀ."""
         result = np.zeros((n_features, self.rank))
         if self.rank:
             result[self.basis] = np.triu(lapack.dtrtri(self.R)[0]) / self.scale[:, None]
         return result
 
     def null_vectors(self, n_features: int) -> Floats:
-        """One row v with X·v = 0 for each dependent column."""
+        """Return one row v with X·v = 0 for each dependent column."""
         result = np.zeros((len(self.dependent), n_features))
-        result[:, self.basis] = -self.recipes.T
+        result[:, self.basis] = -self.combinations.T
         result[np.arange(len(result)), self.dependent] = 1.0
         return result
 
     def aliased(self, n_features: int) -> NDArray[np.bool_]:
-        """Which columns the data cannot tell apart from others, or from the intercept."""
+        """Mark the columns that the data cannot tell from others, or from the intercept."""
         result = np.ones(n_features, bool)
-        result[self.basis] = self.recipes.any(axis=1)
+        result[self.basis] = self.combinations.any(axis=1)
         return result
 
     def shortest(self, coef: Floats) -> Floats:
-        """The coefficients of least norm, in the user's units, that predict as `coef` does."""
-        if not (len(self.dependent) and (involved := self.recipes.any(axis=1)).any()):
+        """Return the coefficients of least norm, in the user's units, that predict the same."""
+        if not (len(self.dependent) and (involved := self.combinations.any(axis=1)).any()):
             return coef
         basis = self.basis[involved]
-        system = np.vstack([np.eye(len(basis)), self.recipes[involved].T])  # [I, recipes]·c = coef
+        system = np.vstack([np.eye(len(basis)), self.combinations[involved].T])
         result = coef.copy()
         result[:, np.concatenate([basis, self.dependent])] = shortest_solution(
             system, coef[:, basis].T
@@ -78,7 +78,7 @@ class Factor:
 
 
 def shortest_solution(system: Floats, right_sides: Floats) -> Floats:
-    """The shortest x with systemᵀ·x = b, for each column b.
+    """Return the shortest x with systemᵀ·x = b, for each column b.
 
     QR stays accurate for rows of any size if the largest come first and columns are pivoted.
     """
@@ -92,7 +92,7 @@ def shortest_solution(system: Floats, right_sides: Floats) -> Floats:
 def column_sizes(
     means: Means, squares: Floats, p: int, fit_intercept: bool
 ) -> tuple[Floats, Floats]:
-    """Each feature's norm as it is fitted (zero if it cannot be), and as it is stored."""
+    """Return each feature's norm as it is fitted (zero if it cannot be), and as it is stored."""
     varies = means.spread(squares)[:p] > 0
     stored = np.sqrt(squares[:p] + means.weight * means.values[:p] ** 2)
     return np.sqrt(squares[:p]) * varies if fit_intercept else stored, stored
@@ -105,7 +105,7 @@ def by_cholesky(
     pivoting: bool = False,
     explained: Floats | None = None,
 ) -> Factor | None:
-    """Of XᵀX + ridge − explained. None if that is close to singular.
+    """Factor XᵀX + ridge − explained. Return None if that is close to singular.
 
     With `pivoting` there is always a factor: a column counts as dependent if XᵀX cannot tell it
     from one that is.
@@ -144,10 +144,12 @@ def _pivoted(matrix: Floats, columns: Indices, scale: Floats, norm: float) -> Fa
     head = np.asfortranarray(R[:rank, :rank])
     condition = _condition(head, norm) if rank else 1.0
     error = 10 * EPSILON * condition
-    recipes = solve_triangular(head, R[:rank, rank:], check_finite=False)
-    recipes[np.abs(recipes) < min(100 * error + 1e-12, 1e-6)] = 0.0
-    recipes *= scale[rank:] / scale[:rank, None]
-    return Factor(head, columns[:rank], scale[:rank], condition, error, columns[rank:], recipes)
+    combinations = solve_triangular(head, R[:rank, rank:], check_finite=False)
+    combinations[np.abs(combinations) < min(100 * error + 1e-12, 1e-6)] = 0.0
+    combinations *= scale[rank:] / scale[:rank, None]
+    return Factor(
+        head, columns[:rank], scale[:rank], condition, error, columns[rank:], combinations
+    )
 
 
 def _condition(R: Floats, norm: float) -> float:
@@ -157,7 +159,7 @@ def _condition(R: Floats, norm: float) -> float:
 def by_pivoted_qr(
     rows: Floats, means: Means, fit_intercept: bool, ridge: Floats
 ) -> tuple[Factor, Floats]:
-    """The factor and a solution, from any `rows` whose Gram matrix is the scatter of [X, y].
+    """Return the factor and a solution, from any `rows` whose Gram matrix is the scatter of [X, y].
 
     A column counts as dependent if what the others leave of it is as small as the rounding of
     its stored values. So a timestamp is judged by its full size, not by its spread alone.
@@ -184,12 +186,12 @@ def by_pivoted_qr(
     basis, head = columns[:rank], np.asfortranarray(R[:rank, :rank])
     coef[:, basis] = solve_triangular(head, projected[:, :rank].T).T / scale[:rank]
 
-    recipes = solve_triangular(head, R[:rank, rank:])
+    combinations = solve_triangular(head, R[:rank, rank:])
     del R
     sensitivity = np.linalg.norm(lapack.dtrtri(head)[0], axis=1)
     # Without this, a tiny column would take the blame for rounding error among large ones.
-    recipes[np.abs(recipes) < rounding * sensitivity[:, None]] = 0.0
-    recipes *= scale[rank:] / scale[:rank, None]
+    combinations[np.abs(combinations) < rounding * sensitivity[:, None]] = 0.0
+    combinations *= scale[rank:] / scale[:rank, None]
     condition = float(np.sum((sensitivity * size[basis] / scale[:rank]) ** 2)) * rank
     error = 10 * EPSILON * np.sqrt(condition)
-    return Factor(head, basis, scale[:rank], condition, error, columns[rank:], recipes), coef
+    return Factor(head, basis, scale[:rank], condition, error, columns[rank:], combinations), coef

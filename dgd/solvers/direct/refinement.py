@@ -1,10 +1,11 @@
-"""The least-squares gradient in twice the working precision, for iterative refinement.
+"""Iterative refinement of least squares, with the gradient in twice the working precision.
 
 Each number is a pair high + low; sums and products keep their rounding error in `low`, as in
 Ogita, Rump and Oishi's compensated dot product.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +13,38 @@ from numpy.typing import NDArray
 
 from dgd.jit import fma, strict_kernel
 from dgd.rows.positions import Positions
+from dgd.rows.reduction import Reduction
 from dgd.rows.sparse import SparseRows
 from dgd.rows.tile import Floats, Tile
+from dgd.solvers.direct.equations import AnyFactor, Equations
+from dgd.solvers.objective import Objective
+from dgd.stats.means import EPSILON, Centring
 from dgd.storage.records import record
 
 _GROUP = 32  # rows whose residuals are summed side by side, in vector registers
+_MOST_STEPS = 8
+
+
+def refine(
+    objective: Objective, equations: Equations, factor: AnyFactor, ridge: Floats, theta: Floats
+) -> tuple[Floats, Floats]:
+    """Take Newton steps on the precise gradient. Return θ and the residual sums of squares."""
+    means, start = equations.moments.means, partial(PreciseGradient.zero, theta.shape)
+    centring = Centring.of(means, objective.n_features, objective.fit_intercept)
+    for _ in range(_MOST_STEPS):
+        add = partial(PreciseGradient.add, theta=theta)
+        measured = objective.reduce(Reduction("refinement", start, add, 2 * theta.nbytes))
+        gradient, coef = measured.slope, theta[:, :-1]
+        gradient[:, :-1] += ridge * coef
+        if not objective.fit_intercept:
+            gradient[:, -1] = 0.0
+        step = centring.solve(-gradient, factor.solve, means.weight)
+        squares = measured.squares + coef**2 @ ridge + np.einsum("kj,kj->k", step, gradient)
+        theta = theta + step
+        moved, size = (np.abs(each[:, :-1]) @ equations.sizes for each in (step, theta))
+        if (moved * min(factor.error, 1) <= 0.1 * EPSILON * size).all():
+            break
+    return theta, np.maximum(squares, 0.0)
 
 
 @record("PreciseGradient", "high low squares")
@@ -92,14 +120,14 @@ def _add(
                     x, c = float(S.values[entry]), theta[S.columns[entry]]
                     r_high[at], r_low[at] = _add_product(r_high[at], r_low[at], x, c)
             residual, error = _two_sum(r_high[at], r_low[at])
-            pull, pull_error = _add_product(0.0, w[i] * error, w[i], residual)
-            squares += pull * residual
+            weighted, lost = _add_product(0.0, w[i] * error, w[i], residual)
+            squares += weighted * residual
             for j in range(p):
                 x = float(X[i, j])
-                high[j], low[j] = _add_product(high[j], low[j] + pull_error * x, pull, x)
+                high[j], low[j] = _add_product(high[j], low[j] + lost * x, weighted, x)
             if S is not None:
                 for entry in range(S.starts[i], S.starts[i + 1]):
                     x, k = float(S.values[entry]), S.columns[entry]
-                    high[k], low[k] = _add_product(high[k], low[k] + pull_error * x, pull, x)
-            high[-1], low[-1] = _add_product(high[-1], low[-1] + pull_error, pull, 1.0)
+                    high[k], low[k] = _add_product(high[k], low[k] + lost * x, weighted, x)
+            high[-1], low[-1] = _add_product(high[-1], low[-1] + lost, weighted, 1.0)
     return squares

@@ -1,27 +1,20 @@
 """Least squares with more columns than rows, from the rows themselves: no p × p matrix."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
 from scipy.linalg import cho_solve, lapack
 
-from dgd.rows.tile import Floats
+from dgd.rows.reduction import Collected, Reduction, require_rows
+from dgd.rows.tile import Floats, Tile, concatenate
 from dgd.solvers.direct import factors
-from dgd.solvers.objective import Objective
-from dgd.solvers.solution import Solution
+from dgd.solvers.monitor import Monitor
+from dgd.solvers.objective import Objective, Solution
+from dgd.solvers.plan import Plan
+from dgd.solvers.settings import Solver
 from dgd.stats.means import Means
-
-_FEWEST_FEATURES = 256  # below it XᵀX costs nothing, and a model that keeps it can do more
-_COPIES = 5  # of the rows, held at once
-_MOST_FILLED = 2**22  # values, if sparse rows have to be made dense
-
-
-def applies(objective: Objective) -> bool:
-    n, p = objective.data.layout.n_rows, objective.n_features
-    fits = _COPIES * 8 * n * objective.n_columns <= objective.data.memory
-    fits &= not objective.schema.n_sparse or n * p <= _MOST_FILLED
-    return p > max(n, _FEWEST_FEATURES) and fits and objective.penalty.smooth
 
 
 @dataclass(frozen=True)
@@ -37,40 +30,45 @@ class Rows:
 
     @classmethod
     def of(cls, objective: Objective) -> Self:
+        """Read all rows, in one pass."""
         p, fit_intercept = objective.n_features, objective.fit_intercept
-        tile, means = objective.all_rows(), Means.zero(objective.n_columns)
-        root_weights = np.sqrt(tile.active(tile.weights))
+        add = partial(Collected.add, function=Tile.compact)
+        tiles = objective.reduce(Reduction("rows", Collected, add)).items
+        require_rows(len(tiles))
+        tile = concatenate([piece for each in tiles for piece in each.dense_pieces()])
+        means, roots = Means.zero(objective.shape.n_columns), np.sqrt(tile.active(tile.weights))
+        del tiles
         centred = means.centre(tile)[:-1]
         del tile
         squares = np.einsum("ij,ij->j", centred, centred)
-        rows = centred if fit_intercept else centred + root_weights[:, None] * means.values
-        rows[:, np.flatnonzero(factors.column_sizes(means, squares, p, fit_intercept)[0] == 0)] = (
-            0.0
-        )
-        null = root_weights / np.sqrt(means.weight) * fit_intercept
+        rows = centred if fit_intercept else centred + roots[:, None] * means.values
+        sizes, _ = factors.column_sizes(means, squares, p, fit_intercept)
+        rows[:, np.flatnonzero(sizes == 0)] = 0.0
+        null = roots / np.sqrt(means.weight) if fit_intercept else np.zeros(len(roots))
         return cls(rows[:, :p], rows[:, p:], means, centred, means.spread(squares)[:p], null)
 
 
-def solve(objective: Objective, rows: Rows | None = None) -> Solution:
-    rows, fit_intercept = rows or Rows.of(objective), objective.fit_intercept
+def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
+    rows, fit_intercept = Rows.of(objective), objective.fit_intercept
     means, ridge = rows.means, objective.penalty.strengths(rows.means.weight, rows.spread).l2
     coef = _through_row_products(rows, ridge)
     if coef is None:
         factor, coef = factors.by_pivoted_qr(rows.centred, means, fit_intercept, ridge)
         coef = factor.shortest(coef)
     residuals = rows.X @ coef.T - rows.y
-    return Solution(
-        "normal",
+    solution = Solution(
+        Solver.NORMAL,
         means.with_intercept(coef, fit_intercept),
         means.count,
         weight=means.weight,
         residual_squares=np.einsum("ik,ik->k", residuals, residuals) + coef**2 @ ridge,
         gradient_norm=float(np.linalg.norm(residuals.T @ rows.X + ridge * coef)) / means.weight,
     )
+    return monitor.record_direct(solution)
 
 
 def _through_row_products(rows: Rows, ridge: Floats) -> Floats | None:
-    """c = Xᵀ(XXᵀ)⁻¹y, or None if the rows are too near to dependent.
+    """Return c = Xᵀ(XXᵀ)⁻¹y, or None if the rows are too near to dependent.
 
     A ridge is a further column for each row. Filling in the null direction changes no solution.
     """

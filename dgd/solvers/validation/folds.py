@@ -10,24 +10,25 @@ from numpy.typing import NDArray
 
 from dgd.errors import DataError
 from dgd.rows.tile import Floats, Tile
-from dgd.solvers import solve as choice
-from dgd.solvers.direct import normal
 from dgd.solvers.direct.equations import Equations
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective
 from dgd.solvers.penalty import Penalty
-from dgd.solvers.settings import Settings
-from dgd.stats.metrics import Errors, r_squared
+from dgd.solvers.settings import Iterate, Settings
+from dgd.solvers.solve import solve
+from dgd.stats.metrics import Errors, r_squared, scoring
 from dgd.stats.moments import Moments
 
 _ENOUGH = 1e-9  # a tolerance for errors that only choose a penalty
 
-Rows = range | NDArray[np.bool_]  # by their numbers
+RowSet = range | NDArray[np.bool_]  # by their numbers
 
 
 @dataclass(frozen=True)
 class Fold:
-    test: Rows
+    """Rows that are held out, and the rows to fit on meanwhile."""
+
+    test: RowSet
     train: NDArray[np.bool_] | None = None  # by default, the other folds
 
     def held_out(self, objective: Objective) -> Objective:
@@ -43,18 +44,17 @@ class Fold:
 
 
 @dataclass(frozen=True)
-class Scores:
-    """On the held-out rows, for each penalty and fold, as means over the targets."""
+class FoldErrors:
+    """The errors on the held-out rows, for each penalty and fold, as means over the targets."""
 
     mse: Floats
     r2: Floats
 
 
 class FromMoments:
-    """One pass, if the folds are ranges of rows."""
+    """Validates from each fold's moments: one pass, if the folds are ranges of rows."""
 
     def __init__(self, objective: Objective, folds: Sequence[Fold]) -> None:
-        normal.require_room(objective, extra_copies=len(folds) + 1)
         self._objective, self._folds = objective, folds
         self._tests = [fold.held_out(objective).moments() for fold in folds]
         for moments in self._tests:
@@ -63,22 +63,18 @@ class FromMoments:
         whole = Equations(self.moments, objective.n_features, objective.fit_intercept)
         self.cross, self.spread, self.weight = whole.cross, whole.spread, self.moments.means.weight
 
-    def scores(self, penalties: Sequence[Penalty]) -> Scores:
-        objective, p, k = self._objective, self._objective.n_features, self._objective.n_targets
+    def errors(self, penalties: Sequence[Penalty]) -> FoldErrors:
+        objective, p, k = self._objective, self._objective.n_features, len(self.cross)
         results = []
         for train, test in zip(self._trainings(), self._tests, strict=True):
             equations = Equations(train, p, objective.fit_intercept)
             coefs = _path(equations, penalties)
             residuals = np.concatenate([coefs, np.broadcast_to(-np.eye(k), (len(coefs), k, k))], -1)
-            gap = test.means.values
-            if objective.fit_intercept:
-                gap = (test.means.shift - train.means.shift) + (
-                    test.means.remainder - train.means.remainder
-                )
+            gap = test.means.beyond(train.means) if objective.fit_intercept else test.means.values
             squared = np.einsum("akj,akj->ak", residuals @ test.symmetric(), residuals)
             squared = np.maximum(squared, 0) + test.means.weight * (residuals @ gap) ** 2
             results.append(_scores(squared, test.squares[p:], test.means.weight))
-        return Scores(*np.transpose(results, (1, 2, 0)))
+        return FoldErrors(*np.transpose(results, (1, 2, 0)))
 
     def _trainings(self) -> Iterator[Moments]:
         for index, fold in enumerate(self._folds):
@@ -91,7 +87,7 @@ class FromMoments:
 
 
 def _path(equations: Equations, penalties: Sequence[Penalty]) -> Floats:
-    """The coefficients for each penalty and target."""
+    """Return the coefficients for each penalty and target."""
     coefs, lasso = np.zeros((len(penalties), *equations.cross.shape)), None
     norms = np.sqrt(equations.total_squares)
     for at, penalty in enumerate(penalties):
@@ -106,7 +102,7 @@ def _path(equations: Equations, penalties: Sequence[Penalty]) -> Floats:
 
 
 def _next_on_path(coefs: Floats, penalties: Sequence[Penalty], at: int) -> Floats:
-    """A lasso's coefficients are linear in its penalty, until one reaches or leaves zero."""
+    """Extrapolate a start: a lasso's path is linear until a coefficient reaches or leaves zero."""
     last = coefs[max(at - 1, 0)]
     if at < 2 or not penalties[at - 2].l1 > penalties[at - 1].l1 > penalties[at].l1:
         return last
@@ -116,34 +112,34 @@ def _next_on_path(coefs: Floats, penalties: Sequence[Penalty], at: int) -> Float
 
 
 class ByDescents:
-    """Where the moments do not fit: for each fold and penalty, a descent from the last."""
+    """Validates without XᵀX: for each fold and penalty, a descent from the last."""
 
     moments = None
 
-    def __init__(
-        self, objective: Objective, folds: Sequence[Fold], settings: Settings, monitor: Monitor
-    ) -> None:
+    def __init__(self, objective: Objective, folds: Sequence[Fold], monitor: Monitor) -> None:
         self._objective, self._folds, self._monitor = objective, folds, monitor
-        self._settings = replace(settings, rate=None, batch_size=None, tol=1e-6, max_iter=1000)
-        outline, p = objective.survey(correlations=False).outline, objective.n_features
-        mean, self.weight = outline.means.values, outline.means.weight
-        self.spread = outline.means.spread(outline.squares)[:p]
-        self.cross = outline.cross + (not objective.fit_intercept) * self.weight * np.outer(
-            mean[p:], mean[:p]
-        )
+        diagonal, p = objective.statistics().diagonal, objective.n_features
+        mean, self.weight = diagonal.means.values, diagonal.means.weight
+        self.spread = diagonal.means.spread(diagonal.squares)[:p]
+        self.cross = diagonal.cross
+        if not objective.fit_intercept:
+            self.cross = self.cross + self.weight * np.outer(mean[p:], mean[:p])
 
-    def scores(self, penalties: Sequence[Penalty]) -> Scores:
+    def errors(self, penalties: Sequence[Penalty]) -> FoldErrors:
         results = [list(self._path(fold, penalties)) for fold in self._folds]
-        return Scores(*np.transpose(results, (2, 1, 0)))
+        return FoldErrors(*np.transpose(results, (2, 1, 0)))
 
     def _path(self, fold: Fold, penalties: Sequence[Penalty]) -> Iterator[Floats]:
-        theta = None
+        start = None
         for penalty in penalties:
             objective = replace(fold.training(self._objective), penalty=penalty)
-            settings = replace(self._settings, solver="gd", start=theta)
+            settings = Settings(tol=1e-6, start=start)
             with self._monitor.aside() as monitor:
-                theta = choice.solve(objective, settings, monitor).theta
-                errors = fold.held_out(self._objective).reduce(Errors.reduction(theta))
+                start = Iterate(solve(objective, settings, monitor, direct=False).theta)
+                errors = fold.held_out(self._objective).reduce(
+                    scoring(objective.family, start.theta)
+                )
+            assert isinstance(errors, Errors)
             _require_fold_rows(errors.count)
             yield _scores(errors.squared, errors.variation, errors.means.weight)
 

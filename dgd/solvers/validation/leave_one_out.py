@@ -13,40 +13,42 @@ from dgd.rows.tile import Floats, Tile
 from dgd.solvers.direct.equations import Equations
 from dgd.solvers.direct.wide import Rows
 from dgd.solvers.objective import Objective
+from dgd.stats.means import Centring
 from dgd.stats.moments import Moments
 from dgd.storage.records import record
 
 
 def from_moments(objective: Objective, moments: Moments, alphas: Floats) -> Floats:
-    """Σ w·error² for each alpha.
+    """Return Σ w·error² for each alpha.
 
-    Coordinates that whiten the weakest ridge can be turned so that they make all others diagonal.
+    Coordinates that whiten the weakest ridge can be rotated so that they make all others diagonal.
     """
     p, fit_intercept, means = objective.n_features, objective.fit_intercept, moments.means
     equations = Equations(moments, p, fit_intercept)
     unit = equations.strengths(replace(objective.penalty, l2=1.0)).l2
     root = equations.factorise(alphas.min() * unit)[0].root(p)
-    stiffness, turn = np.linalg.eigh(root.T * unit @ root)
+    eigenvalues, rotation = np.linalg.eigh(root.T * unit @ root)
     # The last coordinate is the intercept's, which no penalty shrinks.
-    directions = np.zeros((p + 1, len(turn) + 1))
-    directions[:-1, :-1], directions[-1, -1] = root @ turn, fit_intercept / np.sqrt(means.weight)
-    stiffness = np.append(np.maximum(stiffness, 0), 0.0)
-    shrinkage = 1 / (1 + stiffness[:, None] * (alphas - alphas.min()))
+    directions = np.zeros((p + 1, len(rotation) + 1))
+    directions[:-1, :-1] = root @ rotation
+    directions[-1, -1] = means.weight**-0.5 if fit_intercept else 0.0
+    eigenvalues = np.append(np.maximum(eigenvalues, 0), 0.0)
+    shrinkage = 1 / (1 + eigenvalues[:, None] * (alphas - alphas.min()))
     coefs = shrinkage[:, :, None] * (equations.cross @ directions[:-1]).T[:, None]
-    centre = means.values * fit_intercept
+    centre = Centring.of(means, len(means.shift), fit_intercept).centre
     ridges = Ridges(centre[:p], directions, shrinkage, coefs, centre[p:])
     start, add = partial(LeftOut.zero, len(alphas)), partial(LeftOut.add, ridges=ridges)
     return objective.reduce(Reduction("leave-one-out", start, add)).squared
 
 
 def from_rows(objective: Objective, rows: Rows, alphas: Floats) -> Floats:
-    """The same for wide data. With G = (XXᵀ + α)⁻¹, a row's error is (G·y)ᵢ / Gᵢᵢ."""
+    """Return the same for wide data. With G = (XXᵀ + α)⁻¹, a row's error is (G·y)ᵢ / Gᵢᵢ."""
     unit = replace(objective.penalty, l2=1.0).strengths(rows.means.weight, rows.spread).l2
     products = rows.X / unit @ rows.X.T
     # The intercept is not penalised, so its direction is lifted above the others and left out.
     products += 2 * np.trace(products) * np.outer(rows.null, rows.null)
     sizes, U = np.linalg.eigh(products)
-    kept = slice(len(sizes) - objective.fit_intercept)
+    kept = slice(-1 if objective.fit_intercept else None)
     sizes, U = np.maximum(sizes[kept], 0), U[:, kept]
     inverses = (1 / (sizes + alpha) for alpha in alphas)
     errors = ((U * g) @ (U.T @ rows.y) / (U**2 @ g)[:, None] for g in inverses)
@@ -87,13 +89,13 @@ class LeftOut:
 
 
 @kernel
-def _add_errors(fitted: Floats, y: Floats, w: Floats, reach: Floats, squared: Floats) -> None:
-    """A row's leverage is w·reach."""
+def _add_errors(fitted: Floats, y: Floats, w: Floats, leverage: Floats, squared: Floats) -> None:
+    """Add Σ w·error² to `squared`. `leverage` is for a weight of 1."""
     n, n_penalties, n_targets = fitted.shape
     for a in range(n_penalties):
         for k in range(n_targets):
             total = 0.0
             for i in range(n):
-                room = max(1 - w[i] * reach[i, a], 1e-30)
+                room = max(1 - w[i] * leverage[i, a], 1e-30)
                 total += w[i] * ((fitted[i, a, k] - y[i, k]) / room) ** 2
             squared[a] += total / n_targets

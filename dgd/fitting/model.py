@@ -1,0 +1,184 @@
+"""What is to be fitted, and what was fitted: two frozen values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dgd.data import matching
+from dgd.data.dataset import Dataset
+from dgd.data.steps import FillMissing
+from dgd.design.learning import Design
+from dgd.design.target import ClassWeight
+from dgd.design.terms import Terms
+from dgd.errors import DataError, listing
+from dgd.families.base import Family
+from dgd.rows.reduction import Passes
+from dgd.rows.schema import Schema
+from dgd.rows.tile import Floats
+from dgd.solvers.monitor import History
+from dgd.solvers.objective import Objective, Solution
+from dgd.solvers.penalty import Penalty
+from dgd.solvers.settings import Settings
+from dgd.solvers.validation.search import Search
+
+
+@dataclass(frozen=True)
+class Specification:
+    """An estimator's parameters, checked, in the terms of the mathematics."""
+
+    name: str
+    family: Family
+    penalty: Penalty  # with a search, the strongest kind that it may choose
+    fit_intercept: bool
+    settings: Settings
+    search: Search | None = None
+    cv: Any = None  # the search's folds, as the user gave them
+    class_weight: ClassWeight = None
+    several_targets: bool = False
+    keeps_y_shape: bool = False  # a y of shape (n, 1) gives a `coef_` of shape (1, p)
+
+    @property
+    def keeps_every_level(self) -> bool:
+        """Whether no level is the reference, because the penalised fit would depend on which."""
+        return bool(self.penalty.l1 or self.penalty.l2)
+
+    def objective(self, passes: Passes) -> Objective:
+        return Objective(passes, self.family, self.fit_intercept, self.penalty)
+
+    def require_target(self, schema: Schema) -> None:
+        """Raise unless the data has a y that this model can take."""
+        if not schema.n_targets:
+            raise DataError(
+                f"{self.name} requires y to be passed, but the target y is None. "
+                "Pass y, or name it with target= (--target) when opening the data."
+            )
+        if schema.target_levels is not None and not self.family.has_classes:
+            raise DataError(
+                f"{self.name} needs numbers, but the target {listing(schema.target_names or 'y')} "
+                "holds text. For two classes use LogisticRegression."
+            )
+        if schema.n_targets > 1 and not self.several_targets:
+            raise DataError(
+                f"{self.name} takes one target, not {schema.n_targets}. Fit each alone."
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class FittedModel:
+    """All that a fit found. Predictions, inference, reports and the model file take this.
+
+    θ has one row per target, in the solver's order of terms, with the intercept last.
+    """
+
+    specification: Specification
+    columns: Schema  # that it was fitted on
+    design: Design
+    solution: Solution
+    history: History
+    n_passes: int
+    fill_values: Floats | None  # for the gaps in new rows
+    batch_ids: Sequence[str | int] = ()
+    warnings: Sequence[str] = ()  # that it did not converge
+
+    def __post_init__(self) -> None:
+        if not np.isfinite(self.theta).all():
+            raise DataError("The coefficients overflow float64. Rescale the data with map().")
+
+    @property
+    def family(self) -> Family:
+        return self.design.family
+
+    @property
+    def terms(self) -> Terms:
+        return self.design.terms
+
+    @property
+    def theta(self) -> Floats:
+        return self.solution.theta
+
+    @property
+    def coef(self) -> Floats:
+        """The coefficients in the user's order, with one row per target."""
+        return self.theta[:, :-1][:, self.terms.order]
+
+    @property
+    def term_names(self) -> list[str]:
+        return self.terms.names(self.columns.feature_names)
+
+    @property
+    def flat(self) -> bool:
+        """Whether `coef_` is 1-D, as scikit-learn has it for this model and this y."""
+        if self.specification.keeps_y_shape:
+            return self.columns.flat_target
+        return self.columns.n_targets == 1 and not self.family.has_classes
+
+    def attributes(self) -> dict[str, Any]:
+        """Return the public attributes of a fitted estimator."""
+        solution, classes, targets = self.solution, self.design.classes, self.columns.target_names
+        coef, intercept = self.coef.copy(), self.theta[:, -1].copy()
+        scalar = not classes and (self.flat or not self.specification.fit_intercept)
+        return {
+            "coef_": coef[0] if self.flat else coef,
+            "intercept_": intercept[0] if scalar else intercept,
+            "solver_": str(solution.solver),
+            "converged_": solution.converged,
+            "n_samples_": solution.n_rows,
+            "n_iter_": len(self.history["loss"]),
+            "n_passes_": self.n_passes,
+            "history_": self.history,
+            "fill_values_": self.fill_values,
+            "aliased_": None if solution.aliased is None else solution.aliased[self.terms.order],
+            "target_names_": targets and list(targets),
+            "batch_ids_": list(self.batch_ids),
+            **matching.feature_attributes(self.columns),
+            **({"classes_": classes.labels, "class_weight_": classes.weights} if classes else {}),
+            **solution.chosen,
+        }
+
+    def with_coefficients(self, coef: ArrayLike, intercept: ArrayLike) -> Self:
+        """Return the model with this `coef_` and `intercept_`: itself, if they are its own."""
+        theta = self.terms.theta(coef, intercept)
+        if theta.shape != self.theta.shape:
+            raise ValueError(
+                f"coef_ must hold {self.theta[:, :-1].size} numbers, one for each term."
+            )
+        if theta.tobytes() == self.theta.tobytes():
+            return self
+        return replace(self, solution=replace(self.solution, theta=theta))
+
+    def prepare(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        target: bool = True,
+        keep: Sequence[str] = (),
+    ) -> Dataset:
+        """Return new data with the columns that the training data had, and its gaps filled."""
+        wanted = self.columns if target else self.columns.changed(n_targets=0, target_names=None)
+        data = matching.as_dataset(X, y, sample_weight, like=wanted)
+        data = matching.with_features(data, wanted, self.specification.name, keep)
+        if target:
+            self.specification.require_target(data.schema)
+            if (found := data.schema.n_targets) != wanted.n_targets:
+                raise DataError(
+                    f"y has {found} columns, but the model predicts {wanted.n_targets}."
+                )
+        return data if self.fill_values is None else data.through(FillMissing(self.fill_values))
+
+
+def fitted_columns(schema: Schema, terms: Terms) -> Schema:
+    """Return what a model remembers of its training columns, which refers to no file."""
+    categories = sorted(terms.categories, key=lambda category: category.position)
+    return Schema(schema.n_features).changed(
+        names=schema.names,
+        levels={category.position: tuple(category.levels) for category in categories},
+        n_targets=schema.n_targets,
+        target_names=schema.target_names,
+        flat_target=schema.flat_target,
+        first_index=schema.first_index,
+    )

@@ -1,0 +1,253 @@
+"""The rules of cost and memory, and the pure function that picks a solver by them."""
+
+import math
+import sys
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Self
+
+from dgd import thresholds
+from dgd.errors import DoesNotFit, format_bytes
+from dgd.families.base import Family
+from dgd.rows.grid import Grid
+from dgd.rows.reduction import Passes
+from dgd.rows.schema import Schema
+from dgd.rows.source import Layout
+from dgd.rows.tile import fits_one_tile
+from dgd.solvers.penalty import Penalty
+from dgd.solvers.settings import Settings, Solver
+
+# Copies that are held at once: of XᵀX, of the rows of wide data, and of θ.
+_CHOLESKY_COPIES, _FULL_COPIES, _QR_COPIES, _MERGING_COPIES = 2, 4, 5, 6
+_ROW_COPIES, _THETA_COPIES = 5, 64
+
+_FEWEST_WIDE = 256  # features. Below it XᵀX costs nothing, and a model that keeps it can do more
+_MOST_FILLED = 2**22  # values, if sparse rows have to be made dense
+_MOST_STREAMED_FEATURES = 1000
+_SMALL_BYTES = 2**26
+_MOST_SAMPLED_FEATURES, _MOST_SAMPLED_SPARSE = 4096, 1024
+_NEGLIGIBLE = 2e7  # operations, which take as long as starting a few passes
+_OPERATIONS_PER_READ = 36  # by BLAS, in the time that a pass takes for one value
+_HEAD_SHARE, _HEAD_ROWS_PER_FEATURE = 16, 200
+_MOST_BATCHES = 64
+
+# Files that are not parsed yet count as one endless block.
+_UNPARSED = Layout(Grid([0], sys.maxsize), Grid([0], sys.maxsize))
+
+
+class Method(Enum):
+    """The algorithms. `Solver` has the names under which users ask for them."""
+
+    NORMAL = auto()
+    WIDE = auto()
+    CONJUGATE = auto()
+    NEWTON = auto()
+    QUASI_NEWTON = auto()
+    TEXTBOOK = auto()
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The sizes that costs depend on."""
+
+    schema: Schema
+    layout: Layout
+    memory: int
+
+    @classmethod
+    def of(cls, passes: Passes) -> Self:
+        layout = passes.layout if passes.n_rows < math.inf else _UNPARSED
+        return cls(passes.schema, layout, passes.memory)
+
+    @property
+    def n_columns(self) -> int:
+        return self.schema.n_features + self.schema.n_targets
+
+    @property
+    def scatter_bytes(self) -> int:
+        return 8 * self.n_columns**2
+
+    @property
+    def qr_bytes(self) -> int:
+        return _QR_COPIES * self.scatter_bytes
+
+    @property
+    def wide_bytes(self) -> int:
+        return _ROW_COPIES * 8 * self.layout.n_rows * self.n_columns
+
+    def n_eliminated(self, smooth: bool) -> int:
+        """Return how many levels of a large category stay out of the dense part of XᵀX."""
+        largest = max(self.schema.category_sizes, default=0)
+        return largest if smooth and largest >= thresholds.MANY_LEVELS else 0
+
+    def direct_bytes(self, smooth: bool, extra_copies: int = 0) -> int:
+        """Return the memory for a solve from XᵀX, with some whole copies of it besides."""
+        copies = _CHOLESKY_COPIES if smooth and not self.schema.n_sparse else _FULL_COPIES
+        head = self.n_columns - self.n_eliminated(smooth and not extra_copies)
+        return (copies + extra_copies) * 8 * self.n_columns * head
+
+    def require(self, needed: int) -> None:
+        """Raise if a direct solve that needs so many bytes does not fit."""
+        if needed > self.memory:
+            raise DoesNotFit(
+                f"A direct solve needs {format_bytes(needed)} for these {self.schema.n_features:,} "
+                f"features (XᵀX alone is {format_bytes(self.scatter_bytes)}), but dgd.memory is "
+                f"{format_bytes(self.memory)}. Use solver='gd', or raise dgd.memory."
+            )
+
+    def direct_pays(self, smooth: bool, extra_copies: int = 0) -> bool:
+        """Tell whether XᵀX fits, and costs less to factor than hundreds of sparse passes."""
+        head = self.n_columns - self.n_eliminated(smooth and not extra_copies)
+        operations = head**2 * (self.n_columns - 2 / 3 * head)
+        limit = max(2e10, 1000 * self.layout.n_rows * self.schema.row_entries)
+        slow = self.schema.n_sparse and operations > limit
+        return not slow and self.direct_bytes(smooth, extra_copies) <= self.memory
+
+    def newton_pays(self, smooth: bool) -> bool:
+        """Tell whether exact Hessians fit, and cost less than the passes that they save."""
+        n, p, entries = self.layout.n_rows, self.schema.n_features, self.schema.row_entries
+        if self.direct_bytes(smooth, extra_copies=0 if smooth else 1) > self.memory:
+            return False
+        if self.schema.n_sparse:
+            operations = n * entries**2 + (p - self.n_eliminated(smooth)) ** 2 * p / 10
+            return operations <= max(10 * _NEGLIGIBLE, 20 * n * entries)
+        return n * (p**2 + 2000) + p**3 <= 10 * _NEGLIGIBLE or (not smooth and p <= 500)
+
+    def is_wide(self, smooth: bool) -> bool:
+        """Tell whether to solve from the rows, because there are fewer of them than features."""
+        n, p = self.layout.n_rows, self.schema.n_features
+        if not smooth or p <= max(n, _FEWEST_WIDE) or self.wide_bytes > self.memory:
+            return False
+        return not self.schema.n_sparse or n * p <= _MOST_FILLED
+
+    @property
+    def sample_size(self) -> int:
+        """The rows whose correlations precondition a descent, at a fraction of a pass. Or 0."""
+        schema, p, n = self.schema, self.schema.n_features, self.layout.n_rows
+        if schema.n_sparse:
+            size, most = max(2000, 40 * p, 10 * n // schema.row_entries), _MOST_SAMPLED_SPARSE
+        else:
+            size = min(max(2000, 40 * p, 8 * n // max(p, 100)), n // 4)
+            most = _MOST_SAMPLED_FEATURES
+        size = n if n * p * p <= _NEGLIGIBLE else size
+        fits = p <= most and _FULL_COPIES * self.scatter_bytes <= self.memory
+        return size if fits and min(size, n) >= 2 * p else 0
+
+    @property
+    def correlations_are_expensive(self) -> bool:
+        """Whether finding and factoring them takes longer than ten gradient passes."""
+        p, n, size = self.schema.n_features, self.layout.n_rows, self.sample_size
+        operations = min(size, n) * p**2 + 3 * p**3
+        dense = size > 0 and not self.schema.n_sparse
+        return dense and operations > 10 * max(_OPERATIONS_PER_READ * n * p, _NEGLIGIBLE)
+
+    def room_for_pairs(self, nbytes: int) -> int:
+        """Return how many pairs of arrays of this size a descent may remember."""
+        return self.memory // 16 // (2 * nbytes)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a fit is to run."""
+
+    method: Method
+    settings: Settings  # with the solver that runs, in place of "auto"
+    nbytes: int  # the least memory in which it runs, besides the tiles that are being read
+    keeps_rows: bool = False  # decoded rows are cached between passes
+    resident: bool = False  # as one tile, so that a compiled loop can make many passes
+    sample_size: int = 0  # rows whose correlations go into the preconditioner
+    defers_correlations: bool = False  # until the descent proves slow without them
+    head: range | None = None  # rows on which to make the first iterations
+    batches: Grid | None = None  # minibatches, if each is worth a parallel pass of its own
+
+
+def plan(
+    shape: Shape, family: Family, penalty: Penalty, settings: Settings, direct: bool = True
+) -> Plan:
+    """Pick the fastest method that fits in memory, or the one that `settings` asks for.
+
+    Without `direct`, "auto" picks a descent.
+    """
+    solver, smooth, schema = settings.solver, penalty.smooth, shape.schema
+    resident = fits_one_tile(shape.layout.n_rows, schema)
+    if solver is Solver.AUTO and not family.constant_hessian:
+        solver = Solver.NEWTON if shape.newton_pays(smooth) else Solver.LBFGS
+    elif solver is Solver.AUTO and direct and (shape.is_wide(smooth) or shape.direct_pays(smooth)):
+        solver = Solver.NORMAL
+    elif solver is Solver.AUTO:
+        solver = Solver.GD if smooth else Solver.LBFGS
+    settings = replace(settings, solver=solver)
+
+    if solver is Solver.NORMAL and shape.is_wide(smooth):
+        return Plan(Method.WIDE, settings, shape.wide_bytes)
+    vectors = _THETA_COPIES * 8 * schema.n_targets * shape.n_columns
+    if solver in (Solver.NORMAL, Solver.NEWTON):
+        shape.require(nbytes := shape.direct_bytes(smooth))
+        if solver is Solver.NEWTON:
+            return Plan(Method.NEWTON, settings, nbytes + vectors, True, resident)
+        # Categories are often nested, which takes further passes to confirm.
+        small = shape.layout.n_rows * schema.row_bytes <= _SMALL_BYTES
+        return Plan(
+            Method.NORMAL, settings, nbytes, small and bool(schema.category_sizes), resident
+        )
+
+    if settings.rate is not None:
+        method = Method.TEXTBOOK
+    else:
+        method = Method.CONJUGATE if family.constant_hessian and smooth else Method.QUASI_NEWTON
+    sample_size = shape.sample_size if smooth else 0
+    full_batch = smooth and not settings.stochastic
+    plain = full_batch and not (resident or settings.start or penalty.standardize)
+    return Plan(
+        method,
+        settings,
+        vectors + (_FULL_COPIES * shape.scatter_bytes if sample_size else 0),
+        keeps_rows=True,
+        resident=resident,
+        sample_size=sample_size,
+        defers_correlations=full_batch and shape.correlations_are_expensive,
+        head=_head(shape) if plain and method is Method.QUASI_NEWTON else None,
+        batches=_large_batches(shape.layout, settings, resident),
+    )
+
+
+def streams(schema: Schema, file_bytes: int, memory: int, family: Family, solver: Solver) -> bool:
+    """Tell whether to fit files while they are parsed, because one pass will mostly do."""
+    direct = family.constant_hessian and solver in (Solver.AUTO, Solver.NORMAL)
+    if not direct or file_bytes < thresholds.STREAM_BYTES or schema.levels:
+        return False
+    fits = Shape(schema, _UNPARSED, memory).qr_bytes <= memory
+    return fits and schema.n_features <= _MOST_STREAMED_FEATURES
+
+
+def merging_bytes(n_terms: int) -> int:
+    """Return the memory for joining the moments of two fits."""
+    return _MERGING_COPIES * 8 * n_terms**2
+
+
+def inverting_bytes(n_terms: int) -> int:
+    """Return the memory for the covariance of all terms."""
+    return _QR_COPIES * 8 * n_terms**2
+
+
+def _head(shape: Shape) -> range | None:
+    """Return the first rows, if a small share of them is enough to come near the optimum."""
+    n, blocks = shape.layout.n_rows // _HEAD_SHARE, shape.layout.blocks
+    if shape.schema.n_sparse or n < _HEAD_ROWS_PER_FEATURE * shape.schema.n_features:
+        return None
+    return range(blocks[len(blocks) // _HEAD_SHARE].start or n)
+
+
+def _large_batches(layout: Layout, settings: Settings, resident: bool) -> Grid | None:
+    if settings.solver is not Solver.MINIBATCH:
+        return None
+    if settings.batch_size is None:
+        return layout.chunks.every(max(math.ceil(len(layout.chunks) / _MOST_BATCHES), 1))
+    # A textbook batch counts the rows that a view keeps, which row numbers do not.
+    countable = layout.unfiltered or settings.rate is None
+    large = len(layout.blocks) > 1 and settings.batch_size >= layout.blocks.longest
+    return (
+        Grid.even(layout.n_rows, settings.batch_size)
+        if countable and large and not resident
+        else None
+    )

@@ -1,0 +1,124 @@
+"""Choose a penalty by cross-validation, and fit all rows with it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dgd.errors import DataError, DoesNotFit
+from dgd.rows.reduction import require_rows
+from dgd.rows.tile import Floats
+from dgd.solvers.direct import normal, wide
+from dgd.solvers.direct.equations import Equations
+from dgd.solvers.monitor import Monitor
+from dgd.solvers.objective import Objective, Solution
+from dgd.solvers.penalty import Penalty
+from dgd.solvers.settings import Settings, Solver
+from dgd.solvers.solve import solve
+from dgd.solvers.validation import leave_one_out
+from dgd.solvers.validation.folds import ByDescents, Fold, FromMoments
+from dgd.stats.moments import Moments
+
+Validation = FromMoments | ByDescents
+Choice = tuple[Penalty, dict[str, Any]]  # the best penalty, and the attributes that show why
+
+
+@dataclass(frozen=True)
+class RidgeSearch:
+    """The best of some strengths for a ridge."""
+
+    alphas: Floats
+    scoring: str | None
+
+    def choose(self, penalty: Penalty, validation: Validation) -> Choice:
+        order = np.argsort(-self.alphas, kind="stable")  # each descent starts from the last
+        errors = validation.errors([replace(penalty, l2=alpha) for alpha in self.alphas[order]])
+        mse, r2 = errors.mse[np.argsort(order)], errors.r2[np.argsort(order)]
+        return self._best(penalty, (r2 if self.scoring in (None, "r2") else -mse).mean(axis=1), mse)
+
+    def leave_one_out(self, objective: Objective) -> tuple[Choice, Moments | None]:
+        """Choose by the exact leave-one-out error. Also return the moments, if it took them."""
+        shape, p, moments = objective.shape, objective.n_features, None
+        if shape.is_wide(smooth=True):
+            rows = wide.Rows.of(objective)
+            count, variation = rows.means.count, (rows.centred[:, p:] ** 2).sum(axis=0)
+            squared = leave_one_out.from_rows(objective, rows, self.alphas)
+        else:
+            try:
+                shape.require(shape.direct_bytes(smooth=True, extra_copies=3))
+            except DoesNotFit as error:
+                raise DataError(f"Leave-one-out needs XᵀX, so use cv=5. {error}") from None
+            moments = objective.moments()
+            require_rows(count := moments.means.count)
+            variation = moments.squares[p:]
+            squared = leave_one_out.from_moments(objective, moments, self.alphas)
+        mse = squared / count
+        scores = 1 - squared / max(variation.mean(), 1e-300) if self.scoring == "r2" else -mse
+        return self._best(objective.penalty, scores, mse), moments
+
+    def _best(self, penalty: Penalty, scores: Floats, mse: Floats) -> Choice:
+        alpha = float(self.alphas[np.argmax(scores)])
+        chosen = {"alpha_": alpha, "best_score_": float(scores.max()), "mse_path_": mse}
+        return replace(penalty, l2=alpha), chosen
+
+
+@dataclass(frozen=True)
+class ElasticNetSearch:
+    """The lowest error along a path of strengths, for each L1 ratio."""
+
+    alphas: Floats | int  # or how many, from the weakest that leaves all coefficients zero
+    eps: float  # the last of those as a share of the first
+    ratios: list[float] | None  # None is the lasso, which reports no ratio
+
+    def choose(self, penalty: Penalty, validation: Validation) -> Choice:
+        ratios = self.ratios or [1.0]
+        grids = np.array([self._grid(penalty.with_strength(1.0, r), validation) for r in ratios])
+        pairs = zip(ratios, grids, strict=True)
+        penalties = [penalty.with_strength(alpha, r) for r, grid in pairs for alpha in grid]
+        mse = validation.errors(penalties).mse
+        best = int(np.argmin(mse.mean(axis=1)))
+        chosen: dict[str, Any] = {
+            "alpha_": float(grids.flat[best]),
+            "alphas_": grids if len(ratios) > 1 and isinstance(self.alphas, int) else grids[0],
+            "mse_path_": np.squeeze(mse.reshape(*grids.shape, -1)),
+        }
+        if self.ratios:
+            chosen["l1_ratio_"] = ratios[best // grids.shape[1]]
+        return penalties[best], chosen
+
+    def _grid(self, unit: Penalty, validation: Validation) -> Floats:
+        if not isinstance(self.alphas, int):
+            return np.sort(self.alphas)[::-1]
+        cross = validation.cross[0] if unit.positive else np.abs(validation.cross[0])
+        first = max((cross / unit.strengths(validation.weight, validation.spread).l1).max(), 1e-300)
+        return np.geomspace(first, first * self.eps, self.alphas)
+
+
+Search = RidgeSearch | ElasticNetSearch
+
+
+def search_and_solve(
+    objective: Objective, search: Search, folds: list[Fold], settings: Settings, monitor: Monitor
+) -> Solution:
+    """Choose the penalty on `folds`, or by leave-one-out if there are none, and fit with it."""
+    shape, smooth = objective.shape, objective.penalty.smooth
+    monitor.begin("cross-validation" if folds else "leave-one-out", direct=True)
+    if not folds and isinstance(search, RidgeSearch):
+        (penalty, chosen), moments = search.leave_one_out(objective)
+    else:
+        validation: Validation
+        if settings.solver is Solver.NORMAL or shape.direct_pays(smooth, len(folds) + 1):
+            shape.require(shape.direct_bytes(smooth, len(folds) + 1))
+            validation = FromMoments(objective, folds)
+        else:
+            validation = ByDescents(objective, folds, monitor)
+        (penalty, chosen), moments = (
+            search.choose(objective.penalty, validation),
+            validation.moments,
+        )
+    objective = replace(objective, penalty=penalty)
+    if moments is None or settings.solver not in (Solver.AUTO, Solver.NORMAL):
+        return replace(solve(objective, settings, monitor), chosen=chosen)
+    equations = Equations(moments, objective.n_features, objective.fit_intercept)
+    solution = monitor.record_direct(normal.from_equations(objective, equations))
+    return replace(solution, chosen=chosen, moments=None)

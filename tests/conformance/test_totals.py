@@ -1,0 +1,172 @@
+"""Laws that every pass obeys. The passes are recorded from real calls, so none is left out."""
+
+import copy
+import importlib
+import pickle
+import pkgutil
+from dataclasses import fields, is_dataclass
+from functools import reduce
+
+import dask
+import numpy as np
+import pytest
+from dask._task_spec import convert_legacy_graph
+from dask.core import toposort
+from scipy import sparse
+
+import dgd
+from dgd import thresholds
+from dgd.data.census import gaps
+from dgd.engine.runner import Runner
+from dgd.estimators.least_squares import LeastSquares
+from dgd.inference.sandwich import Clusters
+from dgd.report.histogram import Histogram
+from dgd.rows.reduction import Collected
+from dgd.rows.source import Reading
+from dgd.solvers.descent.svrg import Chains
+from dgd.solvers.direct.refinement import PreciseGradient
+from dgd.stats.means import Means
+from dgd.stats.moments import Triangle
+from dgd.stats.sparse_moments import SparseMoments
+
+RNG = np.random.default_rng(0)
+X = np.c_[RNG.normal(size=(90, 2)) + np.array([0, 50]), RNG.integers(0, 4, 90)]
+Y = X @ [1, 2, 1] + RNG.normal(size=90)
+W, GROUPS = RNG.uniform(1, 3, 90), np.arange(90) % 7
+
+
+def calls(stored, folder):
+    """Yield the results of calls that between them make every kind of pass."""
+    dense, coded = stored(X, Y, W), stored(X, Y, W, categorical=[2])
+    labels = stored(X, GROUPS > 3, categorical=[2]).where("x0 > -9")
+    for data in dense, coded, stored(sparse.csr_array(X), Y):
+        for solver in "normal", "gd", "sgd":
+            model = dgd.LinearRegression(solver=solver, tol=0, max_iter=2, random_state=0)
+            yield model.fit(data).coef_
+        model = dgd.LinearRegression().fit(data)
+        yield list(model.evaluate(data).values())
+        yield model.summary(data, cov_type="HC3").stderr
+        yield model.summary(data, cov_type="HC1", columns=["x0"]).stderr
+        yield model.summary(data, cov_type="cluster", groups=GROUPS).stderr
+    model = dgd.LogisticRegression(alpha=0, class_weight="balanced").fit(labels)
+    yield model.coef_
+    model.report(labels, folder / "report.html")
+    yield model.count_unseen(stored(X + np.array([0, 0, 1]), Y > 0, categorical=[2]))
+    yield dgd.LinearRegression().fit(stored(np.c_[X, X[:, 0]], Y)).coef_
+    yield dgd.LinearRegression().fit(stored(X, X.sum(axis=1))).coef_
+    yield dense.where("x0 > 0").to_zarr(folder / "copy", mode="w").to_dask()[0].compute()
+    yield dgd.RidgeCV().fit(dense).mse_path_
+    yield dgd.Ridge().fit(stored(np.sin(np.outer(Y, range(300))), Y)).coef_
+    gappy = stored(np.where(X > 51, np.nan, X), Y)
+    yield gappy.fillna("mean").to_dask()[0].compute()
+    yield len(str(gaps(gappy.source)))
+    with pytest.raises(dgd.DataError, match="separable"):
+        dgd.LogisticRegression(alpha=0).fit(stored(X, X[:, 0] > 0))
+    with pytest.raises(dgd.DivergenceError):
+        dgd.LinearRegression(learning_rate=1.0).fit(dense)
+
+
+def contents(value):
+    """Flatten a total into its numbers, apart from the form in which it holds them."""
+    match value:
+        case Means():
+            value = [value.values, value.weight, value.count]
+        case Triangle():
+            value = value.whole()
+        case SparseMoments():
+            value = value.centred(len(value.dense.means.shift) - 1)
+        case PreciseGradient():
+            value = [value.slope, value.squares]
+        case Clusters():
+            value = copy.deepcopy(value).sums()
+        case Histogram():
+            value = [value.weights.sum(), value.y_sums.sum()]
+        case Collected():
+            value = [tile.row_numbers() for tile in value.items]
+    if is_dataclass(value):
+        value = [getattr(value, field.name) for field in fields(value)]
+    if isinstance(value, dict):
+        value = [value[key] for key in sorted(value)]
+    if isinstance(value, list):
+        return np.concatenate([[], *map(contents, value)])
+    return np.ravel([] if value is None else value)
+
+
+def kinds_in(value):
+    parts = (
+        vars(value).values() if is_dataclass(value) else value if isinstance(value, list) else ()
+    )
+    return {type(value)}.union(*map(kinds_in, parts))
+
+
+def merged(first, second):
+    before = pickle.dumps(second)
+    first.merge(second)
+    assert pickle.dumps(second) == before, f"{type(first)} changed its argument"
+    return first
+
+
+def in_any_grouping(totals):
+    if len(totals) == 1:
+        return totals[0]
+    border = RNG.integers(1, len(totals))
+    return merged(in_any_grouping(totals[:border]), in_any_grouping(totals[border:]))
+
+
+def test_every_total_merges_in_any_grouping(small_blocks, monkeypatch, tmp_path):
+    seen, real = set(), Runner.reduce
+
+    def checked(runner, reduction, rows=None):
+        source, span = runner.source, range(runner.layout.n_rows)
+        with source.reader(Reading([span])) as read:
+            tiles = [piece for tile in read(span) for piece in tile.pieces(1)]
+        whole, parts = reduction.start(), [reduction.start() for _ in tiles]
+        for tile, part in zip(tiles, parts, strict=True):
+            reduction.add(whole, tile)
+            reduction.add(part, tile)
+        parts.insert(RNG.integers(len(parts)), reduction.start())  # a block without rows
+        if isinstance(whole, Chains):  # each chain starts afresh, so only merging is associative
+            whole = reduce(merged, copy.deepcopy(parts))
+        expected, found = contents(whole), contents(in_any_grouping(parts))
+        np.testing.assert_allclose(found, expected, 1e-9, 1e-9, err_msg=reduction.name)
+        seen.update(kinds_in(whole))
+        return real(runner, reduction, rows)
+
+    monkeypatch.setattr(Runner, "reduce", checked)
+    list(calls(dgd.Dataset, tmp_path))
+    modules = (found.name for found in pkgutil.walk_packages(dgd.__path__, "dgd."))
+    kinds = (kind for name in modules for kind in vars(importlib.import_module(name)).values())
+    totals = {kind for kind in kinds if isinstance(kind, type) and "merge" in vars(kind)}
+    assert {kind for kind in totals if is_dataclass(kind)} - seen == {
+        LeastSquares
+    }  # a model, not a total
+
+
+def test_any_task_may_run_twice(small_blocks, monkeypatch, tmp_path):
+    monkeypatch.setattr(thresholds, "LOCAL_MERGE_BYTES", 0)
+    names = set()
+
+    def twice(graph, keys, **_):
+        graph, values = (
+            convert_legacy_graph(dict(getattr(graph, "__dask_graph__", lambda: graph)())),
+            {},
+        )
+        for key in toposort(graph):
+            graph[key](values)
+            values[key] = graph[key](values)
+            names.add(str(key).split("-")[1])
+        return nested(keys, values)
+
+    def nested(keys, values):
+        return [nested(key, values) for key in keys] if isinstance(keys, list) else values[keys]
+
+    def stored(*arrays, **options):
+        return dgd.Dataset(*arrays, **options).to_zarr(next(paths), chunk_rows=32)
+
+    paths = (tmp_path / f"{number}.zarr" for number in range(1000))
+    results = []
+    for scheduler in "sync", twice:
+        with dask.config.set({"scheduler": scheduler, "dgd.cache": False}):
+            results.append(list(calls(stored, tmp_path)))
+    np.testing.assert_equal(*results)
+    assert {"merge", "moments", "gradient", "summary", "write"} <= names
