@@ -52,7 +52,7 @@ class Panel:
 
 
 def printable(text: str) -> str:
-    """A name from the data must not act on the terminal."""
+    """Escape control characters, so that a name from the data cannot act on the terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

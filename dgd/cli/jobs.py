@@ -1,84 +1,114 @@
-"""`dgd submit`, `status`, `wait`, `cancel`, `resume` and `jobs`."""
+"""`dgd submit`, `status`, `wait`, `cancel`, `resume`, `jobs` and `cluster up`."""
 
 import dataclasses
 import json
+import signal
 import sys
 import time
+from argparse import Namespace
+from contextlib import suppress
 from typing import Any
 
 import dgd
-from dgd.cli import options as shared
-from dgd.cli.text import printable
+from dgd.cli import options
+from dgd.cli.options import add, command, flag, say, show
+from dgd.display import printable
 
 _LOG_SECONDS = 10
 
 
 def register(commands: Any) -> None:
-    parser = shared.command(commands, "submit", submit)
-    parser.add_argument("data", metavar="DATA", help="a zarr group that the workers can reach")
-    parser.add_argument("--job", metavar="DIR", required=True, help="a new folder for the job")
-    shared.add_scheduler(parser, required=True)
-    shared.add_data(parser)
-    shared.add_model(parser)
-    parsers = {
-        run: shared.command(commands, run.__name__, run) for run in (status, wait, cancel, resume)
-    }
+    parser = command(commands, submit)
+    add(parser, "data DATA", "a zarr group that the workers can reach")
+    add(parser, "--job DIR", "a new folder for the job", required=True)
+    options.add_scheduler(parser, required=True)
+    options.add_data(parser)
+    options.add_model(parser)
+
+    parsers = {run: command(commands, run) for run in (status, wait, cancel, resume)}
     for parser in parsers.values():
-        parser.add_argument("job", metavar="DIR", help="the job's folder")
-    parsers[status].add_argument("--json", action="store_true", help="print one JSON object")
-    parsers[wait].add_argument("--out", metavar="MODEL", help="save the model to this .npz file")
-    parsers[wait].add_argument("--timeout", metavar="SECONDS", type=float)
-    shared.add_scheduler(parsers[resume], required=True)
-    shared.command(commands, "jobs", jobs).add_argument("parent", metavar="PARENT_DIR")
+        add(parser, "job DIR", "the job's folder")
+    flag(parsers[status], "--json", "print one JSON object")
+    add(parsers[wait], "--out MODEL", "save the model to this .npz file")
+    add(parsers[wait], "--timeout SECONDS", type=float)
+    options.add_scheduler(parsers[resume], required=True)
+    add(command(commands, jobs), "parent PARENT_DIR")
+
+    cluster = commands.add_parser("cluster", help="Run a dask cluster on this machine.")
+    parser = command(cluster.add_subparsers(metavar="up", required=True), up)
+    add(parser, "--workers N", type=int, default=2)
+    add(parser, "--threads N", "per worker", type=options.count)
+    add(parser, "--host", "any other address needs TLS", default="127.0.0.1")
+    add(parser, "--port", "0 picks a free one", type=int, default=8786)
+    add(parser, "--dashboard-port PORT", type=int, default=8787)
 
 
-def submit(options: shared.Options) -> None:
+def submit(args: Namespace) -> None:
     """Start a fit on a cluster, and return while it runs."""
-    with shared.configured(options):
-        model = shared.make_model(options)
-        train, _ = shared.split(shared.open_data(options), options)
-        print(dgd.submit(model, train, options.job).path)
+    with options.configured(args):
+        model = options.make_model(args)
+        train, _ = options.split(options.open_data(args), args)
+        print(dgd.submit(model, train, args.job).path)
 
 
-def status(options: shared.Options) -> None:
+def status(args: Namespace) -> None:
     """Show a job's state, progress and error."""
-    now = dgd.Job(options.job).status()
-    print(json.dumps(dataclasses.asdict(now)) if options.json else printable(str(now)))
+    now = dgd.Job(args.job).status()
+    show(json.dumps(dataclasses.asdict(now)) if args.json else now)
 
 
-def wait(options: shared.Options) -> int:
+def wait(args: Namespace) -> int:
     """Follow a job until it ends. Exits with 0 only if it is done."""
-    job, live, next_log = dgd.Job(options.job), sys.stderr.isatty(), 0.0
-    for now in job.watch(options.timeout):
+    job, live, next_log = dgd.Job(args.job), sys.stderr.isatty(), 0.0
+    for now in job.watch(args.timeout):
         if live:
-            print("\r\x1b[K" + printable(str(now))[:200] * now.active, end="", file=sys.stderr)
+            line = printable(str(now))[:200] if now.active else ""
+            print(f"\r\x1b[K{line}", end="", file=sys.stderr)
         elif now.active and time.monotonic() > next_log:
-            print(printable(str(now)), file=sys.stderr)
+            say(now)
             next_log = time.monotonic() + _LOG_SECONDS
     if now.state != "done":
-        print(f"dgd: the job is {printable(str(now))}", file=sys.stderr)
+        say(f"dgd: the job is {now}")
         return 1
     model = job.result()
-    if options.out:
-        model.save(options.out)
+    if args.out:
+        model.save(args.out)
     print(model)
     return 0
 
 
-def cancel(options: shared.Options) -> None:
+def cancel(args: Namespace) -> None:
     """Stop a job. It can be resumed."""
-    dgd.Job(options.job).cancel()
-    print(dgd.Job(options.job).status())
+    dgd.Job(args.job).cancel()
+    show(dgd.Job(args.job).status())
 
 
-def resume(options: shared.Options) -> None:
+def resume(args: Namespace) -> None:
     """Go on with a job from its last checkpoint."""
-    job = dgd.Job(options.job)
-    with shared.connected(options.scheduler):
-        print(job.resume().status())
+    job = dgd.Job(args.job)
+    with options.configured(args):
+        show(job.resume().status())
 
 
-def jobs(options: shared.Options) -> None:
+def jobs(args: Namespace) -> None:
     """List the jobs in a folder."""
-    for job in dgd.Job.list(options.parent):
-        print(f"{printable(job.path)}  {printable(str(job.status()))}")
+    for job in dgd.Job.list(args.parent):
+        show(f"{job.path}  {job.status()}")
+
+
+def up(args: Namespace) -> None:
+    """Start a scheduler and workers, print the address, and run until stopped."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    cluster = dgd.local_cluster(
+        args.workers,
+        threads_per_worker=args.threads,
+        host=args.host,
+        port=args.port,
+        dashboard_port=args.dashboard_port,
+    )
+    with cluster, suppress(KeyboardInterrupt):
+        print(cluster.scheduler_address, flush=True)
+        port = cluster.scheduler.http_server.port
+        say(f"The dashboard is at http://127.0.0.1:{port}. Ctrl-C stops all.")
+        while True:
+            time.sleep(3600)

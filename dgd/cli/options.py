@@ -1,17 +1,21 @@
-"""Arguments that several commands take, and what they stand for."""
+"""Arguments that several commands take, what they stand for, and how commands print."""
 
 import argparse
 import csv
 import json
 import sys
+from argparse import Namespace
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, TextIO
 
 import dgd
+from dgd.display import printable
 
-Options = argparse.Namespace
+if TYPE_CHECKING:
+    from dgd.estimators.base import LinearModel
+    from dgd.rows.schema import Schema
+
 MODELS = {
     "linear": "LinearRegression",
     "ridge": "Ridge",
@@ -24,18 +28,33 @@ MODELS = {
     "poisson": "PoissonRegressor",
 }
 DATA = "a zarr group; or CSV, Parquet or svmlight: a file, a folder or a quoted glob"
+_READ = (
+    "a read option: delimiter, decimal, thousands, header, skip, total_row, encoding, na_values, "
+    "match_case or date_format"
+)
 _TEXT_OPTIONS = "delimiter", "decimal", "thousands", "encoding", "date_format"
 
 
-def command(commands: Any, name: str, run: Callable[[Options], Any]) -> argparse.ArgumentParser:
-    """Add a command, described by the docstring of the function that runs it."""
-    parser = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+def command(commands: Any, run: Callable[[Namespace], int | None]) -> argparse.ArgumentParser:
+    """Add the command that `run` carries out, with that function's name and docstring."""
+    parser = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
     parser.set_defaults(run=run)
     return parser
 
 
+def add(parser: Any, usage: str, help: str | None = None, **settings: Any) -> None:
+    """Add an argument to a parser or a group. `usage` is its name and placeholder: "--rows N"."""
+    name, _, metavar = usage.partition(" ")
+    parser.add_argument(name, metavar=metavar or None, help=help, **settings)
+
+
+def flag(parser: Any, name: str, help: str) -> None:
+    """Add an option that takes no value."""
+    parser.add_argument(name, action="store_true", help=help)
+
+
 def count(text: str) -> int:
-    """A positive whole number, which may be written 1_000_000 or 1e6."""
+    """Parse a positive whole number, which may be written 1_000_000 or 1e6."""
     value = float(text)
     if not (value >= 1 and value.is_integer()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
@@ -43,11 +62,12 @@ def count(text: str) -> int:
 
 
 def names(text: str) -> list[str]:
-    """Separated by commas. A name that holds a comma goes in double quotes."""
+    """Split names at commas. A name that holds a comma goes in double quotes."""
     return [name.strip() for name in next(csv.reader([text], skipinitialspace=True), [])]
 
 
 def setting(text: str) -> tuple[str, Any]:
+    """Parse NAME=VALUE, where the value is JSON, a number or text."""
     name, equals, value = text.partition("=")
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
@@ -61,6 +81,7 @@ def setting(text: str) -> tuple[str, Any]:
 
 
 def read_option(text: str) -> tuple[str, Any]:
+    """Parse NAME=VALUE, keeping as text the options that are text."""
     name, value = setting(text)
     given = text.partition("=")[2]
     if name == "na_values" and not isinstance(value, list):
@@ -69,136 +90,98 @@ def read_option(text: str) -> tuple[str, Any]:
 
 
 def add_data(parser: argparse.ArgumentParser, for_model: bool = False) -> None:
-    """`for_model` leaves out what a fitted model knows already."""
+    """Add the options of `open_data`. `for_model` leaves out those that a fitted model knows."""
     group = parser.add_argument_group("data")
-    group.add_argument("--target", metavar="COL", help="what to predict")
+    add(group, "--target COL", "what to predict")
     if not for_model:
-        group.add_argument(
-            "--features", metavar="A,B", type=names, help="default: all other columns"
-        )
-        group.add_argument("--categorical", metavar="A,B", type=names, help="columns of labels")
-    group.add_argument("--weight", metavar="COL", help="row weights")
-    group.add_argument(
-        "--keep", metavar="A,B", type=names, help="columns to carry along, such as ids"
-    )
-    group.add_argument("--dropna", action="store_true", help="leave out rows with missing values")
-    group.add_argument(
-        "--where", metavar="EXPR", help="use only such rows, as in \"town == 'Oslo'\""
-    )
-    group.add_argument(
-        "--read",
-        metavar="NAME=VALUE",
-        type=read_option,
-        action="append",
-        default=[],
-        help="a read option: delimiter, decimal, thousands, header, skip, total_row, encoding, "
-        "na_values, match_case or date_format",
-    )
-    group.add_argument(
-        "--missing-chunks",
-        choices=("error", "fill"),
-        default="error",
-        help="fill reads an absent zarr chunk as the fill value",
-    )
+        add(group, "--features A,B", "default: all other columns", type=names)
+        add(group, "--categorical A,B", "columns of labels", type=names)
+    add(group, "--weight COL", "row weights")
+    add(group, "--keep A,B", "columns to carry along, such as ids", type=names)
+    flag(group, "--dropna", "leave out rows with missing values")
+    add(group, "--where EXPR", "use only such rows, as in \"town == 'Oslo'\"")
+    add(group, "--read NAME=VALUE", _READ, type=read_option, action="append", default=[])
+    absent = "fill reads an absent zarr chunk as the fill value"
+    add(group, "--missing-chunks", absent, choices=("error", "fill"), default="error")
     parser.set_defaults(features=None, categorical=None)
 
 
-def open_data(options: Options, like: Any = None) -> "dgd.Dataset":
+def open_data(
+    args: Namespace, like: "LinearModel | dgd.Dataset | Schema | None" = None
+) -> "dgd.Dataset":
     data = dgd.open_dataset(
-        options.data,
-        target=options.target,
-        features=options.features,
-        categorical=options.categorical,
-        weight=options.weight,
-        keep=options.keep,
-        missing_chunks=options.missing_chunks,
-        read_options=dict(options.read),
+        args.data,
+        target=args.target,
+        features=args.features,
+        categorical=args.categorical,
+        weight=args.weight,
+        keep=args.keep,
+        missing_chunks=args.missing_chunks,
+        read_options=dict(args.read),
         like=like,
     )
-    data = data.dropna() if options.dropna else data
-    return data if options.where is None else data.where(options.where)
+    data = data.dropna() if args.dropna else data
+    return data if args.where is None else data.where(args.where)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `make_model` and `split`."""
+    group = parser.add_argument_group("model")
+    add(group, "--model", choices=MODELS, default="linear")
+    add(group, "--solver", "auto, normal, gd, minibatch, sgd, newton or lbfgs", default="auto")
+    parameter = "any parameter of the model, such as learning_rate=0.1"
+    add(group, "--set NAME=VALUE", parameter, type=setting, action="append", default=[])
+    held_out = group.add_mutually_exclusive_group()
+    add(held_out, "--test-size F", "the share of rows to hold out", type=float)
+    add(held_out, "--test-where EXPR", "the rows to hold out")
+    add(group, "--seed N", "for the split and the row order", type=int)
+    add(group, "--memory SIZE", "working memory per process, such as 2GB")
+
+
+def make_model(args: Namespace) -> "LinearModel":
+    model = getattr(dgd, MODELS[args.model])(solver=args.solver, random_state=args.seed)
+    return model.set_params(**dict(args.set))
+
+
+def split(data: "dgd.Dataset", args: Namespace) -> "tuple[dgd.Dataset, dgd.Dataset | None]":
+    """Return the rows to train on, and the rows to hold out, if any."""
+    if args.test_where is not None:
+        return data.split(test_where=args.test_where)
+    if args.test_size is None:
+        return data, None
+    return data.split(args.test_size, random_state=args.seed)
+
+
+def add_scheduler(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    add(parser, "--scheduler ADDRESS", "a dask scheduler to run on", required=required)
+
+
+@contextmanager
+def configured(args: Namespace) -> Iterator[None]:
+    """Apply --memory, and connect to --scheduler with the TLS files in dask's configuration."""
+    import dask
+
+    with ExitStack() as stack:
+        if memory := getattr(args, "memory", None):
+            stack.enter_context(dask.config.set({"dgd.memory": memory}))
+        if args.scheduler is not None:
+            from distributed import Client
+
+            stack.enter_context(Client(args.scheduler, timeout=10))
+        yield
+
+
+def show(text: object, file: TextIO | None = None) -> None:
+    """Print `text`, with any control characters from the data escaped."""
+    print(*map(printable, str(text).split("\n")), sep="\n", file=file)
 
 
 def say(message: object) -> None:
-    """To standard error, so that standard output holds only results."""
+    """Print to standard error, so that standard output holds only results."""
     sys.stdout.flush()
-    print(message, file=sys.stderr)
+    show(message, sys.stderr)
 
 
 def say_dropped(data: "dgd.Dataset") -> None:
     if (gaps := data.dropped()).n_incomplete:
         say(f"dgd: {gaps}. They were dropped.")
-
-
-def evaluate(model: Any, data: "dgd.Dataset", unknown: str) -> dict[str, float]:
-    scores = model.evaluate(data, unknown=unknown)
-    if unknown == "reference" and (unseen := model.count_unseen(data)):
-        say(f"dgd: {unseen:,} scored rows have an unseen level, which counts as the reference.")
-    return scores
-
-
-def add_model(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("model")
-    group.add_argument("--model", choices=MODELS, default="linear")
-    group.add_argument(
-        "--solver", default="auto", help="auto, normal, gd, minibatch, sgd, newton or lbfgs"
-    )
-    group.add_argument(
-        "--set",
-        metavar="NAME=VALUE",
-        type=setting,
-        action="append",
-        default=[],
-        help="any parameter of the model, such as learning_rate=0.1",
-    )
-    held_out = group.add_mutually_exclusive_group()
-    held_out.add_argument(
-        "--test-size", metavar="F", type=float, help="the share of rows to hold out"
-    )
-    held_out.add_argument("--test-where", metavar="EXPR", help="the rows to hold out")
-    group.add_argument("--seed", metavar="N", type=int, help="for the split and the row order")
-    group.add_argument("--memory", metavar="SIZE", help="working memory per process, such as 2GB")
-
-
-def make_model(options: Options) -> Any:
-    model = getattr(dgd, MODELS[options.model])(solver=options.solver, random_state=options.seed)
-    return model.set_params(**dict(options.set))
-
-
-def split(data: "dgd.Dataset", options: Options) -> "tuple[dgd.Dataset, dgd.Dataset | None]":
-    if options.test_where is not None:
-        return data.split(test_where=options.test_where)
-    if options.test_size is None:
-        return data, None
-    return data.split(options.test_size, random_state=options.seed)
-
-
-def add_scheduler(parser: argparse.ArgumentParser, required: bool = False) -> None:
-    parser.add_argument(
-        "--scheduler", metavar="ADDRESS", required=required, help="a dask scheduler to run on"
-    )
-
-
-def connected(address: str | None) -> AbstractContextManager[Any]:
-    """TLS files come from dask's configuration."""
-    if address is None:
-        return nullcontext()
-    from distributed import Client
-
-    return Client(address, timeout=10)
-
-
-@contextmanager
-def configured(options: Options) -> Iterator[None]:
-    import dask
-
-    memory = {"dgd.memory": options.memory} if getattr(options, "memory", None) else {}
-    with dask.config.set(memory), connected(options.scheduler):
-        yield
-
-
-def require_distinct(output: str | None, *others: str | None) -> None:
-    """Before the work, so that a slip of the hand costs neither the input nor the time."""
-    paths = [Path(path).resolve() for path in (output, *others) if path and output]
-    if paths and paths[0] in paths[1:]:
-        raise ValueError(f"{output} is also an input or another output. Write to another path.")

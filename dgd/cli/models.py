@@ -1,0 +1,161 @@
+"""`dgd fit`, `predict` and `score`."""
+
+import json
+import math
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import dgd
+from dgd.cli import options
+from dgd.cli.options import add, command, flag, say
+
+if TYPE_CHECKING:
+    from dgd.estimators.base import LinearModel
+    from dgd.inference.summary import Summary
+
+_MOST_TERMS_UNASKED = 5000  # for standard errors
+_COV_TYPES = "nonrobust", "HC0", "HC1", "HC3", "cluster"
+
+
+def register(commands: Any) -> None:
+    parser = command(commands, fit)
+    add(parser, "data DATA", options.DATA, nargs="+")
+    options.add_data(parser)
+    options.add_model(parser)
+    options.add_scheduler(parser)
+    add(parser, "--checkpoint FILE", "save progress here, and go on from it")
+    group = parser.add_argument_group("results")
+    add(group, "--cov-type", "of standard errors", choices=_COV_TYPES)
+    add(group, "--groups COL", "cluster the standard errors by this column")
+    add(group, "--out MODEL", "save the model to this .npz file")
+
+    predicting, scoring = command(commands, predict), command(commands, score)
+    for parser, more in (predicting, ["nan"]), (scoring, []):
+        add(parser, "model MODEL", "a saved model")
+        add(parser, "data DATA", options.DATA, nargs="+")
+        choices = "error", "reference", *more
+        add(parser, "--unknown", "what a level that is new does", choices=choices, default="error")
+        options.add_data(parser, for_model=True)
+        options.add_scheduler(parser)
+    add(predicting, "--out FILE", ".csv, .parquet or .zarr", required=True)
+    for results in group, scoring:
+        add(results, "--report HTML", "write a page about the results")
+        flag(results, "--json", "print one JSON object")
+
+
+def fit(args: Namespace) -> None:
+    """Fit a model, and print its coefficients and score."""
+    _require_distinct(args.out, args.report, args.checkpoint, *args.data)
+    _require_distinct(args.report, *args.data)
+    if args.groups and args.groups not in (args.categorical or ()):
+        args.keep = [*(args.keep or ()), args.groups]
+    with options.configured(args):
+        model = options.make_model(args)
+        train, test = options.split(options.open_data(args), args)
+        model.fit(train, checkpoint=args.checkpoint)
+        options.say_dropped(train)
+        if args.out:
+            model.save(args.out)
+        summary = _summary(model, train, args)
+        if test is not None:
+            scores = _evaluate(model, test, "reference")
+        elif summary and summary.use_t and model.fit_intercept and math.isfinite(summary.r2):
+            scores = {"r2": summary.r2, "rmse": (2 * model.history_["loss"][-1]) ** 0.5}  # no pass
+        else:
+            scores = model.evaluate(train, unknown="error")
+        if args.report:
+            model.report(train if test is None else test, args.report, summary=summary)
+    if args.json:
+        print(json.dumps(_as_json(model, summary, scores)))
+    else:
+        print(summary or model)
+        print(f"\nOn the {'training' if test is None else 'held-out'} rows: {_scores_line(scores)}")
+
+
+def predict(args: Namespace) -> None:
+    """Write a prediction for each row."""
+    _require_distinct(args.out, args.model)
+    model = dgd.load(args.model)
+    with options.configured(args):
+        data = options.open_data(args, like=model.schema.changed(n_targets=0, target_names=None))
+        counts = model.write_predictions(data, args.out, keep=args.keep or [], unknown=args.unknown)
+        options.say_dropped(data)
+    say(f"dgd: wrote {counts.n_rows:,} rows to {args.out}.")
+    empty = "their prediction is empty"
+    if counts.n_missing:
+        say(f"dgd: {counts.n_missing:,} have a missing feature, so {empty}.")
+    if counts.n_unseen:
+        effect = empty if args.unknown == "nan" else "it counts as the reference"
+        say(f"dgd: {counts.n_unseen:,} have an unseen level, so {effect}.")
+
+
+def score(args: Namespace) -> None:
+    """Print how well a model does on some rows."""
+    _require_distinct(args.report, args.model, *args.data)
+    model = dgd.load(args.model)
+    with options.configured(args):
+        data = options.open_data(args, like=model)
+        scores = _evaluate(model, data, args.unknown)
+        options.say_dropped(data)
+        if args.report:
+            model.report(data, args.report)
+    as_json = {"score": next(iter(scores.values())), **scores}
+    print(json.dumps(as_json) if args.json else _scores_line(scores))
+
+
+def _require_distinct(output: str | None, *others: str | None) -> None:
+    """Refuse an output that is also another of the paths, before any work is done."""
+    if output and Path(output).resolve() in (Path(path).resolve() for path in others if path):
+        raise ValueError(f"{output} is also an input or another output. Write to another path.")
+
+
+def _evaluate(
+    model: "LinearModel", data: "dgd.Dataset", unknown: Literal["error", "reference"]
+) -> dict[str, float]:
+    scores = model.evaluate(data, unknown=unknown)
+    if unknown == "reference" and (unseen := model.count_unseen(data)):
+        say(f"dgd: {unseen:,} scored rows have an unseen level, which counts as the reference.")
+    return scores
+
+
+def _scores_line(scores: dict[str, float]) -> str:
+    names = {"r2": "R²", "d2": "D²", "rmse": "RMSE", "mae": "MAE", "log_loss": "log loss"}
+    return ", ".join(f"{names.get(name, name)} {value:.10g}" for name, value in scores.items())
+
+
+def _summary(model: "LinearModel", train: "dgd.Dataset", args: Namespace) -> "Summary | None":
+    """Return the summary that was asked for, or else the plain one if it is valid and cheap."""
+    if args.cov_type or args.groups:
+        return model.summary(train, cov_type=args.cov_type or "cluster", groups=args.groups)
+    if model.coef_.size > _MOST_TERMS_UNASKED or not model.converged_:
+        return None
+    try:
+        return model.summary(train if model.solver_ in ("newton", "lbfgs") else None)
+    except ValueError:
+        return None
+
+
+def _as_json(
+    model: "LinearModel", summary: "Summary | None", scores: dict[str, float]
+) -> dict[str, Any]:
+    coef = model.coef_.reshape(-1, model.coef_.shape[-1])
+    one = len(coef) == 1
+    result = {
+        "coef": dict(zip(model.term_names_, (coef[0] if one else coef.T).tolist(), strict=True)),
+        "intercept": model.intercept_.item() if one else model.intercept_.tolist(),
+        "n_samples": model.n_samples_,
+        "score": next(iter(scores.values())),
+        "scores": scores,
+        "solver": model.solver_,
+        "n_iter": model.n_iter_,
+        "n_passes": model.n_passes_,
+        "converged": model.converged_,
+    }
+    result |= {n[:-1]: getattr(model, n) for n in ("alpha_", "l1_ratio_") if hasattr(model, n)}
+    if hasattr(model, "classes_"):
+        result["classes"] = model.classes_.tolist()
+    if summary is not None:
+        errors = (None if math.isnan(error) else error for error in summary.stderr.tolist())
+        result["stderr"] = dict(zip(summary.names, errors, strict=True))
+    return result
