@@ -1,11 +1,12 @@
 """The settings under `dgd.` in dask's configuration, and their defaults."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import dask
@@ -13,15 +14,13 @@ import psutil
 from dask.utils import parse_bytes
 
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
-
-
-_overrides: ContextVar[dict[str, Any] | None] = ContextVar("dgd_settings", default=None)
+_overrides: ContextVar[Mapping[str, Any]] = ContextVar("dgd_settings", default=MappingProxyType({}))
 
 
 @contextmanager
 def override(**values: Any) -> Iterator[None]:
-    """Settings for this thread alone. dask's are global, and jobs share a worker's process."""
-    token = _overrides.set({**(_overrides.get() or {}), **values})
+    """Replace settings for this thread alone: dask's are global, and jobs share a process."""
+    token = _overrides.set({**_overrides.get(), **values})
     try:
         yield
     finally:
@@ -29,22 +28,23 @@ def override(**values: Any) -> Iterator[None]:
 
 
 def portable() -> dict[str, Any]:
-    """The settings that a job takes from its submitter."""
+    """Return the settings that a job takes from its submitter."""
     return {"memory": None if _get("memory") is None else memory(), "cache": cache_enabled()}
 
 
 def client() -> Any:
-    """A client that takes the place of dask's current one."""
-    return (_overrides.get() or {}).get("client")
+    """Return the client that takes the place of dask's current one, if there is one."""
+    return _overrides.get().get("client")
 
 
 def _get(name: str) -> Any:
-    value = (_overrides.get() or {}).get(name)
+    value = _overrides.get().get(name)
     return dask.config.get(f"dgd.{name}", None) if value is None else value
 
 
 @cache
 def machine_memory() -> int:
+    """Return the bytes of memory that this machine or container has."""
     limit = psutil.virtual_memory().total
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # absent, or "max"
@@ -53,7 +53,7 @@ def machine_memory() -> int:
 
 
 def memory(worker_limit: int | None = None) -> int:
-    """Working memory per process, in bytes: by default a quarter of what there is."""
+    """Return the working memory per process, in bytes: by default a quarter of what there is."""
     setting = _get("memory")
     if setting is None:
         return min(machine_memory(), worker_limit or sys.maxsize) // 4
@@ -68,7 +68,7 @@ def cache_enabled() -> bool:
 
 
 def progress_enabled() -> bool:
-    """By default, wherever a person is watching: in a terminal or a notebook."""
+    """Return whether to show progress: by default, in a terminal or a notebook."""
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     return _switch("progress", watched)
 

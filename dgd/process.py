@@ -12,7 +12,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def let_ctrl_c_end_waits() -> None:
-    """This is Python's own setting. Importing polars undoes it, and a pass would then run on."""
+    """Let SIGINT interrupt system calls, as Python does until polars is imported."""
     if hasattr(signal, "siginterrupt"):
         signal.siginterrupt(signal.SIGINT, True)
 
@@ -31,7 +31,7 @@ def reuse_freed_tiles() -> None:
 
 
 class _BlasLimit:
-    """One BLAS thread while any fit runs. Tasks fill the cores, and sums keep one order."""
+    """Keeps BLAS to one thread while any fit runs: tasks fill the cores, and sums stay ordered."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -13,7 +13,7 @@ from dask.base import get_scheduler
 from dask.system import CPU_COUNT
 
 from dgd import config
-from dgd.engine.session import Session
+from dgd.engine.assignment import Session
 
 Graph = dict[Hashable, Any]
 Places = Mapping[Hashable, float]  # where in the data, from 0 to 1, each of dgd's tasks works

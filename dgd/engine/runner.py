@@ -97,10 +97,6 @@ class Runner:
     def threads(self) -> int:
         return self._dispatcher.threads
 
-    @property
-    def source(self) -> Source:
-        return self._source
-
     def through(self, steps: Sequence[Step]) -> None:
         if steps:
             self._source = View.of(self._source, *steps)
@@ -129,9 +125,12 @@ class Runner:
 
     def reduce(self, reduction: Reduction[Total, Result], rows: range | None = None) -> Result:
         if self._layout is None and rows is None and not self._streamed:
-            total = self._reduce_while_parsing(reduction)
+            self._streamed, tiles = True, self._source.unparsed_tiles() or self._tiles_here()
+            total = self._reduce_here(reduction, tiles)
+            self._count.add(1)
         elif self._resident is not None or (self._small and self._journal is None):
-            total = self._reduce_here(reduction, rows)
+            total = self._reduce_here(reduction, self._tiles_here(rows))
+            self._count.add(1 if rows is None else len(rows) / max(self.n_rows, 1))
         else:
             journal = None if reduction.start is Collected else self._journal
             total = Segments(self._dispatcher, self._source, journal).reduce(reduction, rows)
@@ -188,19 +187,12 @@ class Runner:
         self._layout = self._source.layout()
         return self._layout
 
-    def _reduce_while_parsing(self, reduction: Reduction[Total, Any]) -> Total:
-        self._streamed, total = True, reduction.start()
-        for tile in filter(len, self._source.unparsed_tiles() or self._tiles_here()):
+    def _reduce_here(self, reduction: Reduction[Total, Any], tiles: Iterator[Tile]) -> Total:
+        total = reduction.start()
+        for tile in filter(len, tiles):
             reduction.add(total, tile)
-            self._count.add(0)  # the share is unknown, but the observer may want to stop
-        self._count.add(1)
-        return total
-
-    def _reduce_here(self, reduction: Reduction[Total, Any], rows: range | None) -> Total:
-        total, n_rows = reduction.start(), self.layout.n_rows
-        for tile in filter(len, self._tiles_here(rows)):
-            reduction.add(total, tile)
-        self._count.add((n_rows if rows is None else len(rows)) / max(n_rows, 1))
+            if self._layout is None:
+                self._count.add(0)  # the share is unknown, but the observer may want to stop
         return total
 
     def _tiles_here(self, rows: range | None = None) -> Iterator[Tile]:

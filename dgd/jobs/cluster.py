@@ -19,10 +19,29 @@ def local_cluster(
     port: int = 0,
     dashboard_port: int | None = None,
 ) -> Any:
-    """Start a `distributed.LocalCluster`.
+    """Start a `distributed.LocalCluster` that is closed to the network unless it has TLS.
 
     Whoever reaches a dask scheduler can run code on it. So a `host` other than loopback needs the
     TLS files in dask's configuration, and dask's web pages, which have no login, stay on loopback.
+
+    Args:
+        n_workers: The number of worker processes.
+        threads_per_worker: By default, the cores are shared among the workers.
+        host: The address that the scheduler and the workers listen on.
+        port: The scheduler's port. 0 picks a free one.
+        dashboard_port: The port of dask's dashboard, which needs bokeh. By default there is none.
+
+    Returns:
+        The cluster. Close it, or use it in a `with` statement.
+
+    Raises:
+        ValueError: `host` is not loopback, and TLS is not configured.
+
+    Example:
+        ```python
+        with dgd.local_cluster(2) as cluster, distributed.Client(cluster):
+            model = dgd.Ridge().fit(dgd.make_regression(1_000_000, 10))
+        ```
     """
     security = Security()
     tls = all([security.tls_ca_file, security.tls_scheduler_cert, security.tls_worker_cert])

@@ -7,27 +7,28 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from distributed import KilledWorker, fire_and_forget, get_worker, worker_client
+from distributed import fire_and_forget, get_worker, worker_client
 
 from dgd import config
+from dgd.data.dataset import Dataset
 from dgd.data.fingerprint import fingerprint
 from dgd.errors import DataError
 from dgd.estimators.loading import ESTIMATORS
 from dgd.fitting import model_file
 from dgd.fitting.fit import Training
-from dgd.jobs.credentials import Access
+from dgd.jobs.access import Access
 from dgd.jobs.folder import Attempt, Folder
 from dgd.jobs.status import Status
 from dgd.solvers.progress import Progress
 
 _HEARTBEAT_SECONDS = 1.0
 _RETRY_SECONDS = 0.5, 1, 2, 4, 8, 15  # a storage error that outlasts these is a lasting one
-_MOST_STILL_ATTEMPTS = 20  # in a row without a checkpoint: the job itself is killing its workers
-_NOT_FROM_STORAGE = ValueError, ArithmeticError, TypeError, LookupError, MemoryError, ImportError
+_MOST_STILL_ATTEMPTS = 20  # in a row without a checkpoint: the job is what kills its workers
+_NOT_TRANSIENT = ValueError, ArithmeticError, TypeError, LookupError, MemoryError, ImportError
 
 
 def start_driver(client: Any, access: Access, launch: str, after: int) -> Any:
-    """`after` is the number of the attempt that this driver expects to find as the latest."""
+    """Submit a driver that expects attempt `after` to be the latest, and return its future."""
     key = f"dgd-job-{secrets.token_hex(16)}"
     future = client.submit(drive, access, launch, after, key=key, priority=10, retries=5)
     fire_and_forget(future)
@@ -35,6 +36,7 @@ def start_driver(client: Any, access: Access, launch: str, after: int) -> Any:
 
 
 def drive(access: Access, launch: str, after: int) -> None:
+    """Claim the next attempt and run it, unless the job is over or belongs to another launch."""
     with worker_client() as client:  # it secedes, so this task takes no thread from the passes
         folder = access.folder
         latest = folder.latest()
@@ -59,6 +61,8 @@ class _Stopped(BaseException):
 
 
 class _Driver:
+    """Runs one attempt: the fit, its retries and its heartbeat."""
+
     def __init__(self, client: Any, access: Access, attempt: Attempt) -> None:
         self._client, self._access, self._attempt = client, access, attempt
         self._folder, self._worker = access.folder, get_worker()
@@ -94,10 +98,7 @@ class _Driver:
                 saved = self._saved_at()
                 failures, reached = failures + 1 if saved == reached else 1, saved
                 self._status = self._status.with_error(error, self._access.without_secrets)
-                passing = isinstance(error, KilledWorker) or not isinstance(
-                    error, _NOT_FROM_STORAGE
-                )
-                if not passing or failures > len(_RETRY_SECONDS):
+                if isinstance(error, _NOT_TRANSIENT) or failures > len(_RETRY_SECONDS):
                     return replace(self._status, state="failed")
                 self._must_stop.wait(_RETRY_SECONDS[failures - 1])
                 self._require_wanted()
@@ -113,12 +114,12 @@ class _Driver:
             )
         model = model_file.unfitted(description["model"], ESTIMATORS)
         with config.override(client=self._client, **description["settings"]):
-            data = self._access.data(description)
+            data = self._access.data(description["data"])
             require_same_data(description, data)
             self._status = replace(self._status, state="running")
             model.train(data, Training(checkpoint=checkpoint, watch=self._watch))
             require_same_data(description, data)
-        if folder.superseded(self._attempt) or folder.cancelled(self._attempt):
+        if folder.revoked(self._attempt):
             raise _Stopped
         loss = float(model.history_["loss"][-1])
         done = replace(self._status.without_error(), iteration=model.n_iter_, loss=loss)
@@ -140,7 +141,7 @@ class _Driver:
         )
 
     def _saved_at(self) -> object:
-        """How far the checkpoint is, to tell many passing errors from a lasting one."""
+        """Return how far the checkpoint is, to tell many transient errors from a lasting one."""
         with suppress(Exception):
             if saved := self._folder.checkpoint(self._attempt).read():
                 now = saved.snapshot
@@ -154,9 +155,10 @@ class _Driver:
             raise _Stopped
 
     def _beat(self) -> None:
+        """Report the status each second, and notice when the attempt must stop."""
         while not self._must_stop.is_set():
             with suppress(Exception):  # a beat that cannot be made is a beat missed
-                if self._folder.superseded(self._attempt) or self._folder.cancelled(self._attempt):
+                if self._folder.revoked(self._attempt):
                     self._must_stop.set()
                 # A driver that is cut off from its scheduler is not running anything.
                 self._client.sync(self._client.scheduler.identity, n_workers=0, callback_timeout=3)
@@ -165,7 +167,8 @@ class _Driver:
                 return
 
 
-def require_same_data(description: dict[str, Any], data: Any) -> None:
+def require_same_data(description: dict[str, Any], data: Dataset) -> None:
+    """Raise unless `data` has the fingerprint that the job was submitted with."""
     if fingerprint(data.source) != description["fingerprint"]:
         raise DataError(
             "The data has changed since the job was submitted, so its work is of other rows. "

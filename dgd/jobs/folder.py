@@ -27,6 +27,8 @@ LOST_AFTER_SECONDS = 40.0
 
 @dataclass(frozen=True)
 class Attempt:
+    """One driver's turn at a job. `launch` names the submit or resume that it belongs to."""
+
     number: int
     launch: str
     claimed: float
@@ -34,6 +36,8 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Folder:
+    """Reads and writes the files of one job."""
+
     location: Location
 
     @property
@@ -54,6 +58,7 @@ class Folder:
             self.require_unused()
 
     def description(self) -> dict[str, Any]:
+        """Return the content of job.json."""
         content = _read(self.location / "job.json")
         if content is None:
             raise FileNotFoundError(f"There is no job at {self.location}. Check the path.")
@@ -63,6 +68,7 @@ class Folder:
         return content
 
     def latest(self) -> Attempt | None:
+        """Return the attempt with the highest number, if there is one."""
         matches = filter(None, (re.fullmatch(r"attempt-(\d+)", n) for n in self.location.names()))
         for number in sorted((int(match[1]) for match in matches), reverse=True):
             if claim := _read(self._file(number, "claim.json")):
@@ -70,7 +76,7 @@ class Folder:
         return None
 
     def claim_after(self, previous: Attempt | None, launch: str) -> Attempt | None:
-        """The next attempt, unless someone else has just claimed it."""
+        """Claim the next attempt. Return None if someone else has just claimed it."""
         claim: dict[str, Any] = {"launch": launch, "claimed": time.time()}
         number = previous.number + 1 if previous else 0
         won = self._file(number, "claim.json").create(_encoded(claim))
@@ -85,12 +91,16 @@ class Folder:
     def cancelled(self, attempt: Attempt) -> bool:
         return (self.location / f"cancel-{attempt.launch}").exists()
 
+    def revoked(self, attempt: Attempt) -> bool:
+        """Return whether `attempt` must stop."""
+        return self.superseded(attempt) or self.cancelled(attempt)
+
     def report(self, attempt: Attempt, status: Status) -> None:
         content = _encoded({"time": time.time(), **asdict(status)})
         self._file(attempt.number, "status.json").write_bytes(content, durable=not status.active)
 
     def reported(self, attempt: Attempt) -> tuple[Status, float]:
-        """What the attempt last said, and when."""
+        """Return the attempt's last status, and the time at which it was written."""
         content = _read(self._file(attempt.number, "status.json"))
         if content is None:
             return Status("pending"), attempt.claimed
@@ -98,6 +108,7 @@ class Folder:
         return Status(**content), when
 
     def status(self) -> Status:
+        """Return the job's state, judged from its files and the age of its last heartbeat."""
         attempt = self.latest()
         status, when = self.reported(attempt) if attempt else (Status("lost"), 0.0)
         if self.model.exists():
@@ -111,6 +122,7 @@ class Folder:
         return status
 
     def checkpoint(self, attempt: Attempt) -> CheckpointFile:
+        """Return the attempt's checkpoint file, which falls back on those of earlier ones."""
         own, *earlier = (self._file(n, "checkpoint.npz") for n in range(attempt.number, -1, -1))
         return CheckpointFile(own, earlier)
 

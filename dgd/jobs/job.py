@@ -5,23 +5,28 @@ import time
 import warnings
 from collections.abc import Iterator
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dgd import __version__, config
-from dgd.jobs.credentials import Access, require_no_credentials
+from dgd.data.dataset import Dataset
+from dgd.data.recipes import recipe_of
+from dgd.jobs.access import Access, check_cluster, require_no_credentials
 from dgd.jobs.status import Status
 from dgd.rows.tile import Floats
 from dgd.storage.location import Location, PathLike, StorageOptions
+
+if TYPE_CHECKING:
+    from dgd.estimators.base import LinearModel
 
 _POLL_SECONDS = 0.2
 _CANCEL_PATIENCE, _START_PATIENCE = 5.0, 30.0
 
 
 def submit(
-    model: Any,
-    data: Any,
+    model: "LinearModel",
+    data: Dataset,
     job_dir: PathLike,
     *,
     client: Any = None,
@@ -35,12 +40,26 @@ def submit(
         job_dir: A new folder that the workers can reach. It holds all of the job's state.
         client: A `distributed.Client`. By default, the current one.
         storage_options: For `job_dir`. By default, those of the data if it is on the same storage.
+
+    Returns:
+        The job, once a worker has started it.
+
+    Raises:
+        DataError: The rows are in this process or in CSV or Parquet, or use `filter` or `map`.
+        ClusterError: A worker has another dgd, or cannot reach the data or the folder.
+        FileExistsError: `job_dir` is not empty.
+
+    Example:
+        ```python
+        client = distributed.Client("tcp://127.0.0.1:8786")
+        data = dgd.open_dataset("/shared/trips.zarr").dropna()
+        job = dgd.submit(dgd.Ridge(), data, "/shared/jobs/first", client=client)
+        model = job.result()
+        ```
     """
     from dgd.data.fingerprint import fingerprint
     from dgd.data.matching import as_dataset
-    from dgd.data.recipes import recipe_of
     from dgd.fitting import model_file
-    from dgd.jobs.preflight import check_cluster
 
     data = as_dataset(data)
     recipe = recipe_of(data)
@@ -56,23 +75,35 @@ def submit(
     data_options = data.lineage.storage_options
     if storage_options is None and stored and stored.shares_protocol(job_dir):
         storage_options = data_options
-    job = Job.__new__(Job)
-    job._access = Access(str(Location.of(job_dir, storage_options)), storage_options, data_options)
-    job._folder = job._access.folder
-    job._folder.require_unused()
+    access = Access(str(Location.of(job_dir, storage_options)), storage_options, data_options)
+    access.folder.require_unused()
     client = _connected(client)
-    check_cluster(client, job._access, description)
+    check_cluster(client, access, recipe)
     with config.override(client=client):
-        job._folder.create({**description, "fingerprint": fingerprint(data.source)})
-    job._launch(client)
-    return job
+        access.folder.create({**description, "fingerprint": fingerprint(data.source)})
+    _launch(client, access)
+    return Job(job_dir, storage_options=storage_options, data_storage_options=data_options)
 
 
 class Job:
-    """A submitted fit, known from its folder alone, so that any process can attach to it.
+    """A submitted fit. It is known from its folder alone, so any process can attach to it.
 
-    `storage_options` are for the folder. `resume` uses them for the data too, unless
-    `data_storage_options` are given.
+    Args:
+        job_dir: The folder that was given to `submit`.
+        storage_options: Passed to fsspec for the folder.
+        data_storage_options: Passed to fsspec for the data, by `resume`. By default,
+            `storage_options`.
+
+    Raises:
+        FileNotFoundError: There is no job in `job_dir`.
+
+    Example:
+        ```python
+        job = dgd.Job("/shared/jobs/first")
+        if job.status().state == "lost":
+            job.resume(client)
+        model = job.result(timeout=600)
+        ```
     """
 
     def __init__(
@@ -83,7 +114,8 @@ class Job:
         data_storage_options: StorageOptions = None,
     ) -> None:
         url = str(Location.of(job_dir, storage_options))
-        self._access = Access(url, storage_options, data_storage_options or storage_options)
+        data_options = storage_options if data_storage_options is None else data_storage_options
+        self._access = Access(url, storage_options, data_options)
         self._folder = self._access.folder
         self._folder.description()
 
@@ -91,27 +123,33 @@ class Job:
     def list(
         cls, parent_dir: PathLike, *, storage_options: StorageOptions = None
     ) -> "Iterator[Job]":
-        """The jobs in the folders of `parent_dir`."""
+        """Return the jobs in the folders of `parent_dir`, in order of name.
+
+        Args:
+            parent_dir: A folder of job folders. Its other entries are skipped.
+            storage_options: Passed to fsspec.
+        """
         parent = Location.of(parent_dir, storage_options)
         if not parent.exists():
             raise FileNotFoundError(f"There is no folder at {parent}. Check the path.")
-        folders = (parent / name for name in parent.names())
-        return (
-            cls(str(f), storage_options=storage_options)
-            for f in folders
-            if (f / "job.json").exists()
-        )
+        names = (name for name in parent.names() if (parent / name / "job.json").exists())
+        return (cls(str(parent / name), storage_options=storage_options) for name in names)
 
     @property
     def path(self) -> str:
+        """The absolute path or URL of the job's folder."""
         return self._access.url
 
     def status(self) -> Status:
-        """`state` is "pending", "running", "done", "failed", "cancelled" or "lost"."""
+        """Return the job's state and progress, without waiting."""
         return self._folder.status()
 
     def watch(self, timeout: float | None = None) -> Iterator[Status]:
-        """The status, a few times a second, up to the first that is not pending or running."""
+        """Yield the status a few times a second, up to the first that is not pending or running.
+
+        Args:
+            timeout: Seconds after which to raise `TimeoutError`. The job goes on.
+        """
         deadline = time.monotonic() + (np.inf if timeout is None else timeout)
         while (status := self.status()).active:
             yield status
@@ -121,7 +159,7 @@ class Job:
         yield status
 
     def history(self) -> dict[str, Floats]:
-        """As a model's `history_`, up to the last checkpoint."""
+        """Return the fit's history up to its last checkpoint, as in a model's `history_`."""
         from dgd.solvers.monitor import HISTORY
 
         if self._folder.model.exists():
@@ -130,8 +168,17 @@ class Job:
         saved = self._folder.checkpoint(attempt).read() if attempt else None
         return (saved and saved.snapshot.history) or {name: np.empty(0) for name in HISTORY}
 
-    def result(self, timeout: float | None = None) -> Any:
-        """Wait for the fitted model. A failed job raises its own error."""
+    def result(self, timeout: float | None = None) -> "LinearModel":
+        """Wait for the job to end, and return the fitted model.
+
+        Args:
+            timeout: The most seconds to wait. By default there is no limit.
+
+        Raises:
+            TimeoutError: The time ran out. The job goes on.
+            RuntimeError: The job was cancelled or is lost. Resume it.
+            Exception: The error of a failed job, with its own type if that is dgd's or Python's.
+        """
         from sklearn.exceptions import ConvergenceWarning
 
         status = next(status for status in self.watch(timeout) if not status.active)
@@ -153,46 +200,57 @@ class Job:
         if attempt is None or (before := self.status()).state in ("done", "failed"):
             return
         folder.cancel(attempt)
-        deadline = time.monotonic() + _CANCEL_PATIENCE * before.active
-        while folder.reported(attempt)[0].active and time.monotonic() < deadline:
+        deadline = time.monotonic() + _CANCEL_PATIENCE
+        while before.active and folder.reported(attempt)[0].active and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
 
     def resume(self, client: Any = None) -> "Job":
-        """Go on from the last checkpoint, on `client`'s cluster. It takes over a running job."""
+        """Go on from the last checkpoint. A running job is taken over, and a done one left alone.
+
+        Args:
+            client: A `distributed.Client`, of any cluster. By default, the current one.
+
+        Returns:
+            This job.
+
+        Raises:
+            DataError: The data has changed since the job was submitted.
+            ClusterError: A worker has another dgd, or cannot reach the data or the folder.
+        """
         from dgd.jobs.driver import require_same_data
-        from dgd.jobs.preflight import check_cluster
 
         if not self._folder.model.exists():
             client, description = _connected(client), self._folder.description()
-            check_cluster(client, self._access, description)
+            check_cluster(client, self._access, description["data"])
             with config.override(client=client):
-                require_same_data(description, self._access.data(description))
-            self._launch(client)
+                require_same_data(description, self._access.data(description["data"]))
+            _launch(client, self._access)
         return self
 
     def __repr__(self) -> str:
         return f"Job({self.path!r})"
 
-    def _model(self) -> Any:
+    def _model(self) -> "LinearModel":
         from dgd.estimators.loading import load
 
         return load(str(self._folder.model), storage_options=self._access.folder_options)
 
-    def _launch(self, client: Any) -> None:
-        """Return once the driver has written, so that a fault in its start reaches the caller."""
-        from dgd.jobs.driver import start_driver
 
-        folder, launch = self._folder, secrets.token_hex(8)
-        attempt = folder.claim_after(folder.latest(), launch)
-        if attempt is None:  # another resume came first, and one is enough
-            return
-        driver = start_driver(client, self._access, launch, attempt.number)
-        client.scheduler_info()  # a round trip: the scheduler now has the task
-        deadline = time.monotonic() + _START_PATIENCE
-        while self.status().state == "pending" and time.monotonic() < deadline:
-            if driver.done():
-                driver.result()
-            time.sleep(0.05)
+def _launch(client: Any, access: Access) -> None:
+    """Start a driver, and wait for its first report, so that a fault in its start is raised."""
+    from dgd.jobs.driver import start_driver
+
+    folder, launch = access.folder, secrets.token_hex(8)
+    attempt = folder.claim_after(folder.latest(), launch)
+    if attempt is None:  # another resume came first, and one is enough
+        return
+    driver = start_driver(client, access, launch, attempt.number)
+    client.scheduler_info()  # a round trip: the scheduler now has the task
+    deadline = time.monotonic() + _START_PATIENCE
+    while folder.status().state == "pending" and time.monotonic() < deadline:
+        if driver.done():
+            driver.result()
+        time.sleep(0.05)
 
 
 def _connected(client: Any) -> Any:

@@ -13,19 +13,35 @@ State = Literal["pending", "running", "done", "failed", "cancelled", "lost"]
 
 @dataclass(frozen=True)
 class Status:
+    """A job's state and progress at one moment, as `Job.status` returns it. It prints as one line.
+
+    Attributes:
+        state: "pending", "running", "done", "failed", "cancelled" or "lost".
+        iteration: The number of iterations so far.
+        loss: The loss at that iteration.
+        rows_per_second: The speed of the passes.
+        seconds_left: An estimate of the remaining time.
+        worker: The address of the worker that drives the fit.
+        error: The message of a failed job, or of the error that a running one is retrying after.
+        error_type: The name of that error's class.
+        learning_rate: After a divergence, a learning rate that works.
+        error_args: The arguments that the error was made from, if they were all text.
+    """
+
     state: State
     iteration: int = 0
     loss: float | None = None
     rows_per_second: float | None = None
     seconds_left: float | None = None
-    worker: str | None = None  # the one that drives the fit
-    error: str | None = None  # of a failed job, or the one that a running job is retrying after
+    worker: str | None = None
+    error: str | None = None
     error_type: str | None = None
-    learning_rate: float | None = None  # one that works, after a divergence
-    error_args: list[str] | None = None  # what the error was made from, if that was all text
+    learning_rate: float | None = None
+    error_args: list[str] | None = None
 
     @property
     def active(self) -> bool:
+        """Whether the job is pending or running."""
         return self.state in ("pending", "running")
 
     def with_error(self, error: Exception, redact: Callable[[str], str]) -> Self:
@@ -48,7 +64,7 @@ class Status:
         for kind in _own_errors(Exception):
             if kind.__name__ == self.error_type:
                 with suppress(TypeError):  # it takes more than text
-                    error = kind(*(self.error_args or [self.error]))
+                    error = kind(*(self.error_args or [self.error or ""]))
                     if isinstance(error, DivergenceError):
                         error.learning_rate = self.learning_rate
                     return error
@@ -63,7 +79,8 @@ class Status:
         if self.active and self.seconds_left is not None:
             parts.append(f"{timedelta(seconds=round(min(self.seconds_left, 1e9)))} left")
         if self.error is not None:
-            parts.append(f"{'retrying after ' * self.active}{self.error_type}: {self.error}")
+            prefix = "retrying after " if self.active else ""
+            parts.append(f"{prefix}{self.error_type}: {self.error}")
         return ", ".join(parts)
 
 

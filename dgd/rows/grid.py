@@ -20,7 +20,7 @@ class Grid:
 
     @classmethod
     def of_sizes(cls, sizes: Iterable[int]) -> Self:
-        """Empty spans are left out."""
+        """Return spans of these sizes, leaving out the empty ones."""
         *starts, stop = accumulate((int(size) for size in sizes if size), initial=0)
         return cls(starts, stop)
 
@@ -45,16 +45,17 @@ class Grid:
         return max(map(len, self), default=0)
 
     def part(self, first: int, stop: int) -> Self:
-        """The spans `first` up to `stop`."""
+        """Return the spans `first` up to `stop`."""
         end = self.starts[stop] if stop < len(self) else self.stop
         return type(self)(self.starts[first:stop], end)
 
     def overlapping(self, rows: range) -> range:
-        """The indices of the spans that hold any of `rows`."""
+        """Return the indices of the spans that hold any of `rows`."""
         first = bisect_right(self.starts, rows.start) - 1
         return range(max(first, 0), bisect_right(self.starts, rows.stop - 1))
 
     def clip(self, rows: range) -> Self:
+        """Return the spans, cut down to `rows`."""
         indices = self.overlapping(rows)
         return type(self)([rows.start, *self.starts[indices.start + 1 : indices.stop]], rows.stop)
 
@@ -68,6 +69,6 @@ class Grid:
 
 
 def cut(span: range, size: int) -> Iterator[range]:
-    """`span` in pieces of `size` rows."""
+    """Yield `span` in pieces of `size` rows."""
     for start in range(span.start, span.stop, size):
         yield range(start, min(start + size, span.stop))

@@ -1,4 +1,4 @@
-"""Which of a tile's stored rows count."""
+"""The positions of a tile's active rows."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ Positions = NDArray[np.uint32]  # unsigned, so that kernels skip the test for ne
 
 @kernel
 def of_rows(values: NDArray[Any], rows: Positions) -> NDArray[Any]:
-    """values[rows], without a copy if the rows are consecutive."""
+    """Return values[rows], without a copy if the rows are consecutive."""
     gaps = np.uint32(len(rows) == 0)
     for t in range(len(rows) - 1):
         gaps |= np.uint32(rows[t + 1] - rows[t] - 1)

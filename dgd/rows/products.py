@@ -17,7 +17,7 @@ Four = tuple[Any, Any, Any, Any]
 
 
 def margins(tile: Tile, theta: Floats) -> Floats:
-    """One row per row that counts, one column per target."""
+    """Return X·θ: one row for each active row, one column for each target."""
     return dot_rows(tile.X, tile.S, tile.rows, theta)
 
 
@@ -28,7 +28,7 @@ def dot_rows(X: NDArray[Any], S: Sparse | None, rows: Positions, theta: Floats) 
 
 
 def project(tile: Tile, centre: Floats, directions: Floats) -> Floats:
-    """[x − centre, 1]·directions for each row that counts: `margins`, for many columns."""
+    """Return [x − centre, 1]·directions for each active row: `margins`, for many columns."""
     d = tile.X.shape[1]
     result = (tile.active(tile.X) - centre[:d]) @ directions[:d]
     result += directions[-1] - centre[d:] @ directions[d:-1]
@@ -44,9 +44,9 @@ def times(
     rows: Positions,
     centre: Floats,
     theta: Floats,
-    stretch: float,
+    scale: float,
 ) -> Floats:
-    """[x − centre, 1]·θ for each row. The coefficients of sparse columns count `stretch` times."""
+    """Return [x − centre, 1]·θ for each row, with sparse columns' θ multiplied by `scale`."""
     result, intercept = np.empty(len(rows)), theta[-1]
     quarter = len(rows) // 4 if X.shape[1] else 0
     for t in range(quarter):
@@ -57,7 +57,7 @@ def times(
     for t in range(np.uint64(4 * quarter), np.uint64(len(rows))):
         result[t] = dot_one(X, rows[t], centre, theta) + intercept
     if S is not None:
-        add_dots(S, rows, theta, stretch, result)
+        add_dots(S, rows, theta, scale, result)
     return result
 
 

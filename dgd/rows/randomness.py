@@ -13,6 +13,7 @@ RandomState = int | np.random.RandomState | np.random.Generator | None
 
 
 def as_seed(random_state: RandomState) -> int:
+    """Return `random_state` as an integer of up to 62 bits; a random one for None."""
     if random_state is None:
         return secrets.randbits(62)
     if isinstance(random_state, np.random.RandomState | np.random.Generator):
@@ -24,7 +25,7 @@ def as_seed(random_state: RandomState) -> int:
 
 @kernel
 def scramble(seed: int, index: int) -> int:
-    """62 well-mixed bits: SplitMix64's output function on a counter."""
+    """Return 62 well-mixed bits: SplitMix64's output function on a counter."""
     z = np.uint64(seed) + np.uint64(index + 1) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -35,7 +36,7 @@ def scramble(seed: int, index: int) -> int:
 def draw(
     rows: Positions, numbers: NDArray[np.int64], seed: int, low: float, high: float
 ) -> Positions:
-    """The rows whose own uniform number lies in [low, high)."""
+    """Return the rows whose own uniform number lies in [low, high)."""
     stream = scramble(seed, 0)
     lowest, highest = int(low * 2.0**62), int(high * 2.0**62)
     chosen = np.empty(len(rows), np.bool_)
@@ -52,7 +53,7 @@ def draw(
 
 @kernel
 def shuffled(rows: Positions, seed: int) -> Positions:
-    """Fisher and Yates's shuffle."""
+    """Return `rows` in random order, by Fisher and Yates's shuffle."""
     order = rows.copy()
     for i in range(len(order) - 1, 0, -1):
         j = ((scramble(seed, i) >> 31) * (i + 1)) >> 31

@@ -84,18 +84,18 @@ class Schema:
         return self.changed(kept={k: kind for k, kind in self.kept.items() if k in wanted})
 
     def changed(self, **fields: Any) -> Self:
-        """Like `dataclasses.replace`, without checking the names again for every tile."""
+        """Return a copy with other fields. Unlike `dataclasses.replace`, it checks nothing."""
         result = object.__new__(type(self))
         result.__dict__.update(self.__dict__, **fields)
         return result
 
     def positions(self, names: Sequence[str]) -> list[int]:
-        """Where the named features are."""
+        """Return the positions of the named features."""
         return positions(names, self.feature_names, "the data's features")
 
 
 def positions(names: Iterable[str], known: Sequence[str], place: str) -> list[int]:
-    """Where `names` are among `known`. Case and padding count only where they tell two apart."""
+    """Find `names` among `known`. Case and padding count only where they tell two apart."""
     exact = {name: j for j, name in enumerate(known)}
     loose: dict[str, list[int]] = {}
     found = []
@@ -122,7 +122,7 @@ def plain_name(name: str) -> str:
 
 
 def label_of(value: Any) -> str:
-    """A level's name: 2 and 2.0 are the same level."""
+    """Return a level's name. 2 and 2.0 are the same level."""
     if (
         isinstance(value, float | np.floating)
         and float(value).is_integer()
@@ -133,6 +133,6 @@ def label_of(value: Any) -> str:
 
 
 def tile_dtype(*stored: np.dtype[Any]) -> np.dtype[Any]:
-    """The narrowest type that kernels take and that holds these types' values."""
+    """Return the narrowest type that kernels take and that holds these types' values."""
     narrow = all(np.can_cast(dtype, np.float32) for dtype in stored)
     return np.dtype(np.float32 if narrow else np.float64)

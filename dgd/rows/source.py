@@ -55,19 +55,19 @@ class Source(ABC):
         """Open the source for one thread."""
 
     def identity(self) -> Any:
-        """JSON that differs if the rows do, found without reading a store."""
+        """Return JSON that differs if the rows do, without reading a store."""
         return None
 
     def part(self, spans: Sequence[range] | Grid) -> Self:
-        """As much of this source as a task needs in order to read `spans`."""
+        """Return as much of this source as a task needs in order to read `spans`."""
         return self
 
     def graph(self) -> Mapping[Hashable, Any]:
-        """The dask graph that computes the rows, if they are not read."""
+        """Return the dask graph that computes the rows. It is empty if they are read."""
         return {}
 
     def input_keys(self) -> list[Hashable]:
-        """The keys of `graph()` that reading needs."""
+        """Return the keys of `graph()` that reading needs."""
         return []
 
     def unparsed_tiles(self) -> Iterator[Tile] | None:
@@ -75,15 +75,15 @@ class Source(ABC):
         return None
 
     def keeping(self, names: Collection[str]) -> "Source":
-        """The same rows without the other kept columns, which are then not read."""
+        """Return the same rows without the other kept columns, which are then not read."""
         return self
 
     def changed(self) -> bool:
-        """Whether the store was rewritten since it was opened."""
+        """Return whether the store was rewritten since it was opened."""
         return False
 
     def refreshed(self) -> "Source":
-        """This source, ready to be read: opened again if its store was rewritten."""
+        """Return this source, ready to be read: opened again if its store was rewritten."""
         return self
 
 

@@ -24,7 +24,7 @@ class SparseRows(NamedTuple):
     def checked(
         cls, starts: NDArray[Any], columns: NDArray[Any], values: NDArray[Any], width: int
     ) -> "SparseRows":
-        """From any CSR arrays. Kernels do not check bounds, so this does."""
+        """Build from any CSR arrays, and check their bounds, which kernels do not."""
         starts = starts - starts[0]
         if starts[-1] != len(columns) or not (order := _order(starts, columns, width)):
             raise DataError(
@@ -41,7 +41,7 @@ class SparseRows(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Any, dtype: Any) -> "SparseRows":
-        """From a scipy matrix."""
+        """Build from a scipy matrix."""
         matrix = matrix.tocsr()
         values = np.ascontiguousarray(matrix.data[: matrix.nnz], dtype)
         return cls.checked(matrix.indptr, matrix.indices[: matrix.nnz], values, matrix.shape[1])
@@ -51,7 +51,7 @@ class SparseRows(NamedTuple):
         return self.starts.nbytes + self.columns.nbytes + self.values.nbytes
 
     def matrix(self, width: int) -> Any:
-        """As a `scipy.sparse.csr_array` that shares the memory."""
+        """Return a `scipy.sparse.csr_array` that shares the memory."""
         from scipy.sparse import csr_array
 
         parts = self.values, self.columns.view(np.int32), self.starts.astype(np.int32)
@@ -85,7 +85,7 @@ def stack(parts: list[SparseRows]) -> SparseRows:
 
 @inlined_kernel
 def dot(S: SparseRows, i: Any, vector: NDArray[Any]) -> float:
-    """Row i times `vector`."""
+    """Return row i times `vector`."""
     starts, columns, values = S
     total = 0.0
     for at in range(starts[i], starts[i + np.uint32(1)]):

@@ -26,7 +26,7 @@ _ONES, _ZEROS = np.ones(_MOST_ROWS), np.zeros(_MOST_ROWS)
 
 
 def tile_rows(row_bytes: int) -> int:
-    """About 2 MB of rows; up to 8 MB of long ones, because BLAS wants a few hundred at once."""
+    """Return the rows in a tile: about 2 MB, or up to 8 MB so that BLAS gets a few hundred."""
     enough_for_blas = min(256, 2**23 // row_bytes)
     return min(max(2**21 // row_bytes, enough_for_blas, 1), thresholds.TILE_ROWS)
 
@@ -36,13 +36,13 @@ def every_row(n: int) -> Positions:
 
 
 def zeros(n: int) -> Floats:
-    """Not to be written to."""
+    """Return `n` zeros, which are shared and must not be written to."""
     return _ZEROS[:n] if n <= _MOST_ROWS else np.zeros(n)
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Stored rows, of which those at the positions `rows` count.
+    """Stored rows, of which those at the positions `rows` are active.
 
     Leaving rows out changes `rows` alone, so a split or a filter copies no data.
     """
@@ -61,7 +61,7 @@ class Tile:
     def whole(
         cls, schema: Schema, X: Any, y: Floats, weight: Floats | None, first: int, kept: Any = None
     ) -> Self:
-        """X is an array or `SparseRows`."""
+        """Return a tile of active rows, numbered from `first`. X may be `SparseRows`."""
         X, S = (np.empty((len(y), 0), schema.dtype), X) if isinstance(X, SparseRows) else (X, None)
         return cls(schema, X, y, weight, range(first, first + len(X)), every_row(len(X)), S, kept)
 
@@ -75,7 +75,7 @@ class Tile:
 
     @property
     def csr(self) -> SparseRows | None:
-        """`S`, for work that goes row by row."""
+        """`S` as compressed rows, for work that goes row by row."""
         return None if self.S is None else self.S.compressed()
 
     @property
@@ -89,7 +89,7 @@ class Tile:
         return np.ascontiguousarray(self.y[:, index])
 
     def active(self, stored: NDArray[Any]) -> NDArray[Any]:
-        """The entries of a per-row array that belong to the rows that count."""
+        """Return the entries of a per-row array that belong to the active rows."""
         return stored if len(self.rows) == len(self.X) else stored.take(self.rows, axis=0)
 
     def active_kept(self) -> Any:
@@ -100,12 +100,13 @@ class Tile:
         return replace(self, extras={**self.extras, role: values})
 
     def row_numbers(self) -> NDArray[np.int64]:
+        """Return each active row's number in the source."""
         if isinstance(self.numbers, range):
             return self.rows + np.int64(self.numbers.start)
         return self.active(self.numbers)
 
     def select(self, keep: NDArray[np.bool_] | slice) -> Self:
-        """Keep some of the rows that count."""
+        """Keep some of the active rows."""
         return replace(self, rows=self.rows[keep])
 
     def within(self, span: range) -> Self:
@@ -115,7 +116,7 @@ class Tile:
         return self.select(slice(*np.searchsorted(self.row_numbers(), (span.start, span.stop))))
 
     def compact(self) -> Self:
-        """The same rows, without storing those that do not count."""
+        """Return a tile that stores only the active rows."""
         if len(self) == len(self.X):
             return self
         weight = None if self.weight is None else self.active(self.weight)
@@ -126,7 +127,7 @@ class Tile:
         return type(self)(self.schema, X, y, weight, numbers, rows, S, self.active_kept(), extras)
 
     def matrix(self) -> Any:
-        """The features of the rows that count: a numpy array, or a scipy one if any are sparse."""
+        """Return the active rows' features: a numpy array, or a scipy one if any are sparse."""
         if self.S is None:
             return self.active(self.X)
         S = self.S if len(self) == len(self.X) else self.S.take(self.rows)
@@ -138,7 +139,7 @@ class Tile:
         return matrix
 
     def with_matrix(self, schema: Schema, matrix: Any) -> Self:
-        """The rows that count, with other features: all sparse or all dense, as `schema` says."""
+        """Return the active rows with other features: all sparse or all dense, as in `schema`."""
         tile = replace(self, X=self.X[:, :0], S=None).compact()
         if not schema.n_sparse:
             dense = matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
@@ -151,11 +152,12 @@ class Tile:
         )
 
     def pieces(self, row_bytes: int) -> Iterator[Self]:
-        """For work that needs `row_bytes` for each row."""
+        """Split the active rows into tiles, for work that needs `row_bytes` for each row."""
         size = tile_rows(row_bytes)
         return (self.select(slice(at, at + size)) for at in range(0, len(self), size))
 
     def dense_pieces(self) -> Iterator[Self]:
+        """Yield the active rows as dense tiles of the usual size."""
         if self.S is None:
             yield self
             return
@@ -193,7 +195,7 @@ class Tile:
         if self.schema.place_of_row:
             place += f", column {names[j]!r}" if names else ""
         else:
-            place += f", column {j}" * (label == "X" or self.y.shape[1] > 1)
+            place += f", column {j}" if label == "X" or self.y.shape[1] > 1 else ""
             place += (f" ({names[j]!r})" if names else "") + ", counting from 0"
         what = "NaN (a missing value)" if np.isnan(value) else "infinity"
         return DataError(

@@ -17,6 +17,8 @@ from dgd.rows.tile import Tile, tile_rows
 
 
 class Step(ABC):
+    """Selects or transforms the rows of one tile. Its flags tell the engine what it may skip."""
+
     drops_rows: ClassVar[bool] = False
     reads_values: ClassVar[bool] = True  # not just row numbers
     costly: ClassVar[bool] = True
@@ -29,20 +31,22 @@ class Step(ABC):
         return schema
 
     def kept_needed(self) -> Iterable[str]:
-        """The names of columns that it reads, which may be kept ones."""
+        """Return the names of the columns that it reads, which may be kept ones."""
         return ()
 
     def identity(self) -> Any:
-        """JSON that differs if the step's settings do, or the code of its function."""
+        """Return JSON that differs if the step's settings do, or the code of its function."""
         return [_identity(value) for value in vars(self).values()]
 
     def narrow(self, span: range) -> range:
-        """The part of `span` in which this step may keep rows."""
+        """Return the part of `span` in which this step may keep rows."""
         return span
 
 
 @dataclass(frozen=True)
 class View(Source):
+    """A source whose tiles go through `steps`. Its `base` is never a view."""
+
     schema: Schema
     base: Source
     steps: tuple[Step, ...]
@@ -123,7 +127,7 @@ class View(Source):
         return View.of(base, *self.steps)
 
     def for_counting(self) -> Source:
-        """A source with the same row numbers that is as cheap to go through as can be."""
+        """Return the cheapest source that has the same row numbers."""
         layout = self.base.layout()
         dropping = tuple(step for step in self.steps if step.drops_rows)
         if not layout.unfiltered or any(step.reads_values for step in dropping):
@@ -133,6 +137,7 @@ class View(Source):
 
 
 def parts_of(source: Source) -> tuple[Source, tuple[Step, ...]]:
+    """Return the source under a view, and the view's steps."""
     return (source.base, source.steps) if isinstance(source, View) else (source, ())
 
 

@@ -17,7 +17,7 @@ from distributed import get_task_stream
 
 import dgd
 from dgd import thresholds
-from dgd.engine.session import Session
+from dgd.engine.assignment import Session
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ import pytest
 
 import dgd
 from dgd.data.steps import DropMissing, RowRange
+from dgd.engine.assignment import Session
 from dgd.engine.runner import Runner
-from dgd.engine.session import Session
 from dgd.rows.grid import cut
 from dgd.rows.reduction import Reduction
 from dgd.rows.source import Reading, Source
