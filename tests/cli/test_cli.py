@@ -63,6 +63,7 @@ def test_a_mistake_gives_a_message(run, line, message):
     assert message in err
 
 
+@pytest.mark.slow
 def test_the_demo_cleans_up(tmp_path):
     command = [sys.executable, "-m", "dgd", "demo", "--rows", "100000"]
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
@@ -71,3 +72,10 @@ def test_the_demo_cleans_up(tmp_path):
     assert [row[0] for row in rows] == SOLVERS
     assert all(float(row[-1]) < 0.1 for row in rows)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_name_in_the_data_cannot_act_on_the_terminal(run, tmp_path):
+    (tmp_path / "t.csv").write_text("a\x1b[2J,y\n1,2\n,3\n2,5\n3,5\n")
+    out, err = run("ingest t.csv t.zarr --target y --dropna")
+    assert "dropped" in err
+    assert "\x1b" not in out + err

@@ -45,10 +45,10 @@ def test_the_same_bits_on_any_number_of_workers(data, two_workers, settings):
     def bits():
         return dgd.LinearRegression(**settings, random_state=0).fit(data).coef_.tolist()
 
-    expected = bits()
-    for config in {"scheduler": "sync"}, {"num_workers": 3}:
-        with dask.config.set(config):
-            assert bits() == expected
+    with dask.config.set(scheduler="sync"):
+        expected = bits()
+    with dask.config.set(num_workers=3):
+        assert bits() == expected
     with using(two_workers):
         assert bits() == expected
 

@@ -19,7 +19,8 @@ import dgd
 from benchmarks.processes import LOOPBACK, free_port, until
 
 TLS = ROOT / "cluster/tls"
-LONG = {"learning_rate": 0.01, "tol": 0, "max_iter": 400}
+SHORT = {"learning_rate": 0.01, "tol": 0, "max_iter": 5}
+LONG = {**SHORT, "max_iter": 400}
 system = pytest.mark.skipif(not os.environ.get("DGD_SYSTEM_TESTS"), reason="needs root")
 
 
@@ -40,19 +41,20 @@ def start(tmp_path, monkeypatch):
 
 @pytest.fixture
 def expected(start):
-    """Makes certificates in `tls` and data in `d`. Returns the coefficients of a local fit."""
+    """Makes certificates in `tls` and data in `d`. Returns a function for a local fit's coef_."""
     subprocess.run([TLS / "certificates.sh", "tls"], check=True, capture_output=True)
     data = dgd.make_regression(300_000, 10, random_state=0).to_zarr("d", chunk_rows=20_000)
-    return dgd.LinearRegression(**LONG).fit(data).coef_.tolist()
+    return lambda settings: dgd.LinearRegression(**settings).fit(data).coef_.tolist()
 
 
-def submit(address, *prefix):
-    settings = [f"--set={name}={value}" for name, value in LONG.items()]
-    command = "dgd", "submit", "d", "--scheduler", address, "--job", "job", *settings
+def submit(address, settings, *prefix):
+    options = [f"--set={name}={value}" for name, value in settings.items()]
+    command = "dgd", "submit", "d", "--scheduler", address, "--job", "job", *options
     subprocess.run([*prefix, TLS / "with-tls.sh", "tls", *command], check=True)
     return dgd.Job("job")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 def test_tls_admits_only_holders_of_the_certificate(start, expected):
     up = "dgd", "cluster", "up", "--workers", "0", "--port", "0", "--dashboard-port", "0"
@@ -61,12 +63,12 @@ def test_tls_admits_only_holders_of_the_certificate(start, expected):
     )
     assert address.startswith("tls://")
     start(TLS / "worker.sh", "tls", address, "--host", LOOPBACK)
-    job = submit(address)
+    job = submit(address, SHORT)
     subprocess.run([TLS / "certificates.sh", "other"], check=True, capture_output=True)
     shutil.copy("tls/ca.pem", "other")
     stranger = [TLS / "with-tls.sh", "other", "dgd", "fit", "d", "--scheduler", address]
     assert subprocess.run(stranger, capture_output=True).returncode == 1
-    assert job.result(timeout=120).coef_.tolist() == expected
+    assert job.result(timeout=120).coef_.tolist() == expected(SHORT)
 
 
 @system
@@ -96,14 +98,14 @@ def test_three_hosts_and_a_cut_link(start, expected, request):
     address = scheduler.stdout.readline().strip()
     for i in 1, 2:
         start(*on(i), TLS / "worker.sh", "tls", address, "--nthreads", "1", "--death-timeout", "20")
-    job = submit(address, *on(0))
+    job = submit(address, LONG, *on(0))
     until(lambda: len(job.history()["loss"]))
     driver = job.status().worker
     port = f"-n {hosts[0]} link set port{int(driver.split(':')[1][-1]) - 1}"
     ip(f"{port} nomaster")  # packets vanish, and nobody is told
     until(lambda: job.status().worker not in (driver, None), seconds=120)
     ip(f"{port} master lan")
-    assert job.result(timeout=120).coef_.tolist() == expected
+    assert job.result(timeout=120).coef_.tolist() == expected(LONG)
 
 
 @system
@@ -144,8 +146,8 @@ def test_slurm(start, expected, tmp_path, monkeypatch):
     scheduler = slurm("sbatch", "--parsable", "--wrap", f"exec {recipe}")
     try:
         file = Path("scheduler-address")
-        job = submit(until(lambda: file.exists() and file.read_text()))
-        assert job.result(timeout=120).coef_.tolist() == expected
+        job = submit(until(lambda: file.exists() and file.read_text()), SHORT)
+        assert job.result(timeout=120).coef_.tolist() == expected(SHORT)
     finally:
         slurm("scancel", scheduler)
         until(lambda: not slurm("squeue", "-h"))

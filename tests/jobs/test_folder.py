@@ -14,7 +14,7 @@ from scipy import sparse
 import dgd
 from dgd.data.fingerprint import fingerprint
 from dgd.data.recipes import follow, recipe_of
-from dgd.errors import DoesNotFit, UnseenLevel
+from dgd.errors import UnseenLevel
 from dgd.jobs.folder import Folder
 from dgd.jobs.status import Status
 from dgd.storage.location import Location
@@ -107,7 +107,6 @@ def recorded(error, tmp_path):
         dgd.DataError("No rows."),
         dgd.ClusterError("No workers."),
         dgd.DivergenceError("Too fast.", 0.25),
-        DoesNotFit("Too wide."),
         UnseenLevel("There is a new town."),
         KeyError("x"),
         FileNotFoundError(2, "No such file"),

@@ -6,18 +6,21 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import dask
 import fsspec
 import numpy as np
 import psutil
 import pytest
 import zarr
-from cases import ROOT, case_b, fit
+from cases import ROOT, case_b, fit, noisy
 from distributed import Client
+from scipy import sparse
 
 import dgd
 from benchmarks.processes import LOOPBACK, KillableCluster, free_port, s3_server, until
 from dgd.cli import main
 from dgd.estimators.loading import ESTIMATORS
+from dgd.storage.location import Location
 
 LONG = {"solver": "gd", "learning_rate": 0.01, "tol": 0, "max_iter": 300}
 
@@ -85,11 +88,22 @@ def test_every_model_as_a_job(cluster, tmp_path):
         "LogisticRegression": {"class_weight": {0: 2}},
         "RidgeCV": {"alphas": np.array([1.0, 9])},
     }
-    for name, kind in ESTIMATORS.items():
-        model = kind(**special.get(name, {}))
-        found = dgd.submit(model, train, tmp_path / name, client=cluster.client).result(120)
-        assert found.coef_.tolist() == model.fit(train).coef_.tolist()
-        assert found.term_names_ == model.term_names_
+    models = {name: kind(**special.get(name, {})) for name, kind in ESTIMATORS.items()}
+    for name, model in models.items():
+        dgd.submit(model, train, tmp_path / name, client=cluster.client)
+    for name, model in models.items():
+        expected, found = model.fit(train), dgd.Job(tmp_path / name).result(120)
+        assert found.coef_.tolist() == expected.coef_.tolist()
+        assert found.term_names_ == expected.term_names_
+
+
+def test_chosen_columns_of_a_sparse_store(cluster, tmp_path):
+    X, _ = noisy(500, 4)
+    X[X < 0] = 0
+    dgd.Dataset(sparse.csr_array(X), 2 * X[:, 3] - X[:, 1]).to_zarr(tmp_path / "d")
+    rows = dgd.open_dataset(tmp_path / "d", features=["x3", "x1"])
+    job = dgd.submit(dgd.LinearRegression(), rows, tmp_path / "job", client=cluster.client)
+    assert job.result(120).coef_ == pytest.approx([2, -1])
 
 
 def test_the_commands(cluster, data, undisturbed, tmp_path, capsys):
@@ -116,77 +130,28 @@ def test_the_commands(cluster, data, undisturbed, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["n_samples"] == 300_000
 
 
-def test_a_worker_dies_and_another_joins(cluster, job, undisturbed):
-    driver = cluster.names()[job.status().worker]
-    cluster.kill(*cluster.workers.keys() - {driver})
-    cluster.add_workers(1)
-    assert_finishes(job, undisturbed)
-
-
-def test_the_driver_dies_more_often_than_dask_allows(cluster, data, tmp_path):
-    endless = dgd.LinearRegression(**{**LONG, "max_iter": 10**9})
-    job = dgd.submit(endless, data, tmp_path / "job", client=cluster.client)
-
-    def driver():
-        status = job.status()
-        return status.state == "running" and cluster.names().get(status.worker)
-
-    for _ in range(5):
-        cluster.kill(until(driver))
-        cluster.add_workers(1)
-    until(driver)
-    job.cancel()
-
-
-def test_all_workers_are_replaced(cluster, job, undisturbed):
-    cluster.kill(*cluster.workers)
-    cluster.add_workers(2)
-    assert_finishes(job, undisturbed)
-
-
-def test_the_scheduler_dies(cluster, data, undisturbed, tmp_path, monkeypatch):
-    monkeypatch.setattr("dgd.jobs.folder.LOST_AFTER_SECONDS", 8)
-    with closing(KillableCluster(tmp_path / "doomed")) as doomed:
-        job = dgd.submit(dgd.LinearRegression(**LONG), data, tmp_path / "job", client=doomed.client)
-        until(lambda: len(job.history()["loss"]))
-        doomed.kill_scheduler()
-        with pytest.raises(RuntimeError, match="is lost"):
-            job.result(timeout=60)
-    assert_finishes(job.resume(cluster.client), undisturbed)
-
-
-def test_racing_resumes_take_over_from_a_frozen_driver(cluster, data, undisturbed, tmp_path):
-    with closing(KillableCluster(tmp_path / "first", n_workers=1)) as first:
-        job = dgd.submit(dgd.LinearRegression(**LONG), data, tmp_path / "job", client=first.client)
-        until(lambda: len(job.history()["loss"]))
-        frozen = psutil.Process(first.workers["worker-0"].pid)
-        frozen.suspend()
-        with ThreadPoolExecutor(2) as pool:
-            list(pool.map(lambda _: dgd.Job(job.path).resume(cluster.client), range(2)))
-        frozen.resume()
-        until(lambda: not any(first.client.processing().values()))
-        assert_finishes(job, undisturbed)
-    states = [json.loads(f.read_text())["state"] for f in tmp_path.glob("job/*/status.json")]
-    assert states.count("done") <= 1
-    assert json.loads((tmp_path / "job/attempt-1/status.json").read_text())["iteration"] < 300
-
-
 def test_a_failed_job_raises_the_error_of_a_local_fit(cluster, data, tmp_path):
     X, y = case_b()
     y[17] = np.nan
     gap = dgd.Dataset(X, y).to_zarr(tmp_path / "gap")
-    for kind, rate, rows in (dgd.DataError, "auto", gap), (dgd.DivergenceError, 5, data):
-        model = dgd.LinearRegression(learning_rate=rate)
-        job = dgd.submit(model, rows, tmp_path / kind.__name__, client=cluster.client)
-        with pytest.raises(kind) as local:
-            model.fit(rows)
+    for name, kind, settings, rows in [
+        ("nan", dgd.DataError, {}, gap),
+        ("fast", dgd.DivergenceError, {"learning_rate": 5}, data),
+        ("wide", dgd.DataError, {"solver": "normal"}, dgd.make_regression(10**6, 10**5)),
+    ]:
+        model = dgd.LinearRegression(**settings)
+        with dask.config.set({"dgd.memory": "200MB"}):
+            job = dgd.submit(model, rows, tmp_path / name, client=cluster.client)
+            with pytest.raises(kind) as local:
+                model.fit(rows)
         with pytest.raises(kind) as remote:
             job.result(timeout=60)
+        assert remote.type is local.type
         assert str(remote.value) == str(local.value) == job.status().error
         assert vars(remote.value) == vars(local.value)
 
 
-def test_storage_errors_are_retried_until_they_prove_lasting(cluster, data, undisturbed, tmp_path):
+def test_storage_errors_are_retried_until_they_prove_lasting(cluster, data, tmp_path):
     def make_flaky(flag):
         from dgd.formats.zarr.plain import PlainChunks
         from dgd.jobs import driver
@@ -200,13 +165,17 @@ def test_storage_errors_are_retried_until_they_prove_lasting(cluster, data, undi
 
     cluster.client.run(make_flaky, flag := tmp_path / "failing")
     flag.touch()
-    job = dgd.submit(dgd.LinearRegression(**LONG), data, tmp_path / "job", client=cluster.client)
+    model = dgd.LinearRegression(**{**LONG, "max_iter": 5})
+    job = dgd.submit(model, data, tmp_path / "job", client=cluster.client)
     with pytest.raises(OSError, match="Input/output error"):
         job.result(timeout=60)
     job.resume(cluster.client)
     until(lambda: "running, " in str(job.status()) and "retrying" in str(job.status()))
     flag.unlink()
-    assert_finishes(job, undisturbed)
+    found = job.result(timeout=120)
+    assert (found.coef_.tolist(), found.n_passes_) == (model.fit(data).coef_.tolist(), 6)
+    assert str(job.status()).startswith("done, iteration 5, ")
+    assert job.status().error is None
 
 
 def test_changed_data_is_refused_at_resume(cluster, tmp_path):
@@ -255,12 +224,13 @@ def test_a_worker_that_cannot_run_the_job_is_named(cluster, data, tmp_path, monk
     assert not list(tmp_path.iterdir())
 
 
-def test_data_and_jobs_on_s3(cluster, data, tmp_path):
+def test_data_and_jobs_on_s3(cluster, tmp_path):
+    data = dgd.make_regression(20_000, 10, random_state=0).to_zarr(tmp_path / "d", chunk_rows=4000)
     port = free_port()
     with s3_server(
         [sys.executable, "-m", "moto.server", "-H", LOOPBACK, "-p", str(port)], port
     ) as s3:
-        remote = data.to_zarr("s3://test/d", chunk_rows=20_000, storage_options=s3)
+        remote = data.to_zarr("s3://test/d", chunk_rows=4000, storage_options=s3)
         job = dgd.submit(
             dgd.LinearRegression(solver="gd"), remote, "s3://test/job", client=cluster.client
         )
@@ -273,16 +243,16 @@ def test_data_and_jobs_on_s3(cluster, data, tmp_path):
         )
         model.save("s3://test/m.npz", storage_options=s3)
         assert dgd.load("s3://test/m.npz", storage_options=s3).coef_.tolist() == expected
-        assert not (job._folder.location / "job.json").create(b"")
+        assert not Location.of("s3://test/job/job.json", s3).create(b"")
 
         files = fsspec.filesystem("s3", **s3)
         written = files.cat([*files.find("test/job"), "test/c", "test/m.npz"])
-        text = b"".join(written.values()).decode("latin-1") + cluster.logs() + repr(job._access)
+        text = b"".join(written.values()).decode("latin-1") + cluster.logs() + repr(vars(job))
         assert s3["key"] not in text
         assert s3["secret"] not in text
 
         appended = dgd.make_regression(5, 10).to_zarr("s3://test/d", mode="a", storage_options=s3)
-        assert appended.n_samples == 300_005
+        assert appended.n_samples == 20_005
         files.rm_file("test/d/X/c.3.0")
         with pytest.raises(dgd.DataError, match=r"c\.3\.0 of s3://test/d/X is missing"):
             model.fit(remote)
@@ -303,3 +273,59 @@ def test_cluster_up_listens_on_loopback_only(capsys):
     assert not psutil.wait_procs(family[1:], 10)[1]
     assert main(["cluster", "up", "--host", "0.0.0.0"]) == 1
     assert "needs TLS" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_scheduler_dies(cluster, data, undisturbed, tmp_path, monkeypatch):
+    monkeypatch.setattr("dgd.jobs.folder.LOST_AFTER_SECONDS", 8)
+    with closing(KillableCluster(tmp_path / "doomed", n_workers=1)) as doomed:
+        job = dgd.submit(dgd.LinearRegression(**LONG), data, tmp_path / "job", client=doomed.client)
+        until(lambda: len(job.history()["loss"]))
+        doomed.kill_scheduler()
+        with pytest.raises(RuntimeError, match="is lost"):
+            job.result(timeout=60)
+    assert_finishes(job.resume(cluster.client), undisturbed)
+
+
+@pytest.mark.slow
+def test_racing_resumes_take_over_from_a_frozen_driver(cluster, data, undisturbed, tmp_path):
+    with closing(KillableCluster(tmp_path / "first", n_workers=1)) as first:
+        job = dgd.submit(dgd.LinearRegression(**LONG), data, tmp_path / "job", client=first.client)
+        until(lambda: len(job.history()["loss"]))
+        frozen = psutil.Process(first.workers["worker-0"].pid)
+        frozen.suspend()
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda _: dgd.Job(job.path).resume(cluster.client), range(2)))
+        frozen.resume()
+        until(lambda: not any(first.client.processing().values()))
+        assert_finishes(job, undisturbed)
+    states = [json.loads(f.read_text())["state"] for f in tmp_path.glob("job/*/status.json")]
+    assert states.count("done") <= 1
+    assert json.loads((tmp_path / "job/attempt-1/status.json").read_text())["iteration"] < 300
+
+
+# These come last, because a new worker takes seconds to load its kernels.
+
+
+def test_a_worker_dies_and_another_joins(cluster, job, undisturbed):
+    driver = cluster.names()[job.status().worker]
+    cluster.kill(*cluster.workers.keys() - {driver})
+    cluster.add_workers(1)
+    assert_finishes(job, undisturbed)
+
+
+@pytest.mark.slow
+def test_the_driver_dies_more_often_than_dask_allows(cluster, job, undisturbed):
+    """First the other worker takes over. After that, each death leaves no worker at all."""
+
+    def driver():
+        status = job.status()
+        name = cluster.names().get(status.worker)
+        return status.state == "running" and name in cluster.workers and name
+
+    for _ in range(5):
+        cluster.kill(until(driver))
+        if not cluster.workers:
+            cluster.add_workers(1)
+    cluster.add_workers(1)
+    assert_finishes(job, undisturbed)
