@@ -5,7 +5,7 @@ import importlib
 import pickle
 import pkgutil
 from dataclasses import fields, is_dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import dask
 import numpy as np
@@ -21,8 +21,7 @@ from dgd.engine.runner import Runner
 from dgd.estimators.least_squares import LeastSquares
 from dgd.inference.sandwich import Clusters
 from dgd.report.histogram import Histogram
-from dgd.rows.reduction import Collected
-from dgd.rows.source import Reading
+from dgd.rows.reduction import Collected, Reduction
 from dgd.solvers.descent.svrg import Chains
 from dgd.solvers.direct.refinement import PreciseGradient
 from dgd.stats.means import Means
@@ -117,9 +116,10 @@ def test_every_total_merges_in_any_grouping(small_blocks, monkeypatch, tmp_path)
     seen, real = set(), Runner.reduce
 
     def checked(runner, reduction, rows=None):
-        source, span = runner.source, range(runner.layout.n_rows)
-        with source.reader(Reading([span])) as read:
-            tiles = [piece for tile in read(span) for piece in tile.pieces(1)]
+        tiles = real(
+            runner, Reduction("tiles", Collected, partial(Collected.add, function=copy.copy))
+        )
+        tiles = [piece for tile in tiles.items for piece in tile.pieces(1)]
         whole, parts = reduction.start(), [reduction.start() for _ in tiles]
         for tile, part in zip(tiles, parts, strict=True):
             reduction.add(whole, tile)

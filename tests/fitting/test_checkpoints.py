@@ -39,7 +39,7 @@ def tasks(monkeypatch, small_blocks):
 
     real = Assignment.run
     monkeypatch.setattr(Assignment, "run", run)
-    monkeypatch.setattr("dgd.engine.pace.Pace.segment_rows", lambda *_, **__: 64)
+    monkeypatch.setattr("dgd.engine.dispatch.Pace.segment_rows", lambda *_, **__: 64)
     with dask.config.set(scheduler="sync"):
         yield Tasks
 
