@@ -77,7 +77,7 @@ class File:
         step = max(_WINDOW_BYTES, (size - _WINDOW_BYTES) // (_WINDOWS - 1))
         for start in range(0, size, step):
             stop = min(start + _WINDOW_BYTES, size)
-            digest.update(self.location.fs.cat_file(self.location.path, start, stop))
+            digest.update(self.location.fs.cat_file(self.location.path, start=start, end=stop))
         return digest.hexdigest()
 
 
