@@ -1,7 +1,6 @@
 """A table from the objects that users hold: numpy, scipy, data frames, xarray, dask and zarr."""
 
-import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -9,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from dgd.errors import DataError
-from dgd.formats import frames
-from dgd.formats.columns import Columns, Computed, InMemory, SparseInMemory
+from dgd.formats import dask_frames, frames
+from dgd.formats.columns import Columns, Computed, InMemory
+from dgd.formats.frames import is_a
 from dgd.formats.table import Stamps, Table, require_equal_rows, require_numbers
-from dgd.rows.schema import Levels, Schema, label_of, plain_name, tile_dtype
+from dgd.rows.schema import Levels, Schema, plain_name, tile_dtype
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,18 @@ def table_of(
     fill_missing: bool,
     categorical: Collection[str | int] = (),
 ) -> Table:
-    """Of the `categorical` columns, only those of text get levels here."""
-    features = _adopt_features(_rows_first(X, y), feature_names, categorical, fill_missing)
+    """Return the table of X, y and the weights. `categorical` columns of text get their levels."""
+    given = {
+        "X": _rows_first(X, y),
+        "y": y,
+        "sample_weight": None if np.isscalar(weight) else weight,
+    }
+    given = {label: value for label, value in given.items() if value is not None}
+    dask_frames.require_common_order(given)
+    adopted = _adopt_dask_frames(given, feature_names, categorical)
+    features = adopted.get("X") or _adopt_features(
+        given.get("X"), feature_names, categorical, fill_missing
+    )
     if features.ndim != 2:
         raise DataError(
             "X must have rows and columns, but is 1-D. Reshape your data with X.reshape(-1, 1) "
@@ -49,16 +59,15 @@ def table_of(
         raise DataError(
             f"X has 0 feature(s) (shape=({np.shape(X)[0]}, 0)) while a minimum of 1 is required."
         )
-    n_rows = features.columns[0].shape[0]
-    targets = _Input() if y is None else _adopt_target(y, fill_missing)
-    weights = _Input()
+    targets = _Input() if y is None else adopted.get("y") or _adopt_target(y, fill_missing)
+    first, weights = features.columns[0], _Input()
     if weight is not None:
-        spread = np.full(n_rows, weight) if np.isscalar(weight) else weight
-        weights = _adopt("sample_weight", spread, fill_missing)
+        spread = np.full(first.shape[0], weight) if np.isscalar(weight) else weight
+        weights = adopted.get("sample_weight") or _adopt("sample_weight", spread, fill_missing)
         if weights.width != 1:
             raise DataError("sample_weight must be 1-D, with one weight per row.")
-    given = {"X": features, "y": targets, "sample_weight": weights}
-    require_equal_rows([(name, c) for name, each in given.items() for c in each.columns])
+    adopted = {"X": features, "y": targets, "sample_weight": weights}
+    require_equal_rows([(name, c) for name, each in adopted.items() for c in each.columns])
     schema = Schema(
         n_features=features.width,
         names=features.names if feature_names is None else tuple(map(str, feature_names)),
@@ -71,83 +80,93 @@ def table_of(
         every_level_occurs=not is_lazy(X),
         target_levels=targets.levels.get(0),
         label_type=targets.columns[0].dtype.name if y is not None and not targets.levels else None,
-        n_sparse=features.width * bool(features.columns[0].row_entries),
-        row_entries=features.columns[0].row_entries,
+        n_sparse=features.width if first.row_entries else 0,
+        row_entries=first.row_entries,
     )
     stamps = features.stamps + targets.stamps + weights.stamps
-    reopen = (
-        partial(table_of, X, y, weight, feature_names, fill_missing, categorical)
-        if stamps
-        else None
-    )
-    return Table(schema, features.columns, targets.columns, weights.columns, stamps, reopen)
+    reopen = partial(table_of, X, y, weight, feature_names, fill_missing, categorical)
+    columns = features.columns, targets.columns, weights.columns
+    return Table(schema, *columns, stamps, reopen if stamps else None)
 
 
 def is_lazy(value: Any) -> bool:
     """Whether `value` stands for rows that are not in memory."""
-    if _is(value, "xarray", "DataArray") or _is(value, "xarray", "Dataset"):
+    if is_a(value, "xarray", "DataArray", "Dataset"):
         return bool(value.chunks)
-    return _is(value, "zarr", "Array") or hasattr(value, "__dask_graph__")
-
-
-def _is(value: Any, module: str, kind: str) -> bool:
-    """`isinstance`, without importing a library that the user has not."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], kind))
+    return is_a(value, "zarr", "Array") or hasattr(value, "__dask_graph__")
 
 
 def _rows_first(X: Any, y: Any) -> Any:
-    if _is(X, "xarray", "DataArray") and _is(y, "xarray", "DataArray") and y.dims[0] in X.dims:
+    if is_a(X, "xarray", "DataArray") and is_a(y, "xarray", "DataArray") and y.dims[0] in X.dims:
         return X.transpose(y.dims[0], ...)
     return X
 
 
 def is_frame(value: Any) -> bool:
-    return any(_is(value, name, "DataFrame") for name in ("pandas", "polars", "dask.dataframe"))
+    return any(is_a(value, name, "DataFrame") for name in ("pandas", "polars", "dask.dataframe"))
 
 
 def _adopt_features(
     X: Any, names: Sequence[str] | None, categorical: Collection[str | int], fill_missing: bool
 ) -> _Input:
     if is_frame(X):
-        own, types = _text_names(X.columns), set(X.dtypes)
-        if len(types) == 1 and all(isinstance(t, np.dtype) and t.kind in "biuf" for t in types):
-            return replace(_adopt("X", X if is_lazy(X) else X.to_numpy(), fill_missing), names=own)
-        if is_lazy(X):
-            return _adopt_lazy_frame(X, categorical)
+        own = _text_names(X.columns)
+        if len(set(X.dtypes)) == 1 and _is_plain(X.dtypes):
+            return replace(_adopt("X", X.to_numpy(), fill_missing), names=own)
         columns = [column for _, column in X.items()] if hasattr(X, "iloc") else X.get_columns()
-    elif categorical and _is(X, "xarray", "Dataset") and not is_lazy(X) and len(X.sizes) == 1:
+    elif categorical and is_a(X, "xarray", "Dataset") and not is_lazy(X) and len(X.sizes) == 1:
         own, columns = tuple(map(str, X.data_vars)), [array.values for array in X.values()]
     elif categorical and isinstance(X, list | np.ndarray) and np.asarray(X).dtype.kind in "OUST":
         own, columns = None, list(np.asarray(X, object).T)
     else:
         return _adopt("X", X, fill_missing)
-    declared = {c if isinstance(c, int) else plain_name(c) for c in categorical}
-    names, arrays, levels = names or own or (), [], {}
-    for j, column in enumerate(columns):
-        name = names[j] if j < len(names) else f"x{j}"
-        if frames.is_category(column) or declared & {j, plain_name(name)}:
-            values, levels[j] = frames.codes_of(column)
+    arrays, levels = [], {}
+    for j, (name, coded) in enumerate(_roles(columns, names or own, categorical)):
+        if coded:
+            values, levels[j] = frames.codes_of(columns[j])
         else:
             label = f"Column {name!r} of X"
-            require_numbers(label, (values := frames.numbers_of(label, column)).dtype)
-        arrays.append(InMemory(values[:, None]))
+            require_numbers(label, (values := frames.numbers_of(label, columns[j])).dtype)
+        arrays.append(InMemory.of(values))
     return _Input(tuple(arrays), 2, own, levels=levels)
 
 
-def _adopt_lazy_frame(frame: Any, categorical: Collection[str | int]) -> _Input:
-    """dask finds the levels that it does not know yet, which takes it a pass."""
-    names = list(frame.columns)
-    coded = [
-        n for j, n in enumerate(names) if frames.is_category(frame[n]) or {j, n} & {*categorical}
-    ]
-    frame = frame.categorize(coded) if coded else frame
-    levels = {names.index(n): tuple(map(label_of, frame[n].cat.categories)) for n in coded}
-    for name in names:
-        if name in coded:
-            frame = frame.assign(**{name: frame[name].cat.codes.mask(frame[name].isna())})
-        elif frame[name].dtype.kind not in "biuf":
-            require_numbers(f"Column {name!r} of X", np.dtype(object))
-    return replace(_adopt("X", frame.astype("float64"), False), levels=levels)
+def _roles(
+    columns: Sequence[Any], names: Sequence[str] | None, categorical: Collection[str | int]
+) -> Iterator[tuple[str, bool]]:
+    """Yield each feature's name, and whether it is categorical."""
+    declared = {c if isinstance(c, int) else plain_name(c) for c in categorical}
+    for j, column in enumerate(columns):
+        name = names[j] if names and j < len(names) else f"x{j}"
+        yield name, frames.is_category(column) or bool(declared & {j, plain_name(name)})
+
+
+def _is_plain(dtypes: Iterable[Any]) -> bool:
+    return all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
+
+
+def _adopt_dask_frames(
+    given: Mapping[str, Any], names: Sequence[str] | None, categorical: Collection[str | int]
+) -> dict[str, _Input]:
+    """Adopt together the arguments that are dask frames. Unknown levels take a pass to find."""
+    lazy = {label: value for label, value in given.items() if dask_frames.is_dask_frame(value)}
+    inputs = {}
+    for label, value in lazy.items():
+        frame = value if value.ndim == 2 else value.to_frame()
+        own, levels = _text_names(frame.columns), dict[int, Levels]()
+        if not _is_plain(frame.dtypes) or (label == "X" and len(set(frame.dtypes)) > 1):
+            columns = [frame[key] for key in frame.columns]
+            roles = list(_roles(columns, names or own, categorical))
+            if label != "X":  # only a single target may hold labels
+                labels = label == "y" and len(columns) == 1 and columns[0].dtype.kind in "OU"
+                roles = [(key, labels) for key in frame.columns]
+            for (name, coded), column in zip(roles, columns, strict=True):
+                if not coded and column.dtype.kind not in "biuf":
+                    require_numbers(f"Column {name!r} of {label}", np.dtype(object))
+            lazy[label], levels = dask_frames.as_numbers(frame, [c for _, c in roles], label == "y")
+        inputs[label] = _Input((), value.ndim, own, levels=levels)
+    adopted = zip(lazy, dask_frames.columns_of(list(lazy.values())) if lazy else (), strict=True)
+    return {label: replace(inputs[label], columns=(columns,)) for label, columns in adopted}
 
 
 def _adopt_target(y: Any, fill_missing: bool) -> _Input:
@@ -156,34 +175,29 @@ def _adopt_target(y: Any, fill_missing: bool) -> _Input:
         if column.shape[1:] in ((), (1,)) and column.ndim and frames.holds_text(column):
             codes, levels = frames.codes_of(column)
             names = _text_names([getattr(y, "name", None)])
-            return _Input((InMemory(codes[:, None]),), column.ndim, names, levels={0: levels})
+            return _Input((InMemory.of(codes),), column.ndim, names, levels={0: levels})
         if frames.is_category(column) and not column.hasnans:
             y = column.astype(column.cat.categories.dtype)
     return _adopt("y", y, fill_missing)
 
 
 def _adopt(label: str, value: Any, fill_missing: bool) -> _Input:
-    if is_frame(value) and not is_lazy(value):
-        arrays = (frames.numbers_of(label, value[name])[:, None] for name in value.columns)
-        return _Input(tuple(map(InMemory, arrays)), 2, _text_names(value.columns))
-    if _is(value, "pandas", "Series"):
-        return replace(
-            _adopt(label, frames.numbers_of(label, value), False), names=_text_names([value.name])
-        )
-    if _is(value, "xarray", "Dataset"):
+    if is_frame(value):
+        arrays = (frames.numbers_of(label, value[name]) for name in value.columns)
+        return _Input(tuple(map(InMemory.of, arrays)), 2, _text_names(value.columns))
+    if is_a(value, "pandas", "Series"):
+        names = _text_names([value.name])
+        return replace(_adopt(label, frames.numbers_of(label, value), False), names=names)
+    if is_a(value, "xarray", "Dataset"):
         parts = [_adopt(repr(name), value[name], fill_missing) for name in value.data_vars]
-        return _Input(
-            sum((part.columns for part in parts), ()), 2, tuple(map(str, value.data_vars))
-        )
-    if _is(value, "xarray", "DataArray"):
+        columns = tuple(each for part in parts for each in part.columns)
+        return _Input(columns, 2, tuple(map(str, value.data_vars)))
+    if is_a(value, "xarray", "DataArray"):
         return _adopt_labelled(label, value, fill_missing)
-    if hasattr(value, "to_dask_array"):
-        inner = _adopt(label, value.to_dask_array(lengths=True), fill_missing)
-        return _Input(inner.columns, inner.ndim, _text_names(getattr(value, "columns", ())))
-    if _is(value, "scipy.sparse", "sparray") or _is(value, "scipy.sparse", "spmatrix"):
+    if is_a(value, "scipy.sparse", "sparray", "spmatrix"):
         if label == "X" and value.ndim == 2:
             require_numbers(label, value.dtype)
-            return _Input((SparseInMemory(value.tocsr()),), 2)
+            return _Input((InMemory.of(value.tocsr()),), 2)
         value = value.toarray()
     if not is_lazy(value):
         value = frames.numbers_of(label, value)
@@ -193,16 +207,15 @@ def _adopt(label: str, value: Any, fill_missing: bool) -> _Input:
         )
     require_numbers(label, value.dtype)
     if isinstance(value, np.ndarray):
-        return _Input((InMemory(value if value.ndim == 2 else value[:, None]),), value.ndim)
-    stored = value if _is(value, "zarr", "Array") else _zarr_behind(value)
+        return _Input((InMemory.of(value),), value.ndim)
+    stored = value if is_a(value, "zarr", "Array") else _zarr_behind(value)
     if stored is None:
         return _Input((Computed.of(value),), value.ndim)
 
     from dgd.formats.zarr.array import reopened, stamps_of, zarr_columns
 
     stored = reopened(stored)
-    columns = zarr_columns(stored, fill_missing)
-    return _Input((columns,), stored.ndim, None, stamps_of(stored))
+    return _Input((zarr_columns(stored, fill_missing),), stored.ndim, None, stamps_of(stored))
 
 
 def _zarr_behind(array: Any) -> Any:
@@ -213,7 +226,7 @@ def _zarr_behind(array: Any) -> Any:
         layers[original].get(original) if len(layers) == 2 and original in layers else None
     )
     packed = {"scale_factor", "add_offset", "_FillValue", "missing_value", "_ARRAY_DIMENSIONS"}
-    return stored if _is(stored, "zarr", "Array") and not packed & set(stored.attrs) else None
+    return stored if is_a(stored, "zarr", "Array") and not packed & set(stored.attrs) else None
 
 
 def _adopt_labelled(label: str, array: Any, fill_missing: bool) -> _Input:
@@ -224,7 +237,7 @@ def _adopt_labelled(label: str, array: Any, fill_missing: bool) -> _Input:
         names = _text_names(array.indexes.get(array.dims[1], ()))
     else:
         names = _text_names([array.name])
-    return _Input(inner.columns, inner.ndim, names, inner.stamps)
+    return replace(inner, names=names)
 
 
 def _text_names(labels: Sequence[Any]) -> tuple[str, ...] | None:

@@ -1,4 +1,4 @@
-"""One array's share of a table: some adjacent columns, read by rows."""
+"""Adjacent columns of a table that come from one array, read by rows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ ReadRows = Callable[[range], Any]  # an array, or `SparseRows`
 
 @dataclass(frozen=True)
 class Storage:
-    """How an array is kept."""
+    """How an array is stored, and what reading it costs."""
 
     chunks: Grid | None = None
     seekable: bool = True  # part of a chunk costs only that part
@@ -29,21 +29,13 @@ class Storage:
     costly: bool = False
 
 
+@dataclass(frozen=True)
 class Columns(ABC):
-    """Like a `Source`, for a single 2-D array."""
+    """Reads the rows of one 2-D array. Its methods mean what those of a `Source` do."""
 
-    @property
-    def row_entries(self) -> int:
-        """About how many values a row stores, if the array is sparse. Else 0."""
-        return 0
-
-    @property
-    @abstractmethod
-    def shape(self) -> tuple[int, int]: ...
-
-    @property
-    @abstractmethod
-    def dtype(self) -> np.dtype[Any]: ...
+    shape: tuple[int, int]
+    dtype: np.dtype[Any]
+    row_entries: int = field(default=0, kw_only=True)  # about so many in a sparse row; 0 if dense
 
     @abstractmethod
     def storage(self) -> Storage: ...
@@ -66,60 +58,40 @@ class Columns(ABC):
 
 @dataclass(frozen=True)
 class InMemory(Columns):
-    """A numpy array, or the rows of one from number `first`."""
-
-    values: NDArray[Any]
-    first: int = 0
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.values), self.values.shape[1]
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.values.dtype
-
-    def storage(self) -> Storage:
-        return Storage(in_process=True, costly=not self.values.flags.c_contiguous)
-
-    def reader(self, reading: Reading) -> AbstractContextManager[ReadRows]:
-        return nullcontext(lambda span: self.values[span.start - self.first :][: len(span)])
-
-    def identity(self) -> Any:
-        return digest_of_array(self.values)
-
-    def part(self, spans: Sequence[range] | Grid) -> Self:
-        start = min((span.start for span in spans), default=self.first)
-        stop = max((span.stop for span in spans), default=self.first)
-        return type(self)(self.values[start - self.first : stop - self.first], start)
-
-
-@dataclass(frozen=True)
-class SparseInMemory(InMemory):
-    """A scipy CSR matrix."""
+    """A numpy array or a scipy CSR matrix. `values` holds its rows from number `first`."""
 
     values: Any
+    first: int = 0
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.values.shape
-
-    @property
-    def row_entries(self) -> int:
-        return self.values.nnz // max(self.shape[0], 1) + 1
+    @classmethod
+    def of(cls, values: Any) -> Self:
+        values = values if values.ndim == 2 else values[:, None]
+        entries = _row_entries(values.nnz, values.shape[0]) if hasattr(values, "nnz") else 0
+        return cls(values.shape, values.dtype, values, row_entries=entries)
 
     def storage(self) -> Storage:
-        return Storage(in_process=True)
+        strided = not (self.row_entries or self.values.flags.c_contiguous)
+        return Storage(in_process=True, costly=strided)
 
     def reader(self, reading: Reading) -> AbstractContextManager[ReadRows]:
         return nullcontext(self._read)
 
     def identity(self) -> Any:
+        if not self.row_entries:
+            return digest_of_array(self.values)
         matrix = self.values
         return list(map(digest_of_array, (matrix.indptr, matrix.indices, matrix.data)))
 
-    def _read(self, span: range) -> SparseRows:
+    def part(self, spans: Sequence[range] | Grid) -> Self:
+        start = min((span.start for span in spans), default=self.first)
+        stop = max((span.stop for span in spans), default=self.first)
+        values = self.values[start - self.first : stop - self.first]
+        return replace(self, shape=values.shape, values=values, first=start)
+
+    def _read(self, span: range) -> NDArray[Any] | SparseRows:
         matrix = self.values
+        if not self.row_entries:
+            return matrix[span.start - self.first :][: len(span)]
         starts = matrix.indptr[span.start - self.first :][: len(span) + 1]
         stored = slice(starts[0], starts[-1])
         values = np.ascontiguousarray(matrix.data[stored], tile_dtype(self.dtype))
@@ -128,49 +100,31 @@ class SparseInMemory(InMemory):
 
 @dataclass(frozen=True)
 class Computed(Columns):
-    """A dask array. Its chunks reach a task as inputs, so dask shares and places the work."""
+    """A dask collection. Its chunks reach a task as inputs, so dask shares and places the work."""
 
-    name: str
+    token: str  # dask's name for the collection
+    name: str  # of the chunks' keys in `tasks`
     rows: Grid
     row_chunks: Sequence[int]  # dask's index of each span in `rows`, which has no empty ones
-    column_chunks: tuple[tuple[int, ...], ...]
-    width: int
-    value_type: np.dtype[Any]
     tasks: Mapping[Hashable, Any] = field(repr=False)
-    entries: int
+    column_chunks: tuple[tuple[int, ...], ...] = ((),)
     wanted: Sequence[int] = ()
 
     @classmethod
     def of(cls, array: Any) -> Self:
+        """Adopt a dask array. Unknown chunk sizes take a pass to find."""
         if np.isnan(array.shape).any():
             array = array.copy().compute_chunk_sizes()
         sizes, *widths = array.chunks
         columns = tuple((j,) for j in range(len(widths[0]))) if widths else ((),)
         filled = [i for i, size in enumerate(sizes) if size]
-        width = array.shape[1] if widths else 1
-        tasks = dict(array.__dask_graph__())
-        entries = 0
-        if widths and hasattr(array._meta, "tocsr"):
-            first = array.blocks[filled[0]].to_delayed().ravel() if filled else ()
-            entries = (
-                sum(block.nnz.compute() for block in first)
-                // max(sizes[filled[0]] if filled else 1, 1)
-                + 1
-            )
-        rows = Grid.of_sizes(sizes)
-        return cls(array.name, rows, filled, columns, width, array.dtype, tasks, entries)
-
-    @property
-    def row_entries(self) -> int:
-        return self.entries
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.rows.stop, self.width
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.value_type
+        entries = int(bool(widths) and hasattr(array._meta, "tocsr"))
+        if entries and filled:
+            first = array.blocks[filled[0]].to_delayed().ravel()
+            entries = _row_entries(sum(block.nnz.compute() for block in first), sizes[filled[0]])
+        shape, name = (int(sum(sizes)), array.shape[1] if widths else 1), array.name
+        chunks = Grid.of_sizes(sizes), filled, dict(array.__dask_graph__()), columns
+        return cls(shape, array.dtype, name, name, *chunks, row_entries=entries)
 
     def storage(self) -> Storage:
         return Storage(self.rows, seekable=False, costly=True)
@@ -179,18 +133,14 @@ class Computed(Columns):
         return nullcontext(partial(self._read, reading.inputs))
 
     def identity(self) -> Any:
-        return self.name
+        return self.token
 
     def part(self, spans: Sequence[range] | Grid) -> Self:
         needed = sorted({index for span in spans for index in self.rows.overlapping(span)})
         first, stop = (needed[0], needed[-1] + 1) if needed else (0, 0)
-        return replace(
-            self,
-            rows=self.rows.part(first, stop),
-            row_chunks=self.row_chunks[first:stop],
-            tasks={},
-            wanted=[index - first for index in needed],
-        )
+        rows, row_chunks = self.rows.part(first, stop), self.row_chunks[first:stop]
+        wanted = [index - first for index in needed]
+        return replace(self, rows=rows, row_chunks=row_chunks, tasks={}, wanted=wanted)
 
     def graph(self) -> Mapping[Hashable, Any]:
         return self.tasks
@@ -201,39 +151,33 @@ class Computed(Columns):
     def _keys(self, index: int) -> list[Hashable]:
         return [(self.name, self.row_chunks[index], *column) for column in self.column_chunks]
 
-    def _read(self, inputs: Inputs, span: range) -> Any:
+    def _read(self, inputs: Inputs, span: range) -> NDArray[Any] | SparseRows:
         bands = []
         for index in self.rows.overlapping(span):
             first = self.rows[index].start
             rows = slice(max(span.start - first, 0), span.stop - first)
             chunks = (inputs[key] for key in self._keys(index))
             bands.append([(c.tocsr() if hasattr(c, "tocsr") else c)[rows] for c in chunks])
-        if self.entries:
+        if self.row_entries:
             from scipy.sparse import block_array
 
             return SparseRows.of(block_array(bands, format="csr"), tile_dtype(self.dtype))
         plain = [list(map(plain_array, band)) for band in bands]
         joined = [np.hstack(band) if len(band) > 1 else band[0] for band in plain]
         values = np.concatenate(joined) if len(joined) > 1 else joined[0]
-        return values.reshape(len(span), self.width)
+        return values.reshape(len(span), self.shape[1])
 
 
 @dataclass(frozen=True)
 class Converted(Columns):
-    """Another array's rows, passed through `convert`."""
+    """The rows of a zarr array, passed through `convert`."""
 
     inner: Columns
     convert: Callable[[NDArray[Any]], NDArray[Any]]
-    width: int
-    value_type: np.dtype[Any]
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.inner.shape[0], self.width
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.value_type
+    @classmethod
+    def of(cls, inner: Columns, convert: Callable[..., Any], width: int, dtype: Any) -> Self:
+        return cls((inner.shape[0], width), np.dtype(dtype), inner, convert)
 
     def storage(self) -> Storage:
         return replace(self.inner.storage(), costly=True)
@@ -247,28 +191,21 @@ class Converted(Columns):
                 [self.convert(read(span[at : at + step])) for at in range(0, len(span), step)]
             )
 
-    def identity(self) -> Any:
-        return self.inner.identity()
-
-    def part(self, spans: Sequence[range] | Grid) -> Self:
-        return replace(self, inner=self.inner.part(spans))
-
-    def graph(self) -> Mapping[Hashable, Any]:
-        return self.inner.graph()
-
-    def input_keys(self) -> list[Hashable]:
-        return self.inner.input_keys()
-
 
 def pick(columns: Columns, positions: Sequence[int]) -> Columns:
+    """Return the columns at `positions`."""
     if list(positions) == list(range(columns.shape[1])):
         return columns
     take = partial(np.take, indices=np.asarray(positions), axis=1)
-    return Converted(columns, take, len(positions), columns.dtype)
+    return Converted.of(columns, take, len(positions), columns.dtype)
 
 
 def plain_array(values: Any) -> NDArray[Any]:
-    """A numpy array, with NaN wherever a masked array hides a value."""
+    """Return a numpy array, with NaN wherever a masked array hides a value."""
     if np.ma.is_masked(values):
         return values.astype(np.float64).filled(np.nan)
     return values.toarray() if hasattr(values, "toarray") else np.asarray(values)
+
+
+def _row_entries(n_entries: int, n_rows: int) -> int:
+    return n_entries // max(n_rows, 1) + 1

@@ -1,5 +1,6 @@
 """The columns of pandas and polars data frames, and of arrays of objects, as numbers or codes."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,13 @@ from numpy.typing import NDArray
 from dgd.errors import DataError
 from dgd.formats.columns import plain_array
 from dgd.rows.schema import Levels, label_of
+
+
+def is_a(value: Any, module: str, *kinds: str) -> bool:
+    """Test `isinstance` for a library's classes, without importing the library."""
+    return module in sys.modules and any(
+        isinstance(value, getattr(sys.modules[module], kind)) for kind in kinds
+    )
 
 
 def is_category(column: Any) -> bool:

@@ -118,7 +118,10 @@ def zarr_columns(
     if columns is None:
         private = isinstance(array.store, MemoryStore | ZipStore)
         in_process = location.in_process if location else private
-        columns = DecodedChunks(array, frame or array.shape[:1], axes, policy, in_process)
+        frame = frame or array.shape[:1]
+        width = math.prod(size for axis, size in enumerate(array.shape) if axis not in axes)
+        shape = math.prod(frame), width
+        columns = DecodedChunks(shape, array.dtype, array, frame, axes, policy, in_process)
     return _unpacked(columns, array) if numbers else columns
 
 
@@ -148,17 +151,8 @@ def _plain(
         return None
     key = array.metadata.encode_chunk_key((7, 8)[: array.ndim])
     key_format = key.replace("7", "{0}").replace("8", "{1}")
-    return PlainChunks(
-        location,
-        shape,
-        dtype,
-        chunk_shape,
-        key_format,
-        bool(compression),
-        checksummed,
-        policy,
-        one_of_many,
-    )
+    chunks = chunk_shape, key_format, bool(compression), checksummed
+    return PlainChunks(shape, dtype, location, *chunks, policy, one_of_many)
 
 
 def _unpacked(columns: Columns, array: Any) -> Columns:
@@ -176,7 +170,7 @@ def _unpacked(columns: Columns, array: Any) -> Columns:
     if not numbers and not unsigned and (scale, offset) == (1, 0):
         return columns
     unpack = partial(_unpack, gaps=numbers, unsigned=unsigned, scale=scale, offset=offset)
-    return Converted(columns, unpack, columns.shape[1], np.dtype(np.float64))
+    return Converted.of(columns, unpack, columns.shape[1], np.dtype(np.float64))
 
 
 def as_times(columns: Columns, array: Any) -> Columns:
@@ -190,7 +184,7 @@ def as_times(columns: Columns, array: Any) -> Columns:
     if not (since and usual and unit in _MICROSECONDS):
         return columns
     start = np.datetime64(origin.removesuffix("+00:00"), "us")
-    return Converted(columns, partial(_times, start, _MICROSECONDS[unit]), 1, start.dtype)
+    return Converted.of(columns, partial(_times, start, _MICROSECONDS[unit]), 1, start.dtype)
 
 
 def _times(start: np.datetime64, unit: float, stored: NDArray[Any]) -> NDArray[Any]:

@@ -47,15 +47,6 @@ class DecodedChunks(Columns):
                 f"once; the limit is {format_bytes(MAX_CHUNK_BYTES)}. Rewrite it in smaller chunks."
             )
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        width = math.prod(self.array.shape[axis] for axis in self._column_axes)
-        return math.prod(self.frame), width
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.array.dtype
-
     def storage(self) -> Storage:
         slabs, cells = self._slabs(), max(math.prod(self.frame[1:]), 1)
         if isinstance(slabs.starts, range):
@@ -85,10 +76,6 @@ class DecodedChunks(Columns):
         return nullcontext(read)
 
     @property
-    def _column_axes(self) -> list[int]:
-        return [axis for axis in range(self.array.ndim) if axis not in self.axes]
-
-    @property
     def _slab_bytes(self) -> int:
         """The size of one step along the frame's first axis."""
         return max(math.prod(self.frame[1:]) * self.shape[1] * self.dtype.itemsize, 1)
@@ -111,7 +98,8 @@ class DecodedChunks(Columns):
         except Exception:  # each codec has its own errors, and none names the chunk
             self._blame_a_chunk(region)
             raise
-        order = [axis for axis in self.axes if axis is not None] + self._column_axes
+        order = [axis for axis in self.axes if axis is not None]
+        order += [axis for axis in range(self.array.ndim) if axis not in order]
         repeated = tuple(at for at, axis in enumerate(self.axes) if axis is None)
         values = np.expand_dims(values.transpose(order), repeated)
         values = values.reshape(*values.shape[: len(self.frame)], self.shape[1])

@@ -34,17 +34,17 @@ def coded_text(text: Columns) -> tuple[Columns, Levels]:
             found.update(map(label_of, set(read(rows).ravel().tolist())))
     levels = tuple(sorted(found - {""}))
     convert = partial(_look_up, {label: code for code, label in enumerate(levels)})
-    return Converted(text, convert, 1, _CODE), levels
+    return Converted.of(text, convert, 1, _CODE), levels
 
 
 def coded_numbers(codes: Columns) -> Columns:
     """A negative code is missing."""
-    return Converted(codes, _with_gaps, 1, _CODE)
+    return Converted.of(codes, _with_gaps, 1, _CODE)
 
 
 def decoded(codes: Columns, levels: Levels) -> Columns:
     text = np.array([*levels, ""], object)
-    return Converted(codes, text.__getitem__, 1, text.dtype)
+    return Converted.of(codes, text.__getitem__, 1, text.dtype)
 
 
 def _look_up(code_of: dict[str, int], cells: NDArray[Any]) -> NDArray[np.float32]:

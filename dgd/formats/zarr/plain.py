@@ -37,22 +37,12 @@ OpenChunk = Callable[[str], tuple[BinaryIO, int]]
 @dataclass(frozen=True)
 class PlainChunks(Columns):
     location: Location
-    size: tuple[int, int]
-    value_type: np.dtype[Any]
     chunk_shape: tuple[int, int]
     key_format: str  # takes the chunk's row and column index
     compressed: bool
     checksummed: bool
     policy: ChunkPolicy
     one_of_many: bool  # a 1-D array may be read beside thousands of others
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.size
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.value_type
 
     @property
     def chunk_bytes(self) -> int:

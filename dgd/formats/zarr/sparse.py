@@ -19,7 +19,6 @@ PARTS = "indptr", "indices", "data"
 
 @dataclass(frozen=True)
 class CompressedRows(Columns):
-    size: tuple[int, int]
     indptr: Columns
     indices: Columns
     data: Columns
@@ -37,19 +36,8 @@ class CompressedRows(Columns):
         n_rows = stored if n_rows is None else n_rows
         if parts[0].shape[0] <= n_rows or any(part.dtype.kind not in "iu" for part in parts[:2]):
             raise DataError(f"The indptr or indices of X in {place} do not fit it. Write it again.")
-        return cls((n_rows, width), *parts)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.size
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.data.dtype
-
-    @property
-    def row_entries(self) -> int:
-        return self.data.shape[0] // max(self.size[0], 1) + 1
+        entries = parts[2].shape[0] // max(n_rows, 1) + 1
+        return cls((n_rows, width), parts[2].dtype, *parts, row_entries=entries)
 
     def storage(self) -> Storage:
         parts = [part.storage() for part in (self.indptr, self.indices, self.data)]
@@ -77,6 +65,6 @@ class CompressedRows(Columns):
                 columns = indices(entries)[:, 0]
                 columns = np.ascontiguousarray(columns, columns.dtype.newbyteorder("="))
                 values = np.ascontiguousarray(data(entries)[:, 0], tile_dtype(self.dtype))
-                return SparseRows.checked(starts, columns, values, self.size[1])
+                return SparseRows.checked(starts, columns, values, self.shape[1])
 
             yield read
