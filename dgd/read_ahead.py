@@ -1,36 +1,56 @@
-"""Fetch what will be needed next while the last is being worked on."""
+"""A queue that works on the next few items while the caller uses the last."""
 
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
+Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 
-class FetchAhead(Generic[Value]):
-    """`expected` is a hint: a key may be skipped, and any other may be asked for."""
+class ReadAhead(Generic[Item, Value]):
+    """Runs `read` on up to `depth` of `items` ahead, on `threads` threads (by default `depth`).
 
-    def __init__(self, fetch: Callable[[str], Value], expected: Iterable[str], depth: int) -> None:
-        self._fetch, self._expected, self._depth = fetch, iter(expected), depth
-        self._pool = ThreadPoolExecutor(depth, thread_name_prefix="dgd-fetch") if depth else None
-        self._coming: dict[str, Future[Value]] = {}
+    Iterate over it for all results in order, or call `get`. Leaving its `with` block cancels the
+    reads that have not begun, and waits for the others.
+    """
+
+    def __init__(
+        self, read: Callable[[Item], Value], items: Iterable[Item], depth: int, threads: int = 0
+    ) -> None:
+        self._read, self._items, self._depth = read, iter(items), depth
+        self._pool = ThreadPoolExecutor(threads or max(depth, 1), "dgd-read")
+        self._coming: deque[tuple[Item, Future[Value]]] = deque()
         self._top_up()
 
-    def get(self, key: str) -> Value:
-        if key not in self._coming:
-            return self._fetch(key)
-        while (first := next(iter(self._coming))) != key:
-            self._coming.pop(first).cancel()
-        future = self._coming.pop(key)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close(wait=True)
+
+    def __iter__(self) -> Iterator[Value]:
+        while self._coming:
+            yield self._next()
+
+    def get(self, item: Item) -> Value:
+        """Return `read(item)`, skipping the items before it. One that is not due is read now."""
+        if all(item != due for due, _ in self._coming):
+            return self._read(item)
+        while self._coming[0][0] != item:
+            self._coming.popleft()[1].cancel()
+        return self._next()
+
+    def close(self, wait: bool) -> None:
+        self._pool.shutdown(wait, cancel_futures=True)
+
+    def _next(self) -> Value:
+        future = self._coming.popleft()[1]
         self._top_up()
         return future.result()
 
-    def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(wait=False, cancel_futures=True)
-
     def _top_up(self) -> None:
-        if self._pool:
-            for key in islice(self._expected, self._depth - len(self._coming)):
-                self._coming[key] = self._pool.submit(self._fetch, key)
+        for item in islice(self._items, self._depth - len(self._coming)):
+            self._coming.append((item, self._pool.submit(self._read, item)))

@@ -1,24 +1,16 @@
 """Files that can be read only from front to back, as a source."""
 
 from abc import abstractmethod
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
-
-from dask.system import CPU_COUNT
+from typing import Any
 
 from dgd.formats.files.listing import File
 from dgd.formats.files.spool import Spool
 from dgd.formats.roles import Roles
-from dgd.process import reuse_freed_tiles
 from dgd.rows.source import Layout, Read, Reading, Source
 from dgd.rows.tile import Tile
 from dgd.stats.gaps import Gaps
-
-Value = TypeVar("Value")
-_MOST_THREADS = 8
 
 
 class Stream(Source):
@@ -34,6 +26,10 @@ class Stream(Source):
 
     @abstractmethod
     def tiles(self) -> Iterator[Tile]: ...
+
+    def unparsed_tiles(self) -> Iterator[Tile] | None:
+        """Return `tiles`, or None if the files have been parsed already."""
+        return None if self.parsed else self.tiles()
 
     @abstractmethod
     def _parse(self) -> Spool: ...
@@ -76,19 +72,3 @@ class NamedColumns(Stream):
 
     @abstractmethod
     def with_roles(self, roles: Roles) -> "NamedColumns": ...
-
-
-def in_order(works: Iterable[Callable[[], Value]]) -> Iterator[Value]:
-    """The results of `works`, of which a few run ahead on threads."""
-    reuse_freed_tiles()
-    threads = min(CPU_COUNT, _MOST_THREADS)
-    pool, coming = ThreadPoolExecutor(threads, "dgd-parse"), deque[Future[Value]]()
-    try:
-        for work in works:
-            coming.append(pool.submit(work))
-            if len(coming) > threads:
-                yield coming.popleft().result()
-        while coming:
-            yield coming.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -1,5 +1,6 @@
 """CSV and Parquet files as one table, with their columns matched by name."""
 
+import operator
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 import polars as pl
+from dask.system import CPU_COUNT
 
 from dgd.errors import DataError, listing
 from dgd.formats.files import cells
@@ -17,12 +19,16 @@ from dgd.formats.files.csv_file import CsvFile
 from dgd.formats.files.csv_options import ReadOptions
 from dgd.formats.files.listing import File
 from dgd.formats.files.spool import Spool
-from dgd.formats.files.stream import NamedColumns, in_order
+from dgd.formats.files.stream import NamedColumns
 from dgd.formats.roles import Roles
+from dgd.process import reuse_freed_tiles
+from dgd.read_ahead import ReadAhead
 from dgd.rows.grid import cut
 from dgd.rows.schema import Schema, plain_name, positions
 from dgd.rows.tile import Floats, Tile, tile_rows
 from dgd.stats.gaps import Gaps
+
+_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,7 @@ class Tabular(NamedColumns):
     def tiles(self) -> Iterator[Tile]:
         schema, places, gaps, first = self.schema, _Places(), Gaps(), 0
         vocabularies = {name: Vocabulary(name) for name in self._labelled}
-        for parsed in in_order(self._works()):
+        for parsed in self._parsed():
             batch, X, others = parsed.batch, parsed.X, parsed.others
             for name, (labels, indices) in parsed.labels.items():
                 values, j = (
@@ -94,6 +100,12 @@ class Tabular(NamedColumns):
 
     def _parse(self) -> Spool:
         return Spool.of(self.tiles(), self.schema, [self._stamps, repr(self._options)])
+
+    def _parsed(self) -> Iterator[_Parsed]:
+        """Yield the files' batches in order, while threads parse the next few."""
+        reuse_freed_tiles()
+        with ReadAhead(operator.call, self._works(), min(CPU_COUNT, _MOST_THREADS)) as batches:
+            yield from batches
 
     def _open(self, file: File) -> tuple[Any, list[str]]:
         """The file, and its columns with those of its partition after them."""

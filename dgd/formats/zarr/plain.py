@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from dgd.errors import DataError
 from dgd.formats.columns import Columns, ReadRows, Storage
 from dgd.formats.zarr.chunks import ChunkPolicy
-from dgd.read_ahead import FetchAhead
+from dgd.read_ahead import ReadAhead
 from dgd.rows.grid import Grid
 from dgd.rows.source import Reading
 from dgd.storage.location import Location
@@ -75,7 +75,7 @@ class PlainChunks(Columns):
     @contextmanager
     def reader(self, reading: Reading) -> Iterator[ReadRows]:
         remote = not self.location.is_local
-        ahead = FetchAhead(self.open_chunk, self._keys(reading.spans), self._fetched_ahead)
+        ahead = ReadAhead(self.open_chunk, self._keys(reading.spans), self._fetched_ahead)
         cursor = _Cursor(self, ahead.get, reading.verify or self.compressed or remote)
         try:
             yield cursor.read
@@ -85,7 +85,7 @@ class PlainChunks(Columns):
             raise
         finally:
             cursor.close()
-            ahead.close()
+            ahead.close(wait=False)
 
     @property
     def _fetched_ahead(self) -> int:
