@@ -1,4 +1,4 @@
-"""Steps that turn columns into codes, codes into other codes, and codes into terms."""
+"""Steps that turn numbers into category codes, and codes into a store's codes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,14 +18,14 @@ from dgd.rows.views import Step
 
 @dataclass(frozen=True)
 class Categorise(Step):
-    """Columns of numbers, as categories."""
+    """Replace the numbers in some columns by their indices among the distinct values."""
 
     positions: Sequence[int]
     values: Sequence[Floats]  # of each, in order
 
     @classmethod
     def of(cls, source: Source, positions: Sequence[int]) -> Self:
-        """It takes a pass to find the values."""
+        """Find the distinct values of the columns at `positions`, in one pass."""
         if source.schema.n_sparse:
             raise DataError("A sparse matrix cannot have categorical columns. Encode them first.")
         start = partial(_Distinct, [np.empty(0)] * len(positions))
@@ -40,10 +40,8 @@ class Categorise(Step):
             if table is None:
                 codes = np.searchsorted(values, column).clip(0, len(values) - 1)
             else:
-                codes = table.take(
-                    np.nan_to_num(column - values[0], posinf=0, neginf=0).astype(np.intp),
-                    mode="clip",
-                )
+                offsets = np.nan_to_num(column - values[0], posinf=0, neginf=0)
+                codes = table.take(offsets.astype(np.intp), mode="clip")
             found = values[codes] == column if len(values) else np.zeros(len(X), bool)
             if not found.all() and np.isfinite(column[~found]).any():
                 raise DataError(
@@ -58,14 +56,12 @@ class Categorise(Step):
 
     @cached_property
     def _levels(self) -> dict[int, Levels]:
-        return {
-            j: tuple(map(label_of, v.tolist()))
-            for j, v in zip(self.positions, self.values, strict=True)
-        }
+        labels = (tuple(map(label_of, values.tolist())) for values in self.values)
+        return dict(zip(self.positions, labels, strict=True))
 
     @cached_property
     def _tables(self) -> list[np.ndarray | None]:
-        """Whole numbers in a narrow range are looked up faster than searched for."""
+        """A lookup table for each column of whole numbers in a narrow range. It beats a search."""
         return [
             np.searchsorted(v, np.arange(v[0], v[-1] + 1))
             if len(v) and not (v % 1).any() and v[-1] - v[0] < 8 * len(v) and abs(v[0]) < 2**50
@@ -89,16 +85,13 @@ class _Distinct:
                 raise too_many_levels(tile.schema.name(j))
 
     def merge(self, other: Self) -> None:
-        joined = (
-            np.sort(np.append(a, b), kind="stable")
-            for a, b in zip(self.values, other.values, strict=True)
-        )
+        joined = (np.sort(v, kind="stable") for v in map(np.append, self.values, other.values))
         self.values = [values[np.diff(values, prepend=-np.inf) > 0] for values in joined]
 
 
 @dataclass(frozen=True)
 class Recode(Step):
-    """Codes for a store's levels, with new levels after them."""
+    """Replace codes by those of a store. New levels go after the store's."""
 
     levels: Mapping[int, Levels]
     target_levels: Levels | None
@@ -106,18 +99,15 @@ class Recode(Step):
 
     @classmethod
     def of(cls, given: Schema, stored: Schema) -> Self:
-        pairs: dict[int | None, tuple[Levels, Levels]] = {
-            j: (levels, given.levels[j]) for j, levels in stored.levels.items()
-        }
+        pairs: dict[int | None, tuple[Levels, Levels]]
+        pairs = {j: (levels, given.levels[j]) for j, levels in stored.levels.items()}
         if stored.target_levels is not None and given.target_levels is not None:
             pairs[None] = stored.target_levels, given.target_levels
         joined, tables = {}, {}
         for j, (old, new) in pairs.items():
             code_of = {label: code for code, label in enumerate(dict.fromkeys(old + new))}
-            joined[j], tables[j] = (
-                tuple(code_of),
-                np.array([*map(code_of.__getitem__, new), np.nan]),
-            )
+            joined[j] = tuple(code_of)
+            tables[j] = np.array([*map(code_of.__getitem__, new), np.nan])
         return cls({j: joined[j] for j in stored.levels}, joined.get(None), tables)
 
     def __call__(self, tile: Tile) -> Tile:

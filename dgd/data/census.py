@@ -1,34 +1,55 @@
-"""Small questions about a source's rows: how many, which first, and the columns' means."""
+"""Small passes over a source: its tiles in order, row counts, samples, means and fingerprint."""
 
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
-from typing import Self
+from itertools import chain, islice
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.data.sequence import in_sequence
 from dgd.data.steps import PositiveWeights
 from dgd.engine.runner import Runner
 from dgd.errors import DataError
-from dgd.formats.files.stream import NamedColumns
+from dgd.formats.files.stream import NamedColumns, Stream
 from dgd.rows.grid import Grid
 from dgd.rows.reduction import Reduction, require_rows
-from dgd.rows.source import Read, Source
+from dgd.rows.source import Read, Source, digest_of_tile
 from dgd.rows.tile import Floats, Tile
-from dgd.rows.views import View
+from dgd.rows.views import View, parts_of, through
 from dgd.stats.gaps import Gaps
+
+PerTile = Callable[[Tile], Any]
+
+
+def is_stream(source: Source) -> bool:
+    """Whether the rows come from files that must be parsed."""
+    return isinstance(parts_of(source)[0], Stream)
+
+
+def in_sequence(source: Source, function: PerTile = Tile.compact) -> Iterator[Any]:
+    """Yield `function` of each tile that has rows, in order. Files are parsed without spilling."""
+    base, steps = parts_of(source)
+    if isinstance(base, Stream) and (tiles := base.unparsed_tiles()):
+        yield from map(function, filter(len, (through(steps, tile) for tile in tiles)))
+        return
+    with Runner(source.refreshed()) as runner:
+        blocks, size = runner.layout.blocks, runner.threads
+        for first in range(0, len(blocks), size):
+            yield from _map_tiles(runner, "read", function, blocks.part(first, first + size))
 
 
 def weighed(source: Source) -> Source:
-    """The rows that a fit or a score uses, without kept columns."""
+    """Return the rows that a fit or score uses: those of positive weight, without kept columns."""
     source = source.keeping(())
     return View.of(source, PositiveWeights()) if source.schema.weighted else source
 
 
 def count_rows(source: Source) -> NDArray[np.int64]:
-    """The number of rows in each block."""
+    """Count the rows in each block. A filtered view takes a pass."""
     layout = source.layout()
     if layout.unfiltered:
         return np.fromiter(map(len, layout.blocks), np.int64)
@@ -40,48 +61,58 @@ def count_rows(source: Source) -> NDArray[np.int64]:
 
 
 def number_of_row(source: Source, position: int, counts: NDArray[np.int64]) -> int:
-    """The source's number for the row at `position` among those that a view keeps."""
-    layout = source.layout()
-    if layout.unfiltered:
+    """Return the source's number for the row at `position` among those that a view keeps."""
+    if source.layout().unfiltered:
         return position
     index = int(np.searchsorted(counts.cumsum(), position, side="right"))
-    block = layout.blocks[index]
     with Runner(source) as runner:
-        (numbers,) = runner.run("locate", [(partial(_numbers, block), [block])])
-    return int(numbers[position - counts[:index].sum()])
+        numbers = _map_tiles(runner, "locate", Tile.row_numbers, [runner.layout.blocks[index]])
+    return int(np.concatenate(numbers)[position - counts[:index].sum()])
 
 
 def first_rows(source: Source) -> Tile:
-    tile = next(in_sequence(source), None)
-    require_rows(tile is not None)
-    assert tile is not None
-    return tile.select(slice(256)).compact()
+    """Return the first few rows, or raise if there are none."""
+    tiles = list(islice(in_sequence(source, _head), 1))
+    require_rows(len(tiles))
+    return tiles[0]
 
 
 def gaps(source: Source) -> Gaps:
-    known = source.gaps if isinstance(source, NamedColumns) else None  # counted while parsing
-    if known is None:
-        with Runner(source.refreshed().keeping(())) as runner:
-            return runner.reduce(Reduction("gaps", Gaps, Gaps.add))
-    return known
+    """Count the rows that have missing values, in all and by column."""
+    if isinstance(source, NamedColumns) and source.gaps is not None:  # counted while parsing
+        return source.gaps
+    with Runner(source.refreshed().keeping(())) as runner:
+        return runner.reduce(Reduction("gaps", Gaps, Gaps.add))
 
 
-def sample_rows(source: Source) -> list[Tile]:
-    """A few rows from the first, middle and last block."""
+def fingerprint(source: Source) -> str:
+    """Return a digest that tells whether a checkpoint was made from these rows."""
+    schema, layout = source.schema, source.layout()
+    facts = [
+        [schema.n_features, schema.names, schema.n_targets, schema.weighted, schema.dtype.name],
+        [schema.target_names, list(schema.levels)],
+        [layout.n_rows, len(layout.chunks), len(layout.blocks)],
+        source.identity(),
+    ]
+    if isinstance(source, View) or source.graph():
+        # A function's code does not say what its variables held, but its results do.
+        facts.append(list(map(digest_of_tile, _sample_rows(source))))
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _sample_rows(source: Source) -> list[Tile]:
+    """Return a few rows from the first, middle and last block."""
     with Runner(source) as runner:
         blocks = runner.layout.blocks
         chosen = sorted({0, len(blocks) // 2, len(blocks) - 1}) if len(blocks) else []
-        works = [(partial(_first, blocks[i]), [blocks[i]]) for i in chosen]
-        return [tile for tile in (runner.run("head", works) if works else ()) if tile is not None]
+        return _map_tiles(runner, "head", _head, [blocks[index] for index in chosen], most=1)
 
 
 def means_of_present(source: Source) -> Floats:
-    """Each feature's weighted mean over the rows where it is not missing. NaN for a category."""
-    start = partial(_Present.zero, source.schema.n_features)
+    """Return each feature's weighted mean over the rows that have it. NaN for a category."""
+    p = source.schema.n_features
     with Runner(weighed(source)) as runner:
-        total = runner.reduce(
-            Reduction("means", start, _Present.add, 16 * source.schema.n_features)
-        )
+        total = runner.reduce(Reduction("means", partial(_Present.zero, p), _Present.add, 16 * p))
     categories = list(source.schema.levels)
     total.weight[categories], total.mean[categories] = 1.0, np.nan
     if not total.weight.all():
@@ -123,10 +154,17 @@ def _count(blocks: Grid, read: Read) -> list[int]:
     return [sum(map(len, read(block))) for block in blocks]
 
 
-def _numbers(block: range, read: Read) -> NDArray[np.int64]:
-    return np.concatenate([tile.row_numbers() for tile in read(block)])
+def _head(tile: Tile) -> Tile:
+    return tile.select(slice(256)).compact()
 
 
-def _first(block: range, read: Read) -> Tile | None:
-    tile = next(read(block), None)
-    return None if tile is None else tile.select(slice(256)).compact()
+def _map_tiles(
+    runner: Runner, name: str, function: PerTile, blocks: Iterable[range], most: int | None = None
+) -> list[Any]:
+    """Return `function` of the tiles of `blocks`: all, or the first `most` of each block."""
+    works = [(partial(_map_block, function, block, most), [block]) for block in blocks]
+    return list(chain.from_iterable(runner.run(name, works))) if works else []
+
+
+def _map_block(function: PerTile, block: range, most: int | None, read: Read) -> list[Any]:
+    return list(map(function, islice(read(block), most)))

@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property, reduce
 from typing import Any
@@ -10,11 +11,11 @@ from typing import Any
 import polars as pl
 
 from dgd.data import named
-from dgd.data.sequence import in_sequence
+from dgd.data.census import in_sequence
 from dgd.errors import DataError
 from dgd.expressions import parser
 from dgd.expressions.parser import Column, Comparison, Literal, Node
-from dgd.formats.files import cells, dates
+from dgd.formats.files import cells
 from dgd.formats.files.csv_options import MISSING_LABELS, ReadOptions
 from dgd.formats.files.stream import NamedColumns
 from dgd.rows.source import Source
@@ -26,7 +27,10 @@ _NUMBERS = "numbers"
 
 @dataclass(frozen=True)
 class Where(Step):
-    """A comparison with a missing value is not true, and neither is its negation."""
+    """Keep the rows for which a condition is true.
+
+    A comparison with a missing value is not true, and neither is its negation.
+    """
 
     condition: str
     holds: bool  # if not, the rows for which it is not true
@@ -58,7 +62,10 @@ class Where(Step):
 
 
 def settle(source: Source, condition: str) -> tuple[Source, Where]:
-    """A source with the condition's columns, and the step. How text is read is settled once."""
+    """Return a source that has the condition's columns, and the step that applies it.
+
+    Which columns of text hold dates or numbers, and in which form, is decided here, once.
+    """
     tree = parser.parse(condition)
     names = parser.columns_in(tree)
     source, spelt = named.offering(source, names)
@@ -73,10 +80,15 @@ def settle(source: Source, condition: str) -> tuple[Source, Where]:
 
 
 def _reading(source: Source, name: str, dated: bool) -> str | None:
-    """Go through the rows until only one way of writing dates fits them."""
+    """Return a text column's date format, or `_NUMBERS`, or None if it stays text.
+
+    Rows are read until only one date format fits them.
+    """
     given, example = source.schema.date_format, None
-    candidates = [given] if given else list(dates.DATE_FORMATS)
-    for tile in in_sequence(_readable(source, name)):
+    candidates = [given] if given else list(cells.DATE_FORMATS)
+    if isinstance(files := parts_of(source)[0], NamedColumns) and not files.parsed:
+        source = files.without_text([name]) or source  # a model may know how to read that text
+    for tile in in_sequence(source):
         text = named.column_of(tile, name)[tile.rows]
         if text.dtype not in (pl.String, pl.Categorical):
             return None
@@ -84,10 +96,10 @@ def _reading(source: Source, name: str, dated: bool) -> str | None:
             continue
         if not dated and not text.str.replace(",", ".").cast(pl.Float64, strict=False).null_count():
             return _NUMBERS
-        fitting, example = dates.formats_that_fit(text, candidates), text[0]
+        fitting, example = cells.formats_that_fit(text, candidates), text[0]
         if not fitting:  # the cells that do not fit the likeliest are reported when they are used
-            best = min(candidates, key=lambda each: dates.as_times(text[:200], each).null_count())
-            fitting = [best] * (dates.as_times(text[:200], best).count() > 0 and dated)
+            best = min(candidates, key=lambda each: cells.as_times(text[:200], each).null_count())
+            fitting = [best] if dated and cells.as_times(text[:200], best).count() else []
         if len(candidates := fitting) <= 1:
             break
     if example is None or len(candidates) == 1 or not dated:
@@ -104,24 +116,13 @@ def _reading(source: Source, name: str, dated: bool) -> str | None:
     )
 
 
-def _readable(source: Source, name: str) -> Source:
-    """Without undeclared text, which a model that is given this data may know how to read."""
-    files = parts_of(source)[0]
-    if not isinstance(files, NamedColumns) or files.parsed or not files.text_columns:
-        return source
-    numbers = [each for each in files.schema.feature_names if each not in files.text_columns]
-    return (
-        files.with_roles(replace(files.roles, features=numbers, keep=[name])) if numbers else source
-    )
-
-
 def _present(text: pl.Series) -> pl.Series:
     text = text.cast(pl.String).str.strip_chars()
     return text.set(text.str.to_lowercase().is_in(list(MISSING_LABELS)).fill_null(False), None)
 
 
 class _Columns:
-    """The columns of one tile, as whatever they are compared with."""
+    """Converts a tile's columns to the types that they are compared with, each once."""
 
     def __init__(self, step: Where, tile: Tile) -> None:
         self._step, self._tile = step, tile
@@ -142,34 +143,22 @@ class _Columns:
         if reading := self._step.readings.get(side.name):
             return float if reading == _NUMBERS else datetime
         dtype = self._raw(side.name).dtype
-        return (
-            datetime
-            if dtype.is_temporal()
-            else float
-            if dtype.is_numeric() or dtype == pl.Boolean
-            else str
-        )
+        if dtype.is_temporal():
+            return datetime
+        return float if dtype.is_numeric() or dtype == pl.Boolean else str
 
     def _value(self, literal: Literal, kind: type) -> Any:
-        try:
-            if kind is datetime and not isinstance(literal.value, datetime):
-                raise ValueError
-            return (
-                float(literal.value)
-                if kind is float and isinstance(literal.value, str)
-                else literal.value
-            )
-        except ValueError:
-            wanted = "a number" if kind is float else "a date, written as 2024-01-31"
-            raise DataError(
-                f"In {self._step.condition!r}, {literal.text!r} must be {wanted}."
-            ) from None
+        value = literal.value
+        with suppress(ValueError):
+            if kind is not datetime or isinstance(value, datetime):
+                return float(value) if kind is float and isinstance(value, str) else value
+        wanted = "a number" if kind is float else "a date, written as 2024-01-31"
+        raise DataError(f"In {self._step.condition!r}, {literal.text!r} must be {wanted}.")
 
     def _raw(self, name: str) -> pl.Series:
         if (name, object) not in self._known:
-            self._known[name, object] = named.column_of(self._tile, self._step.columns[name])[
-                self._tile.rows
-            ]
+            column = named.column_of(self._tile, self._step.columns[name])
+            self._known[name, object] = column[self._tile.rows]
         return self._known[name, object]
 
     def _column(self, name: str, kind: type) -> pl.Series:
@@ -195,13 +184,11 @@ class _Columns:
             options = ReadOptions(decimal=self._tile.schema.decimal if kept else ".")
             return cells.as_numbers(column.to_frame(), options).to_series().fill_nan(None)
         if column.dtype in (pl.Date, pl.Datetime):
-            zoned = getattr(column.dtype, "time_zone", None)
-            column = (
-                column.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if zoned else column
-            )
+            if getattr(column.dtype, "time_zone", None):
+                column = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
             return column.cast(pl.Datetime("us"))
         text = _present(column)
-        times = dates.as_times(text, self._step.readings.get(name, dates.ISO))
+        times = cells.as_times(text, self._step.readings.get(name, cells.ISO))
         if (bad := (times.is_null() & text.is_not_null()).arg_true()).len():
             raise cells.BadCell(name, bad[0], text[bad[0]])
         return times

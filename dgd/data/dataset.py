@@ -1,18 +1,17 @@
 """`Dataset`: rows that are read only when something needs them."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
 from dgd.data import census, steps
 from dgd.data.categories import Categorise
+from dgd.data.census import is_stream
 from dgd.data.description import describe
-from dgd.data.lineage import Lineage
-from dgd.data.sequence import is_stream
 from dgd.engine.lazy import lazy_array
 from dgd.engine.runner import Runner
 from dgd.errors import DataError
@@ -20,26 +19,75 @@ from dgd.formats.arrays import table_of
 from dgd.rows.randomness import RandomState, as_seed, scramble
 from dgd.rows.schema import Schema
 from dgd.rows.source import Source
-from dgd.rows.tile import Tile
+from dgd.rows.tile import Floats, Tile
 from dgd.rows.views import Step, View, parts_of
 from dgd.stats.gaps import Gaps
 from dgd.storage.location import Location, PathLike, StorageOptions
+
+if TYPE_CHECKING:
+    from dgd.data.conditions import Where
 
 MissingChunks = Literal["error", "fill"]
 _NO_END = 2**62
 
 
+@dataclass(frozen=True)
+class Lineage:
+    """Where a dataset came from, and what its views have learned."""
+
+    random_splits: int = 0
+    fill_values: Floats | None = None  # in the units of the current features
+    origin: Mapping[str, Any] | None = None  # how to open the source again, as JSON
+    location: Location | None = None
+
+    @classmethod
+    def opened(cls, location: Location, **options: Any) -> Self:
+        return cls(origin={"open": {"path": str(location), **options}}, location=location)
+
+    @property
+    def storage_options(self) -> StorageOptions:
+        return None if self.location is None else self.location.storage_options
+
+    def filled(self, values: Floats | None) -> Self:
+        return replace(self, fill_values=values)
+
+    def after(self, step: Step) -> Self:
+        """Return the lineage of the view through `step`."""
+        match step:
+            case steps.RandomShare():
+                return replace(self, random_splits=self.random_splits + 1)
+            case steps.FillMissing() if self.fill_values is None:
+                return replace(self, fill_values=step.values)
+            case steps.Standardise() if self.fill_values is not None:
+                return replace(self, fill_values=(self.fill_values - step.centre) / step.scale)
+            case steps.Reorder() if self.fill_values is not None:
+                return replace(self, fill_values=self.fill_values[list(step.positions)])
+            case steps.Map():
+                return replace(self, fill_values=None)
+        return self
+
+
 class Dataset:
-    """Features X with an optional target y and weights, chunked in any way.
+    """Features X with an optional target y and weights, read only when something needs them.
 
     Args:
-        X: A 2-D numpy, scipy.sparse, zarr, dask or xarray array, or a data frame.
-        y: One value per row, or one column per target.
+        X: A 2-D numpy, scipy.sparse, zarr, dask or xarray array, chunked in any way, or a
+            pandas, polars or dask data frame.
+        y: One value per row, or one column per target. A single target may hold labels.
         sample_weight: One weight per row. A weight acts as repeated rows.
         feature_names: By default a data frame's column names, else x0, x1, ...
         categorical: The names or positions of columns that hold labels. A data frame's category
             columns need no naming. Finding the levels of a column of numbers takes a pass.
         missing_chunks: "fill" reads an absent zarr chunk as the array's fill value.
+
+    Raises:
+        DataError: If the arguments differ in their rows, or hold text that is not declared.
+
+    Examples:
+        >>> import dgd
+        >>> data = dgd.Dataset([[1, 7], [2, 9], [3, 7]], [2, 4, 6], categorical=[1])
+        >>> data.n_samples, data.feature_names, data.levels
+        (3, ['x0', 'x1'], {'x1': ['7', '9']})
     """
 
     def __init__(
@@ -61,34 +109,33 @@ class Dataset:
         if len(table.stamps) == sum(each is not None for each in given):  # all are stored arrays
             stored = (metadata.parent for metadata, _ in table.stamps)
             paths = [None if each is None else str(next(stored)) for each in given]
-            arrays = {
-                "paths": paths,
-                "feature_names": table.schema.names,
-                "missing_chunks": missing_chunks,
-            }
+            names = table.schema.names
+            arrays = {"paths": paths, "feature_names": names, "missing_chunks": missing_chunks}
             self.lineage = Lineage(origin={"arrays": arrays}, location=table.stamps[0][0])
         self._source = self.categorised(declared)._source
 
     @classmethod
     def from_source(cls, source: Source, lineage: Lineage | None = None) -> Self:
+        """Wrap a source. For dgd's own use."""
         dataset = cls.__new__(cls)
         dataset._source, dataset.lineage = source, lineage or Lineage()
         return dataset
 
     @property
     def unread(self) -> Source:
-        """The description of the rows. CSV and Parquet files are not parsed for it."""
+        """The source, without parsing CSV or Parquet files. For dgd's own use."""
         if not is_stream(self._source):
             self._source = self._source.refreshed()
         return self._source
 
     @property
     def source(self) -> Source:
-        """The rows as they are stored now, ready for passes."""
+        """The source as it is stored now, ready for passes. For dgd's own use."""
         return self._source.refreshed() if is_stream(self._source) else self.unread
 
     @property
     def schema(self) -> Schema:
+        """The description of the columns. For dgd's own use."""
         return self.unread.schema
 
     @property
@@ -99,10 +146,12 @@ class Dataset:
 
     @property
     def n_features(self) -> int:
+        """The number of columns in X. A categorical column counts as one."""
         return self.schema.n_features
 
     @property
     def feature_names(self) -> list[str]:
+        """The names of the columns in X: x0, x1, ... if they were given none."""
         return self.schema.feature_names
 
     @property
@@ -119,12 +168,24 @@ class Dataset:
         shuffle: bool = True,
         test_where: str | None = None,
     ) -> tuple["Dataset", "Dataset"]:
-        """Return the views (train, test).
+        """Split the rows into a training view and a test view.
 
-        A row's side depends on the seed and its number in the source alone, so the size of a
-        shuffled test set is approximate. `shuffle=False` holds out exactly the last rows.
-        `test_size` is a fraction, or a number of rows. With `test_where`, a condition as for
-        `where`, the test rows are those for which it is true, and all others are for training.
+        Args:
+            test_size: A fraction between 0 and 1, or a number of rows.
+            random_state: The seed. A row's side depends on it and on the row's number in the
+                source alone, so the size of a shuffled test set is approximate.
+            shuffle: If False, exactly the last rows are held out.
+            test_where: A condition as for `where`, in place of the other arguments. The test
+                rows are those for which it is true, and all others are for training.
+
+        Returns:
+            The views (train, test).
+
+        Examples:
+            >>> import dgd
+            >>> train, test = dgd.make_regression(100, 2).split(0.25, shuffle=False)
+            >>> train.n_samples, test.n_samples
+            (75, 25)
         """
         if test_where is not None:
             data, step = self._condition(test_where)
@@ -143,52 +204,121 @@ class Dataset:
         if shuffle:
             return self._random_split(n_test / n_rows, random_state)
         border = census.number_of_row(self.source, n_rows - n_test, counts)
-        return self.through(steps.RowRange(0, border)), self.through(
-            steps.RowRange(border, _NO_END)
-        )
+        train, test = steps.RowRange(0, border), steps.RowRange(border, _NO_END)
+        return self.through(train), self.through(test)
 
     def where(self, condition: str) -> "Dataset":
-        """A view of the rows for which `condition` is true, such as "town == 'Oslo' and rooms > 2".
+        """Select the rows for which a condition is true.
 
-        It compares columns with numbers, text or dates, joined by and, or, not. It is parsed,
-        and never run as code.
+        Args:
+            condition: Comparisons of columns with numbers, text or dates, joined by and, or,
+                not, such as "town == 'Oslo' and rooms > 2". It is parsed, never run as code.
+
+        Returns:
+            A view of those rows.
+
+        Examples:
+            >>> import dgd
+            >>> data = dgd.Dataset([[1], [2], [3]], [5, 6, 7], feature_names=["rooms"])
+            >>> data.where("rooms > 1 and y != 7").n_samples
+            1
         """
         data, step = self._condition(condition)
         return data.through(step)
 
     def dropna(self) -> "Dataset":
-        """A view without the rows that have NaN or infinity in X, y or the weight."""
+        """Leave out the rows that have NaN or infinity in X, y or the weight.
+
+        Returns:
+            A view of the other rows.
+
+        Examples:
+            >>> import dgd
+            >>> dgd.Dataset([[1], [None], [3]], [5, 6, 7]).dropna().n_samples
+            2
+        """
         return self.through(steps.DropMissing())
 
     def dropped(self) -> Gaps:
-        """How many rows `dropna` leaves out of this view, and for which columns. It prints well."""
+        """Count the rows that `dropna` leaves out of this view.
+
+        Returns:
+            The counts, in all and by column. They print as a sentence.
+
+        Examples:
+            >>> import dgd
+            >>> print(dgd.Dataset([[1], [None], [3]], [5, 6, 7]).dropna().dropped())
+            1 of 3 rows have missing values: 'x0' in 1
+        """
         base, earlier = parts_of(self.unread)
         if steps.DropMissing() not in earlier:
             return Gaps()
         return census.gaps(View.of(base, *earlier[: earlier.index(steps.DropMissing())]))
 
     def fillna(self, value: Literal["mean"] = "mean") -> "Dataset":
-        """A view with each feature's NaNs replaced by its mean, which takes one pass to find.
+        """Replace each feature's NaNs by its mean, which takes one pass to find.
 
         A model fitted on the view fills new data with the same means.
+
+        Args:
+            value: Only "mean". For other values use `map`.
+
+        Returns:
+            A view with the gaps filled, except in categorical columns.
+
+        Examples:
+            >>> import dgd
+            >>> X, _ = dgd.Dataset([[1], [None], [3]]).fillna("mean").to_dask()
+            >>> X.compute().tolist()
+            [[1.0], [2.0], [3.0]]
         """
         if value != "mean":
             raise ValueError(f"fillna takes 'mean', not {value!r}. For other values use map().")
         return self.through(steps.FillMissing(census.means_of_present(self.source)))
 
     def filter(self, fn: steps.UserFunction) -> "Dataset":
-        """A view of the rows for which `fn(X, y)` is true. It is called on a few rows at a time."""
+        """Select rows with a function.
+
+        Args:
+            fn: Takes (X, y) for a few rows at a time, and returns a boolean for each. The
+                result for a row must depend on that row alone.
+
+        Returns:
+            A view of the rows for which it is true.
+
+        Examples:
+            >>> import dgd
+            >>> dgd.Dataset([[1], [2], [3]], [5, 6, 7]).filter(lambda X, y: y > 5).n_samples
+            2
+        """
         return self.through(steps.Filter(fn))
 
     def map(self, fn: steps.UserFunction, feature_names: Sequence[str] | None = None) -> "Dataset":
-        """A view of `fn(X, y)`, which returns a new (X, y) for the same few rows."""
+        """Transform rows with a function.
+
+        Args:
+            fn: Takes (X, y) for a few rows at a time, and returns a new (X, y) for the same
+                rows. It is called once now, to learn the columns.
+            feature_names: The names of the new features. By default the old ones, if there are
+                as many features as before.
+
+        Returns:
+            A view of the results.
+
+        Examples:
+            >>> import dgd
+            >>> data = dgd.Dataset([[1], [2], [3]], [5, 6, 7])
+            >>> data.map(lambda X, y: (X ** [1, 2], y), ["x", "x²"]).feature_names
+            ['x', 'x²']
+        """
         return self.through(steps.Map.probe(fn, census.first_rows(self.unread), feature_names))
 
     def through(self, step: Step) -> "Dataset":
+        """Return the view through `step`. For dgd's own use."""
         return Dataset.from_source(View.of(self.unread, step), self.lineage.after(step))
 
     def categorised(self, columns: Sequence[str | int]) -> "Dataset":
-        """A view in which these columns are categorical, if they are not yet."""
+        """Return a view in which `columns` are categorical. For dgd's own use."""
         schema = self._source.schema
         found = [schema.positions([c])[0] if isinstance(c, str) else c for c in columns]
         if outside := [j for j in found if not 0 <= j < schema.n_features]:
@@ -197,12 +327,31 @@ class Dataset:
         return self.through(Categorise.of(self.source, numbers)) if numbers else self
 
     def persist(self) -> "Dataset":
-        """The same rows, held in memory: the workers' on a cluster, else this process's."""
+        """Read the rows into memory: the workers' on a cluster, else this process's.
+
+        Returns:
+            A dataset of the same rows, which no longer reads their source.
+
+        Examples:
+            >>> import dgd
+            >>> dgd.make_regression(100, 2).persist().n_samples
+            100
+        """
         with Runner(self.source) as runner:
             return Dataset.from_source(runner.persist(), replace(self.lineage, origin=None))
 
     def to_dask(self) -> tuple[Any, Any]:
-        """Return (X, y) as dask arrays; y is None if there is no target. Labels are codes."""
+        """Convert the rows to dask arrays. Labels are given as codes.
+
+        Returns:
+            (X, y), where y is None if there is no target.
+
+        Examples:
+            >>> import dgd
+            >>> X, y = dgd.make_regression(100, 2).to_dask()
+            >>> X.shape, y.shape
+            ((100, 2), (100,))
+        """
         source = self.source.keeping(())
         schema, counts = source.schema, census.count_rows(source)
         shape, sparse = (schema.n_features,), bool(schema.n_sparse)
@@ -221,10 +370,29 @@ class Dataset:
         mode: Literal["w-", "w", "a"] = "w-",
         storage_options: StorageOptions = None,
     ) -> "Dataset":
-        """Write the rows as a zarr group and return it, opened.
+        """Write the rows as a zarr group. A write that fails or is killed leaves what was there.
 
-        `mode` is "w-" (new), "w" (replace) or "a" (append). A write that fails or is killed
-        leaves what was there before.
+        Args:
+            path: A local path or an fsspec URL.
+            chunk_rows: The rows in a chunk. By default chunks have up to 16 MB.
+            compress: Whether to use zstd, which makes passes slower.
+            mode: "w-" (new), "w" (replace) or "a" (append, with the store's own chunks).
+            storage_options: Passed to fsspec, for credentials and endpoints.
+
+        Returns:
+            The whole store, opened.
+
+        Raises:
+            FileExistsError: If `path` holds something that `mode` may not replace.
+            DataError: If appended rows do not match the store, or it holds their files already.
+
+        Examples:
+            >>> import tempfile, dgd
+            >>> data = dgd.make_regression(100, 2)
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     stored = data.to_zarr(f"{folder}/rows.zarr")
+            ...     data.to_zarr(f"{folder}/rows.zarr", mode="a").n_samples
+            200
         """
         from dgd.data.writing import write_zarr
         from dgd.formats.roles import Roles
@@ -236,7 +404,16 @@ class Dataset:
         return Dataset.from_source(open_group(location, Roles(), fill_missing=False), lineage)
 
     def describe(self) -> str:
-        """As the dataset prints, but CSV and Parquet files are read to count rows and gaps."""
+        """Describe the columns and their storage, reading files to count rows and gaps.
+
+        Returns:
+            The text that the dataset prints as, with those counts added.
+
+        Examples:
+            >>> import dgd
+            >>> dgd.make_regression(1000, 2).describe().splitlines()[0]
+            'Dataset: 1,000 rows × 2 features'
+        """
         return describe(self.unread, read=True).text()
 
     def __repr__(self) -> str:
@@ -245,7 +422,7 @@ class Dataset:
     def _repr_html_(self) -> str:
         return describe(self._source).html()
 
-    def _condition(self, condition: str) -> tuple["Dataset", Any]:
+    def _condition(self, condition: str) -> tuple["Dataset", "Where"]:
         from dgd.data.conditions import settle
 
         source, step = settle(self.unread, condition)
@@ -259,10 +436,12 @@ class Dataset:
 
 
 def listed(names: Any) -> list[Any] | None:
+    """Return one name or several as a list. None stays None."""
     return None if names is None else [names] if isinstance(names, str) else list(names)
 
 
 def fills_missing(missing_chunks: str) -> bool:
+    """Check the `missing_chunks` option, and return whether it is "fill"."""
     if missing_chunks not in ("error", "fill"):
         raise ValueError(f"missing_chunks must be 'error' or 'fill', not {missing_chunks!r}.")
     return missing_chunks == "fill"

@@ -1,4 +1,4 @@
-"""Any of a dataset's columns by its name: a kept one, a feature, the target or the weight."""
+"""Find a dataset's column by name: a kept one, a feature, the target or the weight."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -15,13 +15,17 @@ from dgd.rows.views import Step, View, parts_of
 
 
 def names_in(schema: Schema) -> list[str]:
-    targets = schema.target_names or ["y"] * (schema.n_targets == 1)
-    weights = [schema.weight_name or "sample_weight"] * schema.weighted
+    """Return the names of all columns, whatever their role."""
+    targets = schema.target_names or (["y"] if schema.n_targets == 1 else [])
+    weights = [schema.weight_name or "sample_weight"] if schema.weighted else []
     return list(dict.fromkeys([*schema.kept, *schema.feature_names, *targets, *weights]))
 
 
 def offering(source: Source, names: Iterable[str]) -> tuple[Source, list[str]]:
-    """A source that has these columns, and how it spells them. Files give any that they hold."""
+    """Return a source that has these columns, and its spelling of them.
+
+    Files are opened again for any other column that they hold.
+    """
     found, names = [], list(names)
     source = _keeping_text(source, names)
     for name in names:
@@ -37,7 +41,7 @@ def offering(source: Source, names: Iterable[str]) -> tuple[Source, list[str]]:
 
 
 def _keeping_text(source: Source, names: list[str]) -> Source:
-    """Text that is a feature only by default, and that a condition names, is meant to be kept."""
+    """Turn the named text columns into kept ones, if they are features only by default."""
     (files, steps), wanted = parts_of(source), set(map(plain_name, names))
     if not isinstance(files, NamedColumns) or files.roles.features is not None:
         return source
@@ -48,7 +52,7 @@ def _keeping_text(source: Source, names: list[str]) -> Source:
 
 
 def column_of(tile: Tile, name: str) -> Any:
-    """A polars series, for all stored rows. A category is given as its labels."""
+    """Return a column as a polars series, for all stored rows. A category gives its labels."""
     import polars as pl
 
     schema = tile.schema

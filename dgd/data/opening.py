@@ -5,12 +5,11 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from dgd.data.dataset import Dataset, MissingChunks, fills_missing, listed
-from dgd.data.lineage import Lineage
+from dgd.data.dataset import Dataset, Lineage, MissingChunks, fills_missing, listed
 from dgd.data.steps import Reorder
 from dgd.formats.files.csv_options import ReadOptions
 from dgd.formats.files.listing import File, Paths, find_files
@@ -25,6 +24,13 @@ from dgd.storage.location import Location, StorageOptions
 Names = str | Sequence[str] | None
 
 
+class HasSchema(Protocol):
+    """A dataset, or a fitted model."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+
 def open_dataset(
     path: Paths,
     *,
@@ -36,7 +42,7 @@ def open_dataset(
     missing_chunks: MissingChunks = "error",
     read_options: Mapping[str, Any] | None = None,
     storage_options: StorageOptions = None,
-    like: Any = None,
+    like: HasSchema | Schema | None = None,
 ) -> Dataset:
     """Open data on disk or at any fsspec URL. Its rows are read when something needs them.
 
@@ -53,21 +59,35 @@ def open_dataset(
             and n_features.
         storage_options: Passed to fsspec, for credentials and endpoints.
         like: A fitted model or a dataset, whose columns take the place of the defaults.
+
+    Returns:
+        The dataset.
+
+    Raises:
+        FileNotFoundError: If there is nothing at `path`.
+        DataError: If a named column is absent, or the start of a file allows two readings.
+
+    Examples:
+        >>> import pathlib, tempfile, dgd
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "houses.csv")
+        ...     _ = path.write_text("town,rooms,price\\nOslo,2,5\\nAlta,3,4\\n")
+        ...     dgd.open_dataset(path, target="price", categorical="town").levels
+        {'town': ['Oslo', 'Alta']}
     """
     roles = Roles(
         listed(target), listed(features), weight, listed(categorical) or (), listed(keep) or ()
     )
     if like is not None:
-        roles = roles.like(getattr(like, "schema", like))
+        roles = roles.like(like if isinstance(like, Schema) else like.schema)
     options, fill = ReadOptions.of(read_options), fills_missing(missing_chunks)
     if files := find_files(path, storage_options):
         return Dataset.from_source(_stream(files, roles, options))
 
     from dgd.formats.zarr.group import open_group
 
-    location = Location.of(
-        path if isinstance(path, str | os.PathLike) else path[0], storage_options
-    )
+    path = path if isinstance(path, str | os.PathLike) else path[0]
+    location = Location.of(path, storage_options)
     table = open_group(location, roles, fill)
     schema = table.schema
     # Columns of numbers get their levels from a step, which a job records with what it found.
@@ -77,9 +97,8 @@ def open_dataset(
     lineage = Lineage.opened(location, **arguments, missing_chunks=missing_chunks)
     data = Dataset.from_source(table, lineage if like is None else replace(lineage, origin=None))
     if schema.n_sparse and features is not None:
-        data = data.through(
-            Reorder(schema.positions(roles.features or ()), tuple(roles.features or ()))
-        )
+        names = tuple(roles.features or ())
+        data = data.through(Reorder(schema.positions(names), names))
     return data.categorised([name for name in listed(categorical) or () if name not in coded])
 
 
@@ -111,7 +130,7 @@ def make_regression(
     intercept: float = 0.0,
     random_state: RandomState = None,
 ) -> GeneratedDataset:
-    """Synthetic data with y = X·coef + intercept + noise, generated where it is used.
+    """Describe rows with y = X·coef + intercept + noise. They are generated where they are used.
 
     Args:
         n_samples: Rows. They take no memory.
@@ -122,6 +141,15 @@ def make_regression(
         coef_range: The true coefficients, kept as `.coef`, are uniform in this range.
         intercept: The true intercept.
         random_state: The same seed gives the same rows.
+
+    Returns:
+        A dataset that also has the true `coef` and `intercept`.
+
+    Examples:
+        >>> import dgd
+        >>> data = dgd.make_regression(10**12, 3, coef_range=(2, 2), random_state=0)
+        >>> data.n_samples, data.coef.tolist()
+        (1000000000000, [2.0, 2.0, 2.0])
     """
     for name, size in ("n_samples", n_samples), ("n_features", n_features):
         if not (isinstance(size, Integral) and size > 0):

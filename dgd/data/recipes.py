@@ -8,10 +8,10 @@ import numpy as np
 
 from dgd.data import steps
 from dgd.data.categories import Categorise
+from dgd.data.census import is_stream
 from dgd.data.conditions import Where
 from dgd.data.dataset import Dataset
 from dgd.data.opening import make_regression, open_dataset
-from dgd.data.sequence import is_stream
 from dgd.errors import DataError
 from dgd.rows.views import View
 from dgd.storage.location import Location, StorageOptions

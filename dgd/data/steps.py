@@ -22,7 +22,7 @@ UserFunction = Callable[[Any, Floats | None], Any]
 
 @dataclass(frozen=True)
 class RandomShare(Step):
-    """The rows whose own uniform number, from the seed and the row number, is in [low, high)."""
+    """Keep the rows whose uniform number, drawn from the seed and row number, is in [low, high)."""
 
     seed: int
     low: float
@@ -36,6 +36,8 @@ class RandomShare(Step):
 
 @dataclass(frozen=True)
 class RowRange(Step):
+    """Keep the rows whose numbers in the source are in [start, stop)."""
+
     start: int
     stop: int
     drops_rows, reads_values, costly, any_columns = True, False, False, True
@@ -49,6 +51,8 @@ class RowRange(Step):
 
 @dataclass(frozen=True)
 class DropMissing(Step):
+    """Keep the rows without NaN or infinity."""
+
     drops_rows = any_columns = True
 
     def __call__(self, tile: Tile) -> Tile:
@@ -58,7 +62,7 @@ class DropMissing(Step):
 
 @dataclass(frozen=True)
 class PositiveWeights(Step):
-    """A row of weight zero is a row repeated no times, so a fit never sees it."""
+    """Keep the rows of positive weight, and raise for a negative or missing one."""
 
     drops_rows, costly = True, False
 
@@ -76,6 +80,8 @@ class PositiveWeights(Step):
 
 @dataclass(frozen=True)
 class FillMissing(Step):
+    """Replace each feature's NaNs by its entry in `values`."""
+
     values: Floats
 
     def __call__(self, tile: Tile) -> Tile:
@@ -90,6 +96,8 @@ class FillMissing(Step):
 
 @dataclass(frozen=True)
 class Standardise(Step):
+    """Subtract `centre` from dense features, and divide all by `scale`."""
+
     centre: Floats
     scale: Floats
 
@@ -107,7 +115,7 @@ class Standardise(Step):
 
 @dataclass(frozen=True)
 class Reorder(Step):
-    """Some of the features, in the order given."""
+    """Select features, in the order given."""
 
     positions: Sequence[int]
     names: tuple[str, ...]
@@ -120,17 +128,15 @@ class Reorder(Step):
 
     def schema_after(self, schema: Schema) -> Schema:
         p, levels = len(self.names), schema.levels
-        moved = (
-            {at: levels[j] for at, j in enumerate(self.positions) if j in levels} if levels else {}
-        )
-        return schema.changed(
-            n_features=p, names=self.names, levels=moved, n_sparse=p * bool(schema.n_sparse)
-        )
+        if levels:
+            levels = {at: levels[j] for at, j in enumerate(self.positions) if j in levels}
+        n_sparse = p if schema.n_sparse else 0
+        return schema.changed(n_features=p, names=self.names, levels=levels, n_sparse=n_sparse)
 
 
 @dataclass(frozen=True)
 class Renumber(Step):
-    """The columns of one svmlight file, as another numbers them. Extra ones are left out."""
+    """Number an svmlight file's columns as another file does, leaving out extra ones."""
 
     first_index: int
     n_features: int
@@ -149,6 +155,8 @@ class Renumber(Step):
 
 @dataclass(frozen=True)
 class Filter(Step):
+    """Keep the rows that a user's function chooses."""
+
     function: UserFunction
     drops_rows = True
 
@@ -164,6 +172,8 @@ class Filter(Step):
 
 @dataclass(frozen=True)
 class Map(Step):
+    """Replace X and y by the result of a user's function."""
+
     function: UserFunction
     result: Schema
 
@@ -198,7 +208,7 @@ class Map(Step):
         return replace(tile.with_matrix(self.schema_after(tile.schema), X), y=y)
 
     def schema_after(self, schema: Schema) -> Schema:
-        """A categorical column stays one if it keeps its name. Its codes must not change."""
+        """Return the result's schema. A categorical column stays one if it keeps its name."""
         result, by_name = self.result, {schema.name(j): own for j, own in schema.levels.items()}
         names = enumerate(result.feature_names if by_name and not result.n_sparse else ())
         return result.changed(
@@ -209,7 +219,7 @@ class Map(Step):
 
 
 def _arguments(tile: Tile) -> tuple[Any, Floats | None]:
-    """Copies, so that a function that writes to its arguments cannot change the data."""
+    """Copy X and y, so that a function that writes to its arguments cannot change the data."""
     X, y = (values.astype(np.float64, copy=True) for values in (tile.matrix(), tile.active(tile.y)))
     if not tile.schema.n_targets:
         return X, None
@@ -217,6 +227,7 @@ def _arguments(tile: Tile) -> tuple[Any, Floats | None]:
 
 
 def _mapped(function: UserFunction, tile: Tile) -> tuple[Any, NDArray[Any] | None]:
+    """Call a map's function, and check its result."""
     result = function(*_arguments(tile))
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise DataError(f"A map must return the pair (X, y), not {type(result).__name__}.")

@@ -8,11 +8,11 @@ from itertools import chain
 from numbers import Integral
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dgd import thresholds
 from dgd.data.categories import Recode
-from dgd.data.census import count_rows
-from dgd.data.sequence import in_sequence, is_stream
+from dgd.data.census import count_rows, in_sequence, is_stream
 from dgd.data.steps import Renumber, Reorder
 from dgd.engine.lazy import require_same_count
 from dgd.engine.runner import Runner, Work
@@ -22,7 +22,7 @@ from dgd.formats.zarr.transaction import Transaction, begin_transaction
 from dgd.formats.zarr.writer import Destination
 from dgd.rows.grid import Grid
 from dgd.rows.schema import Schema, plain_name
-from dgd.rows.source import Read, Source
+from dgd.rows.source import Layout, Read, Source
 from dgd.rows.tile import Tile
 from dgd.rows.views import Step, View, parts_of, through
 from dgd.storage.location import Location
@@ -33,15 +33,15 @@ Written = tuple[Destination, tuple[int, int], Schema]  # with its rows and entri
 def write_zarr(
     source: Source, location: Location, mode: str, chunk_rows: int | None, compress: bool
 ) -> None:
+    """Write the rows of `source` as one transaction. The options are those of `to_zarr`."""
     if chunk_rows is not None and not (isinstance(chunk_rows, Integral) and chunk_rows > 0):
         raise ValueError(f"chunk_rows must be a positive integer, not {chunk_rows!r}.")
     files = _digests(source)
     with begin_transaction(location, mode) as transaction:
         transaction.require_new(files)
         write = _in_sequence if is_stream(source) or source.schema.n_sparse else _in_parallel
-        destination, ends, schema = write(
-            source, transaction, chunk_rows and int(chunk_rows), compress
-        )
+        chunk_rows = chunk_rows and int(chunk_rows)
+        destination, ends, schema = write(source, transaction, chunk_rows, compress)
         occurs = source.schema.every_level_occurs
         if existing := transaction.existing:
             same_type = schema.label_type == existing.schema.label_type
@@ -55,7 +55,7 @@ def write_zarr(
 
 
 def _digests(source: Source) -> dict[str, str]:
-    """Of each file and of the views that choose its rows, by which a second append is known."""
+    """Return each file's name by a digest of it and its filters, to detect a repeated append."""
     base, steps = parts_of(source)
     if not isinstance(base, Stream):
         return {}
@@ -67,6 +67,7 @@ def _digests(source: Source) -> dict[str, str]:
 def _in_sequence(
     source: Source, transaction: Transaction, chunk_rows: int | None, compress: bool
 ) -> Written:
+    """Write the tiles one after another, as files and sparse rows require."""
     existing = transaction.existing
     steps = _alignment(source.schema, existing.schema) if existing else []
     last = View.of(source, *steps).schema
@@ -93,7 +94,7 @@ def _in_sequence(
 def _in_parallel(
     source: Source, transaction: Transaction, chunk_rows: int | None, compress: bool
 ) -> Written:
-    """Each chunk is written by one task."""
+    """Write the chunks side by side, each by one task."""
     if transaction.existing:
         source = View.of(source, *_alignment(source.schema, transaction.existing.schema))
     counts = count_rows(source)
@@ -103,32 +104,27 @@ def _in_parallel(
         total = Grid.even(old_rows + n_rows, destination.chunk_rows)
         chunks = total.part(old_rows // destination.chunk_rows, len(total))
         with Runner(source, in_process=transaction.location.in_process) as runner:
-            plan = _Plan(runner, counts, destination, old_rows)
-            runner.run("write", [plan.work(part) for part in runner.divide("write", chunks)])
+            work = partial(_work, destination, old_rows, runner.layout, counts)
+            runner.run("write", list(map(work, runner.divide("write", chunks))))
     return destination, (old_rows + n_rows, 0), source.schema
 
 
-class _Plan:
-    """Finds the source rows that fill given chunks of the store."""
-
-    def __init__(
-        self, runner: Runner, counts: np.ndarray, destination: Destination, old_rows: int
-    ) -> None:
-        self._layout, self._counts, self._ends = runner.layout, counts, counts.cumsum()
-        self._destination, self._old_rows = destination, old_rows
-
-    def work(self, chunks: Grid) -> Work:
-        first = max(chunks.starts[0], self._old_rows)
-        wanted = range(first - self._old_rows, chunks.stop - self._old_rows)
-        if self._layout.unfiltered:
-            spans, skip, expected = self._layout.blocks.clip(wanted), 0, len(wanted)
-        else:
-            low, high = np.searchsorted(self._ends, (wanted.start, wanted.stop - 1), side="right")
-            spans = self._layout.blocks.part(int(low), int(high) + 1)
-            skip = wanted.start - int(self._ends[low] - self._counts[low])
-            expected = int(self._counts[low : high + 1].sum())
-        rows = partial(_rows, spans, range(skip, skip + len(wanted)), expected)
-        return partial(_write, self._destination, first, rows), spans
+def _work(
+    destination: Destination, old_rows: int, layout: Layout, counts: NDArray[np.int64], chunks: Grid
+) -> Work:
+    """Return the work that fills `chunks` of the store, with the source's spans that it reads."""
+    first = max(chunks.starts[0], old_rows)
+    wanted = range(first - old_rows, chunks.stop - old_rows)
+    if layout.unfiltered:
+        spans, skip, expected = layout.blocks.clip(wanted), 0, len(wanted)
+    else:
+        ends = counts.cumsum()
+        low, high = map(int, np.searchsorted(ends, (wanted.start, wanted.stop - 1), side="right"))
+        spans = layout.blocks.part(low, high + 1)
+        skip = wanted.start - int(ends[low] - counts[low])
+        expected = int(counts[low : high + 1].sum())
+    rows = partial(_rows, spans, range(skip, skip + len(wanted)), expected)
+    return partial(_write, destination, first, rows), spans
 
 
 def _write(destination: Destination, first_row: int, rows: partial, read: Read) -> None:
@@ -136,7 +132,7 @@ def _write(destination: Destination, first_row: int, rows: partial, read: Read) 
 
 
 def _rows(spans: Grid, wanted: range, expected: int, read: Read) -> Iterator[Tile]:
-    """The rows at the positions `wanted` among those that `spans` hold."""
+    """Yield the rows at the positions `wanted` among those that `spans` hold."""
     seen = 0
     for tile in chain.from_iterable(map(read, spans)):
         yield tile.select(slice(max(wanted.start - seen, 0), max(wanted.stop - seen, 0)))
@@ -145,7 +141,7 @@ def _rows(spans: Grid, wanted: range, expected: int, read: Read) -> Iterator[Til
 
 
 def _alignment(given: Schema, stored: Schema) -> list[Step]:
-    """The steps that put rows in the store's order of columns, with its codes."""
+    """Return the steps that give rows the store's order of columns and its codes, or raise."""
     steps: list[Step] = []
     if given.names and stored.names and given.names != stored.names:
         known = set(map(plain_name, stored.names))
@@ -163,28 +159,27 @@ def _alignment(given: Schema, stored: Schema) -> list[Step]:
             )
         steps.append(Renumber(start, stored.n_features))
     given = steps[0].schema_after(given) if steps else given
-    for (what, old), new in zip(_outline(stored).items(), _outline(given).values(), strict=True):
+    for (what, old), new in zip(
+        _must_match(stored).items(), _must_match(given).values(), strict=True
+    ):
         if old != new:
             raise DataError(
                 f"The store has {old} as its {what}, but the new rows have {new}. Open them "
                 "with like= the store, or with the options that made it."
             )
-    if (
-        given.target_names
-        and stored.target_names
-        and list(map(plain_name, given.target_names)) != list(map(plain_name, stored.target_names))
-    ):
+    theirs, ours = given.target_names, stored.target_names
+    if theirs and ours and list(map(plain_name, theirs)) != list(map(plain_name, ours)):
         raise DataError(
-            f"The store's target is {listing(stored.target_names)}, but that of the new rows is "
-            f"{listing(given.target_names)}."
+            f"The store's target is {listing(ours)}, but that of the new rows is {listing(theirs)}."
         )
     coded = stored.levels or stored.target_levels is not None
     return [*steps, Recode.of(given, stored)] if coded else steps
 
 
-def _outline(schema: Schema) -> dict[str, str]:
+def _must_match(schema: Schema) -> dict[str, str]:
+    """Describe what appended rows must have in common with the store."""
     weights = "weights" if schema.weighted else "no weights"
-    features = f"{schema.n_features} {'sparse ' * bool(schema.n_sparse)}features"
+    features = f"{schema.n_features} {'sparse ' if schema.n_sparse else ''}features"
     return {
         "shape": f"{features}, {schema.n_targets} targets and {weights}",
         "categorical columns": listing(map(schema.name, sorted(schema.levels)), 100) or "none",

@@ -21,16 +21,8 @@ _TOKEN = re.compile(
     |(?P<sign>[<>=!]=|<>|[<>=(),\[\]]))""",
     re.VERBOSE,
 )
-_OPERATORS = {
-    "=": "eq",
-    "==": "eq",
-    "!=": "ne",
-    "<>": "ne",
-    "<": "lt",
-    "<=": "le",
-    ">": "gt",
-    ">=": "ge",
-}
+_OPERATORS = {"=": "eq", "==": "eq", "!=": "ne", "<>": "ne"}
+_OPERATORS |= {"<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _KEYWORDS = "and", "or", "not", "in"
 _DEEPEST = 50
 
@@ -63,10 +55,12 @@ Node = Comparison | Logic
 
 
 def parse(text: str) -> Node:
+    """Return the tree of a condition, or raise a `ValueError` that points at the fault."""
     return _Parser(text).whole()
 
 
 def comparisons(node: Node) -> Iterator[Comparison]:
+    """Yield the leaves of a tree, from left to right."""
     if isinstance(node, Comparison):
         yield node
     else:
@@ -75,6 +69,7 @@ def comparisons(node: Node) -> Iterator[Comparison]:
 
 
 def columns_in(node: Node) -> list[str]:
+    """Return the names of the columns in a tree, each once."""
     operands = (side for each in comparisons(node) for side in (each.left, each.right))
     return list(dict.fromkeys(side.name for side in operands if isinstance(side, Column)))
 
@@ -154,9 +149,8 @@ class _Parser:
             moment = datetime.fromisoformat(text)
         except ValueError as error:
             raise self._error(f"a real date before this point ({error})") from None
-        return Literal(
-            moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment, text
-        )
+        moment = moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+        return Literal(moment, text)
 
     def _take(self, *wanted: str) -> str:
         token = _TOKEN.match(self._text, self._at)

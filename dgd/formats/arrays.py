@@ -103,12 +103,14 @@ def _rows_first(X: Any, y: Any) -> Any:
 
 
 def is_frame(value: Any) -> bool:
+    """Whether `value` is a pandas, polars or dask data frame."""
     return any(is_a(value, name, "DataFrame") for name in ("pandas", "polars", "dask.dataframe"))
 
 
 def _adopt_features(
     X: Any, names: Sequence[str] | None, categorical: Collection[str | int], fill_missing: bool
 ) -> _Input:
+    """Adopt X. A frame of mixed types is taken column by column."""
     if is_frame(X):
         own = _text_names(X.columns)
         if len(set(X.dtypes)) == 1 and _is_plain(X.dtypes):
@@ -170,6 +172,7 @@ def _adopt_dask_frames(
 
 
 def _adopt_target(y: Any, fill_missing: bool) -> _Input:
+    """Adopt y. Text becomes codes."""
     if not (is_lazy(y) or is_frame(y) or hasattr(y, "tocsr")):
         column: Any = y if hasattr(y, "iloc") else np.asarray(y)
         if column.shape[1:] in ((), (1,)) and column.ndim and frames.holds_text(column):
@@ -182,6 +185,7 @@ def _adopt_target(y: Any, fill_missing: bool) -> _Input:
 
 
 def _adopt(label: str, value: Any, fill_missing: bool) -> _Input:
+    """Adopt an argument that holds only numbers. `label` names it in errors."""
     if is_frame(value):
         arrays = (frames.numbers_of(label, value[name]) for name in value.columns)
         return _Input(tuple(map(InMemory.of, arrays)), 2, _text_names(value.columns))
@@ -219,7 +223,7 @@ def _adopt(label: str, value: Any, fill_missing: bool) -> _Input:
 
 
 def _zarr_behind(array: Any) -> Any:
-    """The array under a bare `da.from_zarr`. Read directly, it is faster and checked for gaps."""
+    """Return the zarr array under a bare `da.from_zarr`, to read it faster and check for gaps."""
     layers = getattr(array.__dask_graph__(), "layers", {})
     original = f"original-{array.name}"
     stored: Any = (

@@ -7,7 +7,7 @@ and its usual shuffles give rows in whatever order they arrive.
 import secrets
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any
 
 import dask
@@ -90,7 +90,7 @@ def _shuffles(value: Any) -> frozenset[str]:
     if is_dask_frame(value):
         from dask.dataframe.dask_expr._shuffle import SimpleShuffle
 
-        nodes, seen = [_ordered(value.expr, {}).lower_completely()], set()
+        nodes, seen = [_ordered(value.expr, {}).lower_completely()], set[str]()
         for node in nodes:
             if isinstance(node, SimpleShuffle):
                 return frozenset(["frame"])
@@ -153,8 +153,9 @@ def _shuffle_option(node: Any) -> str | None:
 
 
 def _apply(function: Any, graph: Mapping[Hashable, Any], partitions: list[list[Any]]) -> Any:
-    """Compute `function` of every partition."""
-    name = f"dgd-partitions-{secrets.token_hex(16)}"
-    tasks = {(name, *k): Task((name, *k), function, TaskRef(k)) for ks in partitions for k in ks}
-    results = List(*(List(*(TaskRef((name, *k)) for k in ks)) for ks in partitions))
-    return Delayed(name, {**graph, **tasks, name: Task(name, list, results)}).compute()
+    """Compute `function` of every partition, in one pass."""
+    name, graph = f"dgd-partitions-{secrets.token_hex(16)}", dict(graph)
+    for key in chain.from_iterable(partitions):
+        graph[name, *key] = Task((name, *key), function, TaskRef(key))
+    results = (List(*(TaskRef((name, *key)) for key in keys)) for keys in partitions)
+    return Delayed(name, graph | {name: Task(name, list, List(*results))}).compute()

@@ -34,6 +34,7 @@ def holds_text(column: Any) -> bool:
 
 
 def numbers_of(label: str, column: Any) -> NDArray[Any]:
+    """Convert a column to a numpy array, with NaN for its gaps. `label` names it in errors."""
     if hasattr(column, "iloc") and not (
         isinstance(column.dtype, np.dtype) and column.dtype.kind != "O"
     ):
@@ -52,7 +53,7 @@ def numbers_of(label: str, column: Any) -> NDArray[Any]:
 
 
 def codes_of(column: Any) -> tuple[NDArray[np.float32], Levels]:
-    """Each row's index among the levels that occur, or NaN where it has none."""
+    """Return each row's index among the levels that occur (NaN for a gap), and those levels."""
     if hasattr(column, "iloc"):
         indices, distinct = column.factorize()
         distinct = distinct.tolist()

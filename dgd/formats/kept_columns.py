@@ -19,38 +19,26 @@ _FROM_TEXT: Mapping[str, Callable[[pl.Series], pl.Series]] = {
 
 
 def kind_of(dtype: Any) -> str:
+    """Return the name under which a store records a polars type."""
     if dtype == pl.Datetime:
         return "zoned time" if dtype.time_zone else "time"
     if dtype.is_integer() and dtype != pl.UInt64:
         return "integer"
-    return (
-        "number"
-        if dtype.is_float()
-        else {pl.Boolean: "boolean", pl.Date: "date"}.get(dtype.base_type(), "text")
-    )
+    if dtype.is_float():
+        return "number"
+    return {pl.Boolean: "boolean", pl.Date: "date"}.get(dtype.base_type(), "text")
 
 
 def to_text(column: pl.Series) -> NDArray[np.object_]:
-    """A missing value is the empty text."""
+    """Convert a column to text. A missing value becomes the empty text."""
     return column.cast(pl.String).fill_null("").to_numpy()
 
 
 def from_stored(values: NDArray[Any], kind: str) -> pl.Series:
+    """Convert a stored array to a column. Text is parsed as `kind`."""
     if values.dtype.kind == "M":
         return pl.Series(values.astype("M8[us]"))
     if values.dtype.kind in "biuf":
         return pl.Series(values.astype(values.dtype.newbyteorder("=")), nan_to_null=True)
-    text = pl.Series(
-        (values.astype(str) if values.dtype.kind == "S" else values).tolist(), dtype=pl.String
-    )
-    return _FROM_TEXT[kind](text.replace("", None))
-
-
-def frame_of(columns: Mapping[str, NDArray[Any]], kinds: Mapping[str, str]) -> pl.DataFrame:
-    return pl.DataFrame(
-        {name: from_stored(values[:, 0], kinds[name]) for name, values in columns.items()}
-    )
-
-
-def kind_of_array(dtype: np.dtype[Any]) -> str:
-    return kind_of(from_stored(np.empty(0, dtype), "text").dtype)
+    text = (values.astype(str) if values.dtype.kind == "S" else values).tolist()
+    return _FROM_TEXT[kind](pl.Series(text, dtype=pl.String).replace("", None))

@@ -1,8 +1,8 @@
 """Write frames of predictions as CSV, Parquet or zarr. The file appears whole, or not at all."""
 
-import json
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from itertools import chain
 from typing import Any
 from urllib.parse import quote
@@ -14,7 +14,7 @@ from fsspec.compression import compr
 from dgd.errors import DataError
 from dgd.formats.files.listing import File
 from dgd.formats.kept_columns import to_text
-from dgd.formats.zarr.writer import TEXT, Array, write_group
+from dgd.formats.zarr.writer import TEXT, Array, read_group, write_group
 from dgd.storage.location import Location
 from dgd.storage.staging import Staging
 
@@ -24,18 +24,17 @@ _NUMBER = r"^\s*[-+]([\d.,]+([eE][-+]?\d+)?)?\s*$"
 
 
 def write_frames(location: Location, frames: Iterable[pl.DataFrame]) -> None:
-    """There is at least one frame. The path's ending chooses the format."""
+    """Write one or more frames as one table, in the format that the path's ending names."""
     file = File(location)
-    write = {"csv": _csv, "tsv": _csv, "parquet": _parquet, "pq": _parquet, "zarr": _zarr}.get(
-        file.suffix
-    )
+    writers = {"csv": _csv, "tsv": _csv, "parquet": _parquet, "pq": _parquet, "zarr": _zarr}
+    write = writers.get(file.suffix)
     if write is None or (file.compression and write is not _csv):
         raise ValueError(f"{location} must end in .csv (or .csv.gz), .tsv, .parquet or .zarr.")
     write(file, _joined(frames))
 
 
 def _joined(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    """Into larger ones, of the types that the first has."""
+    """Join frames into larger ones, with the types that the first has."""
     waiting: list[pl.DataFrame] = []
     schema = None
     for frame in frames:
@@ -53,28 +52,19 @@ def _joined(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
 
 def _csv(file: File, frames: Iterator[pl.DataFrame]) -> None:
     separator = "\t" if file.suffix == "tsv" else ","
-    with file.location.replacing() as raw, ExitStack() as stack:
-        out = (
-            stack.enter_context(compr[file.compression](raw, mode="wb"))
-            if file.compression
-            else raw
-        )
+    compressing = partial(compr[file.compression], mode="wb") if file.compression else nullcontext
+    with file.location.replacing() as raw, compressing(raw) as out:
         for index, frame in enumerate(frames):
             names = _inert(pl.Series(frame.columns))
-            frame = pl.DataFrame(
-                [_inert(c).alias(name) for name, c in zip(names, frame, strict=True)]
-            )
+            frame = pl.DataFrame(list(map(pl.Series.alias, map(_inert, frame), names)))
             # A line with nothing on it would be read as no row.
             gap = '""' if frame.width == 1 else ""
-            out.write(
-                frame.write_csv(
-                    include_header=not index, separator=separator, null_value=gap
-                ).encode()
-            )
+            text = frame.write_csv(include_header=not index, separator=separator, null_value=gap)
+            out.write(text.encode())
 
 
 def _inert(column: pl.Series) -> pl.Series:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if column.dtype not in (pl.String, pl.Categorical, pl.Enum):
         return column
     text = column.cast(pl.String)
@@ -98,17 +88,11 @@ def _parquet(file: File, frames: Iterator[pl.DataFrame]) -> None:
 def _zarr(file: File, frames: Iterator[pl.DataFrame]) -> None:
     first, n_rows = next(frames), 0
     with _new_group(file.location) as location:
-        arrays = [
-            # A name from the data must not act as a path.
-            Array(
-                location / quote(c.name, safe=" ").replace(".", "%2E"),
-                _values(c).dtype,
-                min(max(len(first), 1), _ROWS_AT_ONCE),
-                False,
-                True,
-            )
-            for c in first
-        ]
+        arrays, chunk_rows = [], min(max(len(first), 1), _ROWS_AT_ONCE)
+        for column in first:
+            name = quote(column.name, safe=" ").replace(".", "%2E")  # it must not act as a path
+            dtype = _values(column).dtype
+            arrays.append(Array(location / name, dtype, chunk_rows, compress=False, durable=True))
         with ExitStack() as stack:
             appenders = [stack.enter_context(array.writing(0)) for array in arrays]
             for frame in chain([first], frames):
@@ -121,7 +105,7 @@ def _zarr(file: File, frames: Iterator[pl.DataFrame]) -> None:
 
 
 def _values(column: pl.Series) -> Any:
-    """Floats have NaN for a gap. All else is text, which has no limit on its digits."""
+    """Convert a column for zarr: to floats with NaN for gaps, or to text, which keeps digits."""
     if column.dtype.is_float() or (column.name == "prediction" and column.dtype != pl.String):
         return column.cast(pl.Float64).to_numpy()
     return np.asarray(to_text(column), TEXT)
@@ -129,14 +113,10 @@ def _values(column: pl.Series) -> Any:
 
 @contextmanager
 def _new_group(location: Location) -> Iterator[Location]:
-    if location.exists():
-        mark = location / "zarr.json"
-        ours = (
-            mark.exists()
-            and json.loads(mark.read_bytes()).get("attributes", {}).keys() == _MARK.keys()
-        )
-        if not (ours and location.is_local):
-            raise FileExistsError(f"{location} exists. Use another path, or delete it first.")
+    """Yield where to write a group. A failure leaves `location` as it was."""
+    replaceable = location.is_local and read_group(location).keys() == _MARK.keys()
+    if location.exists() and not replaceable:
+        raise FileExistsError(f"{location} exists. Use another path, or delete it first.")
     if location.is_local:
         with Staging(location).locked() as staging:
             yield staging.new

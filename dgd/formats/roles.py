@@ -9,7 +9,7 @@ from dgd.rows.schema import Schema
 
 @dataclass(frozen=True)
 class Roles:
-    """None is the default."""
+    """The names of the columns for each role. None asks for the default."""
 
     target: Sequence[str] | None = None
     features: Sequence[str] | None = None
@@ -18,8 +18,14 @@ class Roles:
     keep: Sequence[str] = ()
     target_is_optional: bool = False
 
+    @property
+    def named(self) -> list[str]:
+        """The names of all columns that have a role."""
+        groups = self.target, self.features, self.categorical, self.keep, [self.weight]
+        return [name for names in groups for name in names or () if name]
+
     def like(self, schema: Schema) -> Self:
-        """With the columns of `schema` in place of the defaults."""
+        """Return the roles with the columns of `schema` in place of the defaults."""
         features = self.features or schema.names
         categorical = [schema.name(j) for j in schema.levels] if features == schema.names else []
         target = self.target or schema.target_names

@@ -22,7 +22,7 @@ _STRIPES_PER_BLOCK = 4
 
 @dataclass(frozen=True)
 class Synthetic(Source):
-    """y = X·coef + intercept + noise. Each stripe of rows has random streams of its own."""
+    """Generates y = X·coef + intercept + noise. Each stripe of rows has its own random streams."""
 
     schema: Schema
     n_rows: int
@@ -67,7 +67,7 @@ class Synthetic(Source):
 
 @strict_kernel
 def _correlate(X: Floats, rho: float) -> None:
-    """An autoregression across the columns: those k apart have correlation ρᵏ."""
+    """Apply an autoregression across the columns, so that those k apart have correlation ρᵏ."""
     fresh = np.sqrt(1 - rho * rho)
     for i in range(X.shape[0]):
         for j in range(1, X.shape[1]):

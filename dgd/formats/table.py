@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from dgd import thresholds
 from dgd.errors import DataError
-from dgd.formats.columns import Columns, ReadRows
+from dgd.formats.columns import Columns, ReadRows, Storage
 from dgd.rows.grid import Grid, cut
 from dgd.rows.schema import Schema
 from dgd.rows.source import Layout, Read, Reading, Source
@@ -37,15 +38,12 @@ class Table(Source):
 
     @cached_property
     def _layout(self) -> Layout:
+        """Choose blocks that follow the chunks of the largest feature array."""
         arrays, row_bytes = self._arrays, self.schema.row_bytes
         n_rows = arrays[0].shape[0]
         storages = [array.storage() for array in arrays]
-        chunk_bytes = [
-            storage.chunks.longest * (array.row_entries or array.shape[1]) * array.dtype.itemsize
-            if storage.chunks
-            else 0
-            for array, storage in zip(arrays, storages, strict=True)
-        ]
+        chunk_bytes = list(map(_chunk_bytes, arrays, storages))
+        of_features = storages[: len(self.features)]
         leader = max(range(len(self.features)), key=chunk_bytes.__getitem__)
         chunks = storages[leader].chunks
         # A block may have to decode all of another array's chunk, so it is no smaller than one.
@@ -61,9 +59,8 @@ class Table(Source):
             chunks=chunks or blocks,
             blocks=blocks,
             working_bytes=sum(storage.working_bytes for storage in storages),
-            in_process=any(storage.in_process for storage in storages[: len(self.features)])
-            and not self.graph(),
-            worth_caching=assembled or any(s.costly for s in storages[: len(self.features)]),
+            in_process=any(storage.in_process for storage in of_features) and not self.graph(),
+            worth_caching=assembled or any(storage.costly for storage in of_features),
         )
 
     @contextmanager
@@ -83,7 +80,8 @@ class Table(Source):
                         X = _side_by_side(features, rows, schema.n_features, schema.dtype)
                     y = _side_by_side(targets, rows, schema.n_targets, np.float64)
                     weight = _side_by_side(weights, rows, 1, np.float64)[:, 0] if weights else None
-                    yield Tile.whole(schema, X, y, weight, rows.start, self._frame(kept, rows))
+                    frame = self._frame(kept, rows) if kept else None
+                    yield Tile.whole(schema, X, y, weight, rows.start, frame)
 
             yield read
 
@@ -95,9 +93,7 @@ class Table(Source):
         return replace(self, features=features, targets=targets, weights=weights, reopen=None)
 
     def keeping(self, names: Collection[str]) -> Self:
-        kept = tuple(
-            c for name, c in zip(self.schema.kept, self.kept, strict=True) if name in names
-        )
+        kept = tuple(compress(self.kept, (name in names for name in self.schema.kept)))
         return replace(self, schema=self.schema.keeping(names), kept=kept) if self.kept else self
 
     def graph(self) -> Mapping[Hashable, Any]:
@@ -122,15 +118,17 @@ class Table(Source):
         return self.features + self.targets + self.weights + self.kept
 
     def _frame(self, readers: list[ReadRows], rows: range) -> Any:
-        if not readers:
-            return None
-        from dgd.formats.kept_columns import frame_of
+        """Read the kept columns as a polars frame."""
+        import polars as pl
 
-        columns = {name: read(rows) for name, read in zip(self.schema.kept, readers, strict=True)}
-        return frame_of(columns, self.schema.kept)
+        from dgd.formats.kept_columns import from_stored
+
+        columns = zip(self.schema.kept.items(), readers, strict=True)
+        return pl.DataFrame({k: from_stored(read(rows)[:, 0], kind) for (k, kind), read in columns})
 
 
 def require_equal_rows(arrays: Sequence[tuple[str, Columns]]) -> None:
+    """Raise unless the named arrays have the same number of rows."""
     (first, reference), *others = arrays
     for name, array in others:
         if array.shape[0] != reference.shape[0]:
@@ -141,6 +139,7 @@ def require_equal_rows(arrays: Sequence[tuple[str, Columns]]) -> None:
 
 
 def require_numbers(name: str, dtype: np.dtype[Any]) -> None:
+    """Raise unless `dtype` holds real numbers."""
     if dtype.kind == "c":
         raise DataError(f"Complex data not supported: split {name} into real and imaginary parts.")
     if dtype.kind not in "biuf":
@@ -148,6 +147,11 @@ def require_numbers(name: str, dtype: np.dtype[Any]) -> None:
             f"{name} holds {dtype} values, not numbers. Name a column of text in categorical, "
             "or leave it out."
         )
+
+
+def _chunk_bytes(array: Columns, storage: Storage) -> int:
+    rows = storage.chunks.longest if storage.chunks else 0
+    return rows * (array.row_entries or array.shape[1]) * array.dtype.itemsize
 
 
 def _side_by_side(readers: list[ReadRows], rows: range, width: int, dtype: Any) -> NDArray[Any]:

@@ -32,7 +32,7 @@ def write_archive(
     arrays: Arrays,
     once: bool = False,
 ) -> None:
-    """With `once`, a file that is there already stays."""
+    """Write `header` and `arrays` as one file. With `once`, a file that is there already stays."""
     text = json.dumps({"format": f"dgd {kind}", "format_version": version, **header}).encode()
     if len(text) > MAX_HEADER_BYTES:
         raise DataError(

@@ -21,7 +21,7 @@ _IDENTITY = "size", "ino", "mtime", "ETag", "etag", "LastModified", "generation"
 
 @dataclass(frozen=True)
 class Location:
-    """Always absolute, so that it means the same to a worker in another folder."""
+    """A path on a file system. It is absolute, so it means the same to a worker elsewhere."""
 
     fs: AbstractFileSystem
     path: str
@@ -58,10 +58,8 @@ class Location:
         return paths[0].is_relative_to(paths[1]) or paths[1].is_relative_to(paths[0])
 
     def shares_protocol(self, path: PathLike) -> bool:
-        protocols = self.fs.protocol
-        return split_protocol(os.fspath(path))[0] in (
-            [protocols] if isinstance(protocols, str) else protocols
-        )
+        own = [self.fs.protocol] if isinstance(self.fs.protocol, str) else self.fs.protocol
+        return split_protocol(os.fspath(path))[0] in own
 
     @property
     def is_local(self) -> bool:
@@ -81,7 +79,7 @@ class Location:
         return sorted(entry.rpartition("/")[2] for entry in entries if entry != self.path)
 
     def stamp(self) -> tuple[str, ...] | None:
-        """A value that changes when the file is replaced."""
+        """Return a value that changes when the file is replaced. None if there is no file."""
         self.fs.invalidate_cache()
         try:
             info = self.fs.info(self.path)
@@ -90,7 +88,7 @@ class Location:
         return tuple(str(info.get(key)) for key in _IDENTITY)
 
     def digest(self) -> str:
-        """A value that changes when any file in this folder does, and is the same on every host."""
+        """Return a value that changes when any file in this folder does, the same on every host."""
         self.fs.invalidate_cache()
         digest = hashlib.sha256()
         for name, info in self._files():
@@ -131,7 +129,7 @@ class Location:
             file.write(content)
 
     def replacing(self, durable: bool = True) -> AbstractContextManager[BinaryIO]:
-        """A file that takes this name only once it is whole. `durable` waits for the disk."""
+        """Open a file that takes this name only once it is whole. `durable` waits for the disk."""
         return self._drafting(durable, Path.replace) if self.is_local else self._uploading()
 
     @contextmanager

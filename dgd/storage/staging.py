@@ -24,7 +24,7 @@ class Staging:
 
     @contextmanager
     def locked(self, patience: float = 0) -> Iterator["Staging"]:
-        """The system frees the lock when its holder dies, so a crash blocks nobody."""
+        """Hold the writer's lock, which the system frees if its holder dies, and tidy up."""
         self._folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(self._folder / "lock")
         try:

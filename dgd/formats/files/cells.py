@@ -1,9 +1,10 @@
-"""From the cells of a file to numbers and codes. Nothing is dropped or retyped without a word."""
+"""Convert the cells of a file to numbers, codes and times. A cell that does not fit is an error."""
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import polars as pl
@@ -15,6 +16,18 @@ from dgd.rows.tile import Floats
 
 _WHOLE = re.compile(r"(-?\d+)\.0*")
 _ABBREVIATION = re.compile("[A-Z]{2,5}")
+ISO = "%Y-%m-%d"
+DATE_FORMATS = (
+    *(ISO, "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d.%m.%Y"),
+    *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"),
+    *("%d %B %Y", "%d-%B-%Y", "%B %d, %Y", "%B %d %Y"),
+)
+_TIMES = [
+    "",
+    *(f"{gap}%H:%M{rest}" for rest in (":%S%.f", ":%S%.f%#z", "", "%#z") for gap in " T"),
+    " %I:%M:%S %p",
+    " %I:%M %p",
+]
 
 
 @dataclass(frozen=True)
@@ -27,13 +40,34 @@ class Batch:
     options: ReadOptions | None = None  # if the file is text
 
 
+class ColumnFile(Protocol):
+    """One file of named columns. A new table format implements this."""
+
+    names: list[str]  # empty for a column without a name
+    categories: list[str]  # those that the file declares to be categorical
+
+    def holds_labels(self, column: int) -> bool:
+        """Whether the column looks like anything but numbers."""
+
+    def holds_classes(self, column: int) -> bool:
+        """Whether the column, as a target, holds class labels."""
+
+    def kind(self, column: int) -> str:
+        """Return the kind under which the column is stored if it is kept."""
+
+    def batches(
+        self, columns: Mapping[str, int], numbers: Sequence[str], text: Sequence[str]
+    ) -> Iterator[Callable[[], Batch]]:
+        """Yield calls that each give some rows. `numbers` are parsed, unless also in `text`."""
+
+
 class BadCell(ValueError):
     def __init__(self, column: str, row: int, value: object) -> None:
         self.column, self.row, self.value = column, row, value
 
 
 def as_numbers(frame: pl.DataFrame, options: ReadOptions | None = None) -> pl.DataFrame:
-    """Float columns, with nulls where values are missing. Raises `BadCell` for anything else."""
+    """Convert columns to floats, with nulls for missing values. Any other text raises `BadCell`."""
     options = options or ReadOptions()
     if set(frame.dtypes) <= {pl.Float64()}:
         return frame
@@ -74,7 +108,7 @@ def _number(cell: pl.Expr, options: ReadOptions) -> pl.Expr:
 
 
 def as_labels(column: pl.Series) -> tuple[list[str], Floats]:
-    """The distinct cells as text, in order of appearance, and each row's index among them."""
+    """Return the distinct cells as text, in order of appearance, and each row's index in them."""
     if column.dtype == pl.Boolean:
         column = column.replace_strict({True: "True", False: "False"}, return_dtype=pl.String)
     elif column.dtype.is_float():
@@ -97,7 +131,7 @@ class Vocabulary:
         self._dropped_na = False
 
     def codes(self, cells: list[str], indices: Floats, options: ReadOptions | None) -> Floats:
-        """`options` are those of a text file, whose cells are tidied."""
+        """Return each row's code, given what `as_labels` found. With `options`, tidy the cells."""
         known = self._code_of_cell
         for cell in cells:
             if cell not in known:
@@ -123,12 +157,10 @@ class Vocabulary:
         return self._code_of_label[label]
 
     def _tidy(self, cell: str, options: ReadOptions) -> str | None:
+        """Return the label that a text file's cell stands for, or None if it is missing."""
         label = unicodedata.normalize("NFC", cell).strip()
-        if (
-            options.na_values is None
-            and label.lower() in MISSING_LABELS
-            and label not in ("Na", "Nan")
-        ):
+        looks_missing = label.lower() in MISSING_LABELS and label not in ("Na", "Nan")
+        if looks_missing and options.na_values is None:
             self._dropped_na |= label == "NA"
             return None
         if not label or label in (options.na_values or ()):
@@ -138,9 +170,8 @@ class Vocabulary:
         label = whole[1] if (whole := _WHOLE.fullmatch(label)) else label
         if options.match_case:
             return label
-        first = self._by_folded.setdefault(
-            unicodedata.normalize("NFKC", label).casefold().rstrip("."), label
-        )
+        folded = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        first = self._by_folded.setdefault(folded, label)
         if first != label and options.match_case is None:
             raise DataError(
                 f"Column {self._column!r} has both {first!r} and {label!r}, which differ only in "
@@ -148,3 +179,20 @@ class Vocabulary:
                 "level, and match_case=True keeps two."
             )
         return first
+
+
+def as_times(text: pl.Series, date_format: str) -> pl.Series:
+    """Parse dates, with null where a cell does not match. A time may follow; a zone becomes UTC."""
+    result = pl.repeat(None, len(text), dtype=pl.Datetime("us"), eager=True)
+    for time in [""] if "%H" in date_format or "%I" in date_format else _TIMES:
+        if result.null_count() > text.null_count():
+            found = text.str.to_datetime(date_format + time, time_unit="us", strict=False)
+            result = result.fill_null(found.dt.replace_time_zone(None))
+    return result.set((result.dt.year() < 100).fill_null(False), None)  # such as 1/2/24 for %Y
+
+
+def formats_that_fit(text: pl.Series, candidates: Sequence[str]) -> list[str]:
+    """Return the date formats that match every cell."""
+    distinct = text.drop_nulls().unique()
+    likely = [each for each in candidates if not as_times(distinct[:20], each).null_count()]
+    return [each for each in likely if not as_times(distinct, each).null_count()]

@@ -17,7 +17,7 @@ from dgd import thresholds
 from dgd.errors import DataError
 from dgd.formats.files.cells import Batch
 from dgd.formats.files.csv_options import ReadOptions, records, sniff
-from dgd.formats.files.listing import File, reading, whole_lines
+from dgd.formats.files.listing import File, explaining_errors, whole_lines
 
 _START_BYTES = 2**18
 _MOST_LINES_IN_A_CELL = 1000
@@ -28,7 +28,7 @@ _EMPTY_LINE = re.compile(rb'(?:\A|\n)(?:[ \t\r",;|]*\n|[ \t\r",;|]+\Z)')
 class CsvFile:
     def __init__(self, file: File, options: ReadOptions, wanted: Sequence[str]) -> None:
         self._file = file
-        with reading(file, options.encoding), file.open() as stream:
+        with explaining_errors(file, options.encoding), file.open() as stream:
             text = io.TextIOWrapper(stream, options.encoding)
             start = whole_lines(text, _START_BYTES, file).removeprefix("\ufeff")
             self._dialect = sniff(start, options, wanted, file)
@@ -49,16 +49,12 @@ class CsvFile:
     def batches(
         self, columns: Mapping[str, int], numbers: Sequence[str], text: Sequence[str]
     ) -> Iterator[Callable[[], Batch]]:
-        """Work that gives the rows. `numbers` are parsed as such, unless they are `text` too."""
         options, gap = self._dialect.for_numbers([columns[name] for name in numbers], self._file)
         typed = {columns[name] for name in numbers} - {columns[name] for name in text}
         parser = _Parser(self._file, options, len(self.names), columns, frozenset(typed), gap)
-        with reading(self._file, options.encoding), self._file.open() as raw:
-            stream: Any = (
-                io.BufferedReader(raw)
-                if self._as_bytes
-                else io.TextIOWrapper(raw, options.encoding)
-            )  # type: ignore[type-var]
+        with explaining_errors(self._file, options.encoding), self._file.open() as raw:
+            as_text = partial(io.TextIOWrapper, encoding=options.encoding)
+            stream = io.BufferedReader(raw) if self._as_bytes else as_text(raw)  # type: ignore[type-var]
             line = self._dialect.first_line
             for _ in range(line):
                 stream.readline()
@@ -72,6 +68,8 @@ class CsvFile:
                 piece, line = following, line + n_lines
 
     def _next_piece(self, stream: Any) -> bytes:
+        """Read the next few megabytes, up to the end of a row."""
+
         def more(size: int) -> bytes:
             lines = whole_lines(stream, size, self._file)
             return lines if self._as_bytes else lines.encode()
@@ -84,6 +82,7 @@ class CsvFile:
         return b"".join(parts)
 
     def _without_total(self, piece: bytes) -> bytes:
+        """Remove a last row of totals, or raise if there may be one and the options do not say."""
         options = self._dialect.options
         tail = piece[-_START_BYTES:].rstrip(f"{options.delimiter} \r\n".encode())
         last = tail.rpartition(b"\n")[2]
@@ -107,16 +106,20 @@ class _Parser:
     width: int
     columns: Mapping[str, int]
     numbers: frozenset[int]
-    gap: str
+    gap: str  # the usual spelling of a missing number
+
+    @property
+    def delimiter(self) -> str:
+        return self.options.delimiter or ","
 
     def parse(self, piece: bytes, line: int) -> Batch:
-        """polars takes an orderly piece. The `csv` module takes, or blames, any other."""
+        """Parse a piece with polars, or if it is irregular with `csv`, which locates the fault."""
         options = self.options
         # With a decimal comma polars takes a point too, and it has no thousands separator.
         typed = not (
             options.thousands or options.na_values or (options.decimal == "," and b"." in piece)
         )
-        with reading(self.file, options.encoding):
+        with explaining_errors(self.file, options.encoding):
             frame = self._by_polars(piece, self.numbers) if typed else None
             if frame is None:
                 frame = self._by_polars(piece, frozenset())
@@ -130,27 +133,27 @@ class _Parser:
         return Batch(frame, partial(self._place, piece, line), lasting, options)
 
     def _by_polars(self, piece: bytes, numbers: frozenset[int]) -> pl.DataFrame | None:
-        delimiter = self.options.delimiter or ","
-        if b'"' in piece and f'{delimiter} "'.encode() in piece:  # polars would keep these quotes
+        """Parse a piece, or return None if polars may have misread it."""
+        if (
+            b'"' in piece and f'{self.delimiter} "'.encode() in piece
+        ):  # polars would keep these quotes
             return None
         # polars notices a row that is too long only if it reads every column.
         some = b'"' not in piece and len(set(self.columns.values())) < self.width
+        types = {str(j): pl.Float64 if j in numbers else pl.String for j in range(self.width)}
+        gaps = dict.fromkeys(map(str, numbers), self.gap) if self.gap and numbers else None
         with suppress(pl.exceptions.PolarsError):
             frame = pl.read_csv(
                 piece,
                 has_header=False,
-                separator=delimiter,
-                schema={
-                    str(j): pl.Float64 if j in numbers else pl.String for j in range(self.width)
-                },
+                separator=self.delimiter,
+                schema=types,
                 columns=sorted(set(self.columns.values())) if some else None,
-                null_values=dict.fromkeys(map(str, numbers), self.gap)
-                if self.gap and numbers
-                else None,
+                null_values=gaps,
                 decimal_comma=self.options.decimal == ",",
             )
             if some or frame[:, -1].null_count():  # a short or empty row leaves nulls at its end
-                between_cells = _count(piece, delimiter) - self._quoted(frame, piece)
+                between_cells = _count(piece, self.delimiter) - self._quoted(frame, piece)
                 if between_cells != len(frame) * (self.width - 1):
                     return None
             if not (_may_have_empty_row(frame) and _EMPTY_LINE.search(piece)):
@@ -158,20 +161,19 @@ class _Parser:
         return None
 
     def _quoted(self, frame: pl.DataFrame, piece: bytes) -> int:
-        """The delimiters that are inside cells."""
+        """Count the delimiters that are inside cells."""
         if b'"' not in piece:
             return 0
-        delimiter = self.options.delimiter or ","
-        text = (column for column in frame if column.dtype == pl.String)
-        return sum(int(column.str.count_matches(delimiter, literal=True).sum()) for column in text)
+        text = (column.str for column in frame if column.dtype == pl.String)
+        return sum(int(each.count_matches(self.delimiter, literal=True).sum()) for each in text)
 
     def _by_python(self, piece: bytes, line: int) -> pl.DataFrame:
         rows = []
-        for first, _, row in records(piece.decode(), self.options.delimiter or ","):
+        for first, _, row in records(piece.decode(), self.delimiter):
             if len(row) < self.width or any(map(str.strip, row[self.width :])):
                 raise DataError(
                     f"Line {line + first + 1} of {self.file} has {len(row)} cells, but the header "
-                    f"has {self.width}: {self.options.delimiter.join(row)!r:.200}. Correct the "  # type: ignore[union-attr]
+                    f"has {self.width}: {self.delimiter.join(row)!r:.200}. Correct the "
                     "line, or the read options delimiter and skip."
                 )
             rows.append(row)
@@ -179,7 +181,7 @@ class _Parser:
         return pl.DataFrame(cells, dict.fromkeys(cells, pl.String))
 
     def _place(self, piece: bytes, line: int, row: int) -> str:
-        rows = records(piece.decode(errors="replace"), self.options.delimiter or ",")
+        rows = records(piece.decode(errors="replace"), self.delimiter)
         return f"line {line + next(islice(rows, row, None))[0] + 1} of {self.file}"
 
 

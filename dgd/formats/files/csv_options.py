@@ -8,7 +8,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from itertools import islice
 from typing import Any, Self
@@ -19,6 +19,7 @@ from dgd.rows.schema import plain_name
 MISSING_LABELS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})
 MISSING_NUMBERS = MISSING_LABELS | {"none", "missing", "-", "--", "."}
 BOOLEANS = {"true": "1", "false": "0"}
+_FORMATS = "csv", "parquet", "svmlight"
 _DELIMITERS = "\t", ";", "|", ","  # the earlier wins a tie, because text and numbers hold commas
 _SAMPLE_ROWS, _MOST_TITLE_ROWS = 2000, 100
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf(inity)?", re.IGNORECASE)
@@ -30,6 +31,8 @@ Row = list[str]
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """The `read_options` of `open_dataset`. None is to be worked out from the file."""
+
     delimiter: str | None = None
     decimal: str | None = None
     thousands: str | None = None
@@ -60,36 +63,26 @@ class ReadOptions:
         return options
 
     def is_missing(self, cell: str) -> bool:
-        """In a column of numbers."""
+        """Whether a cell in a column of numbers is a missing value."""
         return cell.lower() in MISSING_NUMBERS or cell in (self.na_values or ())
 
     def _require_valid(self) -> None:
-        def whole(value: Any) -> bool:
-            return isinstance(value, int) and value >= 0
+        def require(names: str, wanted: str, valid: Callable[[Any], bool]) -> None:
+            for name in names.split():
+                if (value := getattr(self, name)) is not None and not valid(value):
+                    raise ValueError(f"The read option {name} must be {wanted}, not {value!r}.")
 
         def character(value: Any) -> bool:
             return isinstance(value, str) and len(value) == 1
 
-        rules = {
-            "delimiter": ("one ASCII character", lambda v: character(v) and v.isascii()),
-            "decimal": ("'.' or ','", lambda v: v in (".", ",")),
-            "thousands": (
-                "one character, other than the decimal mark",
-                lambda v: character(v) and v != self.decimal,
-            ),
-            "format": (
-                "'csv', 'parquet' or 'svmlight'",
-                lambda v: v in ("csv", "parquet", "svmlight"),
-            ),
-            **dict.fromkeys(["skip", "n_features"], ("a whole number", whole)),
-            **dict.fromkeys(
-                ["header", "total_row", "match_case", "zero_based"],
-                ("True or False", lambda v: isinstance(v, bool)),
-            ),
-        }
-        for name, (wanted, valid) in rules.items():
-            if (value := getattr(self, name)) is not None and not valid(value):
-                raise ValueError(f"The read option {name} must be {wanted}, not {value!r}.")
+        require("delimiter", "one ASCII character", lambda v: character(v) and v.isascii())
+        require("decimal", "'.' or ','", lambda v: v in (".", ","))
+        other_mark = "one character, other than the decimal mark"
+        require("thousands", other_mark, lambda v: character(v) and v != self.decimal)
+        require("format", "'csv', 'parquet' or 'svmlight'", lambda v: v in _FORMATS)
+        require("skip n_features", "a whole number", lambda v: isinstance(v, int) and v >= 0)
+        flags = "header total_row match_case zero_based"
+        require(flags, "True or False", lambda v: isinstance(v, bool))
         try:
             codecs.lookup(self.encoding)
         except (LookupError, TypeError):
@@ -98,6 +91,8 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Dialect:
+    """What the start of a CSV file shows."""
+
     options: ReadOptions  # with the delimiter settled
     names: list[str]  # empty for a column without a name
     first_line: int  # of the data, counting from 0
@@ -111,19 +106,24 @@ class Dialect:
         return bool(cells) and not any(map(_is_number, cells))
 
     def holds_amounts(self, column: int) -> bool:
-        """Such as $12 or 12 kg, which are faulty numbers rather than labels."""
+        """Whether a column has cells such as $12 or 12 kg, which are faulty numbers, not labels."""
         return len({cell for cell in self.cells(column) if re.match(r"\W{0,3}\d", cell)}) > 2
 
     def for_numbers(self, columns: Sequence[int], file: object) -> tuple[ReadOptions, str]:
-        """The options with the decimal mark settled, and the usual spelling of a gap."""
+        """Return the options with the decimal mark settled, and the usual spelling of a gap."""
         cells = Counter(cell for column in columns[:200] for cell in self.cells(column))
         gaps = (cell for cell, _ in cells.most_common() if cell and self.options.is_missing(cell))
         decimal = self.options.decimal or _decimal_mark(cells, self.options, file)
         return replace(self.options, decimal=decimal), next(gaps, "")
 
 
+def plain_names(names: Iterable[str]) -> set[str]:
+    """Return the names without their case and padding."""
+    return set(map(plain_name, names))
+
+
 def records(text: str, delimiter: str) -> Iterator[tuple[int, int, Row]]:
-    """Each row that is not empty, after its first line and the next one's, counting from 0."""
+    """Yield each non-empty row as (its first line, the line after it, its cells), from line 0."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     line = 0
     for row in reader:
@@ -133,11 +133,11 @@ def records(text: str, delimiter: str) -> Iterator[tuple[int, int, Row]]:
 
 
 def sniff(start: str, options: ReadOptions, wanted: Sequence[str], file: object) -> Dialect:
-    """`start` is whole lines, and `wanted` the names that the header should have."""
+    """Find the delimiter and header in `start`, which is whole lines. It should name `wanted`."""
     *skipped, start = start.split("\n", options.skip or 0)
     delimiters = [options.delimiter] if options.delimiter else _DELIMITERS
     tables = {each: list(islice(records(start, each), _SAMPLE_ROWS)) for each in delimiters}
-    plain = set(map(plain_name, wanted))
+    plain = plain_names(wanted)
     delimiter = max(tables, key=lambda each: _fitness([row for *_, row in tables[each]], plain))
     table, options = tables[delimiter], replace(options, delimiter=delimiter)
     if not table:
@@ -148,7 +148,7 @@ def sniff(start: str, options: ReadOptions, wanted: Sequence[str], file: object)
         return Dialect(options, names, len(skipped), rows)
     at = 0 if options.skip is not None else _header_row(rows, plain)
     names, sample = list(map(_name, rows[at])), rows[at + 1 :]
-    if options.header is None and sample and not plain & set(map(plain_name, names)):
+    if options.header is None and sample and not plain & plain_names(names):
         numeric = [list(map(_is_number, row)) for row in (names, sample[0])]
         if any(numeric[0]) and numeric[0] == numeric[1]:
             raise DataError(
@@ -166,17 +166,15 @@ def sniff(start: str, options: ReadOptions, wanted: Sequence[str], file: object)
 
 
 def _fitness(rows: list[Row], wanted: set[str]) -> tuple[int, int]:
-    """How well a delimiter does: the names that it finds, then the rows of one width."""
-    found = max(
-        (_matches(row, wanted) for row in rows[:_MOST_TITLE_ROWS] if len(row) > 1), default=0
-    )
+    """Score a delimiter: by the wanted names that it finds, then by the rows of one width."""
+    matches = [_matches(row, wanted) for row in rows[:_MOST_TITLE_ROWS] if len(row) > 1]
     width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
     lone = any(len(row) == 1 and _matches(row, wanted) for row in rows[:1])
-    return found, 0 if lone else count * (width > 1)
+    return max(matches, default=0), count if width > 1 and not lone else 0
 
 
 def _header_row(rows: list[Row], wanted: set[str]) -> int:
-    """The row with most of the wanted names, else the first that names every column with data."""
+    """Find the row with most of the wanted names, else the first that names every used column."""
     head, width = rows[:_MOST_TITLE_ROWS], Counter(map(len, rows)).most_common(1)[0][0]
     full = [row for row in rows if len(row) == width]
     used = [j for j in range(1, width) if any(row[j].strip() for row in full)]
@@ -189,7 +187,7 @@ def _header_row(rows: list[Row], wanted: set[str]) -> int:
 
 
 def _matches(row: Row, wanted: set[str]) -> int:
-    return len(wanted.intersection(plain_name(_name(cell)) for cell in row)) if wanted else 0
+    return len(wanted & plain_names(map(_name, row))) if wanted else 0
 
 
 def _name(cell: str) -> str:
@@ -202,6 +200,7 @@ def _is_number(cell: str) -> bool:
 
 
 def _decimal_mark(cells: Iterable[str], options: ReadOptions, file: object) -> str:
+    """Return the decimal mark that the cells show, or raise if it may separate thousands."""
     if options.thousands in (".", ","):
         return "," if options.thousands == "." else "."
     points, commas = ([cell for cell in cells if _MARKED[mark].fullmatch(cell)] for mark in ".,")

@@ -50,28 +50,28 @@ class File:
     @property
     def suffix(self) -> str:
         parts = self.location.path.lower().rpartition("/")[2].split(".")[1:]
-        return ["", *parts[: len(parts) - bool(self.compression)]][-1]
+        return ["", *parts][-2 if self.compression else -1]
 
     @property
     def kind(self) -> str | None:
         return _KINDS.get(self.suffix)
 
     def format(self) -> str:
-        """What the name says, or else how the content starts."""
+        """Return the format that the name says, or else that the content starts with."""
         if self.kind and self.suffix not in ("txt", "dat"):
             return self.kind
-        with reading(self), self.open() as stream:
+        with explaining_errors(self), self.open() as stream:
             start = stream.read(2**12)
-        return (
-            "parquet" if start[:4] == b"PAR1" else "svmlight" if _SVMLIGHT.match(start) else "csv"
-        )
+        if start.startswith(b"PAR1"):
+            return "parquet"
+        return "svmlight" if _SVMLIGHT.match(start) else "csv"
 
     def open(self) -> AbstractContextManager[BinaryIO]:
-        """The content, decompressed."""
+        """Open the file, decompressing it."""
         return OpenFile(self.location.fs, self.location.path, "rb", self.compression)
 
     def digest(self) -> str:
-        """Of the size and content. Of a file over 16 MB, that much is read, in even steps."""
+        """Hash the size and content. Of a file over 16 MB, that much is read, in even steps."""
         size = self.location.fs.size(self.location.path)
         digest = hashlib.sha256(f"{size} {dict(self.partition)}".encode())
         step = max(_WINDOW_BYTES, (size - _WINDOW_BYTES) // (_WINDOWS - 1))
@@ -82,7 +82,8 @@ class File:
 
 
 @contextmanager
-def reading(file: File, encoding: str = "utf-8") -> Iterator[None]:
+def explaining_errors(file: File, encoding: str = "utf-8") -> Iterator[None]:
+    """Turn a wrong encoding or damage into a `DataError` that names the file."""
     try:
         yield
     except UnicodeError as error:
@@ -97,7 +98,7 @@ def reading(file: File, encoding: str = "utf-8") -> Iterator[None]:
 
 
 def whole_lines(stream: Any, size: int, file: File) -> Any:
-    """About `size` more of a text or binary stream, up to the end of a line."""
+    """Read about `size` more of a text or binary stream, up to the end of a line."""
     piece, rest = stream.read(size), stream.readline(_LONGEST_LINE)
     if len(rest) == _LONGEST_LINE:
         raise DataError(f"{file} has a line of over {_LONGEST_LINE:,} bytes, which is the limit.")
@@ -105,7 +106,7 @@ def whole_lines(stream: Any, size: int, file: File) -> Any:
 
 
 def find_files(paths: Paths, storage_options: StorageOptions) -> list[File] | None:
-    """In the order given, and by name within a folder or a glob. None for a zarr group."""
+    """List the files in the order given, and by name within a folder. None for a zarr group."""
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not given:
         raise DataError("The list of files is empty. Check the pattern that made it.")
@@ -127,6 +128,7 @@ def find_files(paths: Paths, storage_options: StorageOptions) -> list[File] | No
 
 
 def _expand(location: Location) -> list[File] | None:
+    """List the data files of one path, folder or glob. None if it has none."""
     fs, path = location.fs, location.path
     fs.invalidate_cache()
     if fs.isfile(path):
@@ -157,5 +159,5 @@ def _expand(location: Location) -> list[File] | None:
 
 
 def _natural(name: str) -> list[str | int]:
-    """part-2 comes before part-10."""
+    """Return a sort key by which part-2 comes before part-10."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", name))]

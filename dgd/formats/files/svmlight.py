@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 
 from dgd.errors import DataError
-from dgd.formats.files.csv_options import ReadOptions
-from dgd.formats.files.listing import File, reading, whole_lines
-from dgd.formats.files.spool import Spool
-from dgd.formats.files.stream import Stream
+from dgd.formats.files.listing import File, explaining_errors, whole_lines
+from dgd.formats.files.stream import Spilled, Stream
 from dgd.rows.schema import Schema
 from dgd.rows.sparse import SparseRows
 from dgd.rows.tile import Tile
@@ -21,21 +19,17 @@ _PIECE_BYTES = 2**21
 
 
 class Svmlight(Stream):
-    """The number of columns is known only at the end, so even the schema takes a parse."""
-
-    def __init__(self, files: list[File], options: ReadOptions) -> None:
-        super().__init__(files)
-        self._options = options
+    """Reads svmlight files. Even the schema takes a parse, to find the number of columns."""
 
     @property
     def schema(self) -> Schema:  # type: ignore[override]
         return self.refreshed().schema
 
     def tiles(self) -> Iterator[Tile]:
-        spool = self.refreshed()
-        return spool.read(range(spool.layout().n_rows))
+        spilled = self.refreshed()
+        return spilled.read(range(spilled.layout().n_rows))
 
-    def _parse(self) -> Spool:
+    def _parse(self) -> Spilled:
         blank, facts = Schema(1, n_targets=1, n_sparse=1), []
 
         def tiles() -> Iterator[Tile]:
@@ -44,7 +38,7 @@ class Svmlight(Stream):
                     facts.append((X.indices.min(initial=1), X.indices.max(initial=0), X.nnz))
                     yield Tile.whole(blank, SparseRows.of(X, np.float64), y[:, None], None, 0)
 
-        spool = Spool.of(tiles(), blank, [self._stamps, repr(self._options)])
+        spilled = Spilled.of(tiles(), blank, [self._stamps, repr(self._options)])
         lowest, highest, entries = np.array(facts or [(1, 1, 0)]).T
         zero_based, width = self._options.zero_based, self._options.n_features
         first = int(lowest.min() > 0 if zero_based is None else not zero_based)
@@ -54,16 +48,17 @@ class Svmlight(Stream):
                 f"The indices in {self.files[0]} go from {lowest.min()} to {highest.max()}, which "
                 "the read options zero_based and n_features do not allow. Correct those."
             )
-        per_row = int(entries.sum()) // max(spool.layout().n_rows, 1) + 1
+        per_row = int(entries.sum()) // max(spilled.layout().n_rows, 1) + 1
         schema = Schema(width, n_targets=1, n_sparse=width, row_entries=per_row, first_index=first)
-        return replace(spool, schema=schema)
+        return replace(spilled, schema=schema)
 
     @staticmethod
     def _pieces(file: File) -> Iterator[Any]:
+        """Yield (X, y) for each few megabytes, or raise an error that names the bad line."""
         from sklearn.datasets import load_svmlight_file
 
         load, line = partial(load_svmlight_file, zero_based=True), 0
-        with reading(file), file.open() as raw:
+        with explaining_errors(file), file.open() as raw:
             stream = io.BufferedReader(raw)  # type: ignore[type-var]
             while piece := whole_lines(stream, _PIECE_BYTES, file):
                 try:

@@ -1,4 +1,4 @@
-"""Choose the reader for one zarr array, and undo xarray's packing."""
+"""Choose the reader for one zarr array, and decode its packing, times and labels."""
 
 import base64
 import math
@@ -16,25 +16,23 @@ from zarr.storage import FsspecStore, LocalStore, MemoryStore, ZipStore
 from dgd.errors import DataError
 from dgd.formats.columns import Columns, Converted
 from dgd.formats.table import Stamps, require_numbers
-from dgd.formats.zarr.chunks import ChunkPolicy
 from dgd.formats.zarr.general import DecodedChunks
-from dgd.formats.zarr.plain import PlainChunks
+from dgd.formats.zarr.plain import ChunkPolicy, PlainChunks
+from dgd.rows.grid import cut
+from dgd.rows.schema import Levels, label_of
+from dgd.rows.source import Reading
 from dgd.storage.location import Location
 
 _MOST_CHUNKS_ACROSS = 256
-_MICROSECONDS = {
-    "days": 864e8,
-    "hours": 36e8,
-    "minutes": 6e7,
-    "seconds": 1e6,
-    "milliseconds": 1e3,
-    "microseconds": 1.0,
-    "nanoseconds": 1e-3,
-}
+_CALENDARS = "standard", "gregorian", "proleptic_gregorian"
+_MICROSECONDS = {"days": 864e8, "hours": 36e8, "minutes": 6e7, "seconds": 1e6}
+_MICROSECONDS |= {"milliseconds": 1e3, "microseconds": 1.0, "nanoseconds": 1e-3}
+_CODE = np.dtype(np.float32)
 
 
 @contextmanager
 def reading_metadata(place: object) -> Iterator[None]:
+    """Turn a fault in zarr metadata into a `DataError` that names `place`."""
     try:
         with zarr.config.set({"array.rectilinear_chunks": True}):
             yield
@@ -51,7 +49,7 @@ def open_store(location: Location) -> Any:
 
 
 def locate(array: Any) -> Location | None:
-    """Where the array's files are, if fsspec can reach them."""
+    """Return where the array's files are, or None if fsspec cannot reach them."""
     store = array.store
     if type(store) is LocalStore:
         return Location.of(store.root) / array.path
@@ -64,7 +62,7 @@ def locate(array: Any) -> Location | None:
 
 
 def reopened(array: Any) -> Any:
-    """The array as it is stored now, at an absolute path."""
+    """Open the array again, as it is stored now and at an absolute path."""
     location = locate(array)
     return array if location is None else open_array(location)
 
@@ -75,6 +73,7 @@ def open_array(location: Location) -> Any:
 
 
 def stamps_of(array: Any) -> Stamps:
+    """Return the array's metadata file with its stamp, by which a rewrite is noticed."""
     if (location := locate(array)) is None:
         return ()
     metadata = location / ("zarr.json" if array.metadata.zarr_format == 3 else ".zarray")
@@ -82,11 +81,13 @@ def stamps_of(array: Any) -> Stamps:
 
 
 def dimensions_of(array: Any) -> tuple[str, ...] | None:
+    """Return the names of the array's dimensions, if all have one."""
     names = getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS")
     return tuple(names) if names and all(names) else None
 
 
 def require_no_pickle(array: Any) -> None:
+    """Raise if reading the array would unpickle it."""
     metadata = array.metadata.to_dict()
     if "pickle" in str([metadata.get(key) for key in ("codecs", "filters", "compressor")]).lower():
         raise DataError(
@@ -103,7 +104,7 @@ def zarr_columns(
     any_type: bool = False,
     one_of_many: bool = True,
 ) -> Columns:
-    """`frame` and `axes` are as in `DecodedChunks`; by default rows lie along the first axis."""
+    """Return the fastest reader for an array. `frame` and `axes` are as in `DecodedChunks`."""
     location = locate(array)
     name = str(location or f"the zarr array {array.name}")
     require_no_pickle(array)
@@ -128,6 +129,7 @@ def zarr_columns(
 def _plain(
     array: Any, location: Location, policy: ChunkPolicy, one_of_many: bool
 ) -> PlainChunks | None:
+    """Return the streaming reader, or None if the array's layout or codecs do not allow it."""
     metadata = array.metadata.to_dict()
     if metadata["zarr_format"] == 3:
         if metadata["chunk_grid"]["name"] != "regular" or metadata.get("storage_transformers"):
@@ -145,7 +147,7 @@ def _plain(
         codecs = [metadata["compressor"]["id"]] if metadata["compressor"] else []
     # numcodecs' crc32c, used in version 2, may put its checksum first.
     checksummed = metadata["zarr_format"] == 3 and codecs[-1:] == ["crc32c"]
-    compression = codecs[: len(codecs) - checksummed]
+    compression = codecs[:-1] if checksummed else codecs
     shape, chunk_shape = ((size[0], math.prod(size[1:])) for size in (array.shape, array.chunks))
     if compression not in ([], ["zstd"]) or shape[1] > _MOST_CHUNKS_ACROSS * chunk_shape[1]:
         return None
@@ -174,13 +176,9 @@ def _unpacked(columns: Columns, array: Any) -> Columns:
 
 
 def as_times(columns: Columns, array: Any) -> Columns:
-    """xarray stores times as numbers, with units such as "days since 2024-01-01"."""
+    """Decode the numbers of an array with units such as "days since 2024-01-01" as times."""
     unit, since, origin = str(array.attrs.get("units")).partition(" since ")
-    usual = array.attrs.get("calendar", "standard") in (
-        "standard",
-        "gregorian",
-        "proleptic_gregorian",
-    )
+    usual = array.attrs.get("calendar", "standard") in _CALENDARS
     if not (since and usual and unit in _MICROSECONDS):
         return columns
     start = np.datetime64(origin.removesuffix("+00:00"), "us")
@@ -207,3 +205,35 @@ def _unpack(
     for gap in gaps:
         values[stored == gap] = np.nan
     return values
+
+
+def is_text(array: Any) -> bool:
+    return array.dtype.kind in "UTOS"
+
+
+def labels_in(array: Any) -> Levels:
+    """Read all of a short array as labels. anndata wraps one that may have gaps in a group."""
+    array = array if hasattr(array, "dtype") else array["values"]
+    require_no_pickle(array)
+    return tuple(map(label_of, array[:].tolist()))
+
+
+def coded_text(text: Columns) -> tuple[Columns, Levels]:
+    """Return an array of text as codes, and its levels, found in one read. Empty text is a gap."""
+    found: set[str] = set()
+    with text.reader(Reading()) as read:
+        for rows in cut(range(text.shape[0]), 2**16):
+            found.update(map(label_of, set(read(rows).ravel().tolist())))
+    levels = tuple(sorted(found - {""}))
+    convert = partial(_look_up, {label: code for code, label in enumerate(levels)})
+    return Converted.of(text, convert, 1, _CODE), levels
+
+
+def _look_up(code_of: dict[str, int], cells: NDArray[Any]) -> NDArray[np.float32]:
+    codes = (code_of.get(label_of(cell), np.nan) for cell in cells.ravel().tolist())
+    return np.fromiter(codes, _CODE, len(cells))[:, None]
+
+
+def with_gaps(codes: NDArray[Any]) -> NDArray[np.float32]:
+    """Return stored codes as floats, with NaN for the negative ones."""
+    return np.where(codes < 0, np.nan, codes).astype(_CODE)

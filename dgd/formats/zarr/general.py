@@ -16,7 +16,7 @@ from zarr.core.sync import sync
 
 from dgd.errors import DataError, format_bytes
 from dgd.formats.columns import Columns, ReadRows, Storage
-from dgd.formats.zarr.chunks import MAX_CHUNK_BYTES, ChunkPolicy
+from dgd.formats.zarr.plain import MAX_CHUNK_BYTES, ChunkPolicy
 from dgd.rows.grid import Grid
 from dgd.rows.source import Reading
 
@@ -68,9 +68,8 @@ class DecodedChunks(Columns):
                     held[index] = self._decode(bands[index])
                 first = bands[index].start * cells
                 start, stop = max(span.start, first), min(span.stop, first + len(held[index]))
-                result[start - span.start : stop - span.start] = held[index][
-                    start - first : stop - first
-                ]
+                rows = held[index][start - first : stop - first]
+                result[start - span.start : stop - span.start] = rows
             return result
 
         return nullcontext(read)
@@ -89,6 +88,7 @@ class DecodedChunks(Columns):
         return slabs.coarsen(min(_BAND_BYTES // self._slab_bytes, _BAND_CHUNKS * slabs.longest))
 
     def _decode(self, band: range) -> NDArray[Any]:
+        """Read the rows of `band`, a range along the frame's first axis."""
         region = [range(size) for size in self.array.shape]
         if self.axes[0] is not None:
             region[self.axes[0]] = band
@@ -107,18 +107,15 @@ class DecodedChunks(Columns):
         return np.broadcast_to(values, shape).reshape(-1, self.shape[1])
 
     def _stored(self, region: list[range]) -> Iterator[tuple[str, list[range]]]:
-        """The key of each file under `region`, and the part of the region that it holds."""
+        """Yield the key of each file under `region`, and the part of the region that it holds."""
         grids = _grids(self.array, True)
         for at in product(*(grid.overlapping(r) for grid, r in zip(grids, region, strict=True))):
-            spans = [grid[index] for grid, index in zip(grids, at, strict=True)]
-            shared = [
-                range(max(a.start, b.start), min(a.stop, b.stop))
-                for a, b in zip(spans, region, strict=True)
-            ]
+            pairs = zip(map(Grid.__getitem__, grids, at), region, strict=True)
+            shared = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs]
             yield self.array.metadata.encode_chunk_key(at), shared
 
     def _require_present(self, region: list[range]) -> None:
-        """zarr reads an absent chunk, and some empty ones, as the fill value without a word."""
+        """Raise for an absent or empty chunk, which zarr would read as the fill value."""
         keys = [key for key, _ in self._stored(region)]
         for key, size in zip(keys, sync(_sizes(self.array.store_path, keys)), strict=True):
             if isinstance(size, FileNotFoundError):
@@ -133,7 +130,7 @@ class DecodedChunks(Columns):
 
     @cached_property
     def _ends_in_blosc(self) -> bool:
-        """Older numcodecs believe the size in a blosc header, and read past a short chunk's end."""
+        """Whether blosc is the last codec. Older numcodecs read past the end of its cut chunks."""
         metadata = self.array.metadata.to_dict()
         last = metadata.get("compressor") or metadata.get("codecs", [{}])[-1]
         return str(last.get("id") or last.get("name")).endswith("blosc")
@@ -159,13 +156,12 @@ async def _blosc_size(chunk: Any) -> int:
 
 
 def _grids(array: Any, files: bool) -> list[Grid]:
-    """Each axis, divided by files (shards, if there are any) or by chunks."""
+    """Divide each axis by files (shards, if there are any) or by chunks."""
     try:
         sizes = (files and array.shards) or array.chunks
     except NotImplementedError:  # a rectilinear grid
-        return list(
-            map(Grid.of_sizes, array.write_chunk_sizes if files else array.read_chunk_sizes)
-        )
+        sizes = array.write_chunk_sizes if files else array.read_chunk_sizes
+        return list(map(Grid.of_sizes, sizes))
     return list(map(Grid.even, array.shape, sizes))
 
 

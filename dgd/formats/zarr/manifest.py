@@ -1,35 +1,27 @@
 """What dgd records about a store that it wrote, in the group's attribute "dgd"."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from dgd.errors import DataError
-from dgd.formats.zarr.writer import write_group
-from dgd.rows.schema import Schema
+from dgd.formats.zarr.writer import read_group, write_group
+from dgd.rows.schema import Levels, Schema
 from dgd.storage.location import Location
 from dgd.storage.records import require_version
 
 FORMAT_VERSION = 1
-_AS_IN_SCHEMA = (
-    "weight_name",
-    "every_level_occurs",
-    "label_type",
-    "first_index",
-    "date_format",
-    "decimal",
-)
+_AS_IN_SCHEMA = "weight_name every_level_occurs label_type first_index date_format decimal"
 
 
 @dataclass(frozen=True)
 class Manifest:
-    feature_names: list[str] | None
-    target_names: list[str] | None
+    feature_names: Sequence[str] | None
+    target_names: Sequence[str] | None
     weight_name: str | None = None
-    levels: Mapping[str, list[str]] = field(default_factory=dict)  # by the column's position
+    levels: Mapping[str, Levels] = field(default_factory=dict)  # by the column's position
     every_level_occurs: bool = False
-    target_levels: list[str] | None = None
+    target_levels: Sequence[str] | None = None
     label_type: str | None = None
     first_index: int | None = None
     kept: Mapping[str, str] = field(default_factory=dict)
@@ -42,22 +34,19 @@ class Manifest:
 
     @classmethod
     def describing(cls, schema: Schema, files: list[str]) -> Self:
-        def listed(names: tuple[str, ...] | None) -> list[str] | None:
-            return None if names is None else list(names)
-
         return cls(
-            listed(schema.names),
-            listed(schema.target_names),
-            levels={str(j): list(levels) for j, levels in schema.levels.items()},
-            target_levels=listed(schema.target_levels),
+            schema.names,
+            schema.target_names,
+            levels={str(j): levels for j, levels in schema.levels.items()},
+            target_levels=schema.target_levels,
             kept=schema.kept,
             files=files,
-            **{name: getattr(schema, name) for name in _AS_IN_SCHEMA},
+            **{name: getattr(schema, name) for name in _AS_IN_SCHEMA.split()},
         )
 
     def facts(self) -> dict[str, Any]:
-        """The fields of a `Schema` that do not depend on which columns are chosen."""
-        return {name: getattr(self, name) for name in _AS_IN_SCHEMA}
+        """Return the fields of a `Schema` that do not depend on which columns are chosen."""
+        return {name: getattr(self, name) for name in _AS_IN_SCHEMA.split()}
 
     @classmethod
     def of(cls, attributes: Mapping[str, Any], location: Location) -> Self | None:
@@ -74,17 +63,13 @@ class Manifest:
 
     @classmethod
     def read(cls, location: Location) -> Self | None:
-        try:
-            group = json.loads((location / "zarr.json").read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        return cls.of(group.get("attributes", {}), location)
+        return cls.of(read_group(location), location)
 
     def write(self, location: Location, durable: bool = True) -> None:
         write_group(location, {"dgd": vars(self)}, durable)
 
     def committed(self, array: Any) -> Any:
-        """The array without the rows of an append that did not finish."""
+        """Return the array without the rows of an append that did not finish."""
         if self.rows_before_append is None:
             return array
         metadata = array.metadata.update_shape((self.rows_before_append, *array.shape[1:]))

@@ -12,18 +12,18 @@ from itertools import groupby
 from typing import Any, BinaryIO
 
 import numpy as np
-import zstandard
 from crc32c import crc32c
 from numpy.typing import NDArray
+from zstandard import ZstdDecompressor, ZstdError
 
 from dgd.errors import DataError
 from dgd.formats.columns import Columns, ReadRows, Storage
-from dgd.formats.zarr.chunks import ChunkPolicy
 from dgd.read_ahead import ReadAhead
 from dgd.rows.grid import Grid
 from dgd.rows.source import Reading
 from dgd.storage.location import Location
 
+MAX_CHUNK_BYTES = 2**32
 CHECKSUM_BYTES = 4
 _PIECE = 2**20
 _SMALL_CHUNK = 2**18  # below it, opening files is most of the cost
@@ -32,6 +32,30 @@ _ZSTD_WINDOW = 2**22
 _MOST_AHEAD = 16
 
 OpenChunk = Callable[[str], tuple[BinaryIO, int]]
+
+
+@dataclass(frozen=True)
+class ChunkPolicy:
+    """What both zarr readers do about a missing chunk, and how they report a bad one."""
+
+    array: str  # for messages
+    fill_missing: bool
+    fill_value: Any
+    written_by_dgd: bool
+
+    def missing(self, key: str) -> DataError:
+        if self.written_by_dgd:
+            return self.damaged(key, "is missing")
+        return DataError(
+            f"Chunk {key} of {self.array} is missing. Either it was lost, or its writer left it "
+            f"out because it held only the fill value, {self.fill_value}. In that case, pass "
+            'missing_chunks="fill". On a cluster, check also that the workers can reach the path.'
+        )
+
+    def damaged(self, key: str, fault: str) -> DataError:
+        return DataError(
+            f"Chunk {key} of {self.array} {fault}. Restore it from a copy, or write the data again."
+        )
 
 
 @dataclass(frozen=True)
@@ -100,7 +124,7 @@ class PlainChunks(Columns):
             yield from (self.key_format.format(band, column) for column in range(self.across))
 
     def open_chunk(self, key: str) -> tuple[BinaryIO, int]:
-        """The stored bytes, and how many they are."""
+        """Open a chunk's stored bytes, and return them with their number."""
         fs, path = self.location.fs, f"{self.location.path}/{key}"
         if self.location.is_local:
             file = io.FileIO(path)
@@ -121,9 +145,8 @@ class _Cursor:
 
     def __init__(self, array: PlainChunks, open_chunk: OpenChunk, verify: bool) -> None:
         self._array, self._open_chunk, self._verify = array, open_chunk, verify
-        self._decoders = [
-            zstandard.ZstdDecompressor() if array.compressed else None for _ in range(array.across)
-        ]
+        n = array.across
+        self._decoders = [ZstdDecompressor() if array.compressed else None for _ in range(n)]
         self._chunks: list[_Chunk] = []
         self._band, self._row = -1, 0
 
@@ -189,7 +212,7 @@ class _Chunk:
             if array.policy.fill_missing:
                 return
             raise array.policy.missing(key) from None
-        trailer = CHECKSUM_BYTES * array.checksummed
+        trailer = CHECKSUM_BYTES if array.checksummed else 0
         self._stored = _Stored(file, size - trailer, verify and array.checksummed)
         if not array.compressed and size != self._left + trailer:
             raise self._damaged(f"has {size:,} bytes, not {self._left + trailer:,}")
@@ -235,7 +258,7 @@ class _Chunk:
     def _decode(self, buffer: memoryview) -> int:
         try:
             return self._stream.readinto(buffer)
-        except zstandard.ZstdError as error:
+        except ZstdError as error:
             raise self._damaged(f"is damaged: {error}") from None
 
     def _damaged(self, fault: str) -> DataError:

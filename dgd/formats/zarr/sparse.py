@@ -25,7 +25,7 @@ class CompressedRows(Columns):
 
     @classmethod
     def of(cls, group: Any, place: object, n_rows: int | None, fill_missing: bool) -> Self:
-        """`n_rows`, if given, is how many of the rows to use."""
+        """Open the matrix in `group`: its first `n_rows` rows, or all."""
         if (kind := group.attrs.get("encoding-type")) != "csr_matrix":
             raise DataError(
                 f"X in {place} is a group of the type {kind!r}. dgd reads rows, so a sparse X "
@@ -55,8 +55,10 @@ class CompressedRows(Columns):
 
             def read(span: range) -> SparseRows:
                 first = ends.pop(span.start, None)
-                starts = indptr(range(span.start + (first is not None), span.stop + 1))[:, 0]
-                starts = starts.astype(np.int64)
+                starts = indptr(
+                    range(span.start if first is None else span.start + 1, span.stop + 1)
+                )
+                starts = starts[:, 0].astype(np.int64)
                 starts = starts if first is None else np.concatenate([[first], starts])
                 ends.clear()
                 ends[span.stop] = starts[-1]

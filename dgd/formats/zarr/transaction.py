@@ -8,10 +8,9 @@ from dgd import thresholds
 from dgd.errors import DataError, format_bytes, listing
 from dgd.formats.roles import Roles
 from dgd.formats.table import Table
-from dgd.formats.zarr.chunks import MAX_CHUNK_BYTES
 from dgd.formats.zarr.group import open_group
 from dgd.formats.zarr.manifest import Manifest
-from dgd.formats.zarr.plain import PlainChunks
+from dgd.formats.zarr.plain import MAX_CHUNK_BYTES, PlainChunks
 from dgd.formats.zarr.writer import MEMBERS, Destination
 from dgd.rows.schema import Schema
 from dgd.storage.location import Location
@@ -23,7 +22,7 @@ _GROUP_FILES = "zarr.json", ".zgroup", ".zattrs", ".zmetadata"
 
 @dataclass
 class Transaction:
-    """The rows to add go to `destination`, after those of `existing`."""
+    """One write to a store. Its rows go to `destination`, after those of `existing`."""
 
     location: Location
     staging: Staging | None
@@ -35,7 +34,7 @@ class Transaction:
         return self.existing.features[0].shape[0] if self.existing else 0
 
     def require_new(self, files: Mapping[str, str]) -> None:
-        """`files` has a name for each digest."""
+        """Raise if the store holds any of `files` already. They are names by digest."""
         if repeated := [name for digest, name in files.items() if digest in self._old_files]:
             raise DataError(
                 f"{self.location} already holds the rows of {listing(repeated)}, or of a copy. "
@@ -50,6 +49,7 @@ class Transaction:
     def destination(
         self, schema: Schema, n_rows: int, chunk_rows: int | None, compress: bool
     ) -> Destination:
+        """Choose the chunks for about `n_rows` rows, and return where to write them."""
         if self.existing:
             stored = getattr(self.existing.features[0], "indptr", self.existing.features[0])
             assert isinstance(stored, PlainChunks)
@@ -69,7 +69,10 @@ class Transaction:
     def commit(
         self, destination: Destination, ends: tuple[int, int], schema: Schema, files: Iterable[str]
     ) -> None:
-        """`ends` are the rows and sparse entries in all, and `schema` has the final levels."""
+        """Make the written rows visible.
+
+        `ends` are the rows and sparse entries in all, and `schema` has the final levels.
+        """
         old_files = self._old_files
         manifest = Manifest.describing(schema, [*old_files, *files])
         if self.existing:
@@ -83,6 +86,7 @@ class Transaction:
 
 @contextmanager
 def begin_transaction(location: Location, mode: str) -> Iterator[Transaction]:
+    """Lock a local store, check that `mode` may write there, and yield the transaction."""
     if mode not in ("w-", "w", "a"):
         raise ValueError(f"mode must be 'w-' (new), 'w' (replace) or 'a' (append), not {mode!r}.")
     with ExitStack() as stack:
@@ -116,9 +120,7 @@ def _require_replaceable(location: Location, mode: str) -> None:
             f"{location} exists. Use mode='w' to replace it, or mode='a' to append to it."
         )
     names = set() if location.fs.isfile(location.path) else set(location.names())
-    foreign = sorted(
-        name for name in names - {*MEMBERS, *_GROUP_FILES} if not name.endswith(".partial")
-    )
+    foreign = sorted(n for n in names - {*MEMBERS, *_GROUP_FILES} if not n.endswith(".partial"))
     if "X" not in names or not names & set(_GROUP_FILES) or foreign:
         holds = f": it holds {listing(foreign)}" if foreign else ""
         raise FileExistsError(
@@ -128,6 +130,6 @@ def _require_replaceable(location: Location, mode: str) -> None:
 
 
 def _default_chunk_rows(n_rows: int, row_bytes: int) -> int:
-    """Equal chunks of up to 16 MB, because a last chunk is padded to the full size."""
+    """Divide rows into equal chunks of up to 16 MB, because a last chunk is padded."""
     n_chunks = max(1, -(-n_rows * row_bytes // thresholds.CHUNK_BYTES))
     return max(1, -(-n_rows // n_chunks), _SMALLEST_CHUNK_BYTES // row_bytes)

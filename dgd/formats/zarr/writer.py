@@ -1,4 +1,4 @@
-"""Write rows as zarr version 3 arrays in the plain form that `zarr_plain` streams."""
+"""Write rows as zarr version 3 arrays in the form that `PlainChunks` streams."""
 
 import json
 import secrets
@@ -32,6 +32,14 @@ def write_group(location: Location, attributes: Mapping[str, Any], durable: bool
     (location / "zarr.json").write_bytes(json.dumps(group).encode(), durable)
 
 
+def read_group(location: Location) -> dict[str, Any]:
+    """Return a group's attributes: none if there is no group."""
+    try:
+        return json.loads((location / "zarr.json").read_bytes()).get("attributes", {})
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+
+
 @dataclass(frozen=True)
 class Array:
     location: Location
@@ -44,16 +52,14 @@ class Array:
 
     @property
     def fill_value(self) -> Any:
-        """NaN where it can be, so that other readers notice a lost chunk too."""
+        """The value of padding: NaN if possible, so that other readers notice a lost chunk too."""
         return {"f": np.nan, "O": "", "b": False}.get(self.dtype.kind, -1)
 
     def write_metadata(self, n_rows: int) -> None:
         text = self.dtype == TEXT
-        codecs: list[dict[str, Any]] = [
-            {"name": "vlen-utf8", "configuration": {}}
-            if text
-            else {"name": "bytes", "configuration": {"endian": "little"}}
-        ]
+        name, options = ("vlen-utf8", {}) if text else ("bytes", {"endian": "little"})
+        codecs: list[dict[str, Any]] = [{"name": name, "configuration": options}]
+        chunk_shape = [self.chunk_rows, *self.columns.values()]
         if self.compress:
             codecs += [{"name": "zstd", "configuration": {"level": _ZSTD_LEVEL, "checksum": False}}]
         metadata = {
@@ -61,19 +67,15 @@ class Array:
             "node_type": "array",
             "shape": [n_rows, *self.columns.values()],
             "data_type": "string" if text else self.dtype.name,
-            "chunk_grid": {
-                "name": "regular",
-                "configuration": {"chunk_shape": [self.chunk_rows, *self.columns.values()]},
-            },
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunk_shape}},
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
             "fill_value": "NaN" if self.dtype.kind == "f" else self.fill_value,
             "codecs": [*codecs, {"name": "crc32c"}],
             "dimension_names": [self.rows, *self.columns],
             "attributes": {"dgd_id": secrets.token_hex(8)},
         }
-        (self.location / "zarr.json").write_bytes(
-            json.dumps(metadata, indent=1).encode(), self.durable
-        )
+        content = json.dumps(metadata, indent=1).encode()
+        (self.location / "zarr.json").write_bytes(content, self.durable)
 
     def stored(self, rows: range) -> Iterator[NDArray[Any]]:
         array = open_array(self.location)
@@ -82,7 +84,7 @@ class Array:
 
     @contextmanager
     def writing(self, first_row: int) -> Iterator["Appender"]:
-        """Stored rows that share a chunk with `first_row` are read, and written again."""
+        """Yield an appender at `first_row`. Stored rows of the same chunk are written again."""
         chunk, carried = divmod(first_row, self.chunk_rows)
         with ExitStack() as stack:
             appender = Appender(self, chunk, stack)
@@ -93,7 +95,7 @@ class Array:
 
 
 class Appender:
-    """Rows in; chunk files out, compressed if asked, each with a crc32c checksum at its end."""
+    """Writes rows to chunk files, compressed if asked, each with a crc32c checksum at its end."""
 
     def __init__(self, array: Array, chunk: int, stack: ExitStack) -> None:
         self._array, self._chunk, self._stack = array, chunk, stack
@@ -139,9 +141,8 @@ class Appender:
         if self._array.dtype == TEXT:
             from numcodecs import VLenUTF8
 
-            return memoryview(VLenUTF8().encode(values.astype(object).ravel()))[
-                4:
-            ]  # less its count
+            encoded = VLenUTF8().encode(values.astype(object).ravel())
+            return memoryview(encoded)[4:]  # without the count of values
         with np.errstate(over="ignore"):
             stored = np.ascontiguousarray(values, self._array.dtype.newbyteorder("<"))
         if stored.itemsize < values.itemsize and not np.array_equal(stored, values, equal_nan=True):
@@ -170,15 +171,12 @@ class Destination:
     durable: bool
 
     def write_rows(self, first_row: int, tiles: Iterable[Tile]) -> tuple[int, int]:
-        """Returns where the rows end, and where their sparse entries do."""
+        """Write `tiles` from `first_row` on. Return where the rows and the sparse entries end."""
         arrays, n_rows, n_entries = self._arrays(), first_row, 0
+        starts = {}
         if self.schema.n_sparse and first_row:
             n_entries = next(arrays["X/indptr"].stored(range(first_row, first_row + 1))).item()
-        starts = {
-            "X/indptr": first_row + bool(first_row),
-            "X/indices": n_entries,
-            "X/data": n_entries,
-        }
+            starts = _sparse_sizes(first_row, n_entries)
         with ExitStack() as stack:
             out = {
                 name: stack.enter_context(array.writing(starts.get(name, first_row)))
@@ -195,7 +193,7 @@ class Destination:
         return n_rows, n_entries
 
     def write_metadata(self, n_rows: int, n_entries: int) -> None:
-        sizes = {"X/indptr": n_rows + 1, "X/indices": n_entries, "X/data": n_entries}
+        sizes = _sparse_sizes(n_rows, n_entries)
         for name, array in self._arrays().items():
             array.write_metadata(sizes.get(name, n_rows))
         if self.schema.n_sparse:
@@ -236,7 +234,10 @@ class Destination:
             from dgd.formats.kept_columns import to_text
 
             assert tile.kept is not None
-            values |= {
-                f"kept/{j}": to_text(tile.kept[name]) for j, name in enumerate(self.schema.kept)
-            }
+            for j, name in enumerate(self.schema.kept):
+                values[f"kept/{j}"] = to_text(tile.kept[name])
         return values
+
+
+def _sparse_sizes(n_rows: int, n_entries: int) -> dict[str, int]:
+    return {"X/indptr": n_rows + 1, "X/indices": n_entries, "X/data": n_entries}
