@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from dgd import config
-from dgd.data.census import weighed
+from dgd.data.census import fingerprint, weighed
 from dgd.data.dataset import Dataset
-from dgd.data.fingerprint import fingerprint
 from dgd.design.terms import Terms
 from dgd.engine.runner import Runner
 from dgd.fitting.checkpoint import Checkpoint, CheckpointFile

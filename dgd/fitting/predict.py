@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.data import matching as access
+from dgd.data.census import in_sequence
 from dgd.data.dataset import Dataset, listed
-from dgd.data.sequence import in_sequence
 from dgd.design import learning as design
 from dgd.design.encoding import MISSING, UNSEEN, Encoder
 from dgd.design.terms import Terms

@@ -5,8 +5,8 @@ from typing import Any
 
 from dgd import config, thresholds
 from dgd.data import census
+from dgd.data.census import in_sequence
 from dgd.data.dataset import Dataset
-from dgd.data.sequence import in_sequence
 from dgd.data.steps import DropMissing
 from dgd.formats.files.stream import NamedColumns
 from dgd.process import one_blas_thread

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dgd.data.census import in_sequence
 from dgd.data.dataset import Dataset
-from dgd.data.sequence import in_sequence
 from dgd.errors import DataError
 from dgd.formats.frames import codes_of
 from dgd.rows.tile import Tile

@@ -10,7 +10,7 @@ from typing import Any
 from distributed import KilledWorker, fire_and_forget, get_worker, worker_client
 
 from dgd import config
-from dgd.data.fingerprint import fingerprint
+from dgd.data.census import fingerprint
 from dgd.errors import DataError
 from dgd.estimators.loading import ESTIMATORS
 from dgd.fitting import model_file

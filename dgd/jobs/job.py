@@ -35,7 +35,7 @@ def submit(
         client: A `distributed.Client`. By default, the current one.
         storage_options: For `job_dir`. By default, those of the data if it is on the same storage.
     """
-    from dgd.data.fingerprint import fingerprint
+    from dgd.data.census import fingerprint
     from dgd.data.matching import as_dataset
     from dgd.data.recipes import recipe_of
     from dgd.fitting import model_file
