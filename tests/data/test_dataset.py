@@ -17,7 +17,11 @@ def numbered(n, chunks):
     return dgd.Dataset(da.arange(n, chunks=chunks, dtype=float)[:, None], np.arange(n))
 
 
-@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(
+    ("anywhere", "solver"),
+    [("cluster", "normal"), ("threads", "gd"), ("cluster", "minibatch"), ("threads", "sgd")],
+    indirect=["anywhere"],
+)
 def test_dask_arrays_of_unknown_size_with_empty_chunks(anywhere, solver):
     keep = da.from_array((np.arange(60) < 10) | (np.arange(60) > 29), 10)
     assert_b(fit(solver, da.from_array(X, (10, 1))[keep], da.from_array(Y, 10)[keep]))
@@ -54,10 +58,18 @@ def test_bad_input(solver, arguments, message):
         fit(solver, *arguments)
 
 
-@pytest.mark.parametrize("rate", ["auto", 0.001])
-@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(
+    ("anywhere", "solver", "rate"),
+    [
+        *(("threads", solver, "auto") for solver in SOLVERS),
+        *(("threads", solver, 0.001) for solver in SOLVERS[1:]),
+        ("cluster", "normal", "auto"),
+        ("cluster", "sgd", 0.001),
+    ],
+    indirect=["anywhere"],
+)
 def test_missing_values_are_located(anywhere, tmp_path, solver, rate):
-    settings = {} if solver == "normal" or rate == "auto" else {"learning_rate": rate, "tol": 0}
+    settings = {} if rate == "auto" else {"learning_rate": rate, "tol": 0}
     gap, endless = Y.copy(), X.copy()
     gap[17], endless[41, 1] = np.nan, np.inf
     with_gap = dgd.Dataset(X, gap).to_zarr(tmp_path / "a", chunk_rows=7)

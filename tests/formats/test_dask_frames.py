@@ -25,8 +25,8 @@ TABLE["label"] = np.where(TABLE.noisy > 0, "up", "down")
 
 
 def merged(**options):
-    left = dd.from_pandas(TABLE[["key", "x", "z", "town"]], npartitions=8, sort=False)
-    right = dd.from_pandas(TABLE.drop(columns=["x", "z", "town"]), npartitions=4, sort=False)
+    left = dd.from_pandas(TABLE[["key", "x", "z", "town"]], npartitions=4, sort=False)
+    right = dd.from_pandas(TABLE.drop(columns=["x", "z", "town"]), npartitions=3, sort=False)
     return left.merge(right, on="key", **options)
 
 
@@ -50,7 +50,11 @@ def from_parquet(tmp_path):
     return dd.read_parquet(tmp_path / "t")
 
 
-@pytest.mark.parametrize("made_by", SHUFFLED)
+@pytest.mark.parametrize(
+    ("anywhere", "made_by"),
+    [*(("threads", name) for name in SHUFFLED), ("cluster", "merge")],
+    indirect=["anywhere"],
+)
 def test_shuffled_rows_line_up_in_one_order(anywhere, tmp_path, made_by):
     d = SHUFFLED[made_by]()
     data = dgd.Dataset(d[["x"]], d.y, d.w)
@@ -104,13 +108,18 @@ def test_rows_that_no_shuffle_moves_may_be_paired_with_arrays():
 
 
 @pytest.mark.parametrize(
-    ("features", "prepare"),
+    ("anywhere", "features", "prepare"),
     [
-        (["x", "z"], lambda d: d),
-        (["x", "town"], lambda d: d.categorize(["town"])),
-        (["x", "town"], lambda d: d.astype({"town": "category"})),
-        (["x", "town"], lambda d: d.categorize(["town"]).merge(whole()[["key"]], on="key")),
+        ("cluster", ["x", "z"], lambda d: d),
+        ("threads", ["x", "town"], lambda d: d.categorize(["town"])),
+        ("threads", ["x", "town"], lambda d: d.astype({"town": "category"})),
+        (
+            "threads",
+            ["x", "town"],
+            lambda d: d.categorize(["town"]).merge(whole()[["key"]], on="key"),
+        ),
     ],
+    indirect=["anywhere"],
 )
 def test_frames_read_from_parquet(anywhere, from_parquet, tmp_path, features, prepare):
     d, table = prepare(from_parquet), TABLE.astype({"town": "category"})

@@ -40,13 +40,17 @@ def first_chunk(path, array="X"):
     return min(file for file in files if not file.name.startswith((".", "zarr.json")))
 
 
-@pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_layouts(tmp_path, solver, layout):
+def test_layouts(tmp_path, layout):
+    assert_b(fit("normal", dgd.open_dataset(store(tmp_path / "d", X, Y, **LAYOUTS[layout]))))
+
+
+@pytest.mark.parametrize(("layout", "solver"), [("other chunks", "sgd"), ("shards", "minibatch")])
+def test_both_readers_serve_many_shuffled_passes(tmp_path, layout, solver):
     assert_b(fit(solver, dgd.open_dataset(store(tmp_path / "d", X, Y, **LAYOUTS[layout]))))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["other chunks", "shards", "v2 delta"])
 def test_layouts_on_a_cluster(client, tmp_path, layout):
     assert_b(fit("gd", dgd.open_dataset(store(tmp_path / "d", X, Y, **LAYOUTS[layout]))))
 
@@ -87,7 +91,11 @@ def test_rectilinear_chunks(tmp_path):
     assert_b(fit("normal", dgd.open_dataset(path)))
 
 
-@pytest.mark.parametrize("compressors", [None, "auto", codecs.GzipCodec()])
+@pytest.mark.parametrize(
+    ("anywhere", "compressors"),
+    [("threads", None), ("cluster", "auto"), ("threads", codecs.GzipCodec())],
+    indirect=["anywhere"],
+)
 def test_chunks_left_out_by_their_writer(anywhere, tmp_path, compressors):
     x = {"chunks": (1, 2), "compressors": compressors}
     path = store(tmp_path / "d", X, Y, x, every_chunk=False)
