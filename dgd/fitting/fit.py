@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 
 from dgd import config
 from dgd.data import census, matching
+from dgd.data.census import fingerprint
 from dgd.data.dataset import Dataset
-from dgd.data.fingerprint import fingerprint
 from dgd.design.learning import Design, find_classes, find_terms
 from dgd.design.terms import Terms
 from dgd.engine.runner import Runner

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from dgd.data import matching
+from dgd.data.census import in_sequence
 from dgd.data.dataset import Dataset, listed
-from dgd.data.sequence import in_sequence
 from dgd.design.encoding import MISSING, UNSEEN, Encoder
 from dgd.errors import DataError, require
 from dgd.families.base import Family

@@ -1,5 +1,6 @@
 """The columns of pandas and polars data frames, and of arrays of objects, as numbers or codes."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,13 @@ from numpy.typing import NDArray
 from dgd.errors import DataError
 from dgd.formats.columns import plain_array
 from dgd.rows.schema import Levels, label_of
+
+
+def is_a(value: Any, module: str, *kinds: str) -> bool:
+    """Test `isinstance` for a library's classes, without importing the library."""
+    return module in sys.modules and any(
+        isinstance(value, getattr(sys.modules[module], kind)) for kind in kinds
+    )
 
 
 def is_category(column: Any) -> bool:
@@ -26,6 +34,7 @@ def holds_text(column: Any) -> bool:
 
 
 def numbers_of(label: str, column: Any) -> NDArray[Any]:
+    """Convert a column to a numpy array, with NaN for its gaps. `label` names it in errors."""
     if hasattr(column, "iloc") and not (
         isinstance(column.dtype, np.dtype) and column.dtype.kind != "O"
     ):
@@ -44,7 +53,7 @@ def numbers_of(label: str, column: Any) -> NDArray[Any]:
 
 
 def codes_of(column: Any) -> tuple[NDArray[np.float32], Levels]:
-    """Each row's index among the levels that occur, or NaN where it has none."""
+    """Return each row's index among the levels that occur (NaN for a gap), and those levels."""
     if hasattr(column, "iloc"):
         indices, distinct = column.factorize()
         distinct = distinct.tolist()

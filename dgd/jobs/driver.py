@@ -10,8 +10,8 @@ from typing import Any
 from distributed import fire_and_forget, get_worker, worker_client
 
 from dgd import config
+from dgd.data.census import fingerprint
 from dgd.data.dataset import Dataset
-from dgd.data.fingerprint import fingerprint
 from dgd.errors import DataError
 from dgd.estimators.loading import unfitted
 from dgd.fitting import model_file

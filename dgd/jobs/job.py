@@ -57,7 +57,7 @@ def submit(
         model = job.result()
         ```
     """
-    from dgd.data.fingerprint import fingerprint
+    from dgd.data.census import fingerprint
     from dgd.data.matching import as_dataset
     from dgd.estimators.loading import describe
 

@@ -12,7 +12,7 @@ from cases import noisy, store
 from scipy import sparse
 
 import dgd
-from dgd.data.fingerprint import fingerprint
+from dgd.data.census import fingerprint
 from dgd.data.recipes import follow, recipe_of
 from dgd.errors import UnseenLevel
 from dgd.jobs.folder import Folder

@@ -16,7 +16,7 @@ from zarr.core.sync import sync
 
 from dgd.errors import DataError, format_bytes
 from dgd.formats.columns import Columns, ReadRows, Storage
-from dgd.formats.zarr.chunks import MAX_CHUNK_BYTES, ChunkPolicy
+from dgd.formats.zarr.plain import MAX_CHUNK_BYTES, ChunkPolicy
 from dgd.rows.grid import Grid
 from dgd.rows.source import Reading
 
@@ -47,15 +47,6 @@ class DecodedChunks(Columns):
                 f"once; the limit is {format_bytes(MAX_CHUNK_BYTES)}. Rewrite it in smaller chunks."
             )
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        width = math.prod(self.array.shape[axis] for axis in self._column_axes)
-        return math.prod(self.frame), width
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.array.dtype
-
     def storage(self) -> Storage:
         slabs, cells = self._slabs(), max(math.prod(self.frame[1:]), 1)
         if isinstance(slabs.starts, range):
@@ -77,16 +68,11 @@ class DecodedChunks(Columns):
                     held[index] = self._decode(bands[index])
                 first = bands[index].start * cells
                 start, stop = max(span.start, first), min(span.stop, first + len(held[index]))
-                result[start - span.start : stop - span.start] = held[index][
-                    start - first : stop - first
-                ]
+                rows = held[index][start - first : stop - first]
+                result[start - span.start : stop - span.start] = rows
             return result
 
         return nullcontext(read)
-
-    @property
-    def _column_axes(self) -> list[int]:
-        return [axis for axis in range(self.array.ndim) if axis not in self.axes]
 
     @property
     def _slab_bytes(self) -> int:
@@ -102,6 +88,7 @@ class DecodedChunks(Columns):
         return slabs.coarsen(min(_BAND_BYTES // self._slab_bytes, _BAND_CHUNKS * slabs.longest))
 
     def _decode(self, band: range) -> NDArray[Any]:
+        """Read the rows of `band`, a range along the frame's first axis."""
         region = [range(size) for size in self.array.shape]
         if self.axes[0] is not None:
             region[self.axes[0]] = band
@@ -111,7 +98,8 @@ class DecodedChunks(Columns):
         except Exception:  # each codec has its own errors, and none names the chunk
             self._blame_a_chunk(region)
             raise
-        order = [axis for axis in self.axes if axis is not None] + self._column_axes
+        order = [axis for axis in self.axes if axis is not None]
+        order += [axis for axis in range(self.array.ndim) if axis not in order]
         repeated = tuple(at for at, axis in enumerate(self.axes) if axis is None)
         values = np.expand_dims(values.transpose(order), repeated)
         values = values.reshape(*values.shape[: len(self.frame)], self.shape[1])
@@ -119,18 +107,15 @@ class DecodedChunks(Columns):
         return np.broadcast_to(values, shape).reshape(-1, self.shape[1])
 
     def _stored(self, region: list[range]) -> Iterator[tuple[str, list[range]]]:
-        """The key of each file under `region`, and the part of the region that it holds."""
+        """Yield the key of each file under `region`, and the part of the region that it holds."""
         grids = _grids(self.array, True)
         for at in product(*(grid.overlapping(r) for grid, r in zip(grids, region, strict=True))):
-            spans = [grid[index] for grid, index in zip(grids, at, strict=True)]
-            shared = [
-                range(max(a.start, b.start), min(a.stop, b.stop))
-                for a, b in zip(spans, region, strict=True)
-            ]
+            pairs = zip(map(Grid.__getitem__, grids, at), region, strict=True)
+            shared = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs]
             yield self.array.metadata.encode_chunk_key(at), shared
 
     def _require_present(self, region: list[range]) -> None:
-        """zarr reads an absent chunk, and some empty ones, as the fill value without a word."""
+        """Raise for an absent or empty chunk, which zarr would read as the fill value."""
         keys = [key for key, _ in self._stored(region)]
         for key, size in zip(keys, sync(_sizes(self.array.store_path, keys)), strict=True):
             if isinstance(size, FileNotFoundError):
@@ -145,7 +130,7 @@ class DecodedChunks(Columns):
 
     @cached_property
     def _ends_in_blosc(self) -> bool:
-        """Older numcodecs believe the size in a blosc header, and read past a short chunk's end."""
+        """Whether blosc is the last codec. Older numcodecs read past the end of its cut chunks."""
         metadata = self.array.metadata.to_dict()
         last = metadata.get("compressor") or metadata.get("codecs", [{}])[-1]
         return str(last.get("id") or last.get("name")).endswith("blosc")
@@ -171,13 +156,12 @@ async def _blosc_size(chunk: Any) -> int:
 
 
 def _grids(array: Any, files: bool) -> list[Grid]:
-    """Each axis, divided by files (shards, if there are any) or by chunks."""
+    """Divide each axis by files (shards, if there are any) or by chunks."""
     try:
         sizes = (files and array.shards) or array.chunks
     except NotImplementedError:  # a rectilinear grid
-        return list(
-            map(Grid.of_sizes, array.write_chunk_sizes if files else array.read_chunk_sizes)
-        )
+        sizes = array.write_chunk_sizes if files else array.read_chunk_sizes
+        return list(map(Grid.of_sizes, sizes))
     return list(map(Grid.even, array.shape, sizes))
 
 

@@ -19,14 +19,13 @@ PARTS = "indptr", "indices", "data"
 
 @dataclass(frozen=True)
 class CompressedRows(Columns):
-    size: tuple[int, int]
     indptr: Columns
     indices: Columns
     data: Columns
 
     @classmethod
     def of(cls, group: Any, place: object, n_rows: int | None, fill_missing: bool) -> Self:
-        """`n_rows`, if given, is how many of the rows to use."""
+        """Open the matrix in `group`: its first `n_rows` rows, or all."""
         if (kind := group.attrs.get("encoding-type")) != "csr_matrix":
             raise DataError(
                 f"X in {place} is a group of the type {kind!r}. dgd reads rows, so a sparse X "
@@ -37,19 +36,8 @@ class CompressedRows(Columns):
         n_rows = stored if n_rows is None else n_rows
         if parts[0].shape[0] <= n_rows or any(part.dtype.kind not in "iu" for part in parts[:2]):
             raise DataError(f"The indptr or indices of X in {place} do not fit it. Write it again.")
-        return cls((n_rows, width), *parts)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.size
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.data.dtype
-
-    @property
-    def row_entries(self) -> int:
-        return self.data.shape[0] // max(self.size[0], 1) + 1
+        entries = parts[2].shape[0] // max(n_rows, 1) + 1
+        return cls((n_rows, width), parts[2].dtype, *parts, row_entries=entries)
 
     def storage(self) -> Storage:
         parts = [part.storage() for part in (self.indptr, self.indices, self.data)]
@@ -67,8 +55,10 @@ class CompressedRows(Columns):
 
             def read(span: range) -> SparseRows:
                 first = ends.pop(span.start, None)
-                starts = indptr(range(span.start + (first is not None), span.stop + 1))[:, 0]
-                starts = starts.astype(np.int64)
+                starts = indptr(
+                    range(span.start if first is None else span.start + 1, span.stop + 1)
+                )
+                starts = starts[:, 0].astype(np.int64)
                 starts = starts if first is None else np.concatenate([[first], starts])
                 ends.clear()
                 ends[span.stop] = starts[-1]
@@ -77,6 +67,6 @@ class CompressedRows(Columns):
                 columns = indices(entries)[:, 0]
                 columns = np.ascontiguousarray(columns, columns.dtype.newbyteorder("="))
                 values = np.ascontiguousarray(data(entries)[:, 0], tile_dtype(self.dtype))
-                return SparseRows.checked(starts, columns, values, self.size[1])
+                return SparseRows.checked(starts, columns, values, self.shape[1])
 
             yield read
