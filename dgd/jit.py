@@ -19,6 +19,7 @@ _FREE_SUMS = {"reassoc", "contract"}
 _PACKAGE = Path(__file__).parent
 _PROSE = re.compile(r'""".*?"""|#[^\n]*', re.DOTALL)
 _IMPORT = re.compile(r"^from dgd\.([\w.]+) import", re.MULTILINE)
+_COMPILED = re.compile(r"dgd\.jit|NamedTuple")
 
 
 @cache
@@ -32,17 +33,16 @@ def _code(path: Path) -> str:
 def _digest(file: str) -> str:
     """Hash the code that the kernels of `file` may call: numba's cache sees only their own file.
 
-    That is each file with kernels that it imports, and all families if it takes one.
+    That is each file with kernels that it imports. Methods of a loss or of sparse rows are called
+    without an import, so `families` and `rows` count as a whole.
     """
-    files = [Path(file)]
+    files = [Path(file), Path(__file__)]
     for path in files:
         for module in _IMPORT.findall(_code(path)):
-            other = _PACKAGE.joinpath(*module.split(".")).with_suffix(".py")
-            if module == "families.base":
-                found = sorted(other.parent.glob("*.py"))
-            else:
-                found = [other] if module == "jit" or "dgd.jit" in _code(other) else []
-            files += [each for each in found if each not in files]
+            folder, _, name = module.partition(".")
+            pattern = "*" if folder in ("families", "rows") else name.replace(".", "/")
+            found = sorted((_PACKAGE / folder).glob(f"{pattern}.py"))
+            files += [f for f in found if f not in files and _COMPILED.search(_code(f))]
     return hashlib.sha256("".join(map(_code, files)).encode()).hexdigest()[:8]
 
 

@@ -14,7 +14,7 @@ from dgd.display import printable
 
 if TYPE_CHECKING:
     from dgd.estimators.base import LinearModel
-    from dgd.rows.schema import Schema
+    from dgd.rows import Schema
 
 MODELS = {
     "linear": "LinearRegression",

@@ -9,11 +9,8 @@ import numpy as np
 
 from dgd.engine.runner import Runner
 from dgd.errors import DataError
-from dgd.rows.reduction import Reduction
-from dgd.rows.schema import MAX_LEVELS, Levels, Schema, label_of, too_many_levels
-from dgd.rows.source import Source
-from dgd.rows.tile import Floats, Tile
-from dgd.rows.views import Step
+from dgd.rows import Floats, Levels, Reduction, Schema, Source, Step, Tile
+from dgd.rows.schema import MAX_LEVELS, label_of, too_many_levels
 
 
 @dataclass(frozen=True)

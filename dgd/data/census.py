@@ -15,12 +15,11 @@ from dgd.data.steps import PositiveWeights
 from dgd.engine.runner import Runner
 from dgd.errors import DataError
 from dgd.formats.files.stream import NamedColumns, Stream
-from dgd.rows.grid import Grid
-from dgd.rows.reduction import Reduction, require_rows
-from dgd.rows.source import Read, Source, digest_of_tile
-from dgd.rows.tile import Floats, Tile
-from dgd.rows.views import View, parts_of, through
-from dgd.stats.gaps import Gaps
+from dgd.rows import Floats, Grid, Read, Reduction, Source, Tile, View
+from dgd.rows.reduction import require_rows
+from dgd.rows.source import digest_of_tile
+from dgd.rows.views import parts_of
+from dgd.stats.counts import Gaps
 
 PerTile = Callable[[Tile], Any]
 
@@ -32,9 +31,8 @@ def is_stream(source: Source) -> bool:
 
 def in_sequence(source: Source, function: PerTile = Tile.compact) -> Iterator[Any]:
     """Yield `function` of each tile that has rows, in order. Files are parsed without spilling."""
-    base, steps = parts_of(source)
-    if isinstance(base, Stream) and (tiles := base.unparsed_tiles()):
-        yield from map(function, filter(len, (through(steps, tile) for tile in tiles)))
+    if tiles := source.unparsed_tiles():
+        yield from map(function, filter(len, tiles))
         return
     with Runner(source.refreshed()) as runner:
         blocks, size = runner.layout.blocks, runner.threads

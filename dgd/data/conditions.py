@@ -18,9 +18,8 @@ from dgd.expressions.parser import Column, Comparison, Literal, Node
 from dgd.formats.files import cells
 from dgd.formats.files.csv_options import MISSING_LABELS, ReadOptions
 from dgd.formats.files.stream import NamedColumns
-from dgd.rows.source import Source
-from dgd.rows.tile import Tile
-from dgd.rows.views import Step, parts_of
+from dgd.rows import Source, Step, Tile
+from dgd.rows.views import parts_of
 
 _NUMBERS = "numbers"
 

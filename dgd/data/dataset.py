@@ -16,12 +16,10 @@ from dgd.engine.lazy import lazy_array
 from dgd.engine.runner import Runner
 from dgd.errors import DataError
 from dgd.formats.arrays import table_of
+from dgd.rows import Floats, Schema, Source, Step, Tile, View
 from dgd.rows.randomness import RandomState, as_seed, scramble
-from dgd.rows.schema import Schema
-from dgd.rows.source import Source
-from dgd.rows.tile import Floats, Tile
-from dgd.rows.views import Step, View, parts_of
-from dgd.stats.gaps import Gaps
+from dgd.rows.views import parts_of
+from dgd.stats.counts import Gaps
 from dgd.storage.location import Location, PathLike, StorageOptions
 
 if TYPE_CHECKING:
@@ -112,13 +110,13 @@ class Dataset:
             names = table.schema.names
             arrays = {"paths": paths, "feature_names": names, "missing_chunks": missing_chunks}
             self.lineage = Lineage(origin={"arrays": arrays}, location=table.stamps[0][0])
-        self._source = self.categorised(declared)._source
+        self._source = self.categorised(declared)._source  # noqa: SLF001
 
     @classmethod
     def from_source(cls, source: Source, lineage: Lineage | None = None) -> Self:
         """Wrap a source. For dgd's own use."""
         dataset = cls.__new__(cls)
-        dataset._source, dataset.lineage = source, lineage or Lineage()
+        dataset._source, dataset.lineage = source, lineage or Lineage()  # noqa: SLF001
         return dataset
 
     @property

@@ -4,9 +4,9 @@ from dgd.data.census import in_sequence
 from dgd.display import Panel
 from dgd.errors import format_bytes, listing
 from dgd.formats.files.stream import NamedColumns, Stream
-from dgd.rows.source import Source
+from dgd.rows import Source
 from dgd.rows.views import parts_of
-from dgd.stats.gaps import Gaps
+from dgd.stats.counts import Gaps
 
 _MOST_NAMES = 30
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from dgd.data import census, named, steps
 from dgd.data.dataset import Dataset
@@ -14,10 +14,9 @@ from dgd.errors import DataError, listing
 from dgd.formats.arrays import is_frame, is_lazy
 from dgd.formats.files.stream import NamedColumns
 from dgd.formats.roles import Roles
-from dgd.rows.reduction import Collected, Reduction
-from dgd.rows.schema import Schema, plain_name, positions
-from dgd.rows.tile import Tile
-from dgd.rows.views import View, parts_of
+from dgd.rows import Array, Collected, Reduction, Schema, Tile, View
+from dgd.rows.schema import plain_name, positions
+from dgd.rows.views import parts_of
 from dgd.storage.location import Location
 
 
@@ -122,7 +121,7 @@ def per_row(
     name: str,
     given: Any,
     data: Dataset,
-    function: Callable[[Tile], NDArray[Any]],
+    function: Callable[[Tile], Array],
     row_shape: tuple[int, ...],
     dtype: DTypeLike = np.float64,
 ) -> Any:

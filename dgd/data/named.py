@@ -8,10 +8,9 @@ import numpy as np
 
 from dgd.errors import DataError
 from dgd.formats.files.stream import NamedColumns
-from dgd.rows.schema import Levels, Schema, plain_name, positions
-from dgd.rows.source import Source
-from dgd.rows.tile import Tile
-from dgd.rows.views import Step, View, parts_of
+from dgd.rows import Levels, Schema, Source, Step, Tile, View
+from dgd.rows.schema import plain_name, positions
+from dgd.rows.views import parts_of
 
 
 def names_in(schema: Schema) -> list[str]:

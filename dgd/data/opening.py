@@ -15,10 +15,8 @@ from dgd.formats.files.csv_options import ReadOptions
 from dgd.formats.files.listing import File, Paths, find_files
 from dgd.formats.roles import Roles
 from dgd.formats.synthetic import FEATURE_KINDS, Synthetic
+from dgd.rows import Floats, Schema, Source
 from dgd.rows.randomness import RandomState, as_seed
-from dgd.rows.schema import Schema
-from dgd.rows.source import Source
-from dgd.rows.tile import Floats
 from dgd.storage.location import Location, StorageOptions
 
 Names = str | Sequence[str] | None

@@ -13,7 +13,8 @@ from dgd.data.conditions import Where
 from dgd.data.dataset import Dataset
 from dgd.data.opening import make_regression, open_dataset
 from dgd.errors import DataError
-from dgd.rows.views import Step, View, parts_of
+from dgd.rows import Step, View
+from dgd.rows.views import parts_of
 from dgd.storage.location import Location, StorageOptions
 
 Recipe = Mapping[str, Any]

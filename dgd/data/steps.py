@@ -5,15 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dgd.errors import DataError
+from dgd.rows import Array, Floats, Schema, Step, Tile
 from dgd.rows.products import standardised
 from dgd.rows.randomness import draw
-from dgd.rows.schema import DOUBLE, Schema
-from dgd.rows.tile import Floats, Tile, every_row
-from dgd.rows.views import Step
-from dgd.stats.gaps import complete
+from dgd.rows.schema import DOUBLE
+from dgd.rows.tile import every_row
+from dgd.stats.counts import complete
 
 _UNMAPPED = "kept", "date_format", "decimal", "weight_name", "place_of_row"
 
@@ -226,7 +225,7 @@ def _arguments(tile: Tile) -> tuple[Any, Floats | None]:
     return X, y[:, 0] if tile.schema.flat_target else y
 
 
-def _mapped(function: UserFunction, tile: Tile) -> tuple[Any, NDArray[Any] | None]:
+def _mapped(function: UserFunction, tile: Tile) -> tuple[Any, Array | None]:
     """Call a map's function, and check its result."""
     result = function(*_arguments(tile))
     if not isinstance(result, tuple | list) or len(result) != 2:

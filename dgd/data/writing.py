@@ -21,11 +21,9 @@ from dgd.errors import DataError, listing
 from dgd.formats.files.stream import Stream
 from dgd.formats.zarr.transaction import Transaction, begin_transaction
 from dgd.formats.zarr.writer import Destination
-from dgd.rows.grid import Grid
-from dgd.rows.schema import Schema, plain_name
-from dgd.rows.source import Layout, Read, Source
-from dgd.rows.tile import Tile
-from dgd.rows.views import Step, View, parts_of, through
+from dgd.rows import Grid, Layout, Read, Schema, Source, Step, Tile, View
+from dgd.rows.schema import plain_name
+from dgd.rows.views import parts_of, through
 from dgd.storage.location import Location
 
 Written = tuple[Destination, tuple[int, int], Schema]  # with its rows and entries, and last levels

@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.design.terms import Category, Indices, Terms
+from dgd.design.terms import Category, Terms
 from dgd.errors import DataError, UnseenLevel, listing
 from dgd.jit import kernel
-from dgd.rows.positions import Positions
-from dgd.rows.schema import Schema
-from dgd.rows.sparse import Codes, SparseRows
-from dgd.rows.tile import Tile
-from dgd.rows.views import Step
+from dgd.rows import Array, Indices, Positions, Schema, SparseRows, Step, Tile
+from dgd.rows.sparse import Codes
 
 MISSING, UNSEEN, _INVALID = 1, 2, 4  # what can be wrong with a row's categories
 _REFERENCE, _UNKNOWN = -1, -2
@@ -101,7 +98,7 @@ def _term_numbers(category: Category, labels: Sequence[str], first: int) -> NDAr
 
 @kernel
 def _encode(
-    X: NDArray[Any],
+    X: Array,
     rows: Positions,
     dense: Indices,
     positions: Indices,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -11,10 +12,11 @@ from dgd.design.target import Classes, ClassWeight, InRange
 from dgd.design.terms import Terms
 from dgd.errors import DataError
 from dgd.families.base import Family
-from dgd.rows.reduction import Passes, Reduction, require_rows
-from dgd.rows.tile import Tile
+from dgd.rows import Passes, Reduction, Schema, Tile
+from dgd.rows.reduction import require_rows
 from dgd.stats.counts import Tally
 
+_REMEMBERED = "names", "n_targets", "target_names", "flat_target", "first_index"
 _SAMPLED_ROWS = 256
 _FEWEST_IDS, _ID_SHARE = 50, 0.8
 
@@ -24,8 +26,19 @@ class Design:
     """How a table's columns become the X and y of a loss."""
 
     family: Family
+    columns: Schema  # that it was learned from
     terms: Terms
-    classes: Classes | None = None
+    classes: Classes | None
+
+    @classmethod
+    def of(
+        cls, family: Family, schema: Schema, terms: Terms, classes: Classes | None = None
+    ) -> Self:
+        """Make a design that keeps of `schema` only what new rows must match, and no file."""
+        categories = sorted(terms.categories, key=lambda category: category.position)
+        levels = {category.position: tuple(category.levels) for category in categories}
+        kept = {name: getattr(schema, name) for name in _REMEMBERED}
+        return cls(family, Schema(schema.n_features).changed(levels=levels, **kept), terms, classes)
 
     def apply(self, passes: Passes, training: bool = True, allowed: int = 0) -> None:
         """Make `passes` yield terms, and y as the loss takes it.

@@ -7,13 +7,11 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dgd.errors import DataError, listing, require
 from dgd.families.base import Family
-from dgd.rows.schema import Schema, label_of
-from dgd.rows.tile import Floats, Tile
-from dgd.rows.views import Step
+from dgd.rows import Array, Floats, Schema, Step, Tile
+from dgd.rows.schema import label_of
 
 ClassWeight = Mapping[Any, float] | str | None
 
@@ -22,7 +20,7 @@ ClassWeight = Mapping[Any, float] | str | None
 class Classes:
     """The two labels in order, and the factor on the weights of each one's rows."""
 
-    labels: NDArray[Any]
+    labels: Array
     weights: Floats
 
     @classmethod
@@ -53,7 +51,7 @@ class Classes:
             values = [levels.index(n) if n in levels else math.nan for n in map(label_of, labels)]
         return _Binary(labels, values, self.weights.tolist() if weighted else [1, 1])
 
-    def likelier(self, margins: Floats) -> NDArray[Any]:
+    def likelier(self, margins: Floats) -> Array:
         """Return the likelier label for each margin, or NaN where that is NaN."""
         labels, gaps = self.labels[(margins > 0).astype(np.intp)], np.isnan(margins)
         return np.where(gaps, np.nan, labels) if gaps.any() else labels
@@ -100,7 +98,7 @@ class _Binary(Step):
         return schema if self.weights == [1, 1] else schema.changed(weighted=True)
 
 
-def _given_weights(labels: NDArray[Any], class_weight: Any) -> Floats:
+def _given_weights(labels: Array, class_weight: Any) -> Floats:
     check = partial(require, name="class_weight", value=class_weight)
     check(isinstance(class_weight, Mapping | None), wanted="a dict or 'balanced'")
     given = {label_of(label): weight for label, weight in (class_weight or {}).items()}

@@ -9,13 +9,10 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from dgd.rows.schema import Schema
-from dgd.rows.tile import Floats
+from dgd.rows import Floats, Indices, Schema
 from dgd.storage.records import record
-
-Indices = NDArray[np.intp]
 
 
 @record("Category", "position levels has_reference")

@@ -13,9 +13,7 @@ from dask.task_spec import Task, TaskRef
 
 from dgd.errors import DataError
 from dgd.process import one_blas_thread, reuse_freed_tiles
-from dgd.rows.grid import Grid
-from dgd.rows.source import Read, Reading, Source
-from dgd.rows.tile import Tile
+from dgd.rows import Grid, Read, Reading, Source, Tile
 
 Work = tuple[Callable[[Read], Any], Sequence[range] | Grid]  # what to do, and the rows it reads
 

@@ -16,9 +16,7 @@ from dgd import config, thresholds
 from dgd.engine.assignment import Assignment, Session, Work
 from dgd.engine.executors import Executor, Graph
 from dgd.engine.tree import UNLIMITED_DEPTH, Tree, merge
-from dgd.rows.grid import Grid
-from dgd.rows.reduction import Reduction, Total
-from dgd.rows.source import Source
+from dgd.rows import Grid, Reduction, Source, Total
 
 _TASK_BYTES = 2**29  # before anything has been timed
 _MOST_TASKS_PER_THREAD = 2048

@@ -10,10 +10,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from dgd.engine.assignment import Assignment
 from dgd.errors import DataError
-from dgd.rows.source import Read, Source
-from dgd.rows.tile import Tile
+from dgd.rows import Array, Read, Source, Tile
 
-PerTile = Callable[[Tile], NDArray[Any]]
+PerTile = Callable[[Tile], Array]
 
 
 def lazy_array(
@@ -47,7 +46,7 @@ def lazy_array(
 
 def _stack(
     function: PerTile, block: range, shape: tuple[int, ...], dtype: DTypeLike, read: Read
-) -> NDArray[Any]:
+) -> Array:
     result = np.empty(shape, dtype)
     filled = 0
     for tile in read(block):

@@ -6,10 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
-from dgd.rows.grid import Grid
-from dgd.rows.schema import Schema
-from dgd.rows.source import Inputs, Layout, Read, Reading, Source, digest_of_tile
-from dgd.rows.tile import Tile
+from dgd.rows import Grid, Layout, Read, Reading, Schema, Source, Tile
+from dgd.rows.source import Inputs, digest_of_tile
 
 
 @dataclass(frozen=True)

@@ -14,19 +14,28 @@ from dgd.engine.persisted import Persisted, collect
 from dgd.engine.segments import Segments
 from dgd.errors import DataError
 from dgd.process import let_ctrl_c_end_waits, one_blas_thread
-from dgd.rows.grid import Grid
+from dgd.rows import (
+    Collected,
+    Grid,
+    Layout,
+    Reading,
+    Reduction,
+    Schema,
+    Source,
+    Step,
+    Tile,
+    Total,
+    View,
+)
 from dgd.rows.journal import Journal
-from dgd.rows.reduction import Collected, Reduction, Result, State, Total
-from dgd.rows.schema import Schema
-from dgd.rows.source import Layout, Reading, Source
-from dgd.rows.tile import Tile, concatenate, fits_one_tile, tile_rows
-from dgd.rows.views import Step, View
+from dgd.rows.reduction import Result, State
+from dgd.rows.tile import concatenate, fits_one_tile, tile_rows
 
 
 class Runner:
     """Runs the passes of one call over one source, as `Passes` describes. Use it in a `with`.
 
-    Rows that fit in one tile are reduced in the calling thread, and nothing of dask is set up.
+    A few megabytes in memory are reduced in the calling thread, and nothing of dask is set up.
 
     Args:
         source: The rows.
@@ -159,7 +168,8 @@ class Runner:
     @property
     def _small(self) -> bool:
         layout = self.layout
-        return layout.in_process and fits_one_tile(layout.n_rows, self._opened.schema)
+        one_task = len(layout.blocks) == 1 and not layout.worth_caching
+        return layout.in_process and (one_task or fits_one_tile(layout.n_rows, self._opened.schema))
 
     @property
     def _thread_bytes(self) -> int:

@@ -1,20 +1,18 @@
 """Run a pass in segments, and record each in the journal, so that a fit can resume inside it."""
 
 import copy
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat, takewhile
 from typing import Any
 
 from dgd.engine.dispatch import Dispatcher
 from dgd.engine.tree import UNLIMITED_DEPTH, Tree, merge
+from dgd.read_ahead import ReadAhead
+from dgd.rows import Read, Reduction, Source, Tile, Total
 from dgd.rows.journal import Journal
-from dgd.rows.reduction import Reduction, State, Total
-from dgd.rows.source import Read, Source
-from dgd.rows.tile import Tile
+from dgd.rows.reduction import State
 
 
 @dataclass(frozen=True)
@@ -98,15 +96,8 @@ def _walk(
     step: Callable[[State, Tile], None], state: State, spans: list[range], read: Read
 ) -> State:
     state = copy.deepcopy(state)  # dask may run a task twice, and a checkpoint may hold the start
-    for tile in _read_ahead(chain.from_iterable(map(read, spans))):
-        step(state, tile)
+    tiles = chain.from_iterable(map(read, spans))
+    with ReadAhead(partial(next, tiles), repeat(None), depth=2, threads=1) as coming:
+        for tile in takewhile(bool, coming):  # tasks read no empty tiles
+            step(state, tile)
     return state
-
-
-def _read_ahead(tiles: Iterator[Tile]) -> Iterator[Tile]:
-    """Yield `tiles`, while another thread reads the next two."""
-    with ThreadPoolExecutor(1, thread_name_prefix="dgd-read") as reader:
-        coming = deque(reader.submit(next, tiles, None) for _ in range(2))
-        while (tile := coming.popleft().result()) is not None:
-            coming.append(reader.submit(next, tiles, None))
-            yield tile

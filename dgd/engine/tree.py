@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from dgd.rows.grid import Grid
-from dgd.rows.reduction import Reduction, Total
-from dgd.rows.source import Read
+from dgd.rows import Grid, Read, Reduction, Total
 
 Value = TypeVar("Value")
 

@@ -1,7 +1,6 @@
 """What all estimators share. They hold parameters, and a `FittedModel` once they have one."""
 
 import inspect
-import sys
 import traceback
 import warnings
 from abc import ABC, abstractmethod
@@ -27,9 +26,8 @@ from dgd.fitting.describe import coefficient_panel
 from dgd.fitting.fit import Training, fit
 from dgd.fitting.model import FittedModel, Specification
 from dgd.fitting.predict import Counts, Missing, Output, Predictor, Unknown
+from dgd.rows import Floats, Schema
 from dgd.rows.randomness import RandomState
-from dgd.rows.schema import Schema
-from dgd.rows.tile import Floats
 from dgd.solvers.penalty import Penalty
 from dgd.solvers.settings import Schedule, Settings
 from dgd.stats.metrics import scoring
@@ -311,6 +309,6 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
 
 def _warn(message: str, category: type[Warning]) -> None:
     """Warn at the line that called dgd."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     outside = (not frame.f_globals.get("__name__", "").startswith("dgd.") for frame in frames)
     warnings.warn(message, category, stacklevel=next(compress(count(1), outside), 1))

@@ -12,7 +12,7 @@ from dgd.estimators.base import LinearModel
 from dgd.estimators.sklearn_types import MultiOutputMixin, RegressorMixin
 from dgd.families.gaussian import Gaussian
 from dgd.fitting.model import Specification
-from dgd.rows.tile import Floats
+from dgd.rows import Floats
 from dgd.solvers.validation.search import ElasticNetSearch, RidgeSearch
 
 
@@ -50,7 +50,7 @@ class RidgeCV(MultiOutputMixin, _CrossValidated):
         best_score_: Its score.
         mse_path_: The mean squared error for each alpha, and each fold if there are folds.
 
-    Example:
+    Examples:
         >>> import dgd
         >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
         >>> model = dgd.RidgeCV(alphas=[0.1, 1, 10]).fit(X, y)
@@ -116,7 +116,7 @@ class LassoCV(_AlongPath):
         alphas_: The strengths that were tried.
         mse_path_: The mean squared error for each alpha and fold.
 
-    Example:
+    Examples:
         >>> import dgd
         >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
         >>> model = dgd.LassoCV(cv=3).fit(X, y)
@@ -148,7 +148,7 @@ class ElasticNetCV(_AlongPath):
         mse_path_: The mean squared error for each alpha and fold.
         l1_ratio_: The ratio that was chosen.
 
-    Example:
+    Examples:
         >>> import dgd
         >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
         >>> model = dgd.ElasticNetCV(l1_ratio=[0.5, 1.0], cv=3).fit(X, y)

@@ -51,7 +51,7 @@ class LinearRegression(LeastSquares):
     Args:
         positive: Whether to keep the coefficients from being negative.
 
-    Example:
+    Examples:
         >>> import dgd
         >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
         >>> model = dgd.LinearRegression().fit(X, y)
@@ -82,7 +82,7 @@ class Ridge(_Penalised):
             is in the data's units either way.
         positive: Whether to keep the coefficients from being negative.
 
-    Example:
+    Examples:
         >>> import dgd
         >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
         >>> model = dgd.Ridge(alpha=1.0).fit(X, y)
@@ -103,7 +103,7 @@ class Lasso(_Penalised):
             is in the data's units either way.
         positive: Whether to keep the coefficients from being negative.
 
-    Example:
+    Examples:
         >>> import dgd
         >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
         >>> model = dgd.Lasso(alpha=0.5).fit(X, y)
@@ -126,7 +126,7 @@ class ElasticNet(_Penalised):
             is in the data's units either way.
         positive: Whether to keep the coefficients from being negative.
 
-    Example:
+    Examples:
         >>> import dgd
         >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
         >>> model = dgd.ElasticNet(alpha=0.5, l1_ratio=0.5).fit(X, y)

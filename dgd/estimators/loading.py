@@ -21,7 +21,7 @@ def load(path: PathLike, *, storage_options: StorageOptions = None) -> Any:
         path: A local path or a URL.
         storage_options: For a URL, as fsspec takes them.
 
-    Example:
+    Examples:
         >>> import dgd, tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     dgd.Ridge(alpha=2).fit([[0], [2]], [0, 4]).save(f"{folder}/model.npz")

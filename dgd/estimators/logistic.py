@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.special import expit, log_expit
 
 from dgd.design.target import ClassWeight
@@ -16,13 +15,13 @@ from dgd.estimators.sklearn_types import ClassifierMixin
 from dgd.families.binomial import Binomial
 from dgd.fitting.model import Specification
 from dgd.fitting.predict import Missing, Output, Unknown
-from dgd.rows.tile import Floats
+from dgd.rows import Array, Floats
 
 _RATIOS = {"l1": 1.0, "l2": 0.0}
 
 
 class _Classified:
-    classes_: NDArray[Any]
+    classes_: Array
     class_weight_: Floats
 
 
@@ -43,7 +42,7 @@ class LogisticRegression(_Classified, ClassifierMixin, LinearModel):
         classes_: The two labels, in order. The margin is the log-odds of the second.
         class_weight_: The factor on the weights of each one's rows.
 
-    Example:
+    Examples:
         >>> import dgd
         >>> model = dgd.LogisticRegression().fit([[0], [1], [2], [3]], ["no", "no", "yes", "yes"])
         >>> model.predict([[0], [3]]).tolist(), model.predict_proba([[1.5]]).round(2).tolist()

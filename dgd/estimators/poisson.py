@@ -21,7 +21,7 @@ class PoissonRegressor(RegressorMixin, LinearModel):
         standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
             is in the data's units either way.
 
-    Example:
+    Examples:
         >>> import dgd
         >>> model = dgd.PoissonRegressor(alpha=0).fit([[0], [1], [2]], [1, 2, 4])
         >>> model.predict([[3]]).round(6).tolist()

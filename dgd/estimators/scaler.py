@@ -13,9 +13,8 @@ from dgd.data import matching
 from dgd.data.dataset import Dataset
 from dgd.data.steps import Standardise
 from dgd.errors import DataError
-from dgd.rows.reduction import Total, require_rows
-from dgd.rows.schema import Schema
-from dgd.rows.tile import Tile
+from dgd.rows import Schema, Tile, Total
+from dgd.rows.reduction import require_rows
 from dgd.stats.sparse_moments import diagonal_reduction
 
 
@@ -38,7 +37,7 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         n_features_in_: The number of features.
         feature_names_in_: Their names, if they had any.
 
-    Example:
+    Examples:
         >>> import dgd
         >>> dgd.StandardScaler().fit([[1], [5]]).transform([[7]]).tolist()
         [[2.0]]
@@ -55,10 +54,8 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             total = passes.reduce(replace(features, add=partial(_add_features, features.add)))
         require_rows(total.means.count)
         spread, categorical = total.means.spread(total.squares), list(schema.levels)
-        self.mean_, self.var_ = (
-            total.means.values,
-            np.maximum(total.squares, 0) / total.means.weight,
-        )
+        self.mean_ = total.means.values
+        self.var_ = np.maximum(total.squares, 0) / total.means.weight
         self.scale_ = np.where(spread > 0, spread, 1.0) if self.with_std else np.ones(len(spread))
         self.mean_[categorical], self.scale_[categorical] = 0.0, 1.0
         self.with_mean_ = bool(self.with_mean) and not schema.n_sparse

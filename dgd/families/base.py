@@ -8,7 +8,7 @@ from typing import ClassVar, Protocol
 import numpy as np
 
 from dgd.jit import method
-from dgd.rows.tile import Floats
+from dgd.rows import Floats
 
 
 class Loss(Protocol):

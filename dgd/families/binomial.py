@@ -7,7 +7,7 @@ from scipy.special import entr, expit, logit
 
 from dgd.families.base import Family, explained
 from dgd.families.elementary import exp, log1p
-from dgd.rows.tile import Floats
+from dgd.rows import Floats
 
 
 class LogisticLoss(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dgd.families.base import Family
-from dgd.rows.tile import Floats
+from dgd.rows import Floats
 
 
 class SquaredLoss(NamedTuple):

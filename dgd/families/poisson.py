@@ -8,7 +8,7 @@ from scipy.special import gammaln, xlogy
 
 from dgd.families.base import Family, explained
 from dgd.families.elementary import exp, log
-from dgd.rows.tile import Floats
+from dgd.rows import Floats
 
 
 class PoissonLoss(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import compress, pairwise
 from numbers import Integral
 from typing import Any
 
@@ -13,15 +13,15 @@ from numpy.typing import ArrayLike
 
 from dgd import config
 from dgd.data import census, matching
-from dgd.data.census import fingerprint
 from dgd.data.dataset import Dataset
 from dgd.design.learning import Design, find_classes, find_terms
 from dgd.design.terms import Terms
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, listing, require
 from dgd.fitting.checkpoint import Checkpoint, CheckpointFile, comparable
-from dgd.fitting.model import FittedModel, Specification, fitted_columns
-from dgd.rows.reduction import Passes, require_rows
+from dgd.fitting.model import FittedModel, Specification
+from dgd.rows import Passes
+from dgd.rows.reduction import require_rows
 from dgd.solvers.descent.separation import NoOptimum
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective
@@ -52,7 +52,7 @@ def fit(
     A checkpoint is tied to `parameters`, which are the estimator's own.
     """
     with _session(specification, data, training, parameters) as (passes, settings, monitor):
-        schema, design = passes.schema, learn_design(specification, passes)
+        design = learn_design(specification, passes)
         objective, terms = specification.objective(passes), design.terms
         start = monitor.origin or _given_start(training, terms, objective)
         if start and start.centred:
@@ -61,26 +61,16 @@ def fit(
             start = replace(start, theta=theta, centred=False)
         settings = replace(settings, start=start)
         try:
-            if specification.search:
-                folds = make_folds(data, specification.cv)
-                solution = search_and_solve(
-                    objective, specification.search, folds, settings, monitor
-                )
+            if search := specification.search:
+                folds = _folds(data, specification.cv)
+                solution = search_and_solve(objective, search, folds, settings, monitor)
             else:
                 solution = solve(objective, settings, monitor)
         except NoOptimum as error:
-            names = np.array(terms.names(schema.feature_names), object)[error.terms[terms.order]]
+            names = compress(terms.names(design.columns.feature_names), error.terms[terms.order])
             raise DataError(design.family.separation_message.format(terms=listing(names))) from None
-    return FittedModel(
-        specification,
-        fitted_columns(schema, terms),
-        design,
-        solution,
-        monitor.history(),
-        round(passes.n_passes),
-        data.lineage.fill_values,
-        warnings=monitor.warnings,
-    )
+    record = monitor.history(), round(passes.n_passes), data.lineage.fill_values
+    return FittedModel(specification, design, solution, *record, warnings=monitor.warnings)
 
 
 def learn_design(specification: Specification, passes: Passes, refuse_ids: bool = True) -> Design:
@@ -88,9 +78,8 @@ def learn_design(specification: Specification, passes: Passes, refuse_ids: bool 
     family = specification.family
     classes = find_classes(passes, specification.class_weight) if family.has_classes else None
     every_level = specification.keeps_every_level
-    design = Design(
-        family, find_terms(passes, specification.fit_intercept, every_level, refuse_ids), classes
-    )
+    terms = find_terms(passes, specification.fit_intercept, every_level, refuse_ids)
+    design = Design.of(family, passes.schema, terms, classes)
     design.apply(passes)
     return design
 
@@ -103,9 +92,8 @@ def _session(
     settings, file, watch = specification.settings, training.checkpoint, training.watch
     saved = file.read() if file else None
     size = 0 if file or specification.search else matching.unparsed_bytes(data)
-    stream = size > 0 and streams(
-        data.schema, size, config.memory(), specification.family, settings.solver
-    )
+    asked = specification.family, settings.solver
+    stream = size > 0 and streams(data.schema, size, config.memory(), *asked)
     source = census.weighed(data.unread if stream else data.source)
     memory, cache = (saved.memory, saved.cache) if saved else (None, None)
     with ExitStack() as stack:
@@ -116,14 +104,8 @@ def _session(
         if file:
             starts = {"coef_init": training.coef_init, "intercept_init": training.intercept_init}
             given = comparable({"model": specification.name, **parameters, **starts})
-            fresh = Checkpoint(
-                given,
-                fingerprint(data.source),
-                settings.seed,
-                passes.memory,
-                config.cache_enabled(),
-            )
-            saved = file.begin(saved, fresh)
+            fixed = settings.seed, passes.memory, config.cache_enabled()
+            saved = file.begin(saved, Checkpoint(given, census.fingerprint(data.source), *fixed))
             settings = replace(settings, seed=saved.seed)
             monitor.keep_checkpoints(saved.snapshot, saved.replay, partial(file.write, saved))
         try:
@@ -153,7 +135,7 @@ def _given_start(training: Training, terms: Terms, objective: Objective) -> Iter
     return Iterate(terms.theta(coef, intercept))
 
 
-def make_folds(data: Dataset, cv: Any) -> list[Fold]:
+def _folds(data: Dataset, cv: Any) -> list[Fold]:
     """Return the folds of `cv`, or none for None. A number is as in scikit-learn's KFold."""
     if cv is None:
         return []
@@ -168,9 +150,8 @@ def make_folds(data: Dataset, cv: Any) -> list[Fold]:
         if n < k:
             raise DataError(f"{k} folds need as many rows, but n_samples={n}. Use fewer folds.")
         size, longer = divmod(n, k)
-        starts = (
-            census.number_of_row(source, i * size + min(i, longer), counts) for i in range(1, k)
-        )
+        firsts = (i * size + min(i, longer) for i in range(1, k))
+        starts = (census.number_of_row(source, first, counts) for first in firsts)
         return [Fold(range(*ends)) for ends in pairwise([0, *starts, stop])]
     valid = hasattr(cv, "get_n_splits") or (np.iterable(cv) and not isinstance(cv, str))
     require(valid, "cv", "a number of folds, a splitter or a list of splits", cv)

@@ -15,9 +15,7 @@ from dgd.design.target import ClassWeight
 from dgd.design.terms import Terms
 from dgd.errors import DataError, listing
 from dgd.families.base import Family
-from dgd.rows.reduction import Passes
-from dgd.rows.schema import Schema
-from dgd.rows.tile import Floats
+from dgd.rows import Floats, Passes, Schema
 from dgd.solvers.monitor import History
 from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.penalty import Penalty
@@ -74,7 +72,6 @@ class FittedModel:
     """
 
     specification: Specification
-    columns: Schema  # that it was fitted on
     design: Design
     solution: Solution
     history: History
@@ -90,6 +87,10 @@ class FittedModel:
     @property
     def family(self) -> Family:
         return self.design.family
+
+    @property
+    def columns(self) -> Schema:
+        return self.design.columns
 
     @property
     def terms(self) -> Terms:
@@ -169,16 +170,3 @@ class FittedModel:
                     f"y has {found} columns, but the model predicts {wanted.n_targets}."
                 )
         return data if self.fill_values is None else data.through(FillMissing(self.fill_values))
-
-
-def fitted_columns(schema: Schema, terms: Terms) -> Schema:
-    """Return what a model remembers of its training columns, which refers to no file."""
-    categories = sorted(terms.categories, key=lambda category: category.position)
-    return Schema(schema.n_features).changed(
-        names=schema.names,
-        levels={category.position: tuple(category.levels) for category in categories},
-        n_targets=schema.n_targets,
-        target_names=schema.target_names,
-        flat_target=schema.flat_target,
-        first_index=schema.first_index,
-    )

@@ -10,8 +10,8 @@ import numpy as np
 from dgd import __version__
 from dgd.design.learning import Design
 from dgd.design.target import Classes
-from dgd.fitting.model import FittedModel, Specification, fitted_columns
-from dgd.rows.schema import Schema
+from dgd.fitting.model import FittedModel, Specification
+from dgd.rows import Schema
 from dgd.solvers.objective import Solution
 from dgd.solvers.settings import Solver
 from dgd.storage.archive import read_archive, write_archive
@@ -51,9 +51,8 @@ def storable(parameter: Any) -> Any:
         return None
     if callable(parameter) and not isinstance(parameter, SavedSchedule):
         return SavedSchedule(getattr(parameter, "__name__", type(parameter).__name__))
-    indices = isinstance(parameter, list | tuple) and any(
-        isinstance(p, list | tuple) for p in parameter
-    )
+    items = parameter if isinstance(parameter, list | tuple) else ()
+    indices = any(isinstance(item, list | tuple) for item in items)
     if indices or hasattr(parameter, "get_n_splits") or isinstance(parameter, Iterator):
         return SavedSplitter(f"{parameter!r:.200}")
     return list(parameter) if isinstance(parameter, range) else parameter
@@ -101,11 +100,7 @@ def _model(specification: Specification, fitted: dict[str, Any]) -> FittedModel:
         raise ValueError("its coefficients are not finite")
     if moments is not None and not moments.has_shape(terms.count, terms.count + len(theta)):
         raise ValueError("its moments have the wrong shape")
-    names, targets, fill = (
-        take("feature_names_in_", None),
-        take("target_names_"),
-        take("fill_values_"),
-    )
+    names, fill = take("feature_names_in_", None), take("fill_values_")
     classes = Classes(take("classes_"), take("class_weight_")) if family.has_classes else None
     lengths = [(names, terms.n_features), (fill, terms.n_features), (aliased, terms.count)]
     lengths += [(classes.labels, 2), (classes.weights, 2)] if classes else []
@@ -114,7 +109,7 @@ def _model(specification: Specification, fitted: dict[str, Any]) -> FittedModel:
     schema = Schema(terms.n_features).changed(
         names=None if names is None else tuple(names),
         n_targets=len(theta),
-        target_names=targets and tuple(targets),
+        target_names=tuple(take("target_names_") or ()) or None,
         flat_target=coef.ndim == 1 or family.has_classes,
         first_index=first_index,
     )
@@ -122,5 +117,5 @@ def _model(specification: Specification, fitted: dict[str, Any]) -> FittedModel:
     solver, n_rows, converged = Solver(take("solver_")), take("n_samples_"), take("converged_")
     aliased = None if aliased is None else terms.theta(aliased, 0)[0, :-1] > 0
     solution = Solution(solver, theta, n_rows, converged, fitted, moments, aliased, squares)
-    design, columns = Design(family, terms, classes), fitted_columns(schema, terms)
-    return FittedModel(specification, columns, design, solution, history, n_passes, fill, batch_ids)
+    design = Design.of(family, schema, terms, classes)
+    return FittedModel(specification, design, solution, history, n_passes, fill, batch_ids)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from dgd.data import matching
 from dgd.data.census import in_sequence
@@ -15,10 +15,8 @@ from dgd.design.encoding import MISSING, UNSEEN, Encoder
 from dgd.errors import DataError, require
 from dgd.families.base import Family
 from dgd.fitting.model import FittedModel
+from dgd.rows import Array, Floats, Reduction, Schema, Tile
 from dgd.rows.products import margins
-from dgd.rows.reduction import Reduction
-from dgd.rows.schema import Schema
-from dgd.rows.tile import Floats, Tile
 from dgd.storage.location import Location
 
 if TYPE_CHECKING:
@@ -33,7 +31,7 @@ Missing = Literal["error", "nan"]
 class Output:
     """One kind of result for each row."""
 
-    convert: Callable[[Floats], NDArray[Any]]  # from margins, which are NaN for no prediction
+    convert: Callable[[Floats], Array]  # from margins, which are NaN for no prediction
     row_shape: tuple[int, ...] = ()
     dtype: DTypeLike = np.float64
     dtype_with_gaps: DTypeLike = np.float64
@@ -200,9 +198,7 @@ def _frame(
     return pl.DataFrame(columns), counts
 
 
-def _converted(
-    predictor: Predictor, convert: Callable[[Floats], NDArray[Any]], tile: Tile
-) -> NDArray[Any]:
+def _converted(predictor: Predictor, convert: Callable[[Floats], Array], tile: Tile) -> Array:
     return convert(predictor(tile)[0])
 
 

@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -15,9 +14,9 @@ from dgd.design.learning import Design
 from dgd.design.terms import Terms
 from dgd.errors import DataError, format_bytes, listing
 from dgd.fitting.fit import learn_design
-from dgd.fitting.model import FittedModel, Specification, fitted_columns
-from dgd.rows.schema import Schema, plain_name
-from dgd.rows.tile import Floats
+from dgd.fitting.model import FittedModel, Specification
+from dgd.rows import Schema
+from dgd.rows.schema import plain_name
 from dgd.solvers.direct import normal
 from dgd.solvers.direct.equations import Equations
 from dgd.solvers.monitor import direct_history
@@ -25,86 +24,57 @@ from dgd.solvers.objective import Solution
 from dgd.solvers.plan import merging_bytes
 from dgd.stats.moments import Moments, Scatter, Triangle
 
-
-@dataclass(frozen=True)
-class _Part:
-    """What is known of some rows."""
-
-    columns: Schema
-    terms: Terms
-    moments: Scatter
-    batch_ids: Sequence[str | int]
-    n_passes: int
-    fill_values: Floats | None
-
-    @classmethod
-    def of(cls, model: FittedModel) -> Self:
-        if (moments := model.solution.moments) is None:
-            raise ValueError(
-                f"This model was fitted by solver='{model.solution.solver}' without XᵀX, so it "
-                "cannot be updated or merged. Fit it with partial_fit from the start."
-            )
-        known = model.batch_ids, model.n_passes, model.fill_values
-        return cls(model.columns, model.terms, moments, *known)
+Part = tuple[Design, Scatter]  # what is known of some rows
 
 
 def partial_fit(
     specification: Specification, earlier: FittedModel | None, data: Dataset, batch_id: object
 ) -> FittedModel:
     """Return the exact fit on `data` and on the rows of `earlier`."""
-    started, parts = time.perf_counter(), [_Part.of(earlier)] if earlier else []
-    ids = (
-        [] if batch_id is None else [batch_id if isinstance(batch_id, str | int) else str(batch_id)]
-    )
-    _require_new(ids, earlier.batch_ids if earlier else ())
+    started, known = time.perf_counter(), earlier and _part(earlier)
+    batch_id = batch_id if isinstance(batch_id, str | int | None) else str(batch_id)
+    ids = _joined(earlier.batch_ids if earlier else (), [] if batch_id is None else [batch_id])
     with matching.passes_over(data) as passes:
-        schema, terms = passes.schema, learn_design(specification, passes, not earlier).terms
+        design = learn_design(specification, passes, refuse_ids=not earlier)
         objective = specification.objective(passes)
         equations = normal.gather(objective)
-        solution = None if earlier else normal.from_equations(objective, equations)
-        if earlier and objective.penalty.smooth:
-            ridge = equations.strengths(objective.penalty).l2
-            equations = normal.trusted_factor(objective, equations, ridge)[0]
-    known = ids, round(passes.n_passes), data.lineage.fill_values
-    parts.append(_Part(fitted_columns(schema, terms), terms, equations.moments, *known))
-    if solution is None:
-        terms, solution = _solve_jointly(specification, *parts)
-    return _model(specification, parts, terms, solution, started)
+        if not known:
+            solution = normal.from_equations(objective, equations)
+        else:
+            if objective.penalty.smooth:
+                ridge = equations.strengths(objective.penalty).l2
+                equations = normal.trusted_factor(objective, equations, ridge)[0]
+            design, solution = _solve_jointly(specification, known, (design, equations.moments))
+    history = direct_history(solution, time.perf_counter() - started)
+    n_passes = max(round(passes.n_passes), earlier.n_passes if earlier else 0)
+    fill_values = (earlier or data.lineage).fill_values
+    return FittedModel(specification, design, solution, history, n_passes, fill_values, ids)
 
 
 def merge(specification: Specification, first: FittedModel, second: FittedModel) -> FittedModel:
     """Return the exact fit on the rows of both models."""
-    started, parts = time.perf_counter(), [_Part.of(first), _Part.of(second)]
-    _require_new(first.batch_ids, second.batch_ids)
-    return _model(specification, parts, *_solve_jointly(specification, *parts), started)
+    started, ids = time.perf_counter(), _joined(first.batch_ids, second.batch_ids)
+    design, solution = _solve_jointly(specification, _part(first), _part(second))
+    history = direct_history(solution, time.perf_counter() - started)
+    n_passes = max(first.n_passes, second.n_passes)
+    return FittedModel(specification, design, solution, history, n_passes, first.fill_values, ids)
 
 
-def _model(
-    specification: Specification,
-    parts: list[_Part],
-    terms: Terms,
-    solution: Solution,
-    started: float,
-) -> FittedModel:
-    return FittedModel(
-        specification,
-        fitted_columns(parts[0].columns, terms),
-        Design(specification.family, terms),
-        solution,
-        direct_history(solution, time.perf_counter() - started),
-        max(part.n_passes for part in parts),
-        parts[0].fill_values,
-        [each for part in parts for each in part.batch_ids],
-    )
+def _part(model: FittedModel) -> Part:
+    if model.solution.moments is None:
+        raise ValueError(
+            f"This model was fitted by solver='{model.solution.solver}' without XᵀX, so it cannot "
+            "be updated or merged. Fit it with partial_fit from the start."
+        )
+    return model.design, model.solution.moments
 
 
 def _solve_jointly(
-    specification: Specification, first: _Part, second: _Part
-) -> tuple[Terms, Solution]:
-    columns, terms = _matching_columns(first.columns, second.columns), first.terms
-    if levels := {
-        j: {*own, *second.columns.levels[columns[j]]} for j, own in first.columns.levels.items()
-    }:
+    specification: Specification, first: Part, second: Part
+) -> tuple[Design, Solution]:
+    own, theirs, terms = first[0].columns, second[0].columns, first[0].terms
+    columns = _matching_columns(own, theirs)
+    if levels := {j: {*each, *theirs.levels[columns[j]]} for j, each in own.levels.items()}:
         every_level = specification.keeps_every_level
         terms = Terms.of_levels(terms.n_features, levels, specification.fit_intercept, every_level)
     if (needed := merging_bytes(terms.count)) > config.memory():
@@ -112,21 +82,23 @@ def _solve_jointly(
             f"Merging the moments of {terms.count:,} terms needs {format_bytes(needed)}. "
             "Raise dgd.memory, or fit on all rows."
         )
-    total = _restated(first, terms, range(terms.n_features))
-    other = _restated(second, terms, columns)
+    total = _restated(*first, terms, range(terms.n_features))
+    other = _restated(*second, terms, columns)
     if type(total) is not type(other):  # if one needed the digits of a triangle, so may the whole
         total, other = total.triangle(), other.triangle()
     total.merge(other)  # type: ignore[arg-type]
     equations = Equations(total, terms.count, specification.fit_intercept)
-    return terms, equations.solve(specification.penalty)
+    return Design.of(specification.family, own, terms), equations.solve(specification.penalty)
 
 
-def _restated(part: _Part, new: Terms, columns: Sequence[int]) -> Moments | Triangle:
+def _restated(
+    design: Design, moments: Scatter, new: Terms, columns: Sequence[int]
+) -> Moments | Triangle:
     """Return a part's moments for the terms `new`. `columns` says where it has each feature.
 
     A level that its rows lack is zero in them, and their reference is 1 − their other levels.
     """
-    old, means, n_targets = part.terms, part.moments.means, part.columns.n_targets
+    old, means, n_targets = design.terms, moments.means, design.columns.n_targets
     index = {key: at for at, key in enumerate(old.keys())}
     references = {(c.position, c.levels[0]): c.terms for c in old.categories if c.has_reference}
     entries = [(old.count + k, new.count + k, 1) for k in range(n_targets)]
@@ -141,14 +113,15 @@ def _restated(part: _Part, new: Terms, columns: Sequence[int]) -> Moments | Tria
     sources, places, signs = np.transpose(entries)
     T = coo_array((signs * 1.0, (sources, places)), (old.count + n_targets, len(constant))).tocsr()
     means = replace(means, shift=means.shift @ T + constant, remainder=means.remainder @ T)
-    return part.moments.transformed(means, T)
+    return moments.transformed(means, T)
 
 
-def _require_new(these: Sequence[str | int], those: Sequence[str | int]) -> None:
+def _joined(these: Sequence[str | int], those: Sequence[str | int]) -> list[str | int]:
     if repeated := set(these) & set(those):
         raise DataError(
             f"The batch {listing(repeated)} is in the model already, and would count twice."
         )
+    return [*these, *those]
 
 
 def _matching_columns(first: Schema, second: Schema) -> list[int]:

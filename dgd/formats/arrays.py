@@ -12,7 +12,8 @@ from dgd.formats import dask_frames, frames
 from dgd.formats.columns import Columns, Computed, InMemory
 from dgd.formats.frames import is_a
 from dgd.formats.table import Stamps, Table, require_equal_rows, require_numbers
-from dgd.rows.schema import Levels, Schema, plain_name, tile_dtype
+from dgd.rows import Levels, Schema
+from dgd.rows.schema import plain_name, tile_dtype
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,10 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dgd.rows.grid import Grid
+from dgd.rows import Array, Grid, Reading, SparseRows
 from dgd.rows.schema import tile_dtype
-from dgd.rows.source import Inputs, Reading, digest_of_array
-from dgd.rows.sparse import SparseRows
+from dgd.rows.source import Inputs, digest_of_array
 
 ReadRows = Callable[[range], Any]  # an array, or `SparseRows`
 
@@ -88,7 +86,7 @@ class InMemory(Columns):
         values = self.values[start - self.first : stop - self.first]
         return replace(self, shape=values.shape, values=values, first=start)
 
-    def _read(self, span: range) -> NDArray[Any] | SparseRows:
+    def _read(self, span: range) -> Array | SparseRows:
         matrix = self.values
         if not self.row_entries:
             return matrix[span.start - self.first :][: len(span)]
@@ -151,7 +149,7 @@ class Computed(Columns):
     def _keys(self, index: int) -> list[Hashable]:
         return [(self.name, self.row_chunks[index], *column) for column in self.column_chunks]
 
-    def _read(self, inputs: Inputs, span: range) -> NDArray[Any] | SparseRows:
+    def _read(self, inputs: Inputs, span: range) -> Array | SparseRows:
         bands = []
         for index in self.rows.overlapping(span):
             first = self.rows[index].start
@@ -173,7 +171,7 @@ class Converted(Columns):
     """The rows of a zarr array, passed through `convert`."""
 
     inner: Columns
-    convert: Callable[[NDArray[Any]], NDArray[Any]]
+    convert: Callable[[Array], Array]
 
     @classmethod
     def of(cls, inner: Columns, convert: Callable[..., Any], width: int, dtype: Any) -> Self:
@@ -200,7 +198,7 @@ def pick(columns: Columns, positions: Sequence[int]) -> Columns:
     return Converted.of(columns, take, len(positions), columns.dtype)
 
 
-def plain_array(values: Any) -> NDArray[Any]:
+def plain_array(values: Any) -> Array:
     """Return a numpy array, with NaN wherever a masked array hides a value."""
     if np.ma.is_masked(values):
         return values.astype(np.float64).filled(np.nan)

@@ -18,8 +18,8 @@ from dask.task_spec import List, Task, TaskRef
 from dgd.errors import DataError
 from dgd.formats.columns import Computed
 from dgd.formats.frames import holds_text, is_a
-from dgd.rows.grid import Grid
-from dgd.rows.schema import Levels, label_of
+from dgd.rows import Grid, Levels
+from dgd.rows.schema import label_of
 
 _UNORDERED_TASKS = "zpartd-", "shuffle-transfer-", "hash-join-transfer-"  # on disk, or peer to peer
 _OPTIMISER_FAULTS = ValueError, KeyError  # dask fails to push some selections through categorize

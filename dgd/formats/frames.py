@@ -8,14 +8,15 @@ from numpy.typing import NDArray
 
 from dgd.errors import DataError
 from dgd.formats.columns import plain_array
-from dgd.rows.schema import Levels, label_of
+from dgd.rows import Array, Levels
+from dgd.rows.schema import label_of
 
 
 def is_a(value: Any, module: str, *kinds: str) -> bool:
     """Test `isinstance` for a library's classes, without importing the library."""
-    return module in sys.modules and any(
-        isinstance(value, getattr(sys.modules[module], kind)) for kind in kinds
-    )
+    if type(value) is np.ndarray or module not in sys.modules:
+        return False
+    return any(isinstance(value, getattr(sys.modules[module], kind)) for kind in kinds)
 
 
 def is_category(column: Any) -> bool:
@@ -33,7 +34,7 @@ def holds_text(column: Any) -> bool:
     return any(isinstance(value, str | bytes) for value in np.asarray(column[:100], object).flat)
 
 
-def numbers_of(label: str, column: Any) -> NDArray[Any]:
+def numbers_of(label: str, column: Any) -> Array:
     """Convert a column to a numpy array, with NaN for its gaps. `label` names it in errors."""
     if hasattr(column, "iloc") and not (
         isinstance(column.dtype, np.dtype) and column.dtype.kind != "O"

@@ -7,6 +7,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from dgd.rows import Array
+
 _FROM_TEXT: Mapping[str, Callable[[pl.Series], pl.Series]] = {
     "text": lambda text: text,
     "integer": lambda text: text.cast(pl.Int64),
@@ -34,7 +36,7 @@ def to_text(column: pl.Series) -> NDArray[np.object_]:
     return column.cast(pl.String).fill_null("").to_numpy()
 
 
-def from_stored(values: NDArray[Any], kind: str) -> pl.Series:
+def from_stored(values: Array, kind: str) -> pl.Series:
     """Convert a stored array to a column. Text is parsed as `kind`."""
     if values.dtype.kind == "M":
         return pl.Series(values.astype("M8[us]"))

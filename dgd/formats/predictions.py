@@ -14,7 +14,7 @@ from fsspec.compression import compr
 from dgd.errors import DataError
 from dgd.formats.files.listing import File
 from dgd.formats.kept_columns import to_text
-from dgd.formats.zarr.writer import TEXT, Array, read_group, write_group
+from dgd.formats.zarr.writer import TEXT, ArrayWriter, read_group, write_group
 from dgd.storage.location import Location
 from dgd.storage.staging import Staging
 
@@ -92,7 +92,9 @@ def _zarr(file: File, frames: Iterator[pl.DataFrame]) -> None:
         for column in first:
             name = quote(column.name, safe=" ").replace(".", "%2E")  # it must not act as a path
             dtype = _values(column).dtype
-            arrays.append(Array(location / name, dtype, chunk_rows, compress=False, durable=True))
+            arrays.append(
+                ArrayWriter(location / name, dtype, chunk_rows, compress=False, durable=True)
+            )
         with ExitStack() as stack:
             appenders = [stack.enter_context(array.writing(0)) for array in arrays]
             for frame in chain([first], frames):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from dgd.rows.schema import Schema
+from dgd.rows import Schema
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from dgd.jit import strict_kernel
-from dgd.rows.grid import Grid
+from dgd.rows import Floats, Grid, Layout, Read, Reading, Schema, Source, Tile
 from dgd.rows.products import dot_rows
-from dgd.rows.schema import Schema
-from dgd.rows.source import Layout, Read, Reading, Source, digest_of_array
-from dgd.rows.tile import Floats, Tile, every_row
+from dgd.rows.source import digest_of_array
+from dgd.rows.tile import every_row
 
 FEATURE_KINDS = "uniform", "normal", "correlated"
 _NEIGHBOUR_CORRELATION = 0.9

@@ -9,15 +9,13 @@ from itertools import compress
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dgd import thresholds
 from dgd.errors import DataError
 from dgd.formats.columns import Columns, ReadRows, Storage
-from dgd.rows.grid import Grid, cut
-from dgd.rows.schema import Schema
-from dgd.rows.source import Layout, Read, Reading, Source
-from dgd.rows.tile import Tile, tile_rows
+from dgd.rows import Array, Grid, Layout, Read, Reading, Schema, Source, Tile
+from dgd.rows.grid import cut
+from dgd.rows.tile import tile_rows
 from dgd.storage.location import Location
 
 Stamps = tuple[tuple[Location, object], ...]
@@ -154,7 +152,7 @@ def _chunk_bytes(array: Columns, storage: Storage) -> int:
     return rows * (array.row_entries or array.shape[1]) * array.dtype.itemsize
 
 
-def _side_by_side(readers: list[ReadRows], rows: range, width: int, dtype: Any) -> NDArray[Any]:
+def _side_by_side(readers: list[ReadRows], rows: range, width: int, dtype: Any) -> Array:
     if len(readers) == 1:
         return np.ascontiguousarray(readers[0](rows), dtype)
     result = np.empty((len(rows), width), dtype)

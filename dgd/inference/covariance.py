@@ -13,7 +13,6 @@ from scipy.linalg import eigh
 from dgd import config
 from dgd.data import matching
 from dgd.data.dataset import listed
-from dgd.design.terms import Indices
 from dgd.errors import DataError, UnseenLevel, format_bytes, require
 from dgd.fitting.model import FittedModel
 from dgd.inference import sandwich
@@ -21,8 +20,8 @@ from dgd.inference.groups import KeyByNumber, KeyFromKept
 from dgd.inference.hessian import Hessian
 from dgd.inference.sandwich import Evidence, ScoreFunction
 from dgd.inference.summary import Summary
+from dgd.rows import Floats, Indices
 from dgd.rows.schema import positions
-from dgd.rows.tile import Floats
 from dgd.solvers.direct.equations import Equations
 from dgd.solvers.objective import Objective
 from dgd.solvers.plan import inverting_bytes
@@ -126,10 +125,8 @@ class _Inference:
         self._whole, p = asked is None, model.terms.count
         self._shown = np.arange(p) if asked is None else asked
         self._terms = np.arange(p)[model.terms.order][self._shown]
-        self._n, self._n_parameters = (
-            model.solution.n_rows,
-            hessian.rank + int(hessian.fit_intercept),
-        )
+        self._n = model.solution.n_rows
+        self._n_parameters = hessian.rank + int(hessian.fit_intercept)
         self._df = self._n - self._n_parameters
         self._divisor = self._df if self._df > 0 else math.nan
         self._unknown = hessian.aliased(self._terms)
@@ -146,10 +143,8 @@ class _Inference:
     def summary(self, title: str, objective: Objective | None) -> Summary:
         model, hessian, family = self._model, self._hessian, self._model.family
         sums = self._from_moments() if objective is None else self._from_rows(objective)
-        K, dispersion = (
-            sums.meat,
-            2 * sums.loss / self._divisor if family.estimates_dispersion else 1.0,
-        )
+        K = sums.meat
+        dispersion = 2 * sums.loss / self._divisor if family.estimates_dispersion else 1.0
         if K is None and self._plain is not None:
             K = dispersion * (self._plain + self._plain.T) / 2
         root = np.sqrt(dispersion) if K is None else _root(K)

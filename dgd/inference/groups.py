@@ -1,7 +1,7 @@
 """Steps that give each row the key of its cluster, as the extra "group"."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from dgd.data.census import in_sequence
 from dgd.data.dataset import Dataset
 from dgd.errors import DataError
+from dgd.formats.dask_frames import in_memory
 from dgd.formats.frames import codes_of
-from dgd.rows.tile import Tile
-from dgd.rows.views import Step
+from dgd.rows import Step, Tile
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ class KeyByNumber(Step):
     costly = False
 
     @classmethod
-    def of(cls, data: Dataset, groups: Any) -> "KeyByNumber":
+    def of(cls, data: Dataset, groups: Any) -> Self:
+        groups = in_memory(groups)
         values = groups if hasattr(groups, "iloc") else np.asarray(groups)
         if values.ndim != 1:
             raise DataError("groups must be a column's name, or have one entry for each row.")

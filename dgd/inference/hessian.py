@@ -11,9 +11,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.design.terms import Indices
 from dgd.errors import DataError, DoesNotFit
-from dgd.rows.tile import Floats
+from dgd.rows import Floats, Indices
 from dgd.solvers.descent.conjugate import solve_linear
 from dgd.solvers.descent.quadratic import Quadratic
 from dgd.solvers.direct import normal
@@ -38,15 +37,11 @@ class Hessian:
 
     @classmethod
     def of_equations(cls, equations: Equations, factor: AnyFactor | None = None) -> Self:
-        p, means, fit_intercept = (
-            equations.n_features,
-            equations.moments.means,
-            equations.fit_intercept,
-        )
-        factor, centre = (
-            factor or equations.factorise(np.zeros(p))[0],
-            Centring.of(means, p, fit_intercept).centre,
-        )
+        p = equations.n_features
+        means = equations.moments.means
+        fit_intercept = equations.fit_intercept
+        factor = factor or equations.factorise(np.zeros(p))[0]
+        centre = Centring.of(means, p, fit_intercept).centre
         return cls(means, centre, fit_intercept, factor.rank, factor.solve, factor, equations)
 
     @classmethod

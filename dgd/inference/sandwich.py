@@ -14,9 +14,8 @@ from scipy.sparse import csc_array
 
 from dgd.errors import DataError
 from dgd.families.base import Family
+from dgd.rows import Floats, Reduction, Tile, Total
 from dgd.rows.products import project
-from dgd.rows.reduction import Reduction, Total
-from dgd.rows.tile import Floats, Tile
 from dgd.solvers.objective import Objective
 from dgd.stats.gradient import derivatives
 from dgd.stats.means import Centring
@@ -59,10 +58,8 @@ class Evidence:
         return cls(meat.start() if meat else None, Averages(family))
 
     def add(self, tile: Tile, scores: ScoreFunction, meat: Reduction[Any, Any] | None) -> None:
-        derived, w = (
-            derivatives(tile, self.averages.family, scores.theta),
-            tile.active(tile.weights),
-        )
+        derived = derivatives(tile, self.averages.family, scores.theta)
+        w = tile.active(tile.weights)
         self.averages.add_derivatives(tile, derived)
         self.target.add(replace(tile, X=np.empty((len(tile.X), 0), tile.X.dtype), S=None))
         self.log_weight += float(np.log(w).sum()) if tile.schema.weighted else 0.0

@@ -14,8 +14,8 @@ from dgd.fitting import describe
 from dgd.fitting.model import FittedModel
 from dgd.fitting.predict import Missing, Output, Predictor, Unknown, per_row
 from dgd.inference.sandwich import squared_norms
+from dgd.rows import Floats, Tile
 from dgd.rows.products import margins
-from dgd.rows.tile import Floats, Tile
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -31,7 +31,7 @@ class Summary:
         adjusted_r2, f_statistic, f_pvalue: For least squares.
         log_likelihood, aic, bic, n_samples, n_groups, df_resid: As in statsmodels.
 
-    Example:
+    Examples:
         >>> import dgd
         >>> summary = dgd.LinearRegression().fit([[0], [1], [2], [3]], [1, 2, 5, 6]).summary()
         >>> summary.names, summary.stderr.round(3).tolist()

@@ -37,11 +37,11 @@ def local_cluster(
     Raises:
         ValueError: `host` is not loopback, and TLS is not configured.
 
-    Example:
-        ```python
-        with dgd.local_cluster(2) as cluster, distributed.Client(cluster):
-            model = dgd.Ridge().fit(dgd.make_regression(1_000_000, 10))
-        ```
+    Examples:
+        >>> import dgd, distributed
+        >>> with dgd.local_cluster(2) as cluster, distributed.Client(cluster):
+        ...     dgd.Ridge().fit(dgd.make_regression(100_000, 10)).n_samples_
+        100000
     """
     security = Security()
     tls = all([security.tls_ca_file, security.tls_scheduler_cert, security.tls_worker_cert])

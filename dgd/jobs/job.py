@@ -14,7 +14,7 @@ from dgd.data.dataset import Dataset
 from dgd.data.recipes import recipe_of
 from dgd.jobs.access import Access, check_cluster, require_no_credentials
 from dgd.jobs.status import Status
-from dgd.rows.tile import Floats
+from dgd.rows import Floats
 from dgd.storage.location import Location, PathLike, StorageOptions
 
 if TYPE_CHECKING:
@@ -49,13 +49,13 @@ def submit(
         ClusterError: A worker has another dgd, or cannot reach the data or the folder.
         FileExistsError: `job_dir` is not empty.
 
-    Example:
-        ```python
-        client = distributed.Client("tcp://127.0.0.1:8786")
-        data = dgd.open_dataset("/shared/trips.zarr").dropna()
-        job = dgd.submit(dgd.Ridge(), data, "/shared/jobs/first", client=client)
-        model = job.result()
-        ```
+    Examples:
+        >>> import dgd, distributed
+        >>> data = dgd.make_regression(1000, 2).to_zarr("rows.zarr")
+        >>> with dgd.local_cluster(1) as cluster, distributed.Client(cluster) as client:
+        ...     model = dgd.submit(dgd.Ridge(), data, "jobs/first", client=client).result()
+        >>> model.n_samples_
+        1000
     """
     from dgd.data.census import fingerprint
     from dgd.data.matching import as_dataset
@@ -97,13 +97,13 @@ class Job:
     Raises:
         FileNotFoundError: There is no job in `job_dir`.
 
-    Example:
-        ```python
-        job = dgd.Job("/shared/jobs/first")
-        if job.status().state == "lost":
-            job.resume(client)
-        model = job.result(timeout=600)
-        ```
+    Examples:
+        >>> import dgd, distributed
+        >>> with dgd.local_cluster(1) as cluster, distributed.Client(cluster):
+        ...     _ = dgd.submit(dgd.Ridge(), dgd.make_regression(1000, 2), "jobs/first").result()
+        >>> job = dgd.Job("jobs/first")  # in any process, at any later time
+        >>> job.status().state, job.result().n_samples_
+        ('done', 1000)
     """
 
     def __init__(

@@ -7,7 +7,7 @@ from html import escape
 import numpy as np
 
 from dgd.report.histogram import Histogram
-from dgd.rows.tile import Floats
+from dgd.rows import Floats
 
 _LEFT, _TOP, _WIDTH, _HEIGHT = 92, 12, 352, 280
 _MOST_CELLS, _MOST_POINTS = 80, 400
@@ -102,10 +102,8 @@ def loss_curve(losses: Floats) -> str:
 def density(histogram: Histogram, caption: str, labels: tuple[str, str], slope: float) -> str:
     """Draw a histogram, darker where it has more rows, and the line of a perfect model."""
     middles = [axis.middles for axis in histogram.axes]
-    weights, y_sums = (
-        histogram.weights[: len(middles[0]), : len(middles[1])],
-        histogram.y_sums[: len(middles[0])],
-    )
+    weights = histogram.weights[: len(middles[0]), : len(middles[1])]
+    y_sums = histogram.y_sums[: len(middles[0])]
     joins = [-(-len(each) // _MOST_CELLS) for each in middles]
     starts = [np.arange(0, len(each), join) for each, join in zip(middles, joins, strict=True)]
     weights = np.add.reduceat(np.add.reduceat(weights, starts[0], axis=0), starts[1], axis=1)

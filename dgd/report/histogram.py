@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.rows.tile import Floats
+from dgd.rows import Floats
 
 CELLS = 256
 
@@ -65,15 +65,15 @@ class Histogram:
         if other.axes:
             self._widen(other.axes)
             other = copy.copy(other)
-            other._move_to(self.axes)
+            other.move_to(self.axes)
             self.weights += other.weights
             self.y_sums += other.y_sums
 
     def _widen(self, axes: list[Axis]) -> None:
         self.axes = self.axes or axes
-        self._move_to(list(map(Axis.joined, self.axes, axes)))
+        self.move_to(list(map(Axis.joined, self.axes, axes)))
 
-    def _move_to(self, axes: list[Axis]) -> None:
+    def move_to(self, axes: list[Axis]) -> None:
         if axes != self.axes:
             across, up = (new.cells(old.middles) for old, new in zip(self.axes, axes, strict=True))
             weights = np.zeros((CELLS, CELLS))

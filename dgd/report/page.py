@@ -19,9 +19,8 @@ from dgd.inference.covariance import summarise
 from dgd.inference.summary import Summary
 from dgd.report import charts
 from dgd.report.histogram import Histogram
+from dgd.rows import Floats, Reduction, Tile
 from dgd.rows.products import margins
-from dgd.rows.reduction import Reduction
-from dgd.rows.tile import Floats, Tile
 from dgd.stats.metrics import Averages, Errors, scoring
 
 _MOST_TERMS = 1000

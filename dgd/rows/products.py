@@ -7,11 +7,10 @@ four streams keep more of the memory bus busy than one.
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dgd.jit import inlined_kernel, kernel, method, prefetch
-from dgd.rows.positions import Positions
-from dgd.rows.tile import Floats, Sparse, Tile
+from dgd.rows.arrays import Array, Floats, Positions
+from dgd.rows.tile import Sparse, Tile
 
 Four = tuple[Any, Any, Any, Any]
 
@@ -21,7 +20,7 @@ def margins(tile: Tile, theta: Floats) -> Floats:
     return dot_rows(tile.X, tile.S, tile.rows, theta)
 
 
-def dot_rows(X: NDArray[Any], S: Sparse | None, rows: Positions, theta: Floats) -> Floats:
+def dot_rows(X: Array, S: Sparse | None, rows: Positions, theta: Floats) -> Floats:
     origin = np.zeros(X.shape[1])
     columns = [times(X, S, rows, origin, each, 1.0) for each in theta]
     return columns[0][:, None] if len(columns) == 1 else np.column_stack(columns)
@@ -39,12 +38,7 @@ def project(tile: Tile, centre: Floats, directions: Floats) -> Floats:
 
 @kernel
 def times(
-    X: NDArray[Any],
-    S: Sparse | None,
-    rows: Positions,
-    centre: Floats,
-    theta: Floats,
-    scale: float,
+    X: Array, S: Sparse | None, rows: Positions, centre: Floats, theta: Floats, scale: float
 ) -> Floats:
     """Return [x − centre, 1]·θ for each row, with sparse columns' θ multiplied by `scale`."""
     result, intercept = np.empty(len(rows)), theta[-1]
@@ -63,12 +57,7 @@ def times(
 
 @kernel
 def add_rows(
-    X: NDArray[Any],
-    S: Sparse | None,
-    rows: Positions,
-    centre: Floats,
-    factors: Floats,
-    total: Floats,
+    X: Array, S: Sparse | None, rows: Positions, centre: Floats, factors: Floats, total: Floats
 ) -> None:
     """total += Σ factor·(x − centre)."""
     quarter = len(rows) // 4 if X.shape[1] else 0
@@ -101,7 +90,7 @@ def quartet(t: int, quarter: int) -> tuple[np.uint64, np.uint64, np.uint64, np.u
 
 
 @inlined_kernel
-def dot_four(X: NDArray[Any], rows: Four, centre: Floats, theta: Floats) -> Four:
+def dot_four(X: Array, rows: Four, centre: Floats, theta: Floats) -> Four:
     a, b, c, d = rows
     ma = mb = mc = md = 0.0
     for j in range(X.shape[1]):
@@ -120,7 +109,7 @@ def dot_four(X: NDArray[Any], rows: Four, centre: Floats, theta: Floats) -> Four
 
 
 @inlined_kernel
-def add_four(X: NDArray[Any], rows: Four, centre: Floats, factors: Four, total: Floats) -> None:
+def add_four(X: Array, rows: Four, centre: Floats, factors: Four, total: Floats) -> None:
     (a, b, c, d), (fa, fb, fc, fd) = rows, factors
     for j in range(X.shape[1]):
         total[j] += (
@@ -132,7 +121,7 @@ def add_four(X: NDArray[Any], rows: Four, centre: Floats, factors: Four, total: 
 
 
 @inlined_kernel
-def dot_one(X: NDArray[Any], i: Any, centre: Floats, theta: Floats) -> float:
+def dot_one(X: Array, i: Any, centre: Floats, theta: Floats) -> float:
     margin = 0.0
     for j in range(X.shape[1]):
         margin += (X[i, j] - centre[j]) * theta[j]
@@ -140,13 +129,13 @@ def dot_one(X: NDArray[Any], i: Any, centre: Floats, theta: Floats) -> float:
 
 
 @inlined_kernel
-def add_one(X: NDArray[Any], i: Any, centre: Floats, factor: float, total: Floats) -> None:
+def add_one(X: Array, i: Any, centre: Floats, factor: float, total: Floats) -> None:
     for j in range(X.shape[1]):
         total[j] += factor * (X[i, j] - centre[j])
 
 
 @kernel
-def standardised(X: NDArray[Any], rows: Positions, centre: Floats, scale: Floats) -> Floats:
+def standardised(X: Array, rows: Positions, centre: Floats, scale: Floats) -> Floats:
     Z = np.empty((len(rows), X.shape[1]))
     for at in range(len(rows)):
         i = rows[at]

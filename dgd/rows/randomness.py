@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.jit import kernel
-from dgd.rows.positions import Positions
+from dgd.rows.arrays import Positions
 
 RandomState = int | np.random.RandomState | np.random.Generator | None
 

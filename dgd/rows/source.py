@@ -7,8 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from numpy.typing import NDArray
-
+from dgd.rows.arrays import Array
 from dgd.rows.grid import Grid, cut
 from dgd.rows.schema import Schema
 from dgd.rows.tile import Tile
@@ -92,7 +91,7 @@ def digest_of_tile(tile: Tile) -> list[int]:
     return list(map(digest_of_array, parts))
 
 
-def digest_of_array(values: NDArray[Any]) -> int:
+def digest_of_array(values: Array) -> int:
     checksum = 0
     for rows in cut(range(len(values)), 2**20 // max(values[:1].nbytes, 1) + 1):
         checksum = zlib.crc32(values[rows.start : rows.stop].tobytes(), checksum)

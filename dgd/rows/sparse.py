@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from dgd.errors import DataError
 from dgd.jit import inlined_kernel, kernel
-from dgd.rows.positions import Positions, of_rows
+from dgd.rows.arrays import Array, Positions, of_rows
 
 
 class SparseRows(NamedTuple):
@@ -18,12 +18,10 @@ class SparseRows(NamedTuple):
 
     starts: NDArray[np.uint32]
     columns: NDArray[np.uint32]
-    values: NDArray[Any]
+    values: Array
 
     @classmethod
-    def checked(
-        cls, starts: NDArray[Any], columns: NDArray[Any], values: NDArray[Any], width: int
-    ) -> "SparseRows":
+    def checked(cls, starts: Array, columns: Array, values: Array, width: int) -> "SparseRows":
         """Build from any CSR arrays, and check their bounds, which kernels do not."""
         starts = starts - starts[0]
         if starts[-1] != len(columns) or not (order := _order(starts, columns, width)):
@@ -84,7 +82,7 @@ def stack(parts: list[SparseRows]) -> SparseRows:
 
 
 @inlined_kernel
-def dot(S: SparseRows, i: Any, vector: NDArray[Any]) -> float:
+def dot(S: SparseRows, i: Any, vector: Array) -> float:
     """Return row i times `vector`."""
     starts, columns, values = S
     total = 0.0
@@ -94,7 +92,7 @@ def dot(S: SparseRows, i: Any, vector: NDArray[Any]) -> float:
 
 
 @inlined_kernel
-def add_row(S: SparseRows, i: Any, factor: float, vector: NDArray[Any]) -> None:
+def add_row(S: SparseRows, i: Any, factor: float, vector: Array) -> None:
     """vector += factor · row i."""
     starts, columns, values = S
     for at in range(starts[i], starts[i + np.uint32(1)]):
@@ -111,7 +109,7 @@ _DAMAGED, _UNORDERED, _CANONICAL = range(3)
 
 
 @kernel
-def _order(starts: NDArray[Any], columns: NDArray[Any], width: int) -> int:
+def _order(starts: Array, columns: Array, width: int) -> int:
     outside = descents = 0
     for at in range(len(columns)):
         outside += (columns[at] < 0) | (columns[at] >= width)

@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 
 from dgd import thresholds
 from dgd.errors import DataError
-from dgd.rows.positions import Positions
+from dgd.rows.arrays import Array, Floats, Positions
 from dgd.rows.schema import Schema
 from dgd.rows.sparse import Codes, SparseRows, stack
 
 if TYPE_CHECKING:
     from polars import DataFrame
 
-Floats = NDArray[np.float64]
 Sparse = SparseRows | Codes
 
 _MOST_ROWS = 2**16
@@ -48,14 +47,14 @@ class Tile:
     """
 
     schema: Schema
-    X: NDArray[Any]  # (stored, dense features), row-major, float32 or float64
+    X: Array  # (stored, dense features), row-major, float32 or float64
     y: Floats  # (stored, targets)
     weight: Floats | None
     numbers: range | NDArray[np.int64]  # each stored row's number in the source
     rows: Positions
     S: Sparse | None = None  # the other features
     kept: "DataFrame | None" = None  # the columns that are carried along
-    extras: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # by role, such as "group"
+    extras: Mapping[str, Array] = field(default_factory=dict)  # by role, such as "group"
 
     @classmethod
     def whole(
@@ -88,14 +87,14 @@ class Tile:
     def target(self, index: int) -> Floats:
         return np.ascontiguousarray(self.y[:, index])
 
-    def active(self, stored: NDArray[Any]) -> NDArray[Any]:
+    def active(self, stored: Array) -> Array:
         """Return the entries of a per-row array that belong to the active rows."""
         return stored if len(self.rows) == len(self.X) else stored.take(self.rows, axis=0)
 
     def active_kept(self) -> Any:
         return self.kept if self.kept is None or len(self) == len(self.X) else self.kept[self.rows]
 
-    def with_extra(self, role: str, values: NDArray[Any]) -> Self:
+    def with_extra(self, role: str, values: Array) -> Self:
         """Return the tile with one more array that has an entry for each stored row."""
         return replace(self, extras={**self.extras, role: values})
 
@@ -182,7 +181,7 @@ class Tile:
             raise self._not_finite("X", S.values[at], i, j, self.schema.names, advice)
 
     def _require_finite(
-        self, label: str, values: NDArray[Any], names: Sequence[str] | None, advice: str
+        self, label: str, values: Array, names: Sequence[str] | None, advice: str
     ) -> None:
         if not np.isfinite(values).all():
             i, j = np.argwhere(~np.isfinite(values))[0]

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from types import CodeType
 from typing import Any, ClassVar, Self
 
@@ -112,17 +113,9 @@ class View(Source):
     def refreshed(self) -> Source:
         if (base := self.base.refreshed()) is self.base:
             return self
-        then, now = (
-            (
-                schema.n_features,
-                schema.names,
-                schema.n_targets,
-                schema.weighted,
-                list(schema.levels),
-            )
-            for schema in (self.base.schema, base.schema)
-        )
-        if then != now:
+        then, now = self.base.schema, base.schema
+        columns = attrgetter("n_features", "names", "n_targets", "weighted")
+        if columns(then) != columns(now) or list(then.levels) != list(now.levels):
             raise DataError("The store now has other columns than this view. Open it again.")
         return View.of(base, *self.steps)
 

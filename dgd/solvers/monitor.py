@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from dgd.rows import Floats, Passes
 from dgd.rows.journal import Entry, Journal, Part
-from dgd.rows.reduction import Passes
-from dgd.rows.tile import Floats
 from dgd.solvers.objective import Solution
 from dgd.solvers.progress import Progress
 from dgd.solvers.settings import Iterate, Settings
@@ -96,11 +95,8 @@ class Monitor:
         """Go on from `snapshot` and `replay`, and hand newer ones to `save`."""
         self._journal = Journal(replay.finished, replay.parts, on_change=self._save_if_due)
         self._passes.observe(self._on_progress, self._journal)
-        self.origin, self._latest, self._save = (
-            replay.origin,
-            (snapshot.iterate, replay.state),
-            save,
-        )
+        self.origin, self._save = replay.origin, save
+        self._latest = snapshot.iterate, replay.state
         for name, values in snapshot.history.items():
             self._history[name].frombytes(values.tobytes())
         self._started -= snapshot.seconds

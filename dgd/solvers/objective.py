@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 
 from dgd.families.base import Family
 from dgd.families.gaussian import Gaussian
-from dgd.rows.reduction import Passes, Reduction, Result, Total
-from dgd.rows.schema import Schema
-from dgd.rows.tile import Floats, Tile
+from dgd.rows import Floats, Passes, Reduction, Schema, Tile, Total
+from dgd.rows.reduction import Result
 from dgd.solvers.penalty import Penalty
 from dgd.solvers.plan import Shape
 from dgd.solvers.settings import Solver
@@ -69,11 +68,7 @@ class Objective:
         return self.data.reduce(reduction, self.rows if rows is None else rows)
 
     def gradient(
-        self,
-        theta: Floats,
-        rows: range | None = None,
-        centre: Floats | None = None,
-        **options: Any,
+        self, theta: Floats, rows: range | None = None, centre: Floats | None = None, **options: Any
     ) -> Gradient:
         """Return Σ w·loss and its gradient, with X centred on `centre`."""
         d, sparse = self.schema.n_dense, None

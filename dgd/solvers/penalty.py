@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from dgd.errors import is_number, require
-from dgd.rows.tile import Floats
+from dgd.rows import Floats
 
 
 @dataclass(frozen=True)

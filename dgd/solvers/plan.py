@@ -9,10 +9,7 @@ from typing import Self
 from dgd import thresholds
 from dgd.errors import DoesNotFit, format_bytes
 from dgd.families.base import Family
-from dgd.rows.grid import Grid
-from dgd.rows.reduction import Passes
-from dgd.rows.schema import Schema
-from dgd.rows.source import Layout
+from dgd.rows import Grid, Layout, Passes, Schema
 from dgd.rows.tile import fits_one_tile
 from dgd.solvers.penalty import Penalty
 from dgd.solvers.settings import Settings, Solver

@@ -11,8 +11,8 @@ import numpy as np
 
 from dgd.errors import is_number, require, switch
 from dgd.families.base import Family
+from dgd.rows import Floats
 from dgd.rows.randomness import as_seed, scramble
-from dgd.rows.tile import Floats
 from dgd.solvers.penalty import Penalty
 from dgd.storage.records import record
 

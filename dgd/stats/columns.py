@@ -4,10 +4,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
+from dgd.rows import Reduction, Schema, Tile
 from dgd.rows.randomness import draw
-from dgd.rows.reduction import Reduction
-from dgd.rows.schema import Schema
-from dgd.rows.tile import Tile
 from dgd.stats.moments import DiagonalMoments, Moments
 from dgd.stats.sparse_moments import SparseMoments, diagonal_reduction, moments_reduction
 from dgd.storage.records import record

@@ -5,14 +5,14 @@ Throughout, θ has one row per target and the intercept in its last column.
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dgd.families.base import Family, Loss, curvature, value_and_slope
 from dgd.jit import kernel
-from dgd.rows.positions import Positions, of_rows
+from dgd.rows import Array, Floats, Positions, Tile
+from dgd.rows.arrays import of_rows
 from dgd.rows.products import (
     add_four,
     add_one,
@@ -23,7 +23,7 @@ from dgd.rows.products import (
     quartet,
     times,
 )
-from dgd.rows.tile import Floats, Sparse, Tile, zeros
+from dgd.rows.tile import Sparse, zeros
 from dgd.storage.records import record
 
 _NARROW = 32  # below this many columns, a row costs less than the exp and log of its loss
@@ -100,7 +100,7 @@ def weighted_by_curvature(tile: Tile, family: Family, theta: Floats) -> Tile:
 @kernel
 def add_gradient(
     loss: Loss,
-    X: NDArray[Any],
+    X: Array,
     S: Sparse | None,
     y: Floats,
     w: Floats,
@@ -143,7 +143,7 @@ def add_gradient(
 @kernel
 def _in_stages(
     loss: Loss,
-    X: NDArray[Any],
+    X: Array,
     S: Sparse | None,
     y: Floats,
     w: Floats,

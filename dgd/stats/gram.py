@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 from llvmlite.binding import get_host_cpu_features
 from numba.extending import get_cython_function_address
-from numpy.typing import NDArray
 
 from dgd.jit import kernel, strict_kernel
-from dgd.rows.positions import Positions
-from dgd.rows.tile import Floats
+from dgd.rows import Array, Floats, Positions
 
 # The kernel keeps 16 sums in registers, which leaves room to spare only with AVX-512.
 MOST_COLUMNS = 400 if get_host_cpu_features().get("avx512f") else 48
@@ -26,7 +24,7 @@ _LINE = 8  # values in a cache line
 
 @strict_kernel
 def add_scatter(
-    X: NDArray[Any],
+    X: Array,
     y: Floats,
     w: Floats,
     rows: Positions,

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dgd.errors import DataError
 from dgd.jit import kernel, strict_kernel
-from dgd.rows.positions import Positions, of_rows
+from dgd.rows import Array, Floats, Positions, Tile
+from dgd.rows.arrays import of_rows
 from dgd.rows.products import add_rows
-from dgd.rows.tile import Floats, Tile
 from dgd.storage.records import record
 
 EPSILON = float(np.finfo(np.float64).eps)
@@ -150,7 +149,7 @@ def _spread(shift: Floats, remainder: Floats, variances: Floats) -> tuple[Floats
 
 @kernel
 def _means(
-    X: NDArray[Any], y: Floats, w: Floats, rows: Positions, origin: int
+    X: Array, y: Floats, w: Floats, rows: Positions, origin: int
 ) -> tuple[Floats, Floats, float]:
     """Return the shift (the row `origin`), the remainder and Σ w. `w` lines up with `rows`."""
     p, q = X.shape[1], X.shape[1] + y.shape[1]
@@ -172,13 +171,7 @@ def _means(
 
 @strict_kernel
 def _centre(
-    X: NDArray[Any],
-    y: Floats,
-    w: Floats,
-    rows: Positions,
-    shift: Floats,
-    remainder: Floats,
-    out: Floats,
+    X: Array, y: Floats, w: Floats, rows: Positions, shift: Floats, remainder: Floats, out: Floats
 ) -> None:
     p = X.shape[1]
     for at in range(len(rows)):

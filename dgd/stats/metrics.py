@@ -8,9 +8,9 @@ import numpy as np
 
 from dgd.families.base import Family
 from dgd.jit import kernel
+from dgd.rows import Floats, Reduction, Tile
 from dgd.rows.products import margins
-from dgd.rows.reduction import Reduction, require_rows
-from dgd.rows.tile import Floats, Tile
+from dgd.rows.reduction import require_rows
 from dgd.stats.gradient import derivatives
 from dgd.stats.means import Means
 

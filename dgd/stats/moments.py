@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.linalg import lapack
 
 from dgd.jit import kernel
-from dgd.rows.positions import Positions, of_rows
+from dgd.rows import Array, Floats, Positions, Tile
+from dgd.rows.arrays import of_rows
 from dgd.rows.products import add_rows, quartet
-from dgd.rows.tile import Floats, Tile
 from dgd.stats import gram
 from dgd.stats.gram import add_gram, add_to_triangle
 from dgd.stats.means import Means
@@ -261,9 +260,7 @@ def _deviations(y: Floats, centre: float, w: Floats) -> tuple[Floats, float]:
 
 
 @kernel
-def _add_squares(
-    X: NDArray[Any], rows: Positions, centre: Floats, w: Floats, total: Floats
-) -> None:
+def _add_squares(X: Array, rows: Positions, centre: Floats, w: Floats, total: Floats) -> None:
     """Add Σ w·(x − centre)² to `total`."""
     quarter = len(rows) // 4 if X.shape[1] else 0
     for t in range(quarter):

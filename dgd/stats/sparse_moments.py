@@ -8,14 +8,11 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dgd.jit import kernel
-from dgd.rows.positions import Positions, of_rows
-from dgd.rows.reduction import Reduction
-from dgd.rows.schema import Schema
-from dgd.rows.sparse import Codes, SparseRows
-from dgd.rows.tile import Floats, Tile
+from dgd.rows import Array, Floats, Positions, Reduction, Schema, SparseRows, Tile
+from dgd.rows.arrays import of_rows
+from dgd.rows.sparse import Codes
 from dgd.stats.moments import Arrowhead, DiagonalMoments, Moments
 from dgd.storage.records import record
 
@@ -129,13 +126,7 @@ def diagonal_reduction(schema: Schema) -> Reduction[Any, DiagonalMoments]:
 
 @kernel
 def _add_diagonal(
-    X: NDArray[Any],
-    S: SparseRows,
-    y: Floats,
-    w: Floats,
-    rows: Positions,
-    shift: Floats,
-    sums: Floats,
+    X: Array, S: SparseRows, y: Floats, w: Floats, rows: Positions, shift: Floats, sums: Floats
 ) -> float:
     """Add to `sums` one target at a time, which is fastest, and return Σ w·(Σ s)²."""
     (starts, columns, values), d, row_sums = S, np.uint64(X.shape[1]), 0.0
@@ -158,7 +149,7 @@ def _add_diagonal(
 
 @kernel
 def _add_levels(
-    X: NDArray[Any], S: Codes, y: Floats, w: Floats, rows: Positions, shift: Floats, sums: Floats
+    X: Array, S: Codes, y: Floats, w: Floats, rows: Positions, shift: Floats, sums: Floats
 ) -> None:
     """Do as `_add_diagonal` for categories, whose values are 1 and need no sums of rows."""
     d, weights = X.shape[1], of_rows(w, rows)
@@ -175,13 +166,7 @@ def _add_levels(
 
 @kernel
 def _add_products(
-    X: NDArray[Any],
-    S: SparseRows,
-    y: Floats,
-    w: Floats,
-    rows: Positions,
-    shift: Floats,
-    sums: Floats,
+    X: Array, S: SparseRows, y: Floats, w: Floats, rows: Positions, shift: Floats, sums: Floats
 ) -> float:
     """Add to `sums`, with the products of the sparse columns, and return Σ w·(Σ s)²."""
     # Unsigned throughout, which spares each index the test for a negative one.

@@ -85,7 +85,7 @@ def test_clusters_of_shuffled_rows():
     def stderr(frame):
         rows = frame[["x"]], frame.noisy
         model = dgd.LinearRegression().fit(*rows)
-        summary = model.summary(rows, cov_type="cluster", groups=in_memory(frame.shop))
+        summary = model.summary(rows, cov_type="cluster", groups=frame.shop)
         return summary.to_frame().stderr.tolist()
 
     assert stderr(merged()) == pytest.approx(stderr(TABLE))

@@ -11,8 +11,8 @@ import polars as pl
 
 from dgd.errors import DataError
 from dgd.formats.files.csv_options import BOOLEANS, MISSING_LABELS, MISSING_NUMBERS, ReadOptions
+from dgd.rows import Floats
 from dgd.rows.schema import MAX_LEVELS, too_many_levels
-from dgd.rows.tile import Floats
 
 _WHOLE = re.compile(r"(-?\d+)\.0*")
 _ABBREVIATION = re.compile("[A-Z]{2,5}")

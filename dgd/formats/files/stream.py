@@ -12,20 +12,15 @@ from typing import Any, Self
 
 import dask
 import numpy as np
-from numpy.typing import NDArray
 
 from dgd import thresholds
 from dgd.formats.files.csv_options import ReadOptions
 from dgd.formats.files.listing import File
 from dgd.formats.roles import Roles
-from dgd.rows.grid import Grid
-from dgd.rows.schema import Schema
-from dgd.rows.source import Layout, Read, Reading, Source
-from dgd.rows.sparse import SparseRows
-from dgd.rows.tile import Tile
-from dgd.stats.gaps import Gaps
+from dgd.rows import Array, Grid, Layout, Read, Reading, Schema, Source, SparseRows, Tile
+from dgd.stats.counts import Gaps
 
-Stored = NDArray[Any] | tuple[int, tuple[int, ...], np.dtype[Any]] | None  # or where it is
+Stored = Array | tuple[int, tuple[int, ...], np.dtype[Any]] | None  # or where it is
 
 
 class SpillFile:
@@ -41,7 +36,7 @@ class SpillFile:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()  # another process cannot open the file
 
-    def put(self, values: NDArray[Any] | None) -> Stored:
+    def put(self, values: Array | None) -> Stored:
         """Keep an array, and return what `get` needs to give it back."""
         if values is None or not values.size:
             return values

@@ -11,9 +11,7 @@ import numpy as np
 from dgd.errors import DataError
 from dgd.formats.files.listing import File, explaining_errors, whole_lines
 from dgd.formats.files.stream import Spilled, Stream
-from dgd.rows.schema import Schema
-from dgd.rows.sparse import SparseRows
-from dgd.rows.tile import Tile
+from dgd.rows import Schema, SparseRows, Tile
 
 _PIECE_BYTES = 2**21
 

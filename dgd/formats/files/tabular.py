@@ -22,10 +22,11 @@ from dgd.formats.files.stream import NamedColumns
 from dgd.formats.roles import Roles
 from dgd.process import reuse_freed_tiles
 from dgd.read_ahead import ReadAhead
+from dgd.rows import Floats, Schema, Tile
 from dgd.rows.grid import cut
-from dgd.rows.schema import Schema, positions
-from dgd.rows.tile import Floats, Tile, tile_rows
-from dgd.stats.gaps import Gaps
+from dgd.rows.schema import positions
+from dgd.rows.tile import tile_rows
+from dgd.stats.counts import Gaps
 
 _MOST_THREADS = 8
 

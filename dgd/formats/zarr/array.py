@@ -18,9 +18,9 @@ from dgd.formats.columns import Columns, Converted
 from dgd.formats.table import Stamps, require_numbers
 from dgd.formats.zarr.general import DecodedChunks
 from dgd.formats.zarr.plain import ChunkPolicy, PlainChunks
+from dgd.rows import Array, Levels, Reading
 from dgd.rows.grid import cut
-from dgd.rows.schema import Levels, label_of
-from dgd.rows.source import Reading
+from dgd.rows.schema import label_of
 from dgd.storage.location import Location
 
 _MOST_CHUNKS_ACROSS = 256
@@ -185,7 +185,7 @@ def as_times(columns: Columns, array: Any) -> Columns:
     return Converted.of(columns, partial(_times, start, _MICROSECONDS[unit]), 1, start.dtype)
 
 
-def _times(start: np.datetime64, unit: float, stored: NDArray[Any]) -> NDArray[Any]:
+def _times(start: np.datetime64, unit: float, stored: Array) -> Array:
     offsets = np.where(stored == np.iinfo(np.int64).min, np.nan, stored * unit).round()
     return start + offsets.astype("m8[us]")
 
@@ -198,7 +198,7 @@ def _as_number(value: Any) -> float:
 
 
 def _unpack(
-    stored: NDArray[Any], gaps: list[float], unsigned: bool, scale: float, offset: float
+    stored: Array, gaps: list[float], unsigned: bool, scale: float, offset: float
 ) -> NDArray[np.float64]:
     values = stored.astype(f"u{stored.itemsize}") if unsigned else stored
     values = values.astype(np.float64) * scale + offset
@@ -229,11 +229,11 @@ def coded_text(text: Columns) -> tuple[Columns, Levels]:
     return Converted.of(text, convert, 1, _CODE), levels
 
 
-def _look_up(code_of: dict[str, int], cells: NDArray[Any]) -> NDArray[np.float32]:
+def _look_up(code_of: dict[str, int], cells: Array) -> NDArray[np.float32]:
     codes = (code_of.get(label_of(cell), np.nan) for cell in cells.ravel().tolist())
     return np.fromiter(codes, _CODE, len(cells))[:, None]
 
 
-def with_gaps(codes: NDArray[Any]) -> NDArray[np.float32]:
+def with_gaps(codes: Array) -> NDArray[np.float32]:
     """Return stored codes as floats, with NaN for the negative ones."""
     return np.where(codes < 0, np.nan, codes).astype(_CODE)

@@ -10,15 +10,13 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from zarr.abc.store import RangeByteRequest
 from zarr.core.sync import sync
 
 from dgd.errors import DataError, format_bytes
 from dgd.formats.columns import Columns, ReadRows, Storage
 from dgd.formats.zarr.plain import MAX_CHUNK_BYTES, ChunkPolicy
-from dgd.rows.grid import Grid
-from dgd.rows.source import Reading
+from dgd.rows import Array, Grid, Reading
 
 _BAND_BYTES = 2**22  # a call to zarr costs 0.4 ms, so it reads at least this much...
 _BAND_CHUNKS = 256  # ...unless that is so many chunks that their bookkeeping outweighs them
@@ -58,9 +56,9 @@ class DecodedChunks(Columns):
 
     def reader(self, reading: Reading) -> AbstractContextManager[ReadRows]:
         bands, cells = self._bands(), math.prod(self.frame[1:])
-        held: dict[int, NDArray[Any]] = {}
+        held: dict[int, Array] = {}
 
-        def read(span: range) -> NDArray[Any]:
+        def read(span: range) -> Array:
             result = np.empty((len(span), self.shape[1]), self.dtype)
             for index in bands.overlapping(range(span.start // cells, -(-span.stop // cells))):
                 if index not in held:
@@ -87,7 +85,7 @@ class DecodedChunks(Columns):
         slabs = self._slabs()
         return slabs.coarsen(min(_BAND_BYTES // self._slab_bytes, _BAND_CHUNKS * slabs.longest))
 
-    def _decode(self, band: range) -> NDArray[Any]:
+    def _decode(self, band: range) -> Array:
         """Read the rows of `band`, a range along the frame's first axis."""
         region = [range(size) for size in self.array.shape]
         if self.axes[0] is not None:

@@ -28,7 +28,8 @@ from dgd.formats.zarr.array import (
 )
 from dgd.formats.zarr.manifest import Manifest
 from dgd.formats.zarr.sparse import PARTS, CompressedRows
-from dgd.rows.schema import MAX_COLUMNS, Levels, Schema, positions, tile_dtype
+from dgd.rows import Levels, Schema
+from dgd.rows.schema import MAX_COLUMNS, positions, tile_dtype
 from dgd.storage.location import Location
 from dgd.storage.staging import recover
 

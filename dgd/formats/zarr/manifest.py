@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from dgd.errors import DataError
 from dgd.formats.zarr.writer import read_group, write_group
-from dgd.rows.schema import Levels, Schema
+from dgd.rows import Levels, Schema
 from dgd.storage.location import Location
 from dgd.storage.records import require_version
 

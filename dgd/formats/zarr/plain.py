@@ -13,14 +13,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from crc32c import crc32c
-from numpy.typing import NDArray
 from zstandard import ZstdDecompressor, ZstdError
 
 from dgd.errors import DataError
 from dgd.formats.columns import Columns, ReadRows, Storage
 from dgd.read_ahead import ReadAhead
-from dgd.rows.grid import Grid
-from dgd.rows.source import Reading
+from dgd.rows import Array, Grid, Reading
 from dgd.storage.location import Location
 
 MAX_CHUNK_BYTES = 2**32
@@ -150,7 +148,7 @@ class _Cursor:
         self._chunks: list[_Chunk] = []
         self._band, self._row = -1, 0
 
-    def read(self, span: range) -> NDArray[Any]:
+    def read(self, span: range) -> Array:
         array = self._array
         height, width = array.chunk_shape
         result = np.empty((len(span), array.shape[1]), array.dtype)
@@ -218,7 +216,7 @@ class _Chunk:
             raise self._damaged(f"has {size:,} bytes, not {self._left + trailer:,}")
         self._stream = decoder.stream_reader(self._stored, _PIECE // 4) if decoder else self._stored
 
-    def fill(self, rows: NDArray[Any]) -> None:
+    def fill(self, rows: Array) -> None:
         if self._stored is None:
             rows[...] = self._array.policy.fill_value
             return

@@ -10,9 +10,8 @@ import numpy as np
 from dgd.errors import DataError
 from dgd.formats.columns import Columns, ReadRows, Storage
 from dgd.formats.zarr.array import zarr_columns
+from dgd.rows import Reading, SparseRows
 from dgd.rows.schema import tile_dtype
-from dgd.rows.source import Reading
-from dgd.rows.sparse import SparseRows
 
 PARTS = "indptr", "indices", "data"
 

@@ -12,7 +12,7 @@ from dgd.formats.zarr.group import open_group
 from dgd.formats.zarr.manifest import Manifest
 from dgd.formats.zarr.plain import MAX_CHUNK_BYTES, PlainChunks
 from dgd.formats.zarr.writer import MEMBERS, Destination
-from dgd.rows.schema import Schema
+from dgd.rows import Schema
 from dgd.storage.location import Location
 from dgd.storage.staging import Staging
 

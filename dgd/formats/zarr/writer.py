@@ -10,15 +10,13 @@ from typing import Any, BinaryIO
 import numpy as np
 import zstandard
 from crc32c import crc32c
-from numpy.typing import NDArray
 
 from dgd.errors import DataError
 from dgd.formats.zarr.array import open_array, zarr_columns
 from dgd.formats.zarr.plain import CHECKSUM_BYTES
+from dgd.rows import Array, Reading, Schema, Tile
 from dgd.rows.grid import cut
-from dgd.rows.schema import Schema
-from dgd.rows.source import Reading
-from dgd.rows.tile import Tile, tile_rows
+from dgd.rows.tile import tile_rows
 from dgd.storage.location import Location
 
 MEMBERS = "X", "y", "sample_weight", "kept"
@@ -41,7 +39,7 @@ def read_group(location: Location) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Array:
+class ArrayWriter:
     location: Location
     dtype: np.dtype[Any]
     chunk_rows: int
@@ -77,7 +75,7 @@ class Array:
         content = json.dumps(metadata, indent=1).encode()
         (self.location / "zarr.json").write_bytes(content, self.durable)
 
-    def stored(self, rows: range) -> Iterator[NDArray[Any]]:
+    def stored(self, rows: range) -> Iterator[Array]:
         array = open_array(self.location)
         with zarr_columns(array, False, any_type=True).reader(Reading()) as read:
             yield from map(read, cut(rows, tile_rows(8 * next(iter(self.columns.values()), 1))))
@@ -97,14 +95,14 @@ class Array:
 class Appender:
     """Writes rows to chunk files, compressed if asked, each with a crc32c checksum at its end."""
 
-    def __init__(self, array: Array, chunk: int, stack: ExitStack) -> None:
+    def __init__(self, array: ArrayWriter, chunk: int, stack: ExitStack) -> None:
         self._array, self._chunk, self._stack = array, chunk, stack
         self._width = next(iter(array.columns.values()), 1)
         self._file: BinaryIO
         self._room = self._checksum = 0
         self._encoder: Any = None
 
-    def write(self, values: NDArray[Any]) -> None:
+    def write(self, values: Array) -> None:
         while len(values):
             if not self._room:
                 self._open()
@@ -137,7 +135,7 @@ class Appender:
         self._stack.close()
         self._chunk += 1
 
-    def _bytes(self, values: NDArray[Any]) -> Any:
+    def _bytes(self, values: Array) -> Any:
         if self._array.dtype == TEXT:
             from numcodecs import VLenUTF8
 
@@ -203,13 +201,13 @@ class Destination:
         if self.schema.kept:
             write_group(self.location / "kept", {}, self.durable)
 
-    def _arrays(self) -> dict[str, Array]:
+    def _arrays(self) -> dict[str, ArrayWriter]:
         schema, arrays = self.schema, {}
 
         def add(name: str, dtype: Any, rows: str = "sample", **columns: int) -> None:
             size = _ENTRIES_PER_CHUNK if rows == "entry" else self.chunk_rows
             options = np.dtype(dtype), size, self.compress, self.durable, columns, rows
-            arrays[name] = Array(self.location / name, *options)
+            arrays[name] = ArrayWriter(self.location / name, *options)
 
         if schema.n_sparse:
             add("X/indptr", np.int64, "bound")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from dgd.rows.tile import Floats
+from dgd.rows import Floats
 from dgd.solvers.descent.quadratic import Quadratic, distance
 from dgd.solvers.descent.svrg import epoch_step
 from dgd.solvers.monitor import Descent, Monitor, Steps

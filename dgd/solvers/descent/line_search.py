@@ -11,8 +11,8 @@ from typing import Self
 import numpy as np
 
 from dgd.errors import DataError
+from dgd.rows import Floats
 from dgd.rows.reduction import require_rows
-from dgd.rows.tile import Floats
 from dgd.solvers.descent.separation import can_separate, require_optimum
 from dgd.solvers.monitor import Descent, Monitor, Steps
 from dgd.solvers.objective import Objective, Solution

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from dgd.rows.tile import Floats
+from dgd.rows import Floats
 from dgd.solvers.descent.line_search import LineSearchDescent, Problem
 from dgd.solvers.direct import normal
 from dgd.solvers.direct.coordinate_descent import Lasso

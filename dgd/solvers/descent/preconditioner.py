@@ -7,8 +7,7 @@ from typing import Self
 import numpy as np
 from scipy.linalg import lapack
 
-from dgd.rows.schema import Schema
-from dgd.rows.tile import Floats
+from dgd.rows import Floats, Schema
 from dgd.stats.columns import ColumnStatistics
 from dgd.stats.moments import DiagonalMoments, Moments, reciprocal
 

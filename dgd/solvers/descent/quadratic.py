@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from dgd.rows import Floats
 from dgd.rows.reduction import require_rows
-from dgd.rows.tile import Floats
 from dgd.solvers.descent.preconditioner import Preconditioner
 from dgd.solvers.objective import Objective
 from dgd.solvers.settings import Settings

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from dgd.families.gaussian import Gaussian
-from dgd.rows.tile import Floats
+from dgd.rows import Floats
 from dgd.solvers.descent.line_search import LineSearchDescent, Point, Problem, SearchState
 from dgd.solvers.descent.quadratic import Quadratic
 from dgd.solvers.descent.svrg import epoch_step

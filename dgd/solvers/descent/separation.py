@@ -2,16 +2,15 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dgd.errors import DataError
 from dgd.families.base import Family
+from dgd.rows import Floats, Reduction, Tile
 from dgd.rows.products import margins
-from dgd.rows.reduction import Reduction
-from dgd.rows.tile import Floats, Tile
 from dgd.solvers.objective import Objective
 from dgd.storage.records import record
 
@@ -34,12 +33,8 @@ class Moves:
     A direction with no move the other way is a direction of separation.
     """
 
-    gain: Floats
-    harm: Floats
-
-    @classmethod
-    def zero(cls, n_directions: int) -> Self:
-        return cls(np.zeros(n_directions), np.zeros(n_directions))
+    gain: Any = 0.0
+    harm: Any = 0.0
 
     def add(self, tile: Tile, family: Family, directions: Floats) -> None:
         moves = margins(tile, directions)
@@ -59,7 +54,7 @@ def require_optimum(objective: Objective, directions: Floats, spread: Floats) ->
     """Raise if the loss falls for ever along any of the rows of `directions`. It takes a pass."""
     if can_separate(objective):
         add = partial(Moves.add, family=objective.family, directions=directions)
-        found = objective.reduce(Reduction("separation", partial(Moves.zero, len(directions)), add))
+        found = objective.reduce(Reduction("separation", Moves, add))
         endless = (found.gain > 0) & (found.harm <= _NOISE * found.gain)
         if endless.any():
             moves = np.abs(directions[np.argmax(endless), :-1]) * spread

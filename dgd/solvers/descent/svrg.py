@@ -11,13 +11,9 @@ from typing import Self
 import numpy as np
 
 from dgd.jit import kernel
-from dgd.rows.grid import Grid
-from dgd.rows.positions import Positions
+from dgd.rows import Floats, Grid, Positions, Reduction, SparseRows, Tile
 from dgd.rows.products import standardised
 from dgd.rows.randomness import scramble, shuffled
-from dgd.rows.reduction import Reduction
-from dgd.rows.sparse import SparseRows
-from dgd.rows.tile import Floats, Tile
 from dgd.solvers.descent.preconditioner import Preconditioner
 from dgd.solvers.descent.quadratic import Quadratic
 from dgd.solvers.plan import Plan

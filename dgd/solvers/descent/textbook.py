@@ -3,20 +3,18 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.linalg import eigvalsh
 
 from dgd.errors import DivergenceError
 from dgd.families.base import Loss, value_and_slope
 from dgd.jit import kernel
-from dgd.rows.positions import Positions
+from dgd.rows import Array, Floats, Positions, Reduction, SparseRows, Tile
 from dgd.rows.randomness import scramble, shuffled
-from dgd.rows.reduction import Reduction, require_rows
-from dgd.rows.sparse import SparseRows, add_row, dot
-from dgd.rows.tile import Floats, Tile
+from dgd.rows.reduction import require_rows
+from dgd.rows.sparse import add_row, dot
 from dgd.solvers.descent.quadratic import Quadratic, distance
 from dgd.solvers.descent.separation import require_optimum
 from dgd.solvers.monitor import Descent, Monitor, Steps
@@ -298,7 +296,7 @@ def _settle(theta: Floats, n_dense: int, scale: float) -> float:
 @kernel
 def _step_rows(
     loss: Loss,
-    X: NDArray[Any],
+    X: Array,
     S: SparseRows | None,
     y: Floats,
     w: Floats,
@@ -333,7 +331,7 @@ def _step_rows(
 @kernel
 def _step_batches(
     loss: Loss,
-    X: NDArray[Any],
+    X: Array,
     S: SparseRows | None,
     y: Floats,
     w: Floats,
@@ -397,7 +395,7 @@ def _update_stored(
 @kernel
 def run_epochs(
     loss: Loss,
-    X: NDArray[Any],
+    X: Array,
     S: SparseRows | None,
     y: Floats,
     w: Floats,

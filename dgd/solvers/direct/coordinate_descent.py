@@ -8,7 +8,7 @@ import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 
 from dgd.jit import kernel
-from dgd.rows.tile import Floats
+from dgd.rows import Floats
 from dgd.solvers.penalty import Strengths
 from dgd.stats.moments import reciprocal
 

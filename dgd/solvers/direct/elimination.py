@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import qr
 
-from dgd.rows.tile import Floats
+from dgd.rows import Floats
 from dgd.solvers.direct import factors
 from dgd.stats.moments import Arrowhead, reciprocal
 
@@ -47,10 +47,8 @@ class Eliminated:
     @classmethod
     def of(cls, moments: Arrowhead, fit_intercept: bool, ridge: Floats) -> Self:
         h = moments.levels.start
-        levels, border = (
-            LevelsInverse.of(moments, fit_intercept, ridge[h:]),
-            moments.border[:, :h].T,
-        )
+        levels = LevelsInverse.of(moments, fit_intercept, ridge[h:])
+        border = moments.border[:, :h].T
         if not fit_intercept:
             border = border + np.outer(moments.means.values[:h], moments.weights)
         coupling = levels(border)

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from dgd.rows.tile import Floats
+from dgd.rows import Floats
 from dgd.solvers.direct import factors
 from dgd.solvers.direct.coordinate_descent import Lasso
 from dgd.solvers.direct.elimination import Eliminated

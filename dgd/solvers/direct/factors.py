@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import lapack, qr, qr_multiply, solve_triangular
 
-from dgd.design.terms import Indices
-from dgd.rows.tile import Floats
+from dgd.rows import Floats, Indices
 from dgd.stats.gram import add_gram
 from dgd.stats.means import EPSILON, Means
 from dgd.stats.moments import Moments

@@ -9,8 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from dgd.rows.reduction import Reduction, require_rows
-from dgd.rows.tile import Floats
+from dgd.rows import Floats, Reduction
+from dgd.rows.reduction import require_rows
 from dgd.solvers.direct import factors
 from dgd.solvers.direct.equations import AnyFactor, Equations
 from dgd.solvers.direct.refinement import refine

@@ -9,13 +9,9 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dgd.jit import fma, strict_kernel
-from dgd.rows.positions import Positions
-from dgd.rows.reduction import Reduction
-from dgd.rows.sparse import SparseRows
-from dgd.rows.tile import Floats, Tile
+from dgd.rows import Array, Floats, Positions, Reduction, SparseRows, Tile
 from dgd.solvers.direct.equations import AnyFactor, Equations
 from dgd.solvers.objective import Objective
 from dgd.stats.means import EPSILON, Centring
@@ -92,7 +88,7 @@ def _add_product(high: Any, low: Any, a: Any, b: Any) -> tuple[Any, Any]:
 
 @strict_kernel
 def _add(
-    X: NDArray[Any],
+    X: Array,
     S: SparseRows | None,
     y: Floats,
     w: Floats,

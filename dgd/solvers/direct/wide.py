@@ -7,8 +7,9 @@ from typing import Self
 import numpy as np
 from scipy.linalg import cho_solve, lapack
 
-from dgd.rows.reduction import Collected, Reduction, require_rows
-from dgd.rows.tile import Floats, Tile, concatenate
+from dgd.rows import Collected, Floats, Reduction, Tile
+from dgd.rows.reduction import require_rows
+from dgd.rows.tile import concatenate
 from dgd.solvers.direct import factors
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective, Solution

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.errors import DataError
-from dgd.rows.tile import Floats, Tile
+from dgd.rows import Floats, Tile
 from dgd.solvers.direct.equations import Equations
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective

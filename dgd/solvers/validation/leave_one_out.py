@@ -7,9 +7,8 @@ from typing import Self
 import numpy as np
 
 from dgd.jit import kernel
+from dgd.rows import Floats, Reduction, Tile
 from dgd.rows.products import project
-from dgd.rows.reduction import Reduction
-from dgd.rows.tile import Floats, Tile
 from dgd.solvers.direct.equations import Equations
 from dgd.solvers.direct.wide import Rows
 from dgd.solvers.objective import Objective

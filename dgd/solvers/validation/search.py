@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from dgd.errors import DataError, DoesNotFit
+from dgd.rows import Floats
 from dgd.rows.reduction import require_rows
-from dgd.rows.tile import Floats
 from dgd.solvers.direct import normal, wide
 from dgd.solvers.direct.equations import Equations
 from dgd.solvers.monitor import Monitor

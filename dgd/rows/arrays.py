@@ -1,4 +1,4 @@
-"""The positions of a tile's active rows."""
+"""The kinds of array that kernels take."""
 
 from typing import Any
 
@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 
 from dgd.jit import kernel
 
+Array = NDArray[Any]
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
 Positions = NDArray[np.uint32]  # unsigned, so that kernels skip the test for negative indices
 
 

@@ -1,0 +1,71 @@
+"""What the package shows to `help`, to type checkers and to numba's cache."""
+
+import doctest
+import inspect
+import shutil
+import subprocess
+import sys
+
+import pytest
+from cases import ESTIMATORS, ROOT
+
+import dgd
+from dgd import jit
+from dgd.inference.summary import Summary
+
+START_CLUSTERS = "Job", "local_cluster", "submit"
+
+
+@pytest.mark.parametrize("kind", [*ESTIMATORS.values(), dgd.StandardScaler])
+def test_help_describes_every_parameter_and_attribute(kind):
+    estimator = kind().fit([[0], [1], [2], [3], [4], [5]], [0, 1, 0, 1, 1, 1])
+    names = [name for name in vars(estimator) if not name.startswith("_")]
+    assert [name for name in names if f"\n    {name}: " not in inspect.getdoc(kind)] == []
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] if name in START_CLUSTERS else [])
+        for name in [*dgd.__all__, "Summary"]
+        if not name.endswith("Error")
+    ],
+)
+def test_each_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for test in doctest.DocTestFinder().find(getattr(dgd, name, Summary), name):
+        runner.run(test)
+    assert runner.tries
+    assert not runner.failures
+
+
+def test_a_comment_recompiles_nothing_and_code_only_the_kernels_that_may_call_it(
+    tmp_path, monkeypatch
+):
+    package = shutil.copytree(
+        ROOT / "dgd", tmp_path / "dgd", ignore=shutil.ignore_patterns("__py*")
+    )
+    monkeypatch.setattr(jit, "_PACKAGE", package)
+    edited, files = package / "rows/products.py", ["stats/gradient.py", "families/elementary.py"]
+
+    def digests():
+        jit._code.cache_clear()
+        return [jit._digest.__wrapped__(str(package / file)) for file in files]
+
+    before, text = digests(), edited.read_text()
+    edited.write_text(text.replace('"""', '"""More. ', 1) + "\n# A comment.\n")
+    assert digests() == before
+    edited.write_text(text + "\nCODE = 1\n")
+    assert [now == then for now, then in zip(digests(), before, strict=True)] == [False, True]
+
+
+@pytest.mark.slow
+def test_a_type_checker_sees_names_and_parameters(tmp_path):
+    pytest.importorskip("mypy")
+    wrong = "dgd.Nope", "dgd.Ridge(alpah=1)", "dgd.Lasso(alpha='1')", "dgd.Ridge().coeff_"
+    right = "dgd.LogisticRegression(C=2, tol=0.1).fit([[0]], [1]).classes_", "dgd.Ridge(2).coef_"
+    (script := tmp_path / "script.py").write_text("\n".join(["import dgd", *wrong, *right]))
+    command = [sys.executable, "-m", "mypy", script]
+    lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.splitlines()
+    assert {line.split(":")[1] for line in lines if ": error:" in line} == set("2345")
