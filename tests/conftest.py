@@ -1,4 +1,5 @@
 import os
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,9 +9,12 @@ from distributed import Client
 from hypothesis import HealthCheck, settings
 
 import dgd
+from benchmarks.processes import LOOPBACK, free_port, s3_server
 from dgd import thresholds
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # S3 clients get explicit test credentials
+
+pytest.register_assert_rewrite("calls")  # the conformance test asserts there
 
 settings.register_profile(
     "dgd", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -23,6 +27,15 @@ def two_workers():
     cluster = dgd.local_cluster(2, threads_per_worker=1)
     with cluster, Client(cluster, set_as_default=False) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """The storage options of a moto server on loopback, which has the bucket "test"."""
+    port = free_port()
+    command = [sys.executable, "-m", "moto.server", "-H", LOOPBACK, "-p", str(port)]
+    with s3_server(command, port) as options:
+        yield options
 
 
 @contextmanager

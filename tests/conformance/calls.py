@@ -1,0 +1,193 @@
+"""The values of the axis `call`: each makes its call, and compares what it gets with the oracle."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import dask
+import numpy as np
+import pandas as pd
+import zarr
+from inputs import COLUMNS, SOURCES, UNORDERED, VIEWS, table
+from oracles import MODELS, Oracle
+from scipy import sparse
+from sklearn.base import clone, is_classifier
+
+import dgd
+
+EXACT, STOCHASTIC, OBJECTIVE = 1e-7, 2e-3, 1e-6  # relative to the largest value compared
+
+
+class Trial:
+    """A case made ready: its Dataset, its oracle, and a place for what it writes."""
+
+    def __init__(self, case, inputs, outputs):
+        self.case, self.outputs = case, outputs
+        self.model, self.view = MODELS[case["model"]], VIEWS[case["view"]]
+        self.columns = replace(
+            COLUMNS[case["columns"]], target=self.model.family.target, gaps=self.view.gaps
+        )
+        self.ordered = case["source"] not in UNORDERED
+        self.data = self.view.of_data(SOURCES[case["source"]](self.columns, inputs))
+
+    @cached_property
+    def oracle(self):
+        rows = self.view.of_rows(table(self.columns), self.columns)
+        if self.view.random:
+            held = np.isin(rows["x0"], first_column(self.data.to_dask()[0].compute()))
+            assert 0.7 < held.mean() < 0.8
+            rows = rows[held]
+        return Oracle(self.model, rows, self.columns)
+
+    def fit(self, data):
+        """Fit here, or as a job."""
+        estimator = clone(self.model.estimator)
+        if self.case["run"] != "job":
+            return estimator.fit(data)
+        folder = self.outputs / "job"
+        return dgd.submit(estimator, data, folder.url, storage_options=folder.options).result(120)
+
+    def positions(self, x0):
+        """Return where the rows with these values of x0 are among the oracle's. All must come."""
+        known = self.oracle.rows["x0"].to_numpy(float)
+        assert_close(np.sort(x0), np.sort(known), 1e-12)
+        positions = np.argsort(known)[np.argsort(np.argsort(x0))]
+        if self.ordered:
+            np.testing.assert_array_equal(positions, np.arange(len(known)))
+        return positions
+
+    def assert_close(self, found, expected):
+        assert_close(found, expected, STOCHASTIC if self.model.stochastic else EXACT)
+
+    def assert_fit(self, model):
+        oracle, right = self.oracle, self.oracle.fitted
+        assert model.converged_
+        assert model.term_names_ == list(oracle.X)
+        assert model.n_samples_ == np.count_nonzero(oracle.weight)
+        if self.model.stochastic:
+            assert_close(oracle.objective(model), oracle.objective(right), OBJECTIVE)
+        else:
+            assert_close(model.coef_, right.coef_, EXACT)
+            assert_close(model.intercept_, right.intercept_, EXACT, np.abs(right.coef_).max())
+        if hasattr(right, "alpha_"):
+            assert model.alpha_ == right.alpha_
+        if hasattr(right, "best_score_"):
+            assert_close(model.best_score_, right.best_score_, EXACT)
+        if hasattr(right, "mse_path_") and self.ordered:  # folds are consecutive rows
+            assert_close(model.mse_path_, right.mse_path_, EXACT)
+
+    def assert_predicts(self, model):
+        methods = ["predict", "predict_proba"] if is_classifier(model) else ["predict"]
+        lazy = [getattr(model, method)(self.data) for method in methods]
+        X, *answers = dask.compute(self.data.to_dask()[0], *lazy)
+        positions = self.positions(first_column(X))
+        for method, found in zip(methods, answers, strict=True):
+            self.assert_close(found, getattr(self.oracle.fitted, method)(self.oracle.X)[positions])
+
+
+def assert_close(found, expected, tolerance, scale=0):
+    """Require the same shape, and errors within `tolerance` of the largest value or `scale`."""
+    found, expected = np.asarray(found, float), np.asarray(expected, float)
+    atol = tolerance * max(np.abs(expected).max(), scale)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=atol, equal_nan=False, strict=True)
+
+
+def first_column(X):
+    return (X[:, [0]].toarray() if sparse.issparse(X) else X)[:, 0].astype(float)
+
+
+def fit(trial):
+    trial.assert_fit(trial.fit(trial.data))
+
+
+def predict(trial):
+    model = trial.fit(trial.data)
+    trial.assert_fit(model)
+    trial.assert_predicts(model)
+
+
+def evaluate(trial):
+    model = trial.fit(trial.data)
+    trial.assert_fit(model)
+    found, expected = model.evaluate(trial.data), trial.oracle.scores()
+    for name in expected:
+        trial.assert_close(found[name], expected[name])
+
+
+def summary(trial):
+    model = trial.fit(trial.data)
+    trial.assert_fit(model)
+    for cov_type, groups in ("nonrobust", None), ("HC0", None), ("cluster", "x1"):
+        found = model.summary(trial.data, cov_type=cov_type, groups=groups)
+        expected = trial.oracle.summary(cov_type, groups)
+        assert (found.names, found.df_resid) == (list(expected.params.index), expected.df_resid)
+        trial.assert_close(found.stderr, expected.bse)
+
+
+def write_predictions(trial):
+    model, oracle = trial.fit(trial.data), trial.oracle
+    trial.assert_fit(model)
+    expected = oracle.fitted.predict(oracle.X)
+    if is_classifier(model):
+        expected = np.c_[expected, oracle.fitted.predict_proba(oracle.X)[:, 1]]
+    for name in "out.csv", "out.parquet", "out.zarr":
+        file = trial.outputs / name
+        counts = model.write_predictions(
+            trial.data, file.url, keep=["x0"], storage_options=file.options
+        )
+        found = _read_predictions(file)
+        positions = trial.positions(found.pop("x0").to_numpy(float))
+        assert counts.n_rows == len(expected)
+        trial.assert_close(found.sort_index(axis=1).squeeze(), expected[positions])
+
+
+def _read_predictions(file):
+    if file.url.endswith(".zarr"):
+        group = zarr.open_group(file.url, mode="r", storage_options=file.options)
+        return pd.DataFrame({name: array[:] for name, array in group.arrays()})
+    with file.open("rb") as opened:
+        return pd.read_csv(opened) if file.url.endswith(".csv") else pd.read_parquet(opened)
+
+
+def to_zarr(trial):
+    """Write the rows, read them with plain zarr, and fit the store."""
+    store, columns = trial.outputs / "rows.zarr", trial.columns
+    stored = trial.data.to_zarr(store.url, storage_options=store.options)
+    group = zarr.open_group(store.url, mode="r", storage_options=store.options)
+    if columns.sparse:
+        X = sparse.csr_array(tuple(group[f"X/{a}"][:] for a in ("data", "indices", "indptr")))
+    found = pd.DataFrame(X.toarray() if columns.sparse else group["X"][:], columns=columns.features)
+    positions = trial.positions(found["x0"].to_numpy(float))
+    expected = trial.oracle.rows.iloc[positions]
+    assert_close(found[columns.numbers], expected[columns.numbers], 1e-12)
+    assert_close(group["y"][:], trial.oracle.y[positions], 0)
+    for name in columns.categories:
+        labels = np.array(stored.levels[name])[found[name].astype(int)]
+        np.testing.assert_array_equal(labels, expected[name].astype(str))
+    trial.assert_fit(trial.fit(stored))
+
+
+def save_and_load(trial):
+    model, file = trial.fit(trial.data), trial.outputs / "model.npz"
+    model.save(file.url, storage_options=file.options)
+    loaded = dgd.load(file.url, storage_options=file.options)
+    assert type(loaded) is type(model)
+    np.testing.assert_equal(loaded.get_params(), model.get_params())
+    trial.assert_fit(loaded)
+    trial.assert_predicts(loaded)
+
+
+def partial_fit(trial):
+    """Fit the first rows, as a job if the case has one, and add the rest."""
+    first, rest = trial.data.split(0.4, shuffle=False)
+    as_job = trial.case["run"] == "job"
+    model = trial.fit(first) if as_job else clone(trial.model.estimator).partial_fit(first)
+    trial.assert_fit(model.partial_fit(rest))
+
+
+CALLS = {
+    call.__name__: call
+    for call in (
+        *(fit, predict, evaluate, summary),
+        *(write_predictions, to_zarr, save_and_load, partial_fit),
+    )
+}

@@ -1,0 +1,147 @@
+"""The values of the axis `model`, and the answers that dgd must give, found without dgd."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import statsmodels.api as sm
+from sklearn import linear_model, metrics
+from sklearn.base import clone
+
+import dgd
+
+
+@dataclass(frozen=True)
+class Family:
+    target: str  # its column in the table
+    scores: Callable  # (fitted, X, y, weight) → what `evaluate` returns
+    statsmodels: Callable  # (y, X, weight) → the model there
+
+
+def _gaussian_scores(fitted, X, y, weight):
+    given = {"y_true": y, "y_pred": fitted.predict(X), "sample_weight": weight}
+    return {
+        "r2": metrics.r2_score(**given),
+        "rmse": metrics.root_mean_squared_error(**given),
+        "mae": metrics.mean_absolute_error(**given),
+    }
+
+
+def _binomial_scores(fitted, X, y, weight):
+    return {
+        "accuracy": fitted.score(X, y, sample_weight=weight),
+        "log_loss": metrics.log_loss(y, fitted.predict_proba(X), sample_weight=weight),
+        "d2": metrics.d2_log_loss_score(y, fitted.predict_proba(X), sample_weight=weight),
+    }
+
+
+def _poisson_scores(fitted, X, y, weight):
+    return {
+        "d2": fitted.score(X, y, sample_weight=weight),
+        "deviance": metrics.mean_poisson_deviance(y, fitted.predict(X), sample_weight=weight),
+    }
+
+
+def _glm(family):
+    return lambda y, X, weight: sm.GLM(y, X, family, var_weights=weight)
+
+
+GAUSSIAN = Family("amount", _gaussian_scores, sm.WLS)
+BINOMIAL = Family("clicked", _binomial_scores, _glm(sm.families.Binomial()))
+POISSON = Family("visits", _poisson_scores, _glm(sm.families.Poisson()))
+
+
+@dataclass(frozen=True)
+class Model:
+    """An estimator of dgd, and one of scikit-learn that has the same optimum."""
+
+    estimator: object
+    reference: object
+    family: Family = GAUSSIAN
+    penalised: bool = True
+    stochastic: bool = False  # it promises the objective, not the coefficients
+
+
+def _twins(name, family=GAUSSIAN, **parameters):
+    """Return the penalised model that both libraries know by this name and these parameters."""
+    reference = getattr(linear_model, name)(**parameters, tol=1e-13, max_iter=100_000)
+    return Model(getattr(dgd, name)(**parameters), reference, family)
+
+
+_OLS, _NEWTON = linear_model.LinearRegression(), {"solver": "newton-cholesky", "tol": 1e-12}
+_RIDGES, _PATH = (3.0, 300.0, 30_000.0), {"alphas": [1.0, 0.1, 0.002], "cv": 3}
+MODELS = {
+    "linear": Model(dgd.LinearRegression(), _OLS, penalised=False),
+    "linear_gd": Model(dgd.LinearRegression(solver="gd"), _OLS, penalised=False),
+    "linear_sgd": Model(
+        dgd.LinearRegression(solver="sgd", random_state=0), _OLS, penalised=False, stochastic=True
+    ),
+    "ridge": Model(dgd.Ridge(30, solver="normal"), linear_model.Ridge(30)),
+    "ridge_minibatch": Model(
+        dgd.Ridge(30, solver="minibatch", random_state=0), linear_model.Ridge(30), stochastic=True
+    ),
+    "lasso": _twins("Lasso", alpha=0.005),
+    "elastic_net": _twins("ElasticNet", alpha=0.01),
+    "ridge_cv": Model(dgd.RidgeCV(_RIDGES), linear_model.RidgeCV(_RIDGES)),
+    "lasso_cv": _twins("LassoCV", **_PATH),
+    "elastic_net_cv": _twins("ElasticNetCV", **_PATH),
+    "logistic_newton": Model(
+        dgd.LogisticRegression(alpha=0, solver="newton"),
+        linear_model.LogisticRegression(C=np.inf, **_NEWTON),
+        BINOMIAL,
+        penalised=False,
+    ),
+    "logistic_l1": Model(
+        dgd.LogisticRegression(C=0.5, l1_ratio=1),
+        linear_model.LogisticRegression(
+            C=0.5, l1_ratio=1, solver="saga", tol=1e-11, max_iter=100_000, random_state=0
+        ),
+        BINOMIAL,
+    ),
+    "poisson_lbfgs": Model(
+        dgd.PoissonRegressor(alpha=0, solver="lbfgs"),
+        linear_model.PoissonRegressor(alpha=0, **_NEWTON),
+        POISSON,
+        penalised=False,
+    ),
+}
+
+
+class Oracle:
+    """The right answers for a model on some plain rows."""
+
+    def __init__(self, model, rows, columns):
+        self.model, self.rows = model, rows
+        self.X = pd.concat([self._terms(name, columns) for name in columns.features], axis=1)
+        self.y = rows[columns.targets].to_numpy(float)
+        self.weight = rows[columns.weight].to_numpy() if columns.weight else np.ones(len(rows))
+
+    def _terms(self, name, columns):
+        """Return a number as it is, and a category as indicators named as dgd names them."""
+        if name not in columns.categories:
+            return self.rows[name].astype(float)
+        indicators = pd.get_dummies(self.rows[name], drop_first=not self.model.penalised)
+        return indicators.astype(float).rename(columns=lambda level: f"{name}[{level}]")
+
+    @cached_property
+    def fitted(self):
+        return clone(self.model.reference).fit(self.X, self.y, sample_weight=self.weight)
+
+    def objective(self, model):
+        """Return ridge's objective at a model's coefficients."""
+        errors = self.X.to_numpy() @ model.coef_.T + model.intercept_ - self.y
+        alpha = getattr(self.model.reference, "alpha", 0)
+        return np.sum(self.weight @ errors**2) + alpha * np.sum(model.coef_**2)
+
+    def scores(self):
+        return self.model.family.scores(self.fitted, self.X, self.y, self.weight)
+
+    def summary(self, cov_type, groups=None):
+        """Return statsmodels' results on the rows of positive weight."""
+        used = self.weight > 0
+        X = sm.add_constant(self.X[used]).rename(columns={"const": "intercept"})
+        options = {"groups": self.rows[groups][used].factorize()[0]} if groups else None
+        model = self.model.family.statsmodels(self.y[used], X, self.weight[used])
+        return model.fit(cov_type=cov_type, cov_kwds=options, tol=1e-13)
