@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from uuid import uuid4
 
 import dask
 import numpy as np
@@ -27,7 +28,10 @@ class Trial:
             COLUMNS[case["columns"]], target=self.model.family.target, gaps=self.view.gaps
         )
         self.ordered = case["source"] not in UNORDERED
-        self.data = self.view.of_data(SOURCES[case["source"]](self.columns, inputs))
+        self.data = self.view.of_data(SOURCES[case["source"]](self.columns, inputs), self.columns)
+
+    def run(self):
+        CALLS[self.case["call"]](self)
 
     @cached_property
     def oracle(self):
@@ -38,12 +42,18 @@ class Trial:
             rows = rows[held]
         return Oracle(self.model, rows, self.columns)
 
+    def checked_fit(self):
+        """Fit the case's rows, compare the model with the oracle's, and return it."""
+        model = self.fit(self.data)
+        self.assert_fit(model)
+        return model
+
     def fit(self, data):
         """Fit here, or as a job."""
         estimator = clone(self.model.estimator)
         if self.case["run"] != "job":
             return estimator.fit(data)
-        folder = self.outputs / "job"
+        folder = self.outputs / uuid4().hex
         return dgd.submit(estimator, data, folder.url, storage_options=folder.options).result(120)
 
     def positions(self, x0):
@@ -96,26 +106,22 @@ def first_column(X):
 
 
 def fit(trial):
-    trial.assert_fit(trial.fit(trial.data))
+    trial.checked_fit()
 
 
 def predict(trial):
-    model = trial.fit(trial.data)
-    trial.assert_fit(model)
-    trial.assert_predicts(model)
+    trial.assert_predicts(trial.checked_fit())
 
 
 def evaluate(trial):
-    model = trial.fit(trial.data)
-    trial.assert_fit(model)
+    model = trial.checked_fit()
     found, expected = model.evaluate(trial.data), trial.oracle.scores()
     for name in expected:
         trial.assert_close(found[name], expected[name])
 
 
 def summary(trial):
-    model = trial.fit(trial.data)
-    trial.assert_fit(model)
+    model = trial.checked_fit()
     for cov_type, groups in ("nonrobust", None), ("HC0", None), ("cluster", "x1"):
         found = model.summary(trial.data, cov_type=cov_type, groups=groups)
         expected = trial.oracle.summary(cov_type, groups)
@@ -124,8 +130,7 @@ def summary(trial):
 
 
 def write_predictions(trial):
-    model, oracle = trial.fit(trial.data), trial.oracle
-    trial.assert_fit(model)
+    model, oracle = trial.checked_fit(), trial.oracle
     expected = oracle.fitted.predict(oracle.X)
     if is_classifier(model):
         expected = np.c_[expected, oracle.fitted.predict_proba(oracle.X)[:, 1]]
@@ -150,6 +155,7 @@ def _read_predictions(file):
 
 def to_zarr(trial):
     """Write the rows, read them with plain zarr, and fit the store."""
+    trial.checked_fit()
     store, columns = trial.outputs / "rows.zarr", trial.columns
     stored = trial.data.to_zarr(store.url, storage_options=store.options)
     group = zarr.open_group(store.url, mode="r", storage_options=store.options)

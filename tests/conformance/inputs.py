@@ -7,6 +7,7 @@ for dgd and for the table.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
+from uuid import uuid4
 
 import dask.dataframe as dd
 import fsspec
@@ -121,51 +122,40 @@ def _open(place, columns):
     )
 
 
-def _written_once(write):
-    """Turn `write(columns, place)` into a function that returns the place of a shared copy."""
-    places = {}
-
-    def written(columns, folder):
-        if (columns, folder) not in places:
-            place = folder / f"{len(places)}{write.__name__.replace('_', '.')}"
-            write(columns, place)
-            places[columns, folder] = place
-        return places[columns, folder]
-
-    return written
+@cache
+def _written(write, suffix, columns, folder):
+    """Call `write(columns, place)` once for all the cases that need it, and return the place."""
+    place = folder / f"{uuid4().hex}{suffix}"
+    write(columns, place)
+    return place
 
 
-@_written_once
-def _csv(columns, place):
+def _write_csv(columns, place):
     widened = table(columns).astype(dict.fromkeys(columns.numbers, float))  # to print every digit
     with place.open("wb") as file:
         widened.to_csv(file, index=False)
 
 
-@_written_once
-def _svmlight(columns, place):
+def _write_svmlight(columns, place):
     rows = table(columns)
     with place.open("w") as file:
         for y, x in zip(rows[columns.target], rows[columns.features].to_numpy(), strict=True):
             print(y, *(f"{j}:{x[j]}" for j in np.flatnonzero(x)), file=file)
 
 
-@_written_once
-def _parts(columns, place):
+def _write_parts(columns, place):
     for day, rows in table(columns).groupby("x1"):
         with (place / f"part-{day:.0f}.parquet").open("wb") as file:
             rows.to_parquet(file, index=False)
 
 
-@_written_once
-def _lake(columns, place):
+def _write_lake(columns, place):
     for day, rows in table(columns).groupby("x1"):
         with (place / f"x1={day:.0f}/part-0.parquet").open("wb") as file:
             rows.drop(columns="x1").to_parquet(file, index=False, row_group_size=200)
 
 
-@_written_once
-def _zarr(columns, place):
+def _write_zarr(columns, place):
     arrays(columns, place).to_zarr(place.url, chunk_rows=250, storage_options=place.options)
 
 
@@ -190,7 +180,7 @@ def polars(columns, place):
 
 
 def dask_parquet(columns, place):
-    parts = _parts(columns, place)
+    parts = _written(_write_parts, "", columns, place)
     frame = dd.read_parquet(parts.url, storage_options=parts.options, filesystem="fsspec")
     return _from_frame(frame, columns)
 
@@ -210,20 +200,20 @@ def dask_shuffled(columns, place):
 
 
 def zarr(columns, place):
-    store = _zarr(columns, place)
+    store = _written(_write_zarr, ".zarr", columns, place)
     features = columns.features if columns.sparse else None  # naming them takes a path of its own
     return dgd.open_dataset(store.url, features=features, storage_options=store.options)
 
 
 def csv(columns, place):
     if columns.sparse:  # svmlight is the text format of sparse rows
-        file = _svmlight(columns, place)
+        file = _written(_write_svmlight, ".svm", columns, place)
         return dgd.open_dataset(file.url, storage_options=file.options)
-    return _open(_csv(columns, place), columns)
+    return _open(_written(_write_csv, ".csv", columns, place), columns)
 
 
 def parquet_folder(columns, place):
-    return _open(_lake(columns, place), columns)
+    return _open(_written(_write_lake, "", columns, place), columns)
 
 
 SOURCES = {
@@ -243,13 +233,17 @@ UNORDERED = {"dask_merged", "dask_shuffled"}  # the others promise the table's o
 class View:
     """The same view of a Dataset, and of the plain rows."""
 
-    of_data: Callable = lambda data: data
+    of_data: Callable = lambda data, columns: data
     of_rows: Callable = lambda rows, columns: rows
     gaps: bool = False  # whether it needs a table with missing values
     random: bool = False  # whether only dgd can say which rows it holds
 
 
-def _scaled(rows, columns):
+def _scaled_data(data, columns):
+    return dgd.StandardScaler(with_mean=not columns.sparse).fit(data).transform(data)
+
+
+def _scaled_rows(rows, columns):
     X = rows[columns.numbers].astype(float)
     scaler = StandardScaler(with_mean=not columns.sparse).set_output(transform="pandas")
     return rows.assign(**scaler.fit_transform(X, sample_weight=rows.get("weight")))
@@ -269,9 +263,9 @@ def _squared(rows, columns):
 CONDITION = "x1 != 1 and x2 < 2.25"
 VIEWS = {
     "none": View(),
-    "split": View(lambda data: data.split(0.25, random_state=0)[0], random=True),
-    "where": View(lambda data: data.where(CONDITION), lambda rows, _: rows.query(CONDITION)),
-    "dropna": View(lambda data: data.dropna(), lambda rows, _: rows.dropna(), gaps=True),
-    "scaler": View(lambda data: dgd.StandardScaler().fit(data).transform(data), _scaled),
-    "map": View(lambda data: data.map(_square_last_column), _squared),
+    "split": View(lambda data, _: data.split(0.25, random_state=0)[0], random=True),
+    "where": View(lambda data, _: data.where(CONDITION), lambda rows, _: rows.query(CONDITION)),
+    "dropna": View(lambda data, _: data.dropna(), lambda rows, _: rows.dropna(), gaps=True),
+    "scaler": View(_scaled_data, _scaled_rows),
+    "map": View(lambda data, _: data.map(_square_last_column), _squared),
 }

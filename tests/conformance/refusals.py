@@ -1,9 +1,12 @@
-"""The combinations that give no answer. To offer one, delete it here: the draw then takes it in."""
+"""The combinations that prove less than they seem to: those refused, and those with an idle value.
+
+To offer a combination, delete its refusal. The draw then takes it in.
+"""
 
 from dataclasses import dataclass
 
-from calls import CALLS
 from oracles import MODELS
+from pairwise import pairs_in
 
 import dgd
 
@@ -14,72 +17,81 @@ class Combination:
 
     reason: str
     values: dict
-    error: type | None = None
-    words: str | None = None  # a pattern that the error's message must hold
 
     def holds(self, case):
         return all(case.get(axis) in values for axis, values in self.values.items())
 
 
+@dataclass(frozen=True)
+class Refusal(Combination):
+    """A combination that dgd does not offer, and the error that says so."""
+
+    error: type
+    message: str  # a pattern
+
+
+@dataclass(frozen=True)
+class Idle(Combination):
+    """A combination in which the value of one axis has little or nothing to do."""
+
+    axis: str
+    meets: tuple = ()  # the axes whose values it meets even so
+
+    def hides(self, pair):
+        axes = dict(pair).keys()
+        return self.axis in axes and axes.isdisjoint(self.meets)
+
+
+_IN_MEMORY, _FILES = ["arrays", "pandas", "polars"], ["csv", "parquet_folder"]
 _DASK_FRAMES = ["dask_parquet", "dask_merged", "dask_shuffled"]
 _FOLDS, _GLMS = ["lasso_cv", "elastic_net_cv"], ["logistic_newton", "logistic_l1", "poisson_lbfgs"]
-_JOB = {"run": ["job"], "call": [call for call in CALLS if call != "to_zarr"]}  # that fits a store
-
-# Nobody can write these down, so there is no error to ask for.
-INEXPRESSIBLE = [
-    Combination(
-        "a table of named columns holds no sparse matrix",
-        {"source": ["pandas", "polars", *_DASK_FRAMES, "parquet_folder"], "columns": ["sparse"]},
-    ),
-]
 
 NOT_OFFERED = [
-    Combination(
+    Refusal(
         "a job outlives the process that holds or computes the rows",
-        {**_JOB, "source": ["arrays", "pandas", "polars", *_DASK_FRAMES]},
+        {"run": ["job"], "source": [*_IN_MEMORY, *_DASK_FRAMES]},
         dgd.DataError,
         r"cannot use arrays that are held or computed here.*to_zarr",
     ),
-    Combination(
+    Refusal(
         "workers do not parse files",
-        {**_JOB, "source": ["csv", "parquet_folder"]},
+        {"run": ["job"], "source": _FILES},
         dgd.DataError,
         r"do not parse CSV or Parquet.*to_zarr",
     ),
-    Combination(
+    Refusal(
         "a job holds no code",
-        {**_JOB, "source": ["zarr"], "view": ["map"]},
+        {"run": ["job"], "view": ["map"]},
         dgd.DataError,
         r"cannot use filter\(\) or map\(\).*to_zarr",
     ),
-    Combination(
+    Refusal(
         "tests on a penalised fit are not valid",
         {"call": ["summary"], "model": [name for name in MODELS if MODELS[name].penalised]},
         ValueError,
         r"is penalised.*alpha=0",
     ),
-    Combination(
+    Refusal(
         "a summary is of one target",
         {"call": ["summary"], "columns": ["several_targets"]},
         ValueError,
         r"of one target\. Fit each target alone",
     ),
-    Combination(
+    Refusal(
         "these models take one target, as in scikit-learn",
         {"model": [*_FOLDS, *_GLMS], "columns": ["several_targets"]},
         dgd.DataError,
         r"takes one target, not 2",
     ),
-    Combination(
+    Refusal(
         "only least squares with a given penalty can be updated from moments",
         {"call": ["partial_fit"], "model": ["ridge_cv", *_FOLDS, *_GLMS]},
         AttributeError,  # scikit-learn asks with hasattr
         r"has no attribute 'partial_fit'",
     ),
-    Combination(
-        "a descent leaves no moments to update",
+    Refusal(
+        "a job's descent leaves no moments to update",
         {
-            "source": ["zarr"],
             "run": ["job"],
             "model": ["linear_gd", "linear_sgd", "ridge_minibatch"],
             "call": ["partial_fit"],
@@ -89,6 +101,33 @@ NOT_OFFERED = [
     ),
 ]
 
+IDLE = [
+    Idle(
+        "these rows are fitted in the caller's process, whatever the scheduler",
+        {"run": ["workers"], "source": [*_IN_MEMORY, *_FILES]},
+        axis="run",
+        meets=("source",),
+    ),
+    Idle(
+        "nothing is read from the place, or written to it",
+        {
+            "source": [*_IN_MEMORY, "dask_merged", "dask_shuffled"],
+            "call": ["fit", "predict", "evaluate", "summary", "partial_fit"],
+        },
+        axis="place",
+    ),
+    Idle(
+        "a table holds the zeros of sparse columns like any other value",
+        {"columns": ["sparse"], "source": ["pandas", "polars", *_DASK_FRAMES, "parquet_folder"]},
+        axis="columns",
+        meets=("source",),
+    ),
+]
 
-def excluded(case):
-    return any(each.holds(case) for each in (*INEXPRESSIBLE, *NOT_OFFERED))
+
+def meeting(case):
+    """Return the pairs that a case puts to the test. A refused case has none."""
+    if any(refusal.holds(case) for refusal in NOT_OFFERED):
+        return set()
+    idle = [each for each in IDLE if each.holds(case)]
+    return {pair for pair in pairs_in(case) if not any(each.hides(pair) for each in idle)}

@@ -5,16 +5,19 @@ DGD_CONFORMANCE_DRAWS to the number of differently seeded draws.
 """
 
 import os
+import tempfile
 from contextlib import ExitStack
-from itertools import combinations, product
+from unittest import mock
+from uuid import uuid4
 
+import dask
 import pytest
-from calls import CALLS, Trial
-from distributed import Client
-from inputs import COLUMNS, SOURCES, VIEWS, Place
-from oracles import MODELS
-from pairwise import draw
-from refusals import NOT_OFFERED, excluded
+from calls import CALLS, EXACT, Trial, assert_close
+from distributed import Client, get_task_stream
+from inputs import COLUMNS, SOURCES, VIEWS, Columns, Place, table
+from oracles import MODELS, Oracle
+from pairwise import all_pairs, draw
+from refusals import NOT_OFFERED, meeting
 
 import dgd
 from dgd import thresholds
@@ -29,15 +32,7 @@ AXES = {
     "call": list(CALLS),
 }
 
-# Cases in every draw, because they need more than two values to meet.
-CORNERS = [
-    "parquet_folder-s3-job-logistic_newton-many_levels-none-to_zarr",
-    "zarr-disk-workers-linear-many_levels-none-fit",
-    "zarr-disk-job-linear-sparse-none-fit",
-    "csv-s3-threads-linear-dense-dropna-fit",  # fitted as it is parsed
-]
-
-# With these, the small table takes the paths of a large one.
+# With these thresholds, the small table takes the paths of a large one.
 SMALL = {
     "TILE_ROWS": 64,
     "BLOCK_BYTES": 2**13,
@@ -51,32 +46,37 @@ SMALL = {
 }
 
 
+def plain(**values):
+    """Return the plainest case that has these values."""
+    return {axis: each[0] for axis, each in AXES.items()} | {"source": "zarr"} | values
+
+
 def name_of(case):
     return "-".join(case.values())
 
 
-def drawn(seed):
-    corners = [dict(zip(AXES, name.split("-"), strict=True)) for name in CORNERS]
-    return draw(AXES, excluded, seed, corners)
+def examples(refusal):
+    """Yield plain cases that have each of the refusal's values at least once."""
+    for i in range(max(map(len, refusal.values.values()))):
+        yield plain(**{axis: each[i % len(each)] for axis, each in refusal.values.items()})
 
 
-def refused_cases(combination):
-    """Yield plain cases that have each of the combination's values at least once."""
-    plain = {axis: values[0] for axis, values in AXES.items()}
-    for i in range(max(map(len, combination.values.values()))):
-        yield plain | {axis: each[i % len(each)] for axis, each in combination.values.items()}
-
-
-DRAWS = [drawn(seed) for seed in range(int(os.environ.get("DGD_CONFORMANCE_DRAWS", 1)))]
+# These are in every draw, because they need more than two values to meet.
+CORNERS = [
+    plain(run="workers", columns="many_levels"),
+    plain(run="job", columns="sparse"),
+    plain(run="job", place="s3", model="logistic_newton", columns="many_levels", call="predict"),
+    plain(source="csv", place="s3", view="dropna"),  # fitted as it is parsed
+]
+SEEDS = range(int(os.environ.get("DGD_CONFORMANCE_DRAWS", 1)))
+DRAWS = [draw(AXES, meeting, seed, CORNERS) for seed in SEEDS]
 CASES = {name_of(case): case for cases in DRAWS for case in cases}
-REFUSED = {name_of(case): (case, each) for each in NOT_OFFERED for case in refused_cases(each)}
+REFUSED = {name_of(case): (case, each) for each in NOT_OFFERED for case in examples(each)}
 
 
 @pytest.fixture(scope="module")
 def small():
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in SMALL.items():
-            patch.setattr(thresholds, name, value)
+    with mock.patch.multiple(thresholds, **SMALL):
         yield
 
 
@@ -103,43 +103,108 @@ def s3_folder(s3):
 
 
 @pytest.fixture
-def run(request, small):
-    """Return a function that runs a case in its place, with a default client if it needs one."""
+def prepare(request, small):
+    """Return a function that makes a case ready, with a default client if it needs one."""
 
-    def run(case):
+    def prepare(case):
         folder = request.getfixturevalue(f"{case['place']}_folder")
-        with ExitStack() as stack:
-            if case["run"] != "threads":
-                workers = request.getfixturevalue("small_workers")
-                stack.enter_context(Client(workers.scheduler.address))
-            CALLS[case["call"]](Trial(case, folder / "inputs", folder / name_of(case)))
+        if case["run"] != "threads":
+            workers = request.getfixturevalue("small_workers")
+            stack.enter_context(Client(workers.scheduler.address))
+        return Trial(case, folder / "inputs", folder / uuid4().hex)
 
-    return run
+    with ExitStack() as stack:
+        yield prepare
+
+
+# The cases
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_answer(name, run):
-    run(CASES[name])
+def test_answer(name, prepare):
+    prepare(CASES[name]).run()
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_refusal(name, run):
-    case, combination = REFUSED[name]
-    with pytest.raises(combination.error, match=combination.words):
-        run(case)
+def test_refusal(name, prepare):
+    case, refusal = REFUSED[name]
+    with pytest.raises(refusal.error, match=refusal.message):
+        prepare(case).run()
 
 
-@pytest.mark.parametrize("seed", range(len(DRAWS)))
-def test_every_pair_that_is_offered_meets(seed):
-    assert not any(map(excluded, DRAWS[seed]))
-    for a, b in combinations(AXES, 2):
-        met = {(case[a], case[b]) for case in DRAWS[seed]}
-        for x, y in set(product(AXES[a], AXES[b])) - met:
-            with_pair = product(*(AXES | {a: [x], b: [y]}).values())
-            assert all(excluded(dict(zip(AXES, case, strict=True))) for case in with_pair), (x, y)
+def test_files_on_s3_are_ingested_fitted_as_a_job_and_predicted(prepare):
+    case = plain(source="parquet_folder", place="s3", run="job")
+    trial = prepare(case | {"model": "logistic_newton", "columns": "many_levels"})
+    store = trial.outputs / "rows.zarr"
+    model = trial.fit(trial.data.to_zarr(store.url, storage_options=store.options))
+    trial.assert_fit(model)
+    trial.assert_predicts(model)
+
+
+# What the cases cover
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_every_pair_meets_or_is_refused(seed):
+    refused = set()
+    for refusal in NOT_OFFERED:
+        if len(refusal.values) == 2:
+            refused |= all_pairs(refusal.values)
+    assert set().union(*map(meeting, DRAWS[seed])) == all_pairs(AXES) - refused
 
 
 def test_every_estimator_and_threshold_takes_part():
     estimators = {name for name in dgd.__all__ if hasattr(getattr(dgd, name), "predict")}
     assert estimators == {type(model.estimator).__name__ for model in MODELS.values()}
     assert set(SMALL) == set(filter(str.isupper, vars(thresholds)))
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_rows_come_in_several_blocks(source, prepare):
+    X, _ = prepare(plain(source=source)).data.to_dask()
+    assert X.numblocks[0] >= 3
+
+
+@pytest.mark.parametrize("run", ["workers", "job"])
+def test_totals_are_merged_on_the_workers(run, prepare):
+    trial = prepare(plain(run=run))
+    with get_task_stream() as tasks:
+        trial.run()
+    assert any("merge" in str(task["key"]) for task in tasks.data)
+
+
+@pytest.mark.parametrize("source", ["csv", "parquet_folder"])
+@pytest.mark.parametrize(("model", "spills"), [("linear_gd", True), ("linear", False)])
+def test_parsed_rows_spill_unless_one_pass_will_do(source, model, spills, prepare):
+    with mock.patch("tempfile.TemporaryFile", wraps=tempfile.TemporaryFile) as spill_file:
+        prepare(plain(source=source, model=model)).run()
+    assert spill_file.called == spills
+
+
+# Faults that need more than the axes
+
+
+def test_clustered_errors_of_some_columns_from_small_files_in_little_memory(tmp_path):
+    columns = Columns(n_numbers=40)
+    rows = table(columns)
+    rows[:600].to_csv(tmp_path / "first.csv", index=False)
+    rows[600:].to_csv(tmp_path / "second.csv", index=False)
+    data = dgd.open_dataset(tmp_path, target=columns.target)
+    with dask.config.set({"dgd.memory": "20kB"}):  # no room for XᵀX
+        model = dgd.LinearRegression().fit(data)
+        found = model.summary(data, cov_type="cluster", groups="x1", columns=["x0", "x2"])
+    expected = Oracle(MODELS["linear"], rows, columns).summary("cluster", "x1")
+    assert (model.solver_, found.n_groups) == ("gd", 4)
+    assert_close(found.stderr, expected.bse[["intercept", "x0", "x2"]], EXACT)
+
+
+def test_a_summary_does_not_follow_a_later_fit():
+    columns = COLUMNS["dense"]
+    oracle = Oracle(MODELS["linear"], table(columns), columns)
+    model = dgd.LinearRegression().fit(oracle.X, oracle.y)
+    summary = model.summary()
+    printed = repr(summary)
+    model.fit(oracle.X[:100], -oracle.y[:100])
+    expected = oracle.summary("nonrobust").get_prediction().conf_int()
+    assert_close(summary.intervals(oracle.X), expected, EXACT)
+    assert repr(summary) == printed
