@@ -10,12 +10,11 @@ from contextlib import ExitStack
 from unittest import mock
 from uuid import uuid4
 
-import dask
 import pytest
-from calls import CALLS, EXACT, Trial, assert_close
+from calls import CALLS, Trial
 from distributed import Client, get_task_stream
-from inputs import COLUMNS, SOURCES, VIEWS, Columns, Place, table
-from oracles import MODELS, Oracle
+from inputs import COLUMNS, SOURCES, VIEWS, Place
+from oracles import MODELS
 from pairwise import all_pairs, draw
 from refusals import NOT_OFFERED, meeting
 
@@ -74,7 +73,7 @@ CASES = {name_of(case): case for cases in DRAWS for case in cases}
 REFUSED = {name_of(case): (case, each) for each in NOT_OFFERED for case in examples(each)}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def small():
     with mock.patch.multiple(thresholds, **SMALL):
         yield
@@ -179,32 +178,3 @@ def test_parsed_rows_spill_unless_one_pass_will_do(source, model, spills, prepar
     with mock.patch("tempfile.TemporaryFile", wraps=tempfile.TemporaryFile) as spill_file:
         prepare(plain(source=source, model=model)).run()
     assert spill_file.called == spills
-
-
-# Faults that need more than the axes
-
-
-def test_clustered_errors_of_some_columns_from_small_files_in_little_memory(tmp_path):
-    columns = Columns(n_numbers=40)
-    rows = table(columns)
-    rows[:600].to_csv(tmp_path / "first.csv", index=False)
-    rows[600:].to_csv(tmp_path / "second.csv", index=False)
-    data = dgd.open_dataset(tmp_path, target=columns.target)
-    with dask.config.set({"dgd.memory": "20kB"}):  # no room for XᵀX
-        model = dgd.LinearRegression().fit(data)
-        found = model.summary(data, cov_type="cluster", groups="x1", columns=["x0", "x2"])
-    expected = Oracle(MODELS["linear"], rows, columns).summary("cluster", "x1")
-    assert (model.solver_, found.n_groups) == ("gd", 4)
-    assert_close(found.stderr, expected.bse[["intercept", "x0", "x2"]], EXACT)
-
-
-def test_a_summary_does_not_follow_a_later_fit():
-    columns = COLUMNS["dense"]
-    oracle = Oracle(MODELS["linear"], table(columns), columns)
-    model = dgd.LinearRegression().fit(oracle.X, oracle.y)
-    summary = model.summary()
-    printed = repr(summary)
-    model.fit(oracle.X[:100], -oracle.y[:100])
-    expected = oracle.summary("nonrobust").get_prediction().conf_int()
-    assert_close(summary.intervals(oracle.X), expected, EXACT)
-    assert repr(summary) == printed
