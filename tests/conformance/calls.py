@@ -140,7 +140,8 @@ def write_predictions(trial):
             trial.data, file.url, keep=["x0"], storage_options=file.options
         )
         found = _read_predictions(file)
-        positions = trial.positions(found.pop("x0").to_numpy(float))
+        x0 = found.pop("x0").to_numpy(oracle.rows["x0"].dtype)  # CSV has a float32's own digits
+        positions = trial.positions(x0)
         assert counts.n_rows == len(expected)
         trial.assert_close(found.sort_index(axis=1).squeeze(), expected[positions])
 
@@ -159,9 +160,7 @@ def to_zarr(trial):
     store, columns = trial.outputs / "rows.zarr", trial.columns
     stored = trial.data.to_zarr(store.url, storage_options=store.options)
     group = zarr.open_group(store.url, mode="r", storage_options=store.options)
-    if columns.sparse:
-        X = sparse.csr_array(tuple(group[f"X/{a}"][:] for a in ("data", "indices", "indptr")))
-    found = pd.DataFrame(X.toarray() if columns.sparse else group["X"][:], columns=columns.features)
+    found = pd.DataFrame(_read_matrix(group["X"]), columns=columns.features)
     positions = trial.positions(found["x0"].to_numpy(float))
     expected = trial.oracle.rows.iloc[positions]
     assert_close(found[columns.numbers], expected[columns.numbers], 1e-12)
@@ -170,6 +169,12 @@ def to_zarr(trial):
         labels = np.array(stored.levels[name])[found[name].astype(int)]
         np.testing.assert_array_equal(labels, expected[name].astype(str))
     trial.assert_fit(trial.fit(stored))
+
+
+def _read_matrix(X):
+    if isinstance(X, zarr.Array):
+        return X[:]
+    return sparse.csr_array((X["data"][:], X["indices"][:], X["indptr"][:])).toarray()
 
 
 def save_and_load(trial):
