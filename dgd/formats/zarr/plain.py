@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from dgd.errors import DataError
 from dgd.formats.columns import Columns, ReadRows, Storage
 from dgd.formats.zarr.chunks import ChunkPolicy
-from dgd.read_ahead import FetchAhead
+from dgd.read_ahead import ReadAhead
 from dgd.rows.grid import Grid
 from dgd.rows.source import Reading
 from dgd.storage.location import Location
@@ -37,22 +37,12 @@ OpenChunk = Callable[[str], tuple[BinaryIO, int]]
 @dataclass(frozen=True)
 class PlainChunks(Columns):
     location: Location
-    size: tuple[int, int]
-    value_type: np.dtype[Any]
     chunk_shape: tuple[int, int]
     key_format: str  # takes the chunk's row and column index
     compressed: bool
     checksummed: bool
     policy: ChunkPolicy
     one_of_many: bool  # a 1-D array may be read beside thousands of others
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.size
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.value_type
 
     @property
     def chunk_bytes(self) -> int:
@@ -85,7 +75,7 @@ class PlainChunks(Columns):
     @contextmanager
     def reader(self, reading: Reading) -> Iterator[ReadRows]:
         remote = not self.location.is_local
-        ahead = FetchAhead(self.open_chunk, self._keys(reading.spans), self._fetched_ahead)
+        ahead = ReadAhead(self.open_chunk, self._keys(reading.spans), self._fetched_ahead)
         cursor = _Cursor(self, ahead.get, reading.verify or self.compressed or remote)
         try:
             yield cursor.read
@@ -95,7 +85,7 @@ class PlainChunks(Columns):
             raise
         finally:
             cursor.close()
-            ahead.close()
+            ahead.close(wait=False)
 
     @property
     def _fetched_ahead(self) -> int:
