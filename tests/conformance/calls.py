@@ -88,8 +88,11 @@ class Trial:
     def assert_predicts(self, model):
         methods = ["predict", "predict_proba"] if is_classifier(model) else ["predict"]
         lazy = [getattr(model, method)(self.data) for method in methods]
-        X, *answers = dask.compute(self.data.to_dask()[0], *lazy)
-        positions = self.positions(first_column(X))
+        if self.ordered:
+            answers, positions = dask.compute(*lazy), slice(None)
+        else:
+            X, *answers = dask.compute(self.data.to_dask()[0], *lazy)
+            positions = self.positions(first_column(X))
         for method, found in zip(methods, answers, strict=True):
             self.assert_close(found, getattr(self.oracle.fitted, method)(self.oracle.X)[positions])
 

@@ -156,7 +156,8 @@ def _write_lake(columns, place):
 
 
 def _write_zarr(columns, place):
-    arrays(columns, place).to_zarr(place.url, chunk_rows=250, storage_options=place.options)
+    chunk_rows = 450 if place.url.startswith("s3:") else 170  # each request to moto is slow
+    arrays(columns, place).to_zarr(place.url, chunk_rows=chunk_rows, storage_options=place.options)
 
 
 def arrays(columns, place):

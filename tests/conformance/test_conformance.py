@@ -35,7 +35,7 @@ AXES = {
 SMALL = {
     "TILE_ROWS": 64,
     "BLOCK_BYTES": 2**13,
-    "CHUNK_BYTES": 2**13,
+    "CHUNK_BYTES": 2**15,
     "CSV_PIECE_BYTES": 2**14,
     "PARQUET_PIECE_BYTES": 2**13,
     "SPILL_BYTES": 2**13,
