@@ -81,7 +81,7 @@ class Trial:
         if hasattr(right, "alpha_"):
             assert model.alpha_ == right.alpha_
         if hasattr(right, "best_score_"):
-            assert_close(model.best_score_, right.best_score_, EXACT)
+            assert_close(model.best_score_, oracle.best_score(), EXACT)
         if hasattr(right, "mse_path_") and self.ordered:  # folds are consecutive rows
             assert_close(model.mse_path_, right.mse_path_, EXACT)
 

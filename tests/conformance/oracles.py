@@ -1,5 +1,6 @@
 """The values of the axis `model`, and the answers that dgd must give, found without dgd."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ import pandas as pd
 import statsmodels.api as sm
 from sklearn import linear_model, metrics
 from sklearn.base import clone
+from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 import dgd
 
@@ -135,6 +137,12 @@ class Oracle:
         alpha = getattr(self.model.reference, "alpha", 0)
         return np.sum(self.weight @ errors**2) + alpha * np.sum(model.coef_**2)
 
+    def best_score(self):
+        """Return the leave-one-out score. In dgd a row of weight zero takes no part in it."""
+        used = self.weight > 0
+        fitted = clone(self.model.reference).fit(self.X[used], self.y[used], self.weight[used])
+        return fitted.best_score_
+
     def scores(self):
         return self.model.family.scores(self.fitted, self.X, self.y, self.weight)
 
@@ -144,4 +152,5 @@ class Oracle:
         X = sm.add_constant(self.X[used]).rename(columns={"const": "intercept"})
         options = {"groups": self.rows[groups][used].factorize()[0]} if groups else None
         model = self.model.family.statsmodels(self.y[used], X, self.weight[used])
-        return model.fit(cov_type=cov_type, cov_kwds=options, tol=1e-13)
+        with warnings.catch_warnings(action="ignore", category=SpecificationWarning):  # of weights
+            return model.fit(cov_type=cov_type, cov_kwds=options, tol=1e-13)

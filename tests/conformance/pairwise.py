@@ -18,10 +18,11 @@ def all_pairs(axes):
     return {(a, b) for a, b in combinations(items, 2) if a[0] != b[0]}
 
 
-def draw(axes, meeting, seed, given=()):
+def draw(axes, meeting, seed, given=(), cost=lambda case: 0):
     """Return the `given` cases, and add cases greedily until all pairs that can meet have met.
 
     `meeting(case)` returns the pairs that a case, or a part of one, puts to the test.
+    `cost(case)` is how many new pairs the draw would give up to avoid it.
     """
     rng, cases = random.Random(seed), list(given)
 
@@ -44,7 +45,7 @@ def draw(axes, meeting, seed, given=()):
         for axis in shuffled(axes.keys() - case):
             longer = (case | {axis: value} for value in shuffled(axes[axis]))
             allowed = (each for each in longer if can_meet(pair, each))
-            case = max(allowed, key=lambda each: len(meeting(each) & unmet))
+            case = max(allowed, key=lambda each: len(meeting(each) & unmet) - cost(each))
         cases.append({axis: case[axis] for axis in axes})
         unmet -= meeting(case)
     return cases

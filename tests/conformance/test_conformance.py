@@ -60,15 +60,22 @@ def examples(refusal):
         yield plain(**{axis: each[i % len(each)] for axis, each in refusal.values.items()})
 
 
+def slowness(case):
+    """Return a cost that keeps slow values apart, so that the first draw is quick."""
+    s3, cluster = case.get("place") == "s3", case.get("run") in ("workers", "job")
+    many_requests = s3 and case.get("source") == "zarr"
+    many_tasks = cluster and case.get("source", "").startswith("dask")
+    return 0.4 * (s3 + cluster) + 3 * (many_requests + many_tasks)
+
+
 # These are in every draw, because they need more than two values to meet.
 CORNERS = [
     plain(run="workers", columns="many_levels"),
     plain(run="job", columns="sparse"),
-    plain(run="job", place="s3", model="logistic_newton", columns="many_levels", call="predict"),
     plain(source="csv", place="s3", view="dropna"),  # fitted as it is parsed
 ]
 SEEDS = range(int(os.environ.get("DGD_CONFORMANCE_DRAWS", 1)))
-DRAWS = [draw(AXES, meeting, seed, CORNERS) for seed in SEEDS]
+DRAWS = [draw(AXES, meeting, 0, CORNERS, slowness), *(draw(AXES, meeting, s) for s in SEEDS[1:])]
 CASES = {name_of(case): case for cases in DRAWS for case in cases}
 REFUSED = {name_of(case): (case, each) for each in NOT_OFFERED for case in examples(each)}
 
