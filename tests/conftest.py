@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from dgd import thresholds
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # S3 clients get explicit test credentials
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores Ctrl-C
 pytest.register_assert_rewrite("calls")  # the conformance test asserts there
 
 settings.register_profile(

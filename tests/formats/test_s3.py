@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import sys
 
 import fsspec
 import numpy as np
@@ -14,21 +13,12 @@ from cases import case_b, rows_of
 from sklearn.datasets import dump_svmlight_file
 
 import dgd
-from benchmarks.processes import LOOPBACK, free_port, s3_server
 from dgd.formats.files.listing import File
 from dgd.storage.location import Location
 
 X, Y = case_b()
 FRAME = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "y": Y})
 CSV = FRAME.to_csv(index=False).encode()
-
-
-@pytest.fixture(scope="module")
-def s3():
-    port = free_port()
-    command = [sys.executable, "-m", "moto.server", "-H", LOOPBACK, "-p", str(port)]
-    with s3_server(command, port) as options:
-        yield options
 
 
 @pytest.fixture
