@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress, pairwise
-from numbers import Integral
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -17,11 +16,11 @@ from dgd.data.dataset import Dataset
 from dgd.design.learning import Design, find_classes, find_terms
 from dgd.design.terms import Terms
 from dgd.engine.runner import Runner
-from dgd.errors import DataError, listing, require
+from dgd.errors import DataError, listing
 from dgd.fitting.checkpoint import Checkpoint, CheckpointFile, comparable
+from dgd.fitting.folds import folds_of
 from dgd.fitting.model import FittedModel, Specification
 from dgd.rows import Passes
-from dgd.rows.reduction import require_rows
 from dgd.solvers.descent.separation import NoOptimum
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective
@@ -29,7 +28,6 @@ from dgd.solvers.plan import streams
 from dgd.solvers.progress import Progress, ProgressBar
 from dgd.solvers.settings import Iterate, Settings
 from dgd.solvers.solve import solve
-from dgd.solvers.validation.folds import Fold
 from dgd.solvers.validation.search import search_and_solve
 from dgd.stats.means import Centring
 
@@ -62,7 +60,7 @@ def fit(
         settings = replace(settings, start=start)
         try:
             if search := specification.search:
-                folds = _folds(data, specification.cv)
+                folds = folds_of(data, specification.cv)
                 solution = search_and_solve(objective, search, folds, settings, monitor)
             else:
                 solution = solve(objective, settings, monitor)
@@ -133,34 +131,3 @@ def _given_start(training: Training, terms: Terms, objective: Objective) -> Iter
     if intercept.any() and not objective.fit_intercept:
         raise ValueError("intercept_init needs fit_intercept=True.")
     return Iterate(terms.theta(coef, intercept))
-
-
-def _folds(data: Dataset, cv: Any) -> list[Fold]:
-    """Return the folds of `cv`, or none for None. A number is as in scikit-learn's KFold."""
-    if cv is None:
-        return []
-    if type(cv).__name__ == "KFold" and not cv.shuffle:
-        cv = cv.n_splits
-    source = data.source.keeping(())
-    counts = census.count_rows(source)
-    n, stop = int(counts.sum()), source.layout().n_rows
-    require_rows(n)
-    if isinstance(cv, Integral):
-        require((k := int(cv)) >= 2, "cv", "at least 2", cv)
-        if n < k:
-            raise DataError(f"{k} folds need as many rows, but n_samples={n}. Use fewer folds.")
-        size, longer = divmod(n, k)
-        firsts = (i * size + min(i, longer) for i in range(1, k))
-        starts = (census.number_of_row(source, first, counts) for first in firsts)
-        return [Fold(range(*ends)) for ends in pairwise([0, *starts, stop])]
-    valid = hasattr(cv, "get_n_splits") or (np.iterable(cv) and not isinstance(cv, str))
-    require(valid, "cv", "a number of folds, a splitter or a list of splits", cv)
-    if n != stop:
-        raise DataError("A splitter numbers rows, which a view does not. Give cv as a number.")
-    folds = []
-    for train, test in cv.split(np.empty((n, 0))) if hasattr(cv, "split") else cv:
-        held_out, fitted = np.zeros((2, n), bool)
-        held_out[test] = fitted[train] = True
-        folds.append(Fold(held_out, fitted))
-    require(folds, "cv", "at least one split", cv)
-    return folds
