@@ -168,7 +168,7 @@ class Monitor:
         self.record(history["loss"], history["gradient_norm"])
         if not solution.converged:
             advice = "Use a larger alpha, or fewer columns."
-            self.warnings.append(f"Coordinate descent did not settle. {advice}")
+            self.warnings.append(f"The lasso did not settle on its columns. {advice}")
         return solution
 
     @contextmanager

@@ -19,6 +19,7 @@ from dgd.stats.columns import ColumnStatistics
 from dgd.stats.gradient import Gradient, weighted_by_curvature
 from dgd.stats.means import Centring
 from dgd.stats.moments import Moments, Scatter
+from dgd.stats.precise import PreciseGradient
 from dgd.stats.sparse_moments import moments_reduction
 
 Transform = Callable[[Tile], Tile]
@@ -37,6 +38,7 @@ class Objective:
     penalty: Penalty = field(default_factory=Penalty)
     rows: range | None = None  # the numbers of the rows to use, if not all
     transforms: tuple[Transform, ...] = ()  # what is done to each tile first
+    precise: bool = False  # gradients are summed in twice the precision, at several times the cost
 
     @property
     def schema(self) -> Schema:
@@ -77,10 +79,12 @@ class Objective:
             sparse = Centring(np.append(np.zeros(d), centre[d:]))
             theta = sparse.uncentred(theta)
         dense = np.zeros(d) if centre is None else centre[:d]
-        start = partial(Gradient.zero, theta.shape)
-        add = partial(Gradient.add, family=self.family, theta=theta, centre=dense, **options)
+        kind = PreciseGradient if self.precise else Gradient
+        start = partial(kind.zero, theta.shape)
+        add = partial(kind.add, family=self.family, theta=theta, centre=dense, **options)
         # Starting and merging a total costs as much as going through a few times its size in rows.
-        total = self.reduce(Reduction("gradient", start, add, 4 * theta.nbytes), rows)
+        total: Any = self.reduce(Reduction("gradient", start, add, 4 * theta.nbytes), rows)
+        total = total.rounded() if self.precise else total
         if sparse is None:
             return total
         with np.errstate(over="ignore", invalid="ignore"):

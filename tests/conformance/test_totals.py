@@ -23,9 +23,9 @@ from dgd.inference.sandwich import Clusters
 from dgd.report.histogram import Histogram
 from dgd.rows.reduction import Collected, Reduction
 from dgd.solvers.descent.svrg import Chains
-from dgd.solvers.direct.refinement import PreciseGradient
 from dgd.stats.means import Means
 from dgd.stats.moments import Triangle
+from dgd.stats.precise import PreciseGradient
 from dgd.stats.sparse_moments import SparseMoments
 
 RNG = np.random.default_rng(0)
@@ -75,7 +75,7 @@ def contents(value):
         case SparseMoments():
             value = value.centred(len(value.dense.means.shift) - 1)
         case PreciseGradient():
-            value = [value.slope, value.squares]
+            value = value.rounded()
         case Clusters():
             value = copy.deepcopy(value).sums()
         case Histogram():

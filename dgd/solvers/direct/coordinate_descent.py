@@ -5,6 +5,7 @@ others are solved for directly.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.linalg import cho_factor, cho_solve
 
 from dgd.jit import kernel
@@ -14,6 +15,7 @@ from dgd.stats.moments import reciprocal
 
 _SWEEPS, _ROUNDS = 60, 200
 _ANCHOR = 1e-12  # a proximal term, which makes dependent columns solvable
+_NEAR = 1e-9  # the share of y's norm within which a zero coefficient may be wrongly so
 
 
 class Lasso:
@@ -44,6 +46,14 @@ class Lasso:
                 break
             self._solve_active(b, l1, l2, positive, c)
         return c * unit, settled
+
+    def support(
+        self, cross: Floats, norm: float, strengths: Strengths, coef: Floats
+    ) -> NDArray[np.bool_]:
+        """Mark the coefficients that are not zero, or are on the brink of leaving it."""
+        pull = cross * self._unit - (coef * self._size) @ self._H
+        excess = (pull if strengths.positive else np.abs(pull)) - strengths.l1 * self._unit
+        return (coef != 0) | (excess > -_NEAR * norm)
 
     def _solve_active(self, b: Floats, l1: Floats, l2: Floats, positive: bool, c: Floats) -> None:
         """Go to the optimum for the present signs, dropping each coefficient that reaches zero."""

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import accumulate, pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dgd.rows import Floats
 from dgd.solvers.direct import factors
+from dgd.solvers.direct.active_set import ActiveSet
 from dgd.solvers.direct.coordinate_descent import Lasso
 from dgd.solvers.direct.elimination import Eliminated
 from dgd.solvers.objective import Solution
@@ -17,6 +20,11 @@ from dgd.stats.moments import Arrowhead, Moments, Scatter, Triangle
 AnyFactor = factors.Factor | Eliminated
 
 
+def as_active_set(factor: AnyFactor, strengths: Strengths) -> ActiveSet:
+    assert isinstance(factor, factors.Factor)  # only a smooth penalty eliminates a category
+    return ActiveSet(factor, strengths)
+
+
 @dataclass(frozen=True)
 class Equations:
     """(XᵀX + l2)·c = Xᵀy, where X and y are centred if there is an intercept."""
@@ -24,6 +32,7 @@ class Equations:
     moments: Scatter
     n_features: int
     fit_intercept: bool
+    category_sizes: tuple[int, ...] = ()  # of the last features, if they are known to be levels
 
     @cached_property
     def spread(self) -> Floats:
@@ -75,22 +84,52 @@ class Equations:
             gram += np.outer(self._uncentred[:p], self._uncentred[:p])
         return Lasso(gram, self.sizes)
 
+    def is_mild(self, ridge: Floats, support: NDArray[np.bool_]) -> bool:
+        """Tell whether XᵀX has enough digits for a fit on the columns `support`."""
+        support, sizes = support.copy(), self.category_sizes if self.fit_intercept else ()
+        for ends in pairwise(accumulate(sizes, initial=self.n_features - sum(sizes))):
+            shares = (self.moments.means.values[: self.n_features] * support)[slice(*ends)]
+            if shares.sum() > 1 - 1e-12:  # all levels add up to the intercept, with no rounding
+                support[ends[0] + shares.argmax()] = False
+        factor = factors.by_cholesky(self.moments.whole(), self.fit_intercept, ridge, among=support)
+        return factor is not None and factor.condition <= factors.MILD_CONDITION
+
+    def by_coordinates(self, strengths: Strengths) -> tuple[Floats, bool]:
+        """Return what coordinate descent finds, and whether that can be trusted."""
+        lasso, coef, trusted = self.lasso(), np.empty(self.cross.shape), True
+        support = np.zeros(self.n_features, bool)
+        for k, norm in enumerate(np.sqrt(self.total_squares)):
+            coef[k], settled = lasso.solve(self.cross[k], norm, strengths)
+            support |= lasso.support(self.cross[k], norm, strengths, coef[k])
+            trusted &= settled
+        del lasso
+        return coef, trusted and self.is_mild(strengths.l2, support)
+
+    def downhill(self, coef: Floats, ridge: Floats) -> Floats:
+        """Return minus the gradient of the loss and the ridge."""
+        return self.cross - self.times(coef) - ridge * coef
+
     def solve(self, penalty: Penalty) -> Solution:
         """Solve without going back to the rows."""
         strengths = self.strengths(penalty)
         if penalty.smooth:
             factor, coef = self.factorise(strengths.l2)
             return self.solution(factor, *self.completed(coef), strengths.l2)
-        lasso, means = self.lasso(), self.moments.means
-        sides = zip(self.cross, np.sqrt(self.total_squares), strict=True)
-        coefs, settled = zip(*(lasso.solve(b, size, strengths) for b, size in sides), strict=True)
-        coef = np.array(coefs)
-        theta, squares = self.completed(coef)
+        coef, trusted = self.by_coordinates(strengths)
+        if not trusted:
+            active_set = as_active_set(self.factorise(strengths.l2)[0], strengths)
+            coef += active_set.step(coef, self.downhill(coef, strengths.l2))
+            trusted = active_set.settled
+        return self.lasso_solution(coef, strengths, trusted)
+
+    def lasso_solution(self, coef: Floats, strengths: Strengths, settled: bool) -> Solution:
+        """Return the solution for an optimum `coef` under a penalty that is not smooth."""
+        (theta, squares), means = self.completed(coef), self.moments.means
         return Solution(
             Solver.NORMAL,
             theta,
             means.count,
-            converged=all(settled),
+            converged=settled,
             weight=means.weight,
             moments=self.moments,
             residual_squares=squares + np.abs(coef) @ strengths.l1,
@@ -110,7 +149,7 @@ class Equations:
         if self.fit_intercept:
             theta[:, p] += (theta[:, :p] - shortest) @ means.values[:p]
         theta[:, :p] = shortest
-        gradient = self.times(shortest) + ridge * shortest - self.cross
+        gradient = self.downhill(shortest, ridge)
         return Solution(
             Solver.NORMAL,
             theta,

@@ -11,6 +11,7 @@ from dgd.stats.gram import add_gram
 from dgd.stats.means import EPSILON, Means
 from dgd.stats.moments import Moments
 
+MILD_CONDITION = 1e6  # up to which XᵀX alone gives enough digits
 WORST_CONDITION = 1e10  # for a Cholesky factor
 _NEGLIGIBLE = 1e-11  # a share of a column's sum of squares that rounding error can make up
 
@@ -48,6 +49,13 @@ class Factor:
         result = np.zeros((n_features, self.rank))
         if self.rank:
             result[self.basis] = np.triu(lapack.dtrtri(self.R)[0]) / self.scale[:, None]
+        return result
+
+    def rows(self, n_features: int) -> Floats:
+        """Return as few rows as have the same XᵀX."""
+        result = np.zeros((self.rank, n_features), order="F")
+        result[:, self.basis] = independent = np.triu(self.R) * self.scale
+        result[:, self.dependent] = independent @ self.combinations
         return result
 
     def null_vectors(self, n_features: int) -> Floats:
@@ -103,15 +111,16 @@ def by_cholesky(
     ridge: Floats,
     pivoting: bool = False,
     explained: Floats | None = None,
+    among: NDArray[np.bool_] | bool = True,
 ) -> Factor | None:
-    """Factor XᵀX + ridge − explained. Return None if that is close to singular.
+    """Factor XᵀX + ridge − explained, `among` some columns. Return None if it is near singular.
 
     With `pivoting` there is always a factor: a column counts as dependent if XᵀX cannot tell it
     from one that is.
     """
     means, p = moments.means, len(ridge)
     size, _ = column_sizes(means, moments.squares, p, fit_intercept)
-    (basis,) = size.nonzero()
+    (basis,) = (size * among).nonzero()
     scale = np.hypot(size, np.sqrt(ridge))[basis]
     nothing = np.empty(0, np.intp), np.empty((len(basis), 0))
     if not len(basis):

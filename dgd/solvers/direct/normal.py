@@ -12,7 +12,7 @@ import numpy as np
 from dgd.rows import Floats, Reduction
 from dgd.rows.reduction import require_rows
 from dgd.solvers.direct import factors
-from dgd.solvers.direct.equations import AnyFactor, Equations
+from dgd.solvers.direct.equations import AnyFactor, Equations, as_active_set
 from dgd.solvers.direct.refinement import refine
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective, Solution
@@ -21,7 +21,6 @@ from dgd.stats.means import EPSILON, Centring
 from dgd.stats.moments import Moments, Triangle
 from dgd.stats.sparse_moments import moments_reduction
 
-_ONE_PASS_CONDITION = 1e6
 _TINY_VALUES, _TINY_CONDITION = 2000, 100  # a further pass over so few values costs nothing
 _NEAR_PERFECT = 1e-4  # 1 − R² below which the moments say too little about the residuals
 
@@ -36,19 +35,38 @@ def gather(objective: Objective) -> Equations:
     shape.require(shape.direct_bytes(smooth))
     moments = objective.reduce(moments_reduction(objective.schema, shape.n_eliminated(smooth)))
     require_rows(moments.means.count)
-    return Equations(moments, objective.n_features, objective.fit_intercept)
+    sizes = objective.schema.category_sizes
+    return Equations(moments, objective.n_features, objective.fit_intercept, sizes)
 
 
 def from_equations(objective: Objective, equations: Equations) -> Solution:
     """Solve the equations, and go back to the rows if they have too few digits."""
     if not objective.penalty.smooth:
-        return equations.solve(objective.penalty)
+        return _lasso(objective, equations)
     ridge = equations.strengths(objective.penalty).l2
     equations, factor, coef = trusted_factor(objective, equations, ridge)
     theta, squares = equations.completed(coef)
     if _needs_refining(equations, factor, squares):
-        theta, squares = refine(objective, equations, factor, ridge, theta)
+        theta, squares = refine(
+            objective, equations, lambda _, downhill: factor.solve(downhill), factor.error, theta
+        )
     return equations.solution(factor, theta, squares, ridge)
+
+
+def _lasso(objective: Objective, equations: Equations) -> Solution:
+    """Take what coordinate descent finds if its columns are mild, and else go on from there."""
+    strengths = equations.strengths(objective.penalty)
+    coef, trusted = equations.by_coordinates(strengths)
+    if trusted:
+        return equations.lasso_solution(coef, strengths, True)
+    equations, factor, _ = trusted_factor(objective, equations, strengths.l2)
+    active_set = as_active_set(factor, strengths)
+    coef += active_set.step(coef, equations.downhill(coef, strengths.l2))
+    theta = equations.completed(coef)[0]
+    theta, squares = refine(objective, equations, active_set.step, factor.error, theta)
+    solution = equations.lasso_solution(theta[:, :-1], strengths, active_set.settled)
+    squares += 2 * np.abs(theta[:, :-1]) @ strengths.l1
+    return replace(solution, theta=theta, residual_squares=squares)
 
 
 def trusted_factor(
@@ -77,7 +95,7 @@ def trusted_factor(
 def _needs_refining(equations: Equations, factor: AnyFactor, squares: Floats) -> bool:
     means = equations.moments.means
     tiny = means.count * len(means.shift) <= _TINY_VALUES
-    hard = factor.condition > (_TINY_CONDITION if tiny else _ONE_PASS_CONDITION)
+    hard = factor.condition > (_TINY_CONDITION if tiny else factors.MILD_CONDITION)
     return bool(hard or (squares < _NEAR_PERFECT * equations.total_squares).any())
 
 

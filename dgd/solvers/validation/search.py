@@ -119,6 +119,7 @@ def search_and_solve(
     objective = replace(objective, penalty=penalty)
     if moments is None or settings.solver not in (Solver.AUTO, Solver.NORMAL):
         return replace(solve(objective, settings, monitor), chosen=chosen)
-    equations = Equations(moments, objective.n_features, objective.fit_intercept)
+    sizes = objective.schema.category_sizes
+    equations = Equations(moments, objective.n_features, objective.fit_intercept, sizes)
     solution = monitor.record_direct(normal.from_equations(objective, equations))
     return replace(solution, chosen=chosen, moments=None)
