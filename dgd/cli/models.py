@@ -28,6 +28,8 @@ def register(commands: Any) -> None:
     group = parser.add_argument_group("results")
     add(group, "--cov-type", "of standard errors", choices=_COV_TYPES)
     add(group, "--groups COL", "cluster the standard errors by this column")
+    flag(group, "--frequency-weights", "for standard errors, a row stands for --weight rows")
+    add(group, "--scale", "estimate a Poisson model's dispersion", choices=["X2"])
     add(group, "--out MODEL", "save the model to this .npz file")
 
     predicting, scoring = command(commands, predict), command(commands, score)
@@ -60,7 +62,7 @@ def fit(args: Namespace) -> None:
         summary = _summary(model, train, args)
         if test is not None:
             scores = _evaluate(model, test, "reference")
-        elif summary and summary.use_t and model.fit_intercept and math.isfinite(summary.r2):
+        elif summary and summary.f_df[0] and model.fit_intercept and math.isfinite(summary.r2):
             scores = {"r2": summary.r2, "rmse": (2 * model.history_["loss"][-1]) ** 0.5}  # no pass
         else:
             scores = model.evaluate(train, unknown="error")
@@ -126,8 +128,14 @@ def _scores_line(scores: dict[str, float]) -> str:
 
 def _summary(model: "LinearModel", train: "dgd.Dataset", args: Namespace) -> "Summary | None":
     """Return the summary that was asked for, or else the plain one if it is valid and cheap."""
-    if args.cov_type or args.groups:
-        return model.summary(train, cov_type=args.cov_type or "cluster", groups=args.groups)
+    if args.cov_type or args.groups or args.frequency_weights or args.scale:
+        return model.summary(
+            train,
+            cov_type=args.cov_type or ("cluster" if args.groups else "nonrobust"),
+            groups=args.groups,
+            weights="frequency" if args.frequency_weights else "precision",
+            scale=args.scale,
+        )
     if model.coef_.size > _MOST_TERMS_UNASKED or not model.converged_:
         return None
     try:

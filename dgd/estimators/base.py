@@ -194,19 +194,25 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         cov_type: str = "nonrobust",
         groups: Any = None,
         columns: Sequence[str] | None = None,
+        weights: Literal["precision", "frequency"] = "precision",
+        scale: Literal["X2"] | None = None,
     ) -> "Summary":
         """Return standard errors, tests and intervals, for a fit without a penalty.
 
         Args:
             data: The training data, as a `Dataset` or a tuple (X, y[, sample_weight]). Only the
                 "nonrobust" summary of a direct fit can do without it.
-            cov_type: "nonrobust", "HC0", "HC1", "HC3" or "cluster", as in statsmodels.
+            cov_type: "nonrobust", "HC0", "HC1", "HC3" or "cluster".
             groups: For "cluster": a column's name, or an array with an entry for each row.
             columns: The columns or terms to report, where there are too many to invert XᵀX.
+            weights: What a row's weight means. "precision" is as in weighted least squares, and
+                "frequency" that the row stands for that many rows.
+            scale: "X2" estimates a Poisson model's dispersion by Pearson's statistic.
         """
         from dgd.inference.covariance import summarise
 
-        return summarise(self.fitted_model(), self._title(), data, cov_type, groups, columns)
+        asked = cov_type, groups, columns, weights, scale
+        return summarise(self.fitted_model(), self._title(), data, *asked)
 
     def report(
         self,

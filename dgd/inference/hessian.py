@@ -3,92 +3,173 @@
 All of it is for centred columns, with the intercept last. There H is block diagonal.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Self
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dgd.errors import DataError, DoesNotFit
+from dgd.fitting.model import FittedModel
+from dgd.inference.rank import null_space
 from dgd.rows import Floats, Indices
 from dgd.solvers.descent.conjugate import solve_linear
 from dgd.solvers.descent.quadratic import Quadratic
 from dgd.solvers.direct import normal
 from dgd.solvers.direct.equations import AnyFactor, Equations
+from dgd.solvers.direct.factors import column_sizes
 from dgd.solvers.objective import Objective
 from dgd.solvers.plan import plan
 from dgd.solvers.settings import Settings
 from dgd.stats.means import Centring, Means
+from dgd.stats.moments import reciprocal
 
-_MILD_CONDITION = 1e8
+_IN_NULL_SPACE = 1e-4  # the least share of a term in a null vector that iteration found
 
 
-@dataclass(frozen=True)
-class Hessian:
-    means: Means
-    centre: Floats
-    fit_intercept: bool
+class Hessian(ABC):
+    """XᵀX, with each row weighted by the curvature of its loss."""
+
     rank: int  # without the intercept
-    solve: Callable[[Floats], Floats]  # gives NaN where there is no solution
-    factor: AnyFactor | None = None
+    rank_is_exact = True  # else it is an upper bound
     equations: Equations | None = None
 
-    @classmethod
-    def of_equations(cls, equations: Equations, factor: AnyFactor | None = None) -> Self:
-        p = equations.n_features
-        means = equations.moments.means
-        fit_intercept = equations.fit_intercept
-        factor = factor or equations.factorise(np.zeros(p))[0]
-        centre = Centring.of(means, p, fit_intercept).centre
-        return cls(means, centre, fit_intercept, factor.rank, factor.solve, factor, equations)
+    def __init__(self, model: FittedModel, means: Means, squares: Floats) -> None:
+        p, self.means = model.terms.count, means
+        self.fit_intercept = model.specification.fit_intercept
+        self.centre = Centring.of(means, p, self.fit_intercept).centre
+        self.spread = means.spread(squares)[:p]
+        self.sizes = column_sizes(means, squares, p, self.fit_intercept)[0]
+        self._has_levels = bool(model.terms.categories)
 
-    @classmethod
-    def of_rows(cls, local: Objective, may_iterate: bool) -> Self:
-        """Factor XᵀX of a least-squares problem, or solve by conjugate gradients if that pays."""
-        shape, p = local.shape, local.n_features
-        if not may_iterate or shape.direct_pays(smooth=True):
-            try:
-                return cls.of_equations(
-                    *normal.trusted_factor(local, normal.gather(local), np.zeros(p))[:2]
-                )
-            except DoesNotFit as error:
-                if not may_iterate:
-                    raise DataError(
-                        f"Name the columns that you need, with columns=. {error}"
-                    ) from None
-        descent = plan(shape, local.family, local.penalty, Settings(), direct=False)
-        local.data.keep_rows(descent.resident)
-        quadratic = Quadratic(local, local.statistics(descent.sample_size))
-        centre = Centring.of(quadratic.means, p, local.fit_intercept).centre
-        rank = int(np.count_nonzero(quadratic.preconditioner.scale))
-        solve = partial(solve_linear, quadratic, descent)
-        return cls(quadratic.means, centre, local.fit_intercept, rank, solve)
+    @cached_property
+    def has_constant(self) -> bool:
+        """Whether the model can fit a constant, by its intercept or by its own columns."""
+        column = bool(self.sizes[self.spread == 0].any())
+        return self.fit_intercept or self._has_levels or column or self._mixes_to_constant()
 
-    def root(self) -> Floats:
-        """Return V with V·Vᵀ = H⁻¹."""
-        assert self.factor is not None
-        root = np.pad(self.factor.root(len(self.centre)), (0, 1))
-        root[-1, -1] = self.means.weight**-0.5 if self.fit_intercept else 0.0
-        return root
+    @abstractmethod
+    def solve(self, right_sides: Floats) -> Floats:
+        """Return H⁻¹·b for each row b, without the intercept. NaN where there is no solution."""
 
     def inverse_for(self, terms: Indices) -> tuple[Floats, Floats]:
-        """Return H⁻¹·Lᵀ and L, where L·θ is the user's intercept and these coefficients."""
+        """Return H⁻¹·Lᵀ and L, where L·θ is the user's intercept and these coefficients.
+
+        The columns of aliased terms are NaN.
+        """
         L = np.zeros((1 + len(terms), len(self.centre) + 1))
         L[0] = np.append(-self.centre, float(self.fit_intercept))
         L[np.arange(1, len(L)), terms] = 1.0
-        return np.column_stack([self.solve(L[:, :-1]), L[:, -1] / self.means.weight]).T, L
+        inverse, known = np.full(L.shape, np.nan), ~self.aliased(terms)
+        if known.any():
+            # A constant column has a coefficient of zero, and takes no part in the intercept.
+            right_sides, intercept = L[known, :-1] * (self.sizes > 0), L[known, -1]
+            inverse[known] = np.column_stack(
+                [self.solve(right_sides), intercept / self.means.weight]
+            )
+        return inverse.T, L
 
+    @abstractmethod
     def aliased(self, terms: Indices) -> NDArray[np.bool_]:
         """Mark which of the intercept and these terms the data cannot tell from others."""
-        if self.factor is None:
-            return np.zeros(1 + len(terms), bool)
-        null = self.factor.null_vectors(len(self.centre))
-        intercept = (np.abs(null @ self.centre) > 1e-8 * (np.abs(null) @ np.abs(self.centre))).any()
-        return np.append(intercept, self.factor.aliased(len(self.centre))[terms])
 
-    @property
-    def mild(self) -> bool:
-        """Whether the meat can be summed as it is, and whitened afterwards."""
-        return self.factor is not None and self.factor.condition < _MILD_CONDITION
+    @abstractmethod
+    def _mixes_to_constant(self) -> bool:
+        """Tell whether some mixture of the columns is 1 in every row."""
+
+
+class Factored(Hessian):
+    """A Hessian with a triangular factor, which gives its rank and all of its inverse."""
+
+    equations: Equations
+
+    def __init__(
+        self, model: FittedModel, equations: Equations, factor: AnyFactor | None = None
+    ) -> None:
+        super().__init__(model, equations.moments.means, equations.moments.squares)
+        self.equations = equations
+        self._factor = factor or equations.factorise(np.zeros(len(self.centre)))[0]
+        self.rank, self.condition = self._factor.rank, self._factor.condition
+
+    def solve(self, right_sides: Floats) -> Floats:
+        return self._factor.solve(right_sides)
+
+    def root(self) -> Floats:
+        """Return V with V·Vᵀ = H⁻¹."""
+        root = np.pad(self._factor.root(len(self.centre)), (0, 1))
+        root[-1, -1] = self.means.weight**-0.5 if self.fit_intercept else 0.0
+        return root
+
+    def aliased(self, terms: Indices) -> NDArray[np.bool_]:
+        intercept = self._null_intercepts.any()
+        return np.append(intercept, self._factor.aliased(len(self.centre))[terms])
+
+    def null_mixture(self) -> Floats:
+        """Return a random θ whose margins are zero in all training rows."""
+        p, random = len(self.centre), np.random.default_rng(0)
+        null, mean = self._factor.null_vectors(p), self.means.values[:p]
+        lengths = np.linalg.norm(null * self.sizes, axis=1) / np.sqrt(self.means.weight)
+        factors = random.uniform(1, 2, len(null)) / lengths
+        constants = random.uniform(1, 2, p) * (self.sizes == 0) / np.where(mean, np.abs(mean), 1)
+        intercept = factors @ self._null_intercepts - constants @ self.centre
+        return np.append(factors @ null + constants, intercept)
+
+    @cached_property
+    def _null_intercepts(self) -> Floats:
+        """The intercept that goes with each null vector, or zero if it is rounding error."""
+        null = self._factor.null_vectors(len(self.centre))
+        intercepts = -null @ self.centre
+        return intercepts * (np.abs(intercepts) > 1e-8 * (np.abs(null) @ np.abs(self.centre)))
+
+    def _mixes_to_constant(self) -> bool:
+        centred = replace(self.equations, fit_intercept=True)
+        return centred.factorise(np.zeros(len(self.centre)))[0].rank < self.rank
+
+
+class Iterated(Hessian):
+    """A Hessian that is known by its products, and solved by conjugate gradients."""
+
+    def __init__(self, model: FittedModel, local: Objective) -> None:
+        descent = plan(local.shape, local.family, local.penalty, Settings(), direct=False)
+        local.data.keep_rows(descent.resident)
+        statistics = local.statistics(descent.sample_size)
+        super().__init__(model, statistics.diagonal.means, statistics.diagonal.squares)
+        self._solve = partial(solve_linear, Quadratic(local, statistics), descent)
+        self._null = null_space(local, self.centre, self.sizes, self._solve)
+        self.rank = min(self._null.rank, self.means.count - self.fit_intercept)
+        self.rank_is_exact = self._null.is_exact
+
+    def solve(self, right_sides: Floats) -> Floats:
+        return self._solve(right_sides)
+
+    def aliased(self, terms: Indices) -> NDArray[np.bool_]:
+        """Mark the terms that clearly are aliased. For the faintly aliased, `solve` fails."""
+        null, centre = self._null.samples, self.centre * reciprocal(self.sizes)
+        intercept = (np.abs(null @ centre) > _IN_NULL_SPACE * np.linalg.norm(centre)).any()
+        own = (np.abs(null[:, terms]) > _IN_NULL_SPACE).any(axis=0)
+        return np.append(intercept, own | (self.sizes[terms] == 0))
+
+    def _mixes_to_constant(self) -> bool:
+        mean = self.means.values[: len(self.centre)]
+        explained = self.means.weight * (self.solve(mean[None])[0] @ mean)
+        return bool(explained > 1 - 1e-12)
+
+
+def hessian_of(model: FittedModel, objective: Objective | None, may_iterate: bool) -> Hessian:
+    """Factor the XᵀX of the fit or of its rows, or solve by conjugate gradients if that pays."""
+    if moments := model.solution.moments:
+        fit_intercept = model.specification.fit_intercept
+        return Factored(model, Equations(moments, model.terms.count, fit_intercept))
+    assert objective is not None
+    local = objective.near(model.theta)
+    if not may_iterate or local.shape.direct_pays(smooth=True):
+        try:
+            no_ridge = np.zeros(local.n_features)
+            return Factored(
+                model, *normal.trusted_factor(local, normal.gather(local), no_ridge)[:2]
+            )
+        except DoesNotFit as error:
+            if not may_iterate:
+                raise DataError(f"Name the columns that you need, with columns=. {error}") from None
+    return Iterated(model, local)

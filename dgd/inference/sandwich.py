@@ -1,204 +1,104 @@
-"""The pass behind standard errors: sums over the training rows, and the meat of the sandwich.
+"""Robust and clustered errors: the meat of the sandwich, and the terms that it cannot judge."""
 
-A row's score is w·loss′·[x − centre, 1], seen along some directions.
-"""
-
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, Self
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.sparse import csc_array
+from scipy.linalg import eigh
 
 from dgd.errors import DataError
-from dgd.families.base import Family
-from dgd.rows import Floats, Reduction, Tile, Total
-from dgd.rows.products import project
+from dgd.inference.basis import Basis, row_squares
+from dgd.inference.hessian import Factored, Hessian
+from dgd.inference.scores import ScoreFunction, cluster_meat, row_meat
+from dgd.rows import Floats
 from dgd.solvers.objective import Objective
-from dgd.stats.gradient import derivatives
-from dgd.stats.means import Centring
-from dgd.stats.metrics import Averages
-from dgd.stats.moments import DiagonalMoments
-from dgd.stats.sparse_moments import moments_reduction
+from dgd.stats.means import EPSILON, Centring
+from dgd.stats.moments import reciprocal
 
-Keys = NDArray[np.uint64]
-_NO_LIMIT = 2**64
+_MILD_CONDITION = 1e8  # up to which the meat can be summed as it is, and whitened afterwards
+_MOST_UNSEEN = 0.01  # the share of a term's variance that a sandwich may miss
 
 
-@dataclass(frozen=True)
-class ScoreFunction:
-    """How to find each row's score."""
+class Sandwich:
+    """Σ score·scoreᵀ over the rows or the clusters, along the directions of a basis."""
 
-    theta: Floats
-    centre: Floats
-    directions: Floats  # (features + 1, any)
-    root: Floats | None = None  # of the inverse Hessian, to divide each score by 1 − leverage
+    def __init__(
+        self, objective: Objective, scores: ScoreFunction, hessian: Hessian, basis: Basis
+    ) -> None:
+        self._schema, self._hessian, self._basis = objective.schema, hessian, basis
+        self._request = request = scores.request
+        self._magnification = 1.0  # of the meat's rounding error
+        self.n_groups: int | None = None
+        if request.balanced:
+            scores = scores.within_classes(objective)
+        if request.clustered:
+            self.evidence, self._meat, self.n_groups = cluster_meat(objective, scores)
+            return
+        mild = False
+        if isinstance(hessian, Factored):
+            if request.cov_type == "HC3":
+                scores = replace(scores, root=basis.directions if basis.whole else hessian.root())
+            mild = basis.whole and not request.balanced and hessian.condition < _MILD_CONDITION
+            self._magnification = hessian.condition if mild else 1.0
+        self.evidence, self._meat = row_meat(objective, scores, mild)
 
-    def of(self, tile: Tile) -> Iterator[tuple[Tile, Floats]]:
-        """Yield pieces of a tile that has the extra "residual", each with its rows' scores."""
-        for piece in tile.pieces(8 * self.directions.shape[1]):
-            rows = project(piece, self.centre, self.directions)
-            rows *= piece.active(piece.extras["residual"])[:, None]
-            yield piece, rows
+    def covariance(self, n: float, df: float) -> Floats:
+        """Return the scores' covariance: the meat, corrected for the size of the sample."""
+        if (G := self.n_groups) is None:
+            return self._meat * (n / df if self._request.cov_type == "HC1" else 1.0)
+        if G == 1:
+            raise DataError("All rows are in one group. Clustered errors need at least two.")
+        assert self.evidence.support
+        # Effects that are nested in the clusters take nothing from the clusters' scores.
+        nested = self.evidence.support.n_nested(self._schema)
+        return self._meat * (G / (G - 1) * (n - 1) / (df + nested))
 
+    def unsupported(self, variances: Floats, n: float) -> tuple[NDArray[np.bool_], Floats]:
+        """Mark the terms whose noise the meat misses, and return a θ that mixes the causes.
 
-@dataclass
-class Evidence:
-    """What a summary needs to know of the training rows."""
+        Raise if no term is left.
+        """
+        assert self.evidence.support
+        basis, fit_intercept = self._basis, self._hessian.fit_intercept
+        blind = self.evidence.support.confined(self._schema, self._hessian, self.n_groups)
+        floor, plain = self._rounding(n), basis.plain_variances
+        found = (blind[basis.places] != 0) | ((variances <= floor * plain) & (plain > 0))
+        if (flat := self._flat_directions(floor)).size:
+            leaning = row_squares(basis.B @ flat) > _MOST_UNSEEN * plain
+            mixture = basis.directions @ (flat @ np.random.default_rng(0).normal(size=len(flat.T)))
+            theta = Centring(self._hessian.centre).uncentred(mixture[None])[0]
+            places = basis.places[leaning]
+            blind[places] += theta[places] * np.sqrt(self._hessian.means.weight)
+            found |= leaning
+        found &= ~basis.aliased
+        if found.any() and (found | basis.aliased)[not fit_intercept :].all():
+            raise self._nothing_supported()
+        return found, blind
 
-    meat: Any  # the total of another reduction, or None
-    averages: Averages
-    target: DiagonalMoments = field(default_factory=lambda: DiagonalMoments.zero(0, 1))
-    log_weight: float = 0.0
+    def _flat_directions(self, floor: float) -> Floats:
+        """Return, as columns, the mixtures of terms whose scores are zero in every cluster."""
+        if self._basis.whole and self.n_groups:
+            sizes, vectors = eigh(self._meat, check_finite=False)
+            # G scores span G − 1 dimensions at most, so at that rank the others prove nothing.
+            if np.count_nonzero(sizes > floor) < self.n_groups - 1:
+                return vectors[:, sizes <= floor]
+        return np.empty((0, 0))
 
-    @classmethod
-    def zero(cls, family: Family, meat: Reduction[Any, Any] | None) -> Self:
-        return cls(meat.start() if meat else None, Averages(family))
+    def _rounding(self, n: float) -> float:
+        """Return the variance of a whitened score that is zero but for rounding and convergence."""
+        basis, left = self._basis, (self.evidence.gradient @ self._basis.directions) ** 2
+        unit = 1.0 if basis.whole else reciprocal(basis.plain_variances)
+        typical = max(float((self._meat.diagonal() * unit).max()), self.evidence.pearson / n)
+        unconverged = min(4 * float((left * unit).sum()), 1e-8 * typical)
+        return max(100, self._magnification) * EPSILON * typical + unconverged
 
-    def add(self, tile: Tile, scores: ScoreFunction, meat: Reduction[Any, Any] | None) -> None:
-        derived = derivatives(tile, self.averages.family, scores.theta)
-        w = tile.active(tile.weights)
-        self.averages.add_derivatives(tile, derived)
-        self.target.add(replace(tile, X=np.empty((len(tile.X), 0), tile.X.dtype), S=None))
-        self.log_weight += float(np.log(w).sum()) if tile.schema.weighted else 0.0
-        if meat:
-            residuals = w * derived[1]
-            if scores.root is not None:
-                residuals /= _one_minus_leverage(tile, scores.centre, scores.root, w * derived[2])
-            stored = np.zeros(len(tile.X))
-            stored[tile.rows if len(tile) < len(stored) else ...] = residuals
-            meat.add(self.meat, tile.with_extra("residual", stored))
-
-    def merge(self, other: Self) -> None:
-        if self.meat is not None:
-            self.meat.merge(other.meat)
-        self.averages.merge(other.averages)
-        self.target.merge(other.target)
-        self.log_weight += other.log_weight
-
-
-def gather(
-    objective: Objective, scores: ScoreFunction, meat: Reduction[Any, Any] | None = None
-) -> Evidence:
-    """Make one pass. `meat` gets each tile with its weighted residuals."""
-    start = partial(Evidence.zero, objective.family, meat)
-    add = partial(Evidence.add, scores=scores, meat=meat)
-    return objective.reduce(Reduction("summary", start, add, meat.nbytes if meat else 0))
-
-
-def row_meat(objective: Objective, scores: ScoreFunction, mild: bool) -> tuple[Evidence, Floats]:
-    """Return Σ score·scoreᵀ. For a `mild` Hessian, it sums rows before it projects them."""
-    directions, p = scores.directions, objective.n_features
-    if not mild:
-        add, nbytes = partial(Products.add, scores=scores), 8 * directions.shape[1] ** 2
-        evidence = gather(objective, scores, Reduction("meat", Products, add, nbytes))
-        return evidence, evidence.meat.total
-    plain = moments_reduction(objective.schema)
-    evidence = gather(objective, scores, replace(plain, add=partial(_add_by_residual, plain.add)))
-    moments = plain.finalize(evidence.meat)
-    mean = np.append(Centring.of(moments.means, p, True, scores.centre).centre, 1.0) @ directions
-    spread = directions[:p].T @ moments.symmetric()[:p, :p] @ directions[:p]
-    return evidence, spread + moments.means.weight * np.outer(mean, mean)
-
-
-def cluster_meat(objective: Objective, scores: ScoreFunction) -> tuple[Evidence, Floats, int]:
-    """Return the same for the sums of clusters, and their number. Less memory means more passes."""
-    width = scores.directions.shape[1]
-    most = max(16, objective.data.memory // 24 // (8 * width + 8))
-    nbytes = 4 * min(most, objective.data.layout.n_rows) * 8 * width
-    first, count, meat = 0, 0, np.zeros((width, width))
-    while first < _NO_LIMIT:
-        start, add = partial(Clusters, first, most), partial(Clusters.add, scores=scores)
-        evidence = gather(objective, scores, Reduction("meat", start, add, nbytes))
-        if not evidence.averages.count:
-            break
-        sums = evidence.meat.sums()
-        meat += sums.T @ sums
-        first, count = evidence.meat.limit, count + len(sums)
-    return evidence, meat, count
-
-
-@dataclass
-class Products:
-    """Σ score·scoreᵀ over rows."""
-
-    total: Any = 0.0
-
-    def add(self, tile: Tile, scores: ScoreFunction) -> None:
-        for _, rows in scores.of(tile):
-            self.total += rows.T @ rows
-
-    def merge(self, other: Self) -> None:
-        self.total += other.total
-
-
-@dataclass
-class Clusters:
-    """The sum of the scores of each cluster whose key is from `first` and below `limit`.
-
-    The limit comes down as far as it must to keep `most` clusters. Another pass goes on from it.
-    """
-
-    first: int
-    most: int
-    limit: int = _NO_LIMIT
-    parts: list[tuple[Keys, Floats]] = field(default_factory=list)
-    size: int = 0
-
-    def add(self, tile: Tile, scores: ScoreFunction) -> None:
-        for piece, rows in scores.of(tile):
-            keys = piece.active(piece.extras["group"])
-            wanted = (keys >= self.first) & (keys < self.limit)
-            self._take([_summed(keys[wanted], rows[wanted])])
-
-    def merge(self, other: Self) -> None:
-        self.limit = min(self.limit, other.limit)
-        self._take(other.parts)
-
-    def sums(self) -> Floats:
-        """Join the parts, and return one row for each cluster."""
-        keys, rows = _summed(*map(np.concatenate, zip(*self.parts, strict=True)))
-        if len(keys) > self.most:
-            self.limit = min(self.limit, int(keys[self.most]))
-        below = keys < self.limit
-        self.parts, self.size = [(keys[below], rows[below])], int(below.sum())
-        return self.parts[0][1]
-
-    def _take(self, parts: list[tuple[Keys, Floats]]) -> None:
-        self.parts += parts
-        self.size += sum(len(keys) for keys, _ in parts)
-        if self.parts and self.size > 2 * len(self.parts[0][0]) + 1000:
-            self.sums()
-
-
-def _summed(keys: Keys, rows: Floats) -> tuple[Keys, Floats]:
-    distinct, which = np.unique(keys, return_inverse=True)
-    members = csc_array(
-        (np.ones(len(keys)), which, np.arange(len(keys) + 1)), (len(distinct), len(keys))
-    )
-    return distinct, members @ rows
-
-
-def _add_by_residual(add: Callable[[Total, Tile], None], total: Total, tile: Tile) -> None:
-    tile = replace(tile, weight=tile.extras["residual"] ** 2)
-    if len(tile := tile.select(tile.active(tile.weights) > 0)):
-        add(total, tile)
-
-
-def _one_minus_leverage(tile: Tile, centre: Floats, root: Floats, weights: Floats) -> Floats:
-    room = 1 - weights * squared_norms(tile, centre, root)
-    if room.min() < 1e-9:
-        place = tile.schema.place(tile.row_numbers()[room.argmin()])
-        raise DataError(
-            f"HC3 is undefined: {place} has leverage 1, as the only row of a level has. "
-            "Use cov_type='HC1', or leave the row out."
+    def _nothing_supported(self) -> DataError:
+        if self.n_groups is None:
+            return DataError(
+                "Every term rests on one row or on residuals of zero, so robust errors cannot be "
+                "estimated. Use cov_type='nonrobust', or fewer terms."
+            )
+        return DataError(
+            f"With these {self.n_groups:,} clusters every term rests on a single one, so no error "
+            "can be estimated. Use more clusters for each term, or terms that vary within them."
         )
-    return room
-
-
-def squared_norms(tile: Tile, centre: Floats, root: Floats) -> Floats:
-    """Return ‖[x − centre, 1]·root‖² for each active row."""
-    parts = (project(piece, centre, root) for piece in tile.pieces(8 * root.shape[1]))
-    return np.concatenate([np.einsum("ij,ij->i", Z, Z) for Z in parts])

@@ -1,7 +1,8 @@
 """Standard errors, tests and intervals of a fit."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -10,12 +11,17 @@ from scipy.special import fdtrc, ndtr, ndtri, stdtr, stdtrit
 
 from dgd.display import MOST_ROWS, Panel
 from dgd.errors import listing, require
+from dgd.families.base import Family
 from dgd.fitting import describe
 from dgd.fitting.model import FittedModel
 from dgd.fitting.predict import Missing, Output, Predictor, Unknown, per_row
-from dgd.inference.sandwich import squared_norms
+from dgd.inference.basis import row_squares
+from dgd.inference.scores import squared_norms
 from dgd.rows import Floats, Tile
 from dgd.rows.products import margins
+
+_ENOUGH_GROUPS = 50
+_NO_INTERVAL = np.finfo(float).max  # as a margin, where NaN stands for a missing feature
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -25,11 +31,20 @@ class Summary:
     It prints as a table. Arrays line up with `names`, which has the intercept first.
 
     Attributes:
-        coef, stderr, statistic, pvalues: The statistic is t for "nonrobust" least squares, else z.
+        coef, stderr, statistic, pvalues: The statistic is t for least squares, else z.
+        cov_type: The kind of errors. With class weights, "HC1" takes the place of "nonrobust".
         aliased: The terms that the data cannot tell from others. Their errors are NaN.
+        unsupported: The terms that rest on a single cluster or row, or on residuals of zero, so
+            that a sandwich cannot estimate their errors. Those are NaN too.
+        n_samples: The rows of positive weight, or the sum of frequency weights.
+        df_resid: `n_samples` less the rank. A lower bound, unless `df_is_exact`.
+        df_test: The degrees of freedom of t: `n_groups` − 1 if there are groups, else `df_resid`.
+        weights: "precision" or "frequency", or None if the rows have no weights.
+        dispersion: σ² for least squares, Pearson's estimate with `scale="X2"`, else None.
         r2: For logistic and Poisson models, the share of the deviance that is explained.
+        centred: Whether R² and F compare the fit with y's mean. Without any constant they use 0.
         adjusted_r2, f_statistic, f_pvalue: For least squares.
-        log_likelihood, aic, bic, n_samples, n_groups, df_resid: As in statsmodels.
+        log_likelihood, aic, bic, n_groups: As in statsmodels.
 
     Examples:
         >>> import dgd
@@ -44,25 +59,38 @@ class Summary:
     coef: Floats
     cov_root: Floats  # A, where the covariance is A·Aᵀ
     cov_type: str
-    n_samples: int
+    weights: str | None
+    class_weighted: bool
+    n_samples: float
     n_groups: int | None
-    df_resid: int
-    use_t: bool
+    df_resid: float
+    df_is_exact: bool
     aliased: list[str]
-    dispersion: float | None  # σ², of least squares
+    unsupported: list[str]
+    dispersion: float | None
     centre: Floats
     margin_root: Floats | None  # `cov_root` of the centred terms, with the intercept last
+    blind: Floats  # a θ whose margin is zero for rows that have an interval, and else about 1
     r2: float
     log_likelihood: float
     aic: float
     bic: float
+    centred: bool = True
     adjusted_r2: float = math.nan
     f_statistic: float = math.nan
-    f_df: tuple[int, int] = field(default=(0, 0))
+    f_df: tuple[int, float] = (0, 0)
+
+    @property
+    def use_t(self) -> bool:
+        return self.model.family.estimates_dispersion
+
+    @property
+    def df_test(self) -> float:
+        return self.df_resid if self.n_groups is None else self.n_groups - 1
 
     @property
     def stderr(self) -> Floats:
-        return np.sqrt(np.einsum("ij,ij->i", self.cov_root, self.cov_root))
+        return np.sqrt(row_squares(self.cov_root))
 
     @property
     def cov(self) -> Floats:
@@ -70,13 +98,12 @@ class Summary:
 
     @property
     def statistic(self) -> Floats:
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return self.coef / self.stderr
+        return self.coef / self.stderr
 
     @property
     def pvalues(self) -> Floats:
         lower = -np.abs(self.statistic)
-        return 2 * (stdtr(self.df_resid, lower) if self.use_t else ndtr(lower))
+        return 2 * (stdtr(self.df_test, lower) if self.use_t else ndtr(lower))
 
     @property
     def f_pvalue(self) -> float:
@@ -97,10 +124,11 @@ class Summary:
     ) -> Any:
         """Return the lower and upper end for each new row: of its mean, or of a new y.
 
-        A new y has weight 1. `X`, `unknown`, `missing` and the type of the result are as in
+        A new y has weight 1. The ends are NaN for a row whose mean depends on what makes terms
+        `aliased` or `unsupported`. `X`, `unknown`, `missing` and the type of the result are as in
         `predict`.
         """
-        kinds = ("confidence", "prediction")[: 1 if self.dispersion is None else 2]
+        kinds = ("confidence", "prediction")[: 2 if self.model.family.constant_hessian else 1]
         require(kind in kinds, "kind", f"one of {kinds} for this model", kind)
         if self.margin_root is None:
             raise ValueError("Intervals need the summary of all terms. Leave out columns=.")
@@ -108,7 +136,9 @@ class Summary:
         centre, root = ordered(np.append(self.centre, 0.0))[:-1], ordered(self.margin_root.T).T
         noise = (self.dispersion or 0.0) if kind == "prediction" else 0.0
         ends = partial(_ends, ordered(model.theta), centre, root, noise, self._quantiles(alpha))
-        output = Output(model.family.mean, (2,))
+        output = Output(partial(_means, model.family), (2,))
+        if self.blind.any():
+            ends = partial(_marked_if_blind, ordered(self.blind), ends)
         return per_row(model, X, output, Predictor(model, unknown, missing, ends))
 
     def to_frame(self) -> Any:
@@ -119,22 +149,6 @@ class Summary:
         return pd.DataFrame(self._table(), self.names, names)
 
     def panel(self, most: int = MOST_ROWS) -> Panel:
-        facts = describe.facts(self.model)
-        if self.dispersion is None:
-            facts["deviance explained"] = f"{self.r2:.10g}"
-        else:
-            facts["R²"] = f"{self.r2:.10g}, adjusted {self.adjusted_r2:.10g}"
-        if not math.isnan(self.f_statistic):
-            degrees = "{:,} and {:,}".format(*self.f_df)
-            facts["F"] = (
-                f"{self.f_statistic:.6g} on {degrees} degrees of freedom, p {self.f_pvalue:.3g}"
-            )
-        facts["log-likelihood"] = (
-            f"{self.log_likelihood:.9g}, AIC {self.aic:.9g}, BIC {self.bic:.9g}"
-        )
-        facts["standard errors"] = self.cov_type + (
-            f", {self.n_groups:,} groups" if self.n_groups else ""
-        )
         test = "t" if self.use_t else "z"
         headings = "term", "coefficient", "std. error", test, "p", "2.5%", "97.5%"
         styles = ".10g", ".6g", ".2f", ".3g", ".6g", ".6g"
@@ -143,15 +157,61 @@ class Summary:
             for name, row in zip(self.names, self._table()[:most], strict=False)
         ]
         notes = [f"and {len(self.names) - most:,} more terms"] if len(self.names) > most else []
-        if self.aliased:
-            notes.append(f"Aliased, so without a standard error: {listing(self.aliased, 50)}.")
-        return Panel(self.title, facts, headings, rows, notes)
+        return Panel(self.title, self._facts(), headings, rows, notes + self._caveats())
 
     def __repr__(self) -> str:
         return self.panel().text()
 
     def _repr_html_(self) -> str:
         return self.panel().html()
+
+    def _facts(self) -> dict[str, object]:
+        facts = describe.facts(self.model)
+        if self.model.family.constant_hessian:
+            name = "R²" if self.centred else "uncentred R²"
+            facts[name] = f"{self.r2:.10g}, adjusted {self.adjusted_r2:.10g}"
+        else:
+            facts["deviance explained"] = f"{self.r2:.10g}"
+            if self.dispersion is not None:
+                facts["dispersion"] = f"{self.dispersion:.6g}, by Pearson's X²"
+        if not math.isnan(self.f_statistic):
+            degrees = "{:,} and {:,.15g}".format(*self.f_df)
+            facts["F"] = (
+                f"{self.f_statistic:.6g} on {degrees} degrees of freedom, p {self.f_pvalue:.3g}"
+            )
+        facts["log-likelihood"] = (
+            f"{self.log_likelihood:.9g}, AIC {self.aic:.9g}, BIC {self.bic:.9g}"
+        )
+        if self.weights == "frequency":
+            facts["weights"] = f"frequency, standing for {self.n_samples:,.15g} rows"
+        elif self.weights:
+            facts["weights"] = "precision, as in weighted least squares"
+        errors = [
+            self.cov_type,
+            f"{self.n_groups:,} groups" if self.n_groups else "",
+            "a sandwich that allows for the class weights" if self.class_weighted else "",
+            f"t on {self.df_test:,.15g} degrees of freedom" if self.use_t else "",
+        ]
+        facts["standard errors"] = ", ".join(filter(None, errors))
+        return facts
+
+    def _caveats(self) -> list[str]:
+        notes = []
+        if self.aliased:
+            notes.append(f"Aliased, so without a standard error: {listing(self.aliased, 50)}.")
+        if self.unsupported:
+            notes.append(
+                f"Resting on one {'cluster' if self.n_groups else 'row'} or on residuals of zero, "
+                f"so without a standard error: {listing(self.unsupported, 50)}."
+            )
+        if self.n_groups and self.n_groups < _ENOUGH_GROUPS:
+            notes.append(f"With only {self.n_groups} clusters, intervals tend to be too short.")
+        if not self.df_is_exact:
+            notes.append(
+                f"The rank is an upper bound, which leaves at least {self.df_resid:,.15g} residual "
+                "degrees of freedom. Errors may be a little too large."
+            )
+        return notes
 
     def _table(self) -> Floats:
         return np.column_stack(
@@ -160,7 +220,7 @@ class Summary:
 
     def _quantiles(self, alpha: float) -> Floats:
         require(0 < alpha < 1, "alpha", "between 0 and 1", alpha)
-        lower = stdtrit(self.df_resid, alpha / 2) if self.use_t else ndtri(alpha / 2)
+        lower = stdtrit(self.df_test, alpha / 2) if self.use_t else ndtri(alpha / 2)
         return np.array([lower, -lower])
 
 
@@ -170,3 +230,16 @@ def _ends(
     with np.errstate(invalid="ignore"):
         variance = squared_norms(tile, centre, root)
         return margins(tile, theta) + np.outer(np.sqrt(variance + noise), quantiles)
+
+
+def _marked_if_blind(blind: Floats, ends: Callable[[Tile], Floats], tile: Tile) -> Floats:
+    """Return the ends, with a mark for each row that has no interval."""
+    result = ends(tile)
+    with np.errstate(invalid="ignore"):
+        rounding = 1e-7 * (abs(tile.matrix()) @ np.abs(blind[:-1]) + abs(blind[-1]) + 1)
+        result[np.abs(margins(tile, blind[None])[:, 0]) > rounding] = _NO_INTERVAL
+    return result
+
+
+def _means(family: Family, ends: Floats) -> Floats:
+    return family.mean(np.where(ends == _NO_INTERVAL, np.nan, ends))

@@ -19,7 +19,9 @@ from dgd import thresholds
 from dgd.data.census import gaps
 from dgd.engine.runner import Runner
 from dgd.estimators.least_squares import LeastSquares
-from dgd.inference.sandwich import Clusters
+from dgd.inference.components import Components
+from dgd.inference.scores import Clusters
+from dgd.inference.support import Support
 from dgd.report.histogram import Histogram
 from dgd.rows.reduction import Collected, Reduction
 from dgd.solvers.descent.svrg import Chains
@@ -49,11 +51,15 @@ def calls(stored, folder):
         yield model.summary(data, cov_type="cluster", groups=GROUPS).stderr
     model = dgd.LogisticRegression(alpha=0, class_weight="balanced").fit(labels)
     yield model.coef_
+    yield model.summary(labels).stderr
     model.report(labels, folder / "report.html")
     yield model.count_unseen(stored(X + np.array([0, 0, 1]), Y > 0, categorical=[2]))
     yield dgd.LinearRegression().fit(stored(np.c_[X, X[:, 0]], Y)).coef_
     yield dgd.LinearRegression().fit(stored(X, X.sum(axis=1))).coef_
     yield dense.where("x0 > 0").to_zarr(folder / "copy", mode="w").to_dask()[0].compute()
+    nested = stored(np.c_[X, X[:, 2] // 2], Y, categorical=[2, 3])
+    with dask.config.set({"dgd.memory": "1kB"}):  # no room for XᵀX
+        yield dgd.LinearRegression().fit(nested).summary(nested, columns=["x0"]).stderr
     yield dgd.RidgeCV().fit(dense).mse_path_
     yield dgd.Ridge().fit(stored(np.sin(np.outer(Y, range(300))), Y)).coef_
     gappy = stored(np.where(X > 51, np.nan, X), Y)
@@ -78,6 +84,10 @@ def contents(value):
             value = value.rounded()
         case Clusters():
             value = copy.deepcopy(value).sums()
+        case Components():
+            value = value.roots()
+        case Support():
+            value = np.sign(value.highest * 1.0 - value.lowest)
         case Histogram():
             value = [value.weights.sum(), value.y_sums.sum()]
         case Collected():

@@ -71,7 +71,10 @@ def test_weighted_least_squares_with_categories(cov_type, fit_intercept, n_shops
     model = dgd.LinearRegression(fit_intercept=fit_intercept).fit(frame, y, weight)
     X = np.c_[np.ones((len(y), int(fit_intercept))), dummies(frame, model)]
     options = {"cov_kwds": {"groups": groups}} if groups is not None else {}
-    peer = sm.WLS(y.to_numpy(), X, weight, hasconst=fit_intercept).fit(cov_type=cov_type, **options)
+    peer, with_constant = (
+        sm.WLS(y.to_numpy(), columns, weight).fit(cov_type=cov_type, use_t=True, **options)
+        for columns in (X, sm.add_constant(np.delete(X, 0 if fit_intercept else 1, axis=1)))
+    )
     summary = model.summary((frame, y, weight), cov_type=cov_type, groups=groups)
     for ours, theirs in [
         (summary.coef, peer.params),
@@ -80,10 +83,12 @@ def test_weighted_least_squares_with_categories(cov_type, fit_intercept, n_shops
         (summary.conf_int(0.1), peer.conf_int(0.1)),
         ([summary.r2, summary.adjusted_r2], [peer.rsquared, peer.rsquared_adj]),
         ([summary.aic, summary.bic], [peer.aic, peer.bic]),
-        ([summary.f_statistic, summary.f_pvalue], [peer.fvalue, peer.f_pvalue]),
+        ([summary.f_statistic, summary.f_pvalue], [with_constant.fvalue, with_constant.f_pvalue]),
     ]:
         np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-200)
     band = peer.get_prediction(X[:9], weights=np.ones(9))
+    if groups is not None:  # statsmodels has t on G − 1 for coefficients, but not for these
+        band.dist_args = (groups.max(),)
     np.testing.assert_allclose(summary.intervals(frame[:9]), band.conf_int())
     np.testing.assert_allclose(summary.intervals(frame[:9], "prediction"), band.conf_int(obs=True))
     few = model.summary((frame, y, weight), cov_type=cov_type, groups=groups, columns=["b", "day"])
@@ -105,6 +110,13 @@ def test_generalised_models(name, cov_type):
     X = sm.add_constant(dummies(frame, model))
     options = {"cov_kwds": {"groups": groups}} if groups is not None else {}
     peer = sm.GLM(y.to_numpy(float), X, family).fit(cov_type=cov_type, tol=1e-13, **options)
+    if cov_type in ("HC1", "HC3"):  # statsmodels gives HC0 for both
+        variance = family.variance(peer.mu)
+        bread = np.linalg.inv(X.T * variance @ X)
+        leverage = variance * np.sum(X @ bread * X, axis=1)
+        shrinkage = np.sqrt(peer.df_resid / len(y)) if cov_type == "HC1" else 1 - leverage
+        influence = (X * (peer.resid_response / shrinkage)[:, None]) @ bread
+        peer._results.cov_params_default = influence.T @ influence
     summary = model.summary((frame, y), cov_type=cov_type, groups=groups)
     np.testing.assert_allclose(
         summary.to_frame()[["coef", "stderr"]].T, [peer.params, peer.bse], rtol=1e-6
@@ -115,6 +127,21 @@ def test_generalised_models(name, cov_type):
     np.testing.assert_allclose(
         summary.intervals(frame[:9]), peer.get_prediction(X[:9]).conf_int(), rtol=1e-6
     )
+
+
+@pytest.mark.parametrize("cov_type", ["nonrobust", "HC1"])
+@pytest.mark.parametrize("constant", ["column", "shares", None])
+def test_r2_and_f_are_centred_if_the_columns_hold_a_constant(constant, cov_type):
+    X, y = noisy(60, 2)
+    own = {"column": np.full(60, 2.0), "shares": 1 - X.sum(axis=1), None: X[:, 0] ** 2}[constant]
+    data = np.c_[X, own], y + 10
+    model = dgd.LinearRegression(fit_intercept=False).fit(*data)
+    peer = sm.OLS(y + 10, sm.add_constant(X) if constant else data[0]).fit(cov_type=cov_type)
+    summary = model.summary(data, cov_type=cov_type)
+    found = [summary.r2, summary.adjusted_r2, summary.f_statistic, *summary.f_df]
+    expected = [peer.rsquared, peer.rsquared_adj, peer.fvalue, peer.df_model, peer.df_resid]
+    assert found == pytest.approx(expected)
+    assert ("uncentred R²" in str(summary)) == (constant is None)
 
 
 def test_a_saved_direct_fit_needs_no_data(tmp_path):

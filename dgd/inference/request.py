@@ -1,0 +1,119 @@
+"""What a summary is asked to be, checked against its model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from dgd import config
+from dgd.data.dataset import listed
+from dgd.errors import DataError, format_bytes, require
+from dgd.fitting.model import FittedModel
+from dgd.rows import Floats, Indices
+from dgd.rows.schema import positions
+from dgd.solvers.plan import inverting_bytes
+
+_COV_TYPES = "nonrobust", "HC0", "HC1", "HC3", "cluster"
+_WEIGHTS = "precision", "frequency"
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `LinearModel.summary`, as they apply to one model."""
+
+    cov_type: str
+    asked: Indices | None  # places in `coef_`, if not all terms are wanted
+    frequency: bool  # a row stands for as many rows as its weight
+    estimates_dispersion: bool
+    class_weights: Floats | None
+    balanced: bool  # the class weights were estimated from the rows
+
+    @classmethod
+    def of(
+        cls,
+        model: FittedModel,
+        cov_type: str,
+        groups: Any,
+        columns: Sequence[str] | None,
+        weights: str,
+        scale: str | None,
+    ) -> Self:
+        """Check the arguments, and raise if the model cannot answer them."""
+        require(cov_type in _COV_TYPES, "cov_type", f"one of {_COV_TYPES}", cov_type)
+        named = isinstance(weights, str) and weights in _WEIGHTS
+        require(named, "weights", f"one of {_WEIGHTS}", weights)
+        require(scale in (None, "X2"), "scale", "'X2' or None", scale)
+        _require_testable(model)
+        if (cov_type == "cluster") != (groups is not None):
+            raise ValueError("cov_type='cluster' and groups= go together. Give both, or neither.")
+        if scale:
+            _require_dispersion(model, cov_type)
+        classes, balanced = model.design.classes, model.specification.class_weight == "balanced"
+        weighted = classes is not None and (balanced or (classes.weights != 1).any())
+        request = cls(
+            # Weights that depend on y say nothing of its variance, so H⁻¹ is no covariance.
+            cov_type="HC1" if weighted and cov_type == "nonrobust" else cov_type,
+            asked=None if columns is None else _asked(model, listed(columns) or []),
+            frequency=weights == "frequency",
+            estimates_dispersion=model.family.estimates_dispersion or scale is not None,
+            class_weights=classes.weights if classes and weighted else None,
+            balanced=balanced,
+        )
+        request._require_memory(model.terms.count)
+        return request
+
+    @property
+    def robust(self) -> bool:
+        return self.cov_type != "nonrobust"
+
+    @property
+    def clustered(self) -> bool:
+        return self.cov_type == "cluster"
+
+    @property
+    def may_iterate(self) -> bool:
+        """Whether some columns of the inverse Hessian are enough."""
+        return self.asked is not None and self.cov_type != "HC3"
+
+    def _require_memory(self, n_terms: int) -> None:
+        if not self.may_iterate and (needed := inverting_bytes(n_terms)) > config.memory():
+            way_out = "Name the columns that you need, with columns="
+            way_out = "Use cov_type='HC1'" if self.cov_type == "HC3" else way_out
+            raise DataError(
+                f"This summary of {n_terms:,} terms needs {format_bytes(needed)}. "
+                f"{way_out}, or raise dgd.memory."
+            )
+
+
+def _require_testable(model: FittedModel) -> None:
+    if model.specification.penalty:
+        raise ValueError(
+            f"This {model.specification.name} is penalised or constrained, and tests on such a fit "
+            "are not valid. Fit without the penalty (alpha=0) to get standard errors."
+        )
+    if model.columns.n_targets > 1:
+        raise ValueError("A summary is of one target. Fit each target alone.")
+
+
+def _require_dispersion(model: FittedModel, cov_type: str) -> None:
+    if model.family.has_classes:
+        raise ValueError(
+            "A y of two classes has no dispersion to estimate. Leave out scale=, and use "
+            "cov_type='HC1' or 'cluster' if the model may be wrong."
+        )
+    if cov_type != "nonrobust":
+        raise ValueError(
+            f"cov_type={cov_type!r} allows for any dispersion already. Leave out scale=."
+        )
+
+
+def _asked(model: FittedModel, columns: list[str]) -> Indices:
+    """Return these terms' places in `coef_`. A categorical column stands for all its terms."""
+    features, terms = model.columns.feature_names, model.term_names
+    owners, names = model.terms.columns[model.terms.order], list(dict.fromkeys(features + terms))
+    asked: list[int] = []
+    for at in positions(columns, names, "the model"):
+        whole = at < len(features)
+        asked += np.flatnonzero(owners == at).tolist() if whole else [terms.index(names[at])]
+    return np.array(list(dict.fromkeys(asked)), np.intp)

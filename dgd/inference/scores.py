@@ -1,0 +1,270 @@
+"""The pass behind standard errors: sums over the training rows, and over their scores.
+
+A row's score is w·loss′·[x − centre, 1], seen along some directions.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from scipy.sparse import csc_array
+
+from dgd.errors import DataError
+from dgd.families.base import Family
+from dgd.inference.basis import row_squares
+from dgd.inference.request import Request
+from dgd.inference.support import Keys, Support
+from dgd.rows import Floats, Reduction, Schema, Tile, Total
+from dgd.rows.products import add_rows, project
+from dgd.solvers.objective import Objective
+from dgd.stats.gradient import derivatives
+from dgd.stats.means import Centring
+from dgd.stats.metrics import Averages
+from dgd.stats.moments import DiagonalMoments
+from dgd.stats.sparse_moments import moments_reduction
+
+_NO_LIMIT = 2**64
+
+
+@dataclass(frozen=True)
+class ScoreFunction:
+    """How to find each row's score."""
+
+    request: Request
+    theta: Floats
+    centre: Floats
+    directions: Floats  # (features + 1, any)
+    root: Floats | None = None  # of the inverse Hessian, to divide each score by 1 − leverage
+    class_mean: Floats | None = None  # of the second class's scores. The first's is its opposite
+
+    def within_classes(self, objective: Objective) -> Self:
+        """Return the scores less their class's mean, which takes a pass.
+
+        Balanced weights make the fit one of two class means. Those do not vary with the sizes of
+        the classes, so neither may the scores.
+        """
+        centred = Centring(self.centre).centred(self.theta)
+        total = objective.through(_second_class).gradient(centred, centre=self.centre)
+        return replace(self, class_mean=total.slope[0] @ self.directions / (total.weight or 1.0))
+
+    def sample_weights(self, tile: Tile) -> Floats:
+        """Return the active rows' weights without their classes' weights."""
+        w, by_class = tile.active(tile.weights), self.request.class_weights
+        return w if by_class is None else w / by_class[tile.active(tile.target(0)).astype(np.intp)]
+
+    def marked(self, tile: Tile, slope: Floats, curvature: Floats) -> Tile:
+        """Return the tile with the extras "slope" and "factor", which takes the place of w."""
+        w = factor = tile.active(tile.weights)
+        copies = self.sample_weights(tile) if self.request.frequency else 1.0
+        if self.root is not None:
+            factor = w / _one_minus_leverage(tile, self.centre, self.root, w / copies * curvature)
+        if not self.request.clustered:  # the copies' scores are squared before they are summed
+            factor = factor / np.sqrt(copies)
+        for role, values in ("factor", factor), ("slope", slope):
+            stored = np.zeros(len(tile.X))
+            stored[tile.rows if len(tile) < len(stored) else ...] = values
+            tile = tile.with_extra(role, stored)
+        return tile
+
+    def keys(self, tile: Tile) -> tuple[Keys, Keys]:
+        """Return the first and last key of the independent units in each active row."""
+        if self.request.clustered:
+            keys = tile.active(tile.extras["group"])
+            return keys, keys
+        keys = tile.row_numbers().astype(np.uint64)
+        return keys, keys + (self.sample_weights(tile) > 1) if self.request.frequency else keys
+
+    def of(self, tile: Tile) -> Iterator[tuple[Tile, Floats]]:
+        """Yield pieces of a `marked` tile, each with its rows' scores."""
+        for piece in tile.pieces(8 * self.directions.shape[1]):
+            factor, slope = (piece.active(piece.extras[role]) for role in ("factor", "slope"))
+            rows = project(piece, self.centre, self.directions)
+            rows *= (factor * slope)[:, None]
+            if self.class_mean is not None:
+                rows -= np.outer(factor * (2 * piece.active(piece.target(0)) - 1), self.class_mean)
+            yield piece, rows
+
+
+@dataclass
+class Evidence:
+    """What a summary needs to know of the training rows."""
+
+    meat: Any  # the total of another reduction, or None
+    support: Support | None  # with a meat
+    averages: Averages
+    gradient: Floats  # the sum of the scores, for centred columns and the intercept
+    target: DiagonalMoments = field(default_factory=lambda: DiagonalMoments.zero(0, 1))
+    pearson: float = 0.0
+    sample_weight: float = 0.0
+    log_weight: float = 0.0
+
+    @classmethod
+    def zero(cls, family: Family, schema: Schema, meat: Reduction[Any, Any] | None) -> Self:
+        total, support = (meat.start(), Support.zero(schema)) if meat else (None, None)
+        return cls(total, support, Averages(family), np.zeros(schema.n_features + 1))
+
+    def add(self, tile: Tile, scores: ScoreFunction, meat: Reduction[Any, Any] | None) -> None:
+        _, slope, curvature = derived = derivatives(tile, self.averages.family, scores.theta)
+        residuals, own = tile.active(tile.weights) * slope, scores.sample_weights(tile)
+        self.averages.add_derivatives(tile, derived)
+        self.target.add(replace(tile, X=np.empty((len(tile.X), 0), tile.X.dtype), S=None))
+        self.pearson += float(residuals @ (slope / np.maximum(curvature, np.finfo(float).tiny)))
+        self.sample_weight += float(own.sum())
+        self.log_weight += float(np.log(own).sum()) if tile.schema.weighted else 0.0
+        add_rows(
+            tile.X, tile.S, tile.rows, scores.centre[: tile.X.shape[1]], residuals, self.gradient
+        )
+        self.gradient[-1] += residuals.sum()
+        if meat and self.support:
+            self.support.add(tile, *scores.keys(tile))
+            meat.add(self.meat, scores.marked(tile, slope, curvature))
+
+    def merge(self, other: Self) -> None:
+        if self.support and other.support:
+            self.meat.merge(other.meat)
+            self.support.merge(other.support)
+        self.averages.merge(other.averages)
+        self.target.merge(other.target)
+        self.gradient += other.gradient
+        self.pearson += other.pearson
+        self.sample_weight += other.sample_weight
+        self.log_weight += other.log_weight
+
+
+def gather(
+    objective: Objective, scores: ScoreFunction, meat: Reduction[Any, Any] | None = None
+) -> Evidence:
+    """Make one pass. `meat` gets each tile as `scores` marks it."""
+    start = partial(Evidence.zero, objective.family, objective.schema, meat)
+    add = partial(Evidence.add, scores=scores, meat=meat)
+    nbytes = 8 * objective.n_features + (meat.nbytes + 32 * objective.n_features if meat else 0)
+    evidence = objective.reduce(Reduction("summary", start, add, nbytes))
+    # Centring would fill sparse columns, so it is done to their sums.
+    gradient, sparse = (
+        evidence.gradient.copy(),
+        slice(objective.schema.n_dense, objective.n_features),
+    )
+    gradient[sparse] -= gradient[-1] * scores.centre[sparse]
+    return replace(evidence, gradient=gradient)
+
+
+def row_meat(objective: Objective, scores: ScoreFunction, mild: bool) -> tuple[Evidence, Floats]:
+    """Return Σ score·scoreᵀ. For a `mild` Hessian, it sums rows before it projects them."""
+    directions, p = scores.directions, objective.n_features
+    if not mild:
+        add, nbytes = partial(Products.add, scores=scores), 8 * directions.shape[1] ** 2
+        evidence = gather(objective, scores, Reduction("meat", Products, add, nbytes))
+        return evidence, evidence.meat.total
+    plain = moments_reduction(objective.schema)
+    evidence = gather(objective, scores, replace(plain, add=partial(_add_by_residual, plain.add)))
+    moments = plain.finalize(evidence.meat)
+    mean = np.append(Centring.of(moments.means, p, True, scores.centre).centre, 1.0) @ directions
+    spread = directions[:p].T @ moments.symmetric()[:p, :p] @ directions[:p]
+    return evidence, spread + moments.means.weight * np.outer(mean, mean)
+
+
+def cluster_meat(objective: Objective, scores: ScoreFunction) -> tuple[Evidence, Floats, int]:
+    """Return the same for the sums of clusters, and their number. Less memory means more passes."""
+    width = scores.directions.shape[1]
+    most = max(16, objective.data.memory // 24 // (8 * width + 8))
+    nbytes = 4 * min(most, objective.data.layout.n_rows) * 8 * width
+    first, count, meat = 0, 0, np.zeros((width, width))
+    while first < _NO_LIMIT:
+        start, add = partial(Clusters, first, most), partial(Clusters.add, scores=scores)
+        evidence = gather(objective, scores, Reduction("meat", start, add, nbytes))
+        if not evidence.averages.count:
+            break
+        sums = evidence.meat.sums()
+        meat += sums.T @ sums
+        first, count = evidence.meat.limit, count + len(sums)
+    return evidence, meat, count
+
+
+@dataclass
+class Products:
+    """Σ score·scoreᵀ over rows."""
+
+    total: Any = 0.0
+
+    def add(self, tile: Tile, scores: ScoreFunction) -> None:
+        for _, rows in scores.of(tile):
+            self.total += rows.T @ rows
+
+    def merge(self, other: Self) -> None:
+        self.total += other.total
+
+
+@dataclass
+class Clusters:
+    """The sum of the scores of each cluster whose key is from `first` and below `limit`.
+
+    The limit comes down as far as it must to keep `most` clusters. Another pass goes on from it.
+    """
+
+    first: int
+    most: int
+    limit: int = _NO_LIMIT
+    parts: list[tuple[Keys, Floats]] = field(default_factory=list)
+    size: int = 0
+
+    def add(self, tile: Tile, scores: ScoreFunction) -> None:
+        for piece, rows in scores.of(tile):
+            keys = piece.active(piece.extras["group"])
+            wanted = (keys >= self.first) & (keys < self.limit)
+            self._take([_summed(keys[wanted], rows[wanted])])
+
+    def merge(self, other: Self) -> None:
+        self.limit = min(self.limit, other.limit)
+        self._take(other.parts)
+
+    def sums(self) -> Floats:
+        """Join the parts, and return one row for each cluster."""
+        keys, rows = _summed(*map(np.concatenate, zip(*self.parts, strict=True)))
+        if len(keys) > self.most:
+            self.limit = min(self.limit, int(keys[self.most]))
+        below = keys < self.limit
+        self.parts, self.size = [(keys[below], rows[below])], int(below.sum())
+        return self.parts[0][1]
+
+    def _take(self, parts: list[tuple[Keys, Floats]]) -> None:
+        self.parts += parts
+        self.size += sum(len(keys) for keys, _ in parts)
+        if self.parts and self.size > 2 * len(self.parts[0][0]) + 1000:
+            self.sums()
+
+
+def _summed(keys: Keys, rows: Floats) -> tuple[Keys, Floats]:
+    distinct, which = np.unique(keys, return_inverse=True)
+    members = csc_array(
+        (np.ones(len(keys)), which, np.arange(len(keys) + 1)), (len(distinct), len(keys))
+    )
+    return distinct, members @ rows
+
+
+def _second_class(tile: Tile) -> Tile:
+    return tile.select(tile.active(tile.target(0)) == 1)
+
+
+def _add_by_residual(add: Callable[[Total, Tile], None], total: Total, tile: Tile) -> None:
+    tile = replace(tile, weight=(tile.extras["factor"] * tile.extras["slope"]) ** 2)
+    if len(tile := tile.select(tile.active(tile.weights) > 0)):
+        add(total, tile)
+
+
+def _one_minus_leverage(tile: Tile, centre: Floats, root: Floats, weights: Floats) -> Floats:
+    room = 1 - weights * squared_norms(tile, centre, root)
+    if room.min() < 1e-9:
+        place = tile.schema.place(tile.row_numbers()[room.argmin()])
+        raise DataError(
+            f"HC3 is undefined: {place} has leverage 1, as the only row of a level has. "
+            "Use cov_type='HC1', or leave the row out."
+        )
+    return room
+
+
+def squared_norms(tile: Tile, centre: Floats, root: Floats) -> Floats:
+    """Return ‖[x − centre, 1]·root‖² for each active row."""
+    parts = (project(piece, centre, root) for piece in tile.pieces(8 * root.shape[1]))
+    return np.concatenate([row_squares(Z) for Z in parts])
