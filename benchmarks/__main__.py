@@ -17,6 +17,7 @@ SUITES = {
     "calls": "every other call and command, on threads, a cluster and S3 (needs SeaweedFS)",
     "spark": "the headline fits beside Spark ML (needs Java)",
     "accuracy": "correct digits on the NIST problems",
+    "differential": "5,000 random hard problems, checked in extended precision",
     "memory": "peak memory under a cap, and growth with size",
     "disk": "a store larger than memory (needs that much free disk)",
     "scale": "the cost of a cluster, and of checkpoints",

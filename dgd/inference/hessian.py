@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from dgd.errors import DataError, DoesNotFit
 from dgd.rows import Floats, Indices
 from dgd.solvers.descent.conjugate import solve_linear
-from dgd.solvers.descent.quadratic import Quadratic
+from dgd.solvers.descent.survey import column_statistics, survey
 from dgd.solvers.direct import normal
 from dgd.solvers.direct.equations import AnyFactor, Equations
 from dgd.solvers.objective import Objective
@@ -60,11 +60,12 @@ class Hessian:
                     ) from None
         descent = plan(shape, local.family, local.penalty, Settings(), direct=False)
         local.data.keep_rows(descent.resident)
-        quadratic = Quadratic(local, local.statistics(descent.sample_size))
-        centre = Centring.of(quadratic.means, p, local.fit_intercept).centre
+        statistics = column_statistics(local, descent)
+        quadratic, means = survey(local, statistics), statistics.diagonal.means
+        centre = Centring.of(means, p, local.fit_intercept).centre
         rank = int(np.count_nonzero(quadratic.preconditioner.scale))
-        solve = partial(solve_linear, quadratic, descent)
-        return cls(quadratic.means, centre, local.fit_intercept, rank, solve)
+        solve = partial(solve_linear, local, quadratic, descent)
+        return cls(means, centre, local.fit_intercept, rank, solve)
 
     def root(self) -> Floats:
         """Return V with V·Vᵀ = H⁻¹."""

@@ -33,6 +33,7 @@ class Steps:
     loss: Floats
     gradient_norm: Floats
     distance: float  # from the optimum, after the last: 1 or less is within `tol`
+    stalled: bool = False  # it finds no way on
 
 
 class Descent(ABC):
@@ -135,15 +136,17 @@ class Monitor:
 
     def descend(self, descent: Descent, settings: Settings) -> bool:
         """Iterate until `tol` or `max_iter`, and return whether it was `tol`."""
-        converged, set_up = False, self._journal.position if self._journal else 0
+        converged = stalled = False
+        set_up = self._journal.position if self._journal else 0
         iterate, state = self._latest
         if iterate:
             descent.state, converged = _copied(state or descent.state), iterate.converged
             self._passes.count_passes(iterate.n_passes - self._passes.n_passes)
-        while not converged and self.n_iter < settings.max_iter:
+        while not (converged or stalled) and self.n_iter < settings.max_iter:
             steps = descent.step(settings.max_iter - self.n_iter)
             self.record(steps.loss, steps.gradient_norm)
             converged = settings.tol > 0 and steps.distance <= 1
+            stalled = settings.tol > 0 and steps.stalled
             descent.check(steps, last=converged or self.n_iter >= settings.max_iter)
             if not converged:
                 self._estimate(steps.distance, settings)
@@ -155,10 +158,9 @@ class Monitor:
                 self._latest, journal.finished, journal.position = latest, kept, set_up
                 self._save_if_due()
         if settings.tol > 0 and not converged:
-            remedy = "" if settings.rate is None else "learning_rate='auto', "
             self.warnings.append(
                 f"solver='{settings.solver}' did not reach tol={settings.tol:g} in "
-                f"{self.n_iter:,} iterations. Use {remedy}a larger max_iter, or solver='auto'."
+                f"{self.n_iter:,} iterations. {_advice(settings, stalled)}"
             )
         return converged
 
@@ -220,6 +222,19 @@ def direct_history(solution: Solution, seconds: float) -> History:
     assert solution.residual_squares is not None
     loss = solution.residual_squares.sum() / (2 * solution.weight)
     return dict(zip(_HISTORY, np.array([[loss], [solution.gradient_norm], [seconds]]), strict=True))
+
+
+def _advice(settings: Settings, stalled: bool) -> str:
+    """Return what may help a descent that fell short, and has not been done already."""
+    if settings.rate is not None:
+        return "Use learning_rate='auto', or a larger max_iter."
+    if not settings.automatic:
+        return "Use solver='auto'." if stalled else "Use solver='auto', or a larger max_iter."
+    nearly = (
+        "some columns are nearly a combination of others: keep what they differ by in their place "
+        "(a duration, not an end time), centre a column before taking its powers, or raise alpha."
+    )
+    return f"It is stuck, as {nearly}" if stalled else f"Use a larger max_iter. Or {nearly}"
 
 
 def _copied(state: Any) -> Any:

@@ -100,11 +100,11 @@ class Objective:
     def moments(self) -> Moments:
         return self.reduce(moments_reduction(self.schema))
 
-    def statistics(self, sample_size: int = 0) -> ColumnStatistics:
+    def statistics(self, sample_size: int = 0, dense_only: bool = False) -> ColumnStatistics:
         """Return means, variances and Xᵀy, with the correlations of a sample of that size."""
         n_rows = self.data.n_rows if self.rows is None else len(self.rows)
         fraction = min(1.0, sample_size / max(n_rows, 1))
-        return self.reduce(ColumnStatistics.reduction(self.schema, fraction))
+        return self.reduce(ColumnStatistics.reduction(self.schema, fraction, dense_only))
 
 
 def _add_transformed(

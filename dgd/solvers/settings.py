@@ -62,6 +62,7 @@ class Settings:
     shuffle: bool = True
     seed: int = 0
     start: Iterate | None = None
+    automatic: bool = True  # the user left the solver to the plan
 
     @classmethod
     def checked(cls, parameters: Mapping[str, Any], family: Family, penalty: Penalty) -> Self:
@@ -103,6 +104,7 @@ class Settings:
             batch_size=batch_size and int(batch_size),
             shuffle=switch(parameters, "shuffle"),
             seed=as_seed(parameters["random_state"]),
+            automatic=solver is Solver.AUTO,
         )
 
     @property

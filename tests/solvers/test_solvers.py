@@ -245,9 +245,9 @@ def test_correlations_of_many_columns_are_sampled_only_if_they_matter(model, fea
     X, y = dask.compute(*rows.to_dask())
     sampled, statistics = [], Objective.statistics
 
-    def watched(self, sample_size=0):
+    def watched(self, sample_size=0, *others):
         sampled.append(sample_size)
-        return statistics(self, sample_size)
+        return statistics(self, sample_size, *others)
 
     monkeypatch.setattr(Objective, "statistics", watched)
     y = (y > 0) * 1.0

@@ -1,11 +1,13 @@
 """What Newton's method and L-BFGS share: each iteration searches along a proposed step.
 
-θ is held for centred columns, so that a timestamp costs no digits.
+θ is held for centred columns, so that a timestamp costs no digits. Where that is not enough, the
+last iterations are on the stored columns, with gradients in twice the precision.
 """
 
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -13,6 +15,7 @@ import numpy as np
 from dgd.errors import DataError
 from dgd.rows import Floats
 from dgd.rows.reduction import require_rows
+from dgd.solvers.descent.quadratic import SLACK, needs_precision
 from dgd.solvers.descent.separation import can_separate, require_optimum
 from dgd.solvers.monitor import Descent, Monitor, Steps
 from dgd.solvers.objective import Objective, Solution
@@ -20,7 +23,8 @@ from dgd.solvers.penalty import Strengths
 from dgd.solvers.plan import Plan
 from dgd.solvers.settings import Iterate
 from dgd.stats.columns import ColumnStatistics
-from dgd.stats.means import Centring, Means
+from dgd.stats.means import EPSILON, Centring, Means
+from dgd.stats.moments import reciprocal
 from dgd.storage.records import record
 
 _MOST_TRIALS = 60
@@ -61,6 +65,12 @@ class Problem:
         centring = Centring.of(means, p, objective.fit_intercept)
         return cls(objective, centring, spread[:p], theta, unit or 1.0)
 
+    @cached_property
+    def precise(self) -> "Problem":
+        """The same problem on the stored columns, in twice the precision."""
+        objective = replace(self.objective, precise=True)
+        return replace(self, objective=objective, centring=Centring(np.zeros(len(self.spread))))
+
     def strengths(self, weight: float) -> Strengths:
         return self.objective.penalty.strengths(weight, self.spread)
 
@@ -75,10 +85,13 @@ class Problem:
             means, objective.n_features, objective.fit_intercept, self.centring.centre
         )
 
-    def start(self, given: Iterate | None) -> Point:
-        """Evaluate the given θ, or the null model if there is none or its loss is not finite."""
+    def require_null_model(self) -> None:
         if not np.isfinite(self.null_theta).all():
             raise DataError("y has one value in all rows, so there is no finite fit. Check y.")
+
+    def start(self, given: Iterate | None) -> Point:
+        """Evaluate the given θ, or the null model if there is none or its loss is not finite."""
+        self.require_null_model()
         if given:
             theta = self.centring.centred(given.theta)
             if self.objective.penalty.positive:
@@ -116,12 +129,33 @@ class Problem:
         return np.column_stack([slope, point.gradient[:, -1]])
 
 
-@record("SearchState", "point iteration last_move")
+@dataclass(frozen=True)
+class Estimate:
+    """What is left to do, as far as a descent can tell without a pass."""
+
+    step: Floats
+    size: float  # the root mean square of what it does to the margins, weighted by curvature
+    error: float  # a bound on the same for the step to the optimum
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns as the Hessian weighs them, which decides how much rounding matters."""
+
+    mean: Floats
+    spread: Floats
+    condition: float
+
+
+@record("SearchState", "point iteration last_move n_failures precise mark")
 @dataclass
 class SearchState:
     point: Point
     iteration: int = 0
     last_move: float = math.inf
+    n_failures: int = 0  # of the line search, in a row
+    precise: bool = False
+    mark: Floats | None = None  # an uncentred θ, since which only separation moves it far
 
 
 class LineSearchDescent(Descent):
@@ -130,20 +164,30 @@ class LineSearchDescent(Descent):
     state: SearchState
 
     def __init__(self, problem: Problem, plan: Plan, start: Point) -> None:
-        self.problem, self.plan, self.settings = problem, plan, plan.settings
+        self._problem, self.plan, self.settings = problem, plan, plan.settings
         self.state = SearchState(start, plan.settings.start.n_iter if plan.settings.start else 0)
-        self.watch_separation = can_separate(problem.objective)
+        self.watch_separation = can_separate(problem.objective) and self.settings.tol > 0
+        self.tolerance = max(self.settings.tol, 1e-14) * problem.unit
+
+    @property
+    def problem(self) -> Problem:
+        return self._problem.precise if self.state.precise else self._problem
 
     @abstractmethod
     def propose(self) -> Floats:
         """Return the next step, at any cost in passes."""
 
     @abstractmethod
-    def estimate(self) -> tuple[Floats, float]:
-        """Return the step that is left and its RMS effect on the margins, without a pass."""
+    def estimate(self) -> Estimate: ...
+
+    @abstractmethod
+    def columns(self) -> Columns: ...
 
     def learn(self, before: Point, length: float) -> None:
         """Take note of a move to `state.point`, by this share of the proposal."""
+
+    def forget(self) -> None:
+        """Drop what was learned from earlier moves."""
 
     def trial(self, step: Floats) -> Floats:
         """Return the θ that `step` leads to."""
@@ -155,25 +199,75 @@ class LineSearchDescent(Descent):
         return Solution(self.settings.solver, theta, n_rows, converged)
 
     def step(self, most: int) -> Steps:
-        state, problem, before = self.state, self.problem, self.state.point
+        state, before = self.state, self.state.point
         state.point, length = self._search(self.propose())
         state.iteration += 1
+        state.n_failures = 0 if length else state.n_failures + 1
         self.learn(before, length)
-        left, size = self.estimate()
-        distance = size / (max(self.settings.tol, 1e-14) * problem.unit)
-        if state.point is before and size < 1e-6 * problem.unit:  # rounding hides the way on
-            distance = min(distance, 1.0)
+        move = self.watch_separation and self._uncentred(state.point.theta - before.theta)
+        del before
+        left = self.estimate()
+        if not state.precise and self._needs_precision(left):
+            theta, state.precise, state.n_failures = self.iterate().theta, True, 0
+            state.point = self.problem.at(theta)
+            self.forget()
+            left = self.estimate()
+        distance, stalled = self._distance(left), state.n_failures > 1
+        if distance <= 1 and self._is_overshadowed(left.step):
+            distance = math.e
         done = distance <= 1 and self.settings.tol > 0
-        if self.watch_separation and self.settings.tol:
-            last = done or state.iteration >= self.settings.max_iter
-            self._look_for_separation(state.point.theta - before.theta, left, last)
-        norm = np.linalg.norm(problem.subgradient(state.point))
+        if self.watch_separation:
+            last = done or stalled or state.iteration >= self.settings.max_iter
+            self._look_for_separation(np.asarray(move), left, done, last)
+        norm = np.linalg.norm(self.problem.subgradient(state.point))
         if done and not self.settings.stochastic:  # a step this small needs no pass to check it
-            state.point = replace(state.point, theta=self.trial(left))
-        return Steps(np.array([state.point.loss]), np.array([norm]), distance)
+            state.point = replace(state.point, theta=self.trial(left.step))
+        return Steps(np.array([state.point.loss]), np.array([norm]), distance, stalled)
 
     def iterate(self) -> Iterate:
-        return Iterate(self.problem.centring.uncentred(self.state.point.theta))
+        return Iterate(self._uncentred(self.state.point.theta))
+
+    def _uncentred(self, theta: Floats) -> Floats:
+        return self.problem.centring.uncentred(theta)
+
+    def _distance(self, left: Estimate) -> float:
+        """Return what is left in units of the tolerance, or of θ's own rounding if that is more."""
+        state, allowed = self.state, self.tolerance
+        if state.precise:
+            columns, theta = self.columns(), state.point.theta
+            terms = theta * np.append(np.hypot(columns.mean, columns.spread), 1.0)
+            allowed = max(allowed, 2 * EPSILON * float(np.linalg.norm(terms)))
+        if state.n_failures:  # rounding hides the way on, so only the bound has to hold
+            return left.error / max(SLACK * max(self.tolerance, 1e-9 * self.problem.unit), allowed)
+        return max(left.size / allowed, left.error / max(SLACK * self.tolerance, allowed))
+
+    def _needs_precision(self, left: Estimate) -> bool:
+        """Tell whether the rounding of the gradient has begun to matter."""
+        state, problem, d = self.state, self.problem, self.problem.objective.schema.n_dense
+        if state.n_failures:
+            return self.settings.tol > 0 and self._distance(left) > 1
+        if left.size > 1e-2 * problem.unit:
+            return False
+        columns = self.columns()
+        # An outlier draws the centre far from the rows that count.
+        offsets = (columns.mean[:d] - problem.centring.centre[:d]) * reciprocal(columns.spread[:d])
+        condition = columns.condition * (1 + (offsets**2).max(initial=0.0))
+        near = max(1000 * EPSILON * math.sqrt(condition) * problem.unit, self.tolerance)
+        return left.size <= near and needs_precision(condition, self.settings)
+
+    def _is_overshadowed(self, step: Floats) -> bool:
+        """Tell whether a dense column loses most of its curvature a little further on.
+
+        An outlier on its way to a perfect fit makes steps short, however far the optimum is.
+        """
+        problem, point, d = self.problem, self.state.point, self.problem.objective.schema.n_dense
+        furthest = np.abs(step[:, :d] * problem.spread[:d]).max(initial=0) * math.sqrt(point.count)
+        if furthest < 0.1 or problem.objective.family.constant_hessian or not self.settings.tol:
+            return False
+        ends = (problem.near(point.theta + times * step) for times in (0, 4))
+        here, there = (end.statistics().diagonal.squares[:d] for end in ends)
+        ridge = np.broadcast_to(problem.strengths(point.weight).l2, len(problem.spread))[:d]
+        return bool((2 * (there + ridge) < here + ridge).any())
 
     def _search(self, step: Floats) -> tuple[Point, float]:
         """Return the first point along `step` that is low enough, and its share of the step."""
@@ -202,14 +296,19 @@ class LineSearchDescent(Descent):
             length *= np.clip(falls / (falls - rises), 0.1, 0.5) if falls < 0 else 0.25
         return here, 0.0
 
-    def _look_for_separation(self, move: Floats, left: Floats, last: bool) -> None:
+    def _look_for_separation(self, move: Floats, left: Estimate, done: bool, last: bool) -> None:
         """Test the latest directions if the steps keep their length, as they do without optimum."""
-        state, problem = self.state, self.problem
-        size = float(np.linalg.norm(move[:, :-1] * problem.spread))
-        steady, state.last_move = size > 0.3 * state.last_move, size
+        state, problem, theta = self.state, self.problem, self.iterate().theta
+        if left.size > 1e5 * self.tolerance:
+            state.mark = None
+        elif state.mark is None and left.size <= 1e3 * self.tolerance:
+            state.mark = theta
+        since = 0 * theta if state.mark is None else theta - state.mark
+        directions = np.vstack([move, self._uncentred(left.step), since, theta])
+        size, *others = np.linalg.norm(directions[:3, :-1] * problem.spread, axis=1)
+        steady, state.last_move = size > 0.3 * state.last_move, float(size)
         due = state.iteration >= 8 and state.iteration.bit_count() == 1
-        if (due and steady) or (last and (size > 1e-4 or self.settings.stochastic)):
-            candidates = np.vstack([move, left, state.point.theta])
-            require_optimum(
-                problem.objective, problem.centring.uncentred(candidates), problem.spread
-            )
+        # No margin moves by more than √n times the root mean square.
+        at_rest = done and size < 1e-4 and max(others) * math.sqrt(state.point.count) < 0.05
+        if (due and steady) or (last and (self.settings.stochastic or not at_rest)):
+            require_optimum(problem.objective, directions)

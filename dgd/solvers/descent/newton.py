@@ -4,17 +4,18 @@ With an L1 penalty the step is the lasso's solution on the quadratic model.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from dgd.rows import Floats
-from dgd.solvers.descent.line_search import LineSearchDescent, Problem
+from dgd.solvers.descent.line_search import Columns, Estimate, LineSearchDescent, Problem
 from dgd.solvers.direct import normal
-from dgd.solvers.direct.coordinate_descent import Lasso
-from dgd.solvers.direct.equations import Equations
+from dgd.solvers.direct.equations import Equations, as_active_set
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective, Solution
+from dgd.solvers.penalty import Strengths
 from dgd.solvers.plan import Plan
 from dgd.stats.means import Means
 
@@ -24,32 +25,64 @@ def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
     return Newton(problem, plan, problem.start(plan.settings.start)).run(monitor)
 
 
+@dataclass(frozen=True)
+class _Model:
+    """The latest Hessian."""
+
+    means: Means
+    columns: Columns
+    step: Callable[[Floats, Floats], Floats]  # from the coefficients, for minus a summed gradient
+
+
 class Newton(LineSearchDescent):
-    # The latest Hessian's means, and its step in the coefficients for minus a summed gradient.
-    _model: tuple[Means, Callable[[Floats], Floats]] | None = None
+    _model: _Model
 
     def propose(self) -> Floats:
-        problem, point, self._model = self.problem, self.state.point, None  # which frees XᵀX
-        local = problem.near(point.theta)
+        vars(self).pop("_model", None)  # which frees XᵀX
+        problem, point = self.problem, self.state.point
+        local, strengths = problem.near(point.theta), problem.strengths(point.weight)
         hessian = normal.gather(local)
-        if local.penalty.smooth:
-            _, factor, _ = normal.trusted_factor(local, hessian, problem.strengths(point.weight).l2)
-            self._model = hessian.moments.means, lambda b: factor.shortest(factor.solve(b))
-        else:
-            self._model = hessian.moments.means, partial(self._lasso_step, hessian, hessian.lasso())
-        return self.estimate()[0]
+        means, p = hessian.moments.means, local.n_features
+        columns = Columns(means.values[:p], hessian.spread, 1.0)
+        if not local.penalty.smooth:
+            descent = _ByCoordinates(hessian, strengths)
+            self._model = _Model(means, columns, descent.step)
+            step = self.estimate().step
+            if descent.settled and hessian.is_mild(strengths.l2, descent.support):
+                return step
+            del descent, self._model
+        _, factor, _ = normal.trusted_factor(local, hessian, strengths.l2)
+        self._model = _Model(
+            means,
+            replace(columns, condition=factor.condition),
+            (lambda _, downhill: factor.shortest(factor.solve(downhill)))
+            if local.penalty.smooth
+            else as_active_set(factor, strengths).step,
+        )
+        return self.estimate().step
 
-    def estimate(self) -> tuple[Floats, float]:
-        assert self._model is not None
-        problem, point, (means, coef_step) = self.problem, self.state.point, self._model
+    def estimate(self) -> Estimate:
+        problem, point, means = self.problem, self.state.point, self._model.means
+        coef_step = partial(self._model.step, point.theta[:, :-1])
         downhill = -point.weight * point.gradient
         step = problem.centring_on(means).solve(downhill, coef_step, means.weight)
         gain = abs(np.vdot(problem.subgradient(point), step)) * point.weight
-        return step, float(np.sqrt(gain / means.weight))
+        return Estimate(step, size := float(np.sqrt(gain / means.weight)), size)
 
-    def _lasso_step(self, hessian: Equations, lasso: Lasso, downhill: Floats) -> Floats:
-        point = self.state.point
-        coef, strengths = point.theta[:, :-1], self.problem.strengths(point.weight)
-        cross = hessian.times(coef) + strengths.l2 * coef + downhill
+    def columns(self) -> Columns:
+        return self._model.columns
+
+
+class _ByCoordinates:
+    """Finds the lasso's step by coordinate descent, and notes what the judge has to know of it."""
+
+    def __init__(self, hessian: Equations, strengths: Strengths) -> None:
+        self._hessian, self._lasso, self._strengths = hessian, hessian.lasso(), strengths
+
+    def step(self, coef: Floats, downhill: Floats) -> Floats:
+        hessian, strengths = self._hessian, self._strengths
+        cross = (hessian.times(coef) + strengths.l2 * coef + downhill)[0]
         norm = np.sqrt(hessian.moments.means.weight)
-        return lasso.solve(cross[0], norm, strengths, coef[0])[0] - coef
+        found, self.settled = self._lasso.solve(cross, norm, strengths, coef[0])
+        self.support = self._lasso.support(cross, norm, strengths, found)
+        return found - coef

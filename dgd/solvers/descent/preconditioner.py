@@ -1,5 +1,6 @@
 """Coordinates in which the columns are close to uncorrelated and of unit size."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Self
@@ -7,73 +8,106 @@ from typing import Self
 import numpy as np
 from scipy.linalg import lapack
 
-from dgd.rows import Floats, Schema
+from dgd.rows import Floats
+from dgd.solvers.objective import Objective
 from dgd.stats.columns import ColumnStatistics
 from dgd.stats.moments import DiagonalMoments, Moments, reciprocal
+from dgd.storage.records import record
 
 _RIDGE = 1e-6  # keeps dependent columns, and luck in the sample, from giving endless steps
 
 
+@record("Preconditioner", "centre scale rotation exact deflation corrections")
 @dataclass(frozen=True)
 class Preconditioner:
     """A matrix W such that (X − centre)·W has about the identity as its second moments.
 
     A ridge penalty counts as part of those moments.
 
-    W = diag(scale) · rotation · (I − d·dᵀ). The rotation removes correlation. The deflation d
-    shrinks the direction of the mean, in a model that has no intercept to take it. Without a
-    rotation, a rank-one correction I + v·vᵀ does its work on sparse columns whose sum hardly
-    varies: the levels of a category, or rows that all have about as many words.
+    W = diag(scale) · rotation · (I − d·dᵀ). The rotation removes the correlation of all columns,
+    or of the dense ones. The deflation d shrinks the direction of the mean, in a model that has no
+    intercept to take it. For sparse columns without a rotation, a rank-one correction I + v·vᵀ
+    does its work where their sum hardly varies: the levels of a category, or rows that all have
+    about as many words.
     """
 
     centre: Floats
     scale: Floats
     rotation: Floats | None = None
+    exact: bool = False  # the rotation comes from all rows, and leaves out dependent columns
     deflation: Floats | None = None
-    corrections: tuple[tuple[slice, Floats], ...] = ()
+    corrections: Sequence[tuple[int, Floats]] = ()  # each v, after the column where it starts
 
     @classmethod
     def of(
-        cls, statistics: ColumnStatistics, fit_intercept: bool, ridge: Floats, schema: Schema | None
+        cls,
+        objective: Objective,
+        statistics: ColumnStatistics,
+        own: Floats,
+        ridge: Floats,
+        root: Floats | None,
     ) -> Self:
-        """Make W for a `ridge` against the mean loss. Without `schema` it has no corrections."""
-        diagonal, p = statistics.diagonal, len(ridge)
-        mean, own = diagonal.means.values[:p], diagonal.means.spread(diagonal.squares)[:p]
-        varies = own > 0
+        """Make W for columns with the deviations `own`, and a `ridge` against the mean loss.
+
+        `root`, if it is given, whitens the dense columns or all of them.
+        """
+        diagonal, schema, p, varies = statistics.diagonal, objective.schema, len(own), own > 0
+        mean = diagonal.means.values[:p]
         if diagonal.means.count <= p and own.max() < 100 * own[varies].min(initial=np.inf):
             # Wide data has many optima. One scale for all columns leads to the shortest.
             own = np.where(varies, own.max(), 0.0)
         # Without an intercept, a column of ones takes its place.
-        spread = own if fit_intercept else np.where(varies, own, 1e-6 * np.abs(mean))
+        spread = own if objective.fit_intercept else np.where(varies, own, 1e-6 * np.abs(mean))
         spread = np.where(spread > 0, np.hypot(spread, np.sqrt(ridge)), 0.0)
-        rotation = (
-            None if statistics.sample is None else _decorrelate(statistics.sample, own, spread)
-        )
-        scale = reciprocal(spread)
-        if fit_intercept:
-            plain = cls(mean, scale, rotation)
-            if rotation is not None or schema is None or not schema.n_sparse:
-                return plain
-            if schema.category_sizes:
-                return plain._corrected_for_levels(ridge, schema.category_sizes)
-            return plain._corrected_for_sum(ridge, schema.n_dense, diagonal)
-        uncentred = cls(np.zeros(p), scale, rotation)
-        offset = uncentred.whiten(mean)
-        root = np.sqrt(1 + offset @ offset)
-        return replace(uncentred, deflation=offset / np.sqrt(root * (root + 1)))
+        rotation, scale = None, reciprocal(spread)
+        if root is not None:
+            rotation = np.pad(root, ((0, 0), (0, len(root) - root.shape[1])))
+            rotation *= spread[: len(root), None]
+        elif statistics.sample is not None:
+            rotation = _decorrelate(statistics.sample, own, spread)
+        if not objective.fit_intercept:
+            uncentred = cls(np.zeros(p), scale, rotation, root is not None)
+            offset = uncentred.whiten(mean)
+            offset[: 0 if root is None else len(root)] = 0.0  # `root` has allowed for the mean
+            length = np.sqrt(1 + offset @ offset)
+            return replace(uncentred, deflation=offset / np.sqrt(length * (length + 1)))
+        plain = cls(mean, scale, rotation, root is not None)
+        if plain.n_rotated > schema.n_dense or not (schema.n_sparse and objective.penalty.smooth):
+            return plain
+        if schema.category_sizes:
+            return plain._corrected_for_levels(ridge, schema.category_sizes)
+        return plain._corrected_for_sum(ridge, schema.n_dense, diagonal)
+
+    @property
+    def n_rotated(self) -> int:
+        return 0 if self.rotation is None else len(self.rotation)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the rotation covers all columns, and met no direction too weak for it."""
+        if self.rotation is None or len(self.rotation) < len(self.scale):
+            return False
+        return bool(_RIDGE * np.vdot(self.rotation, self.rotation) < 0.5)
+
+    def leading(self, count: int) -> Floats:
+        """Return the part of W that whitens the first columns."""
+        rotation = np.eye(count) if self.rotation is None else self.rotation[:count, :count]
+        return self.scale[:count, None] * rotation
 
     def whiten(self, rows: Floats) -> Floats:
         """Return centred rows, or gradients, in the new coordinates."""
         return self.rotate(rows * self.scale)
 
     def rotate(self, scaled: Floats) -> Floats:
-        """Whiten rows that are scaled already."""
-        return self._corrected(scaled if self.rotation is None else scaled @ self.rotation)
+        """Whiten rows that are scaled already, which it may overwrite."""
+        return self._corrected(_times_leading(scaled, self.rotation))
 
     def restore(self, steps: Floats) -> Floats:
-        """Return steps in the new coordinates as changes to the coefficients."""
-        steps = self._corrected(steps)
-        return self.scale * (steps if self.rotation is None else steps @ self.rotation.T)
+        """Return steps in the new coordinates, which it may overwrite, as ones in the columns'."""
+        back = None if self.rotation is None else self.rotation.T
+        steps = _times_leading(self._corrected(steps), back)
+        steps *= self.scale
+        return steps
 
     def inverse(self, gradient: Floats) -> Floats:
         """Return W·Wᵀ·gradient, which approximates H⁻¹·gradient."""
@@ -81,7 +115,7 @@ class Preconditioner:
 
     def without_needless_rotation(self) -> Self:
         """Drop the rotation if columns hardly correlate, because it costs p² for each row."""
-        if self.rotation is None or self.deflation is not None:
+        if self.rotation is None or self.exact or self.deflation is not None:
             return self
         largest_inflation = np.einsum("ij,ij->i", self.rotation, self.rotation).max()
         probe = np.ones(len(self.scale))
@@ -90,20 +124,20 @@ class Preconditioner:
         mild = max(largest_inflation, np.linalg.norm(probe)) < 2
         return replace(self, rotation=None) if mild else self
 
-    def scaling(self, mean: Floats) -> Self:
-        """Return W's scaling alone. Without the deflation, a column's mean is part of its size."""
-        offset = (mean - self.centre) * self.scale
-        return type(self)(self.centre, self.scale / np.hypot(1.0, offset))
+    def keeping_sparse(self, mean: Floats, n_dense: int) -> Self:
+        """Return W's scaling, and an exact rotation of dense columns. Means then count as size."""
+        offset, exact = (mean - self.centre) * self.scale, self.exact and self.n_rotated <= n_dense
+        offset[: self.n_rotated * exact] = 0.0
+        scale = self.scale / np.hypot(1.0, offset)
+        return type(self)(self.centre, scale, self.rotation if exact else None, exact)
 
     def _corrected(self, rows: Floats) -> Floats:
-        rows = rows.copy() if self.corrections else rows
-        for levels, correction in self.corrections:
-            rows[..., levels] += (rows[..., levels] @ correction)[..., None] * correction
-        return (
-            rows
-            if self.deflation is None
-            else rows - (rows @ self.deflation)[..., None] * self.deflation
-        )
+        for start, v in self.corrections:
+            part = rows[..., start : start + len(v)]
+            part += (part @ v)[..., None] * v
+        if self.deflation is not None:
+            rows -= (rows @ self.deflation)[..., None] * self.deflation
+        return rows
 
     def _corrected_for_levels(self, ridge: Floats, category_sizes: tuple[int, ...]) -> Self:
         """Correct each category. Shares f give diag(f + ridge) − f·fᵀ, which scales to I − u·uᵀ."""
@@ -112,7 +146,7 @@ class Preconditioner:
             share, own = self.centre[slice(*ends)], scale[slice(*ends)]
             own[own > 0] = (share + ridge[slice(*ends)])[own > 0] ** -0.5
             root = np.sqrt(max(1 - float(np.sum((share * own) ** 2)), 1e-10))
-            corrections.append((slice(*ends), share * own / np.sqrt(root * (1 + root))))
+            corrections.append((ends[0], share * own / np.sqrt(root * (1 + root))))
         return replace(self, scale=scale, corrections=tuple(corrections))
 
     def _corrected_for_sum(self, ridge: Floats, n_dense: int, diagonal: DiagonalMoments) -> Self:
@@ -124,19 +158,35 @@ class Preconditioner:
         if not (ridge.all() and 1e-10 * (expected := ones @ ones) < actual < 0.25 * expected):
             return self
         correction = ones * np.sqrt((np.sqrt(expected / actual) - 1) / expected)
-        return replace(self, corrections=((slice(n_dense, None), correction),))
+        return replace(self, corrections=((n_dense, correction),))
+
+
+def sampled_share(sample: Moments, spread: Floats) -> Floats:
+    """Return each column's variance in the sample as a share of its own, or −1 if that is far off.
+
+    A sample that misjudges a column's variance cannot be trusted on its correlations.
+    """
+    seen = sample.squares[: len(spread)] / sample.means.weight
+    share = np.divide(seen, spread**2, out=np.ones(len(spread)), where=spread > 0)
+    return np.where((share > 0.25) & (share < 4), share, -1.0)
+
+
+def _times_leading(rows: Floats, matrix: Floats | None) -> Floats:
+    if matrix is not None and len(matrix) == rows.shape[-1]:
+        return rows @ matrix
+    if matrix is not None:
+        rows[..., : len(matrix)] = rows[..., : len(matrix)] @ matrix
+    return rows
 
 
 def _decorrelate(sample: Moments, spread: Floats, with_ridge: Floats) -> Floats | None:
     """Return the inverse Cholesky factor of the sample's correlation matrix."""
-    p = len(spread)
+    p = len(sample.squares) - 1
     if sample.means.count <= p:
         return None
-    seen = np.sqrt(sample.scatter.diagonal()[:p])
-    ratio = np.divide(seen**2 / sample.means.weight, spread**2, out=np.zeros(p), where=spread > 0)
-    # A sample that misjudges a column's variance cannot be trusted on its correlations.
-    inverse = np.divide(1.0, seen, out=np.zeros(p), where=(ratio > 0.25) & (ratio < 4))
-    inverse *= np.divide(spread, with_ridge, out=np.zeros(p), where=spread > 0)
+    spread, trusted = spread[:p], sampled_share(sample, spread[:p]) > 0
+    inverse = reciprocal(np.sqrt(sample.squares[:p]) * trusted)
+    inverse *= spread * reciprocal(with_ridge[:p])
     correlation = sample.scatter[:p, :p] * inverse
     correlation *= inverse[:, None]
     np.fill_diagonal(correlation, 1 + _RIDGE)

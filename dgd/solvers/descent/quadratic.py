@@ -1,71 +1,122 @@
-"""Least squares as a quadratic in the coefficients alone, known from its column statistics."""
+"""Least squares as a quadratic in the coefficients alone, and what a gradient says of the error."""
+
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from dgd.rows import Floats
-from dgd.rows.reduction import require_rows
 from dgd.solvers.descent.preconditioner import Preconditioner
 from dgd.solvers.objective import Objective
 from dgd.solvers.settings import Settings
-from dgd.stats.columns import ColumnStatistics
+from dgd.stats.means import EPSILON
+from dgd.stats.moments import DiagonalMoments
+from dgd.storage.records import record
+
+SLACK = 100  # the error in the margins is at most this many times `tol`
+HIDDEN = 1e-12  # the least curvature that is allowed for, where none is known
+_ROUNDING_FLOOR = 1e-11  # of the target's spread: whitening magnifies rounding error up to this
 
 
+@record(
+    "Quadratic",
+    "preconditioner ridge weight n_rows x_mean mean_rounding y_mean first_loss first_size "
+    "weakest condition typical",
+)
+@dataclass(frozen=True)
 class Quadratic:
-    """loss(c) = first_loss + first_gradient·c + ½·cᵀHc, with the intercept always at its best.
+    """loss(c) = first_loss + first_gradient·c + ½·cᵀHc, with the intercept always at its best."""
 
-    `ridge`, against the sum of the losses, takes the place of the objective's penalty.
-    """
+    preconditioner: Preconditioner
+    ridge: Floats  # against the mean loss
+    weight: float
+    n_rows: int
+    x_mean: Floats
+    mean_rounding: Floats  # of the dense columns
+    y_mean: Floats
+    first_loss: Floats  # these two are at zero coefficients, for each target
+    first_size: Floats
+    weakest: float  # the least curvature in whitened coordinates, or 0 if that is unknown
+    condition: float  # of the dense columns, if they are whitened exactly; else 1
+    typical: bool  # no few rows dominate a dense column
 
-    def __init__(
-        self, objective: Objective, statistics: ColumnStatistics, ridge: Floats | None = None
-    ) -> None:
-        self.objective = objective
-        p = objective.n_features
-        diagonal, means = statistics.diagonal, statistics.diagonal.means
-        require_rows(means.count)
-        self.spread = means.spread(diagonal.squares)[:p]
-        if ridge is None:
-            ridge = objective.penalty.strengths(means.weight, self.spread).l2
-        self.ridge = ridge / means.weight
-        schema = objective.schema if objective.penalty.smooth else None
-        self.preconditioner = Preconditioner.of(
-            statistics, objective.fit_intercept, self.ridge, schema
-        )
-        self.means = means
-        self.weight, self.n_rows = means.weight, means.count
-        self.x_mean, self.y_mean = means.values[:p], means.values[p:]
-        self._mean_rounding = (means.shift - means.values + means.remainder)[:p]
-        self.first_gradient = -diagonal.cross / means.weight
-        self.first_loss = 0.5 * np.maximum(diagonal.squares[p:], 0) / means.weight
-        if not objective.fit_intercept:
-            self.first_gradient -= self.y_mean[:, None] * self.x_mean
-            self.first_loss += 0.5 * self.y_mean**2
-        self.first_size = self.size(self.first_gradient)
+    @classmethod
+    def of(
+        cls,
+        objective: Objective,
+        diagonal: DiagonalMoments,
+        preconditioner: Preconditioner,
+        ridge: Floats,
+        *findings: float,
+    ) -> Self:
+        means, p, d = diagonal.means, objective.n_features, objective.schema.n_dense
+        x_mean = preconditioner.centre if objective.fit_intercept else means.values[:p]
+        y_mean, rounding = means.values[p:].copy(), means.shift[:d] - x_mean[:d]
+        loss = 0.5 * np.maximum(diagonal.squares[p:], 0) / means.weight
+        loss += 0 if objective.fit_intercept else 0.5 * y_mean**2
+        gradient = preconditioner.whiten(first_gradient(objective, diagonal))
+        centres = x_mean, rounding + means.remainder[:d], y_mean
+        first = loss, np.linalg.norm(gradient, axis=-1)
+        return cls(preconditioner, ridge, means.weight, means.count, *centres, *first, *findings)  # type: ignore[arg-type]
 
     def size(self, gradient: Floats) -> Floats:
         """Return the gradient's norm in whitened coordinates, for each target."""
         return np.linalg.norm(self.preconditioner.whiten(gradient), axis=-1)
 
-    def times(self, direction: Floats, rows: range | None = None) -> Floats:
+    def error(self, gradient: Floats, weakest: float) -> Floats:
+        """Bound the root mean square of what a step to the optimum would do to the margins.
+
+        That is √(gᵀH⁻¹g). H is at least the ridge, and at least `weakest` once it is whitened.
+        """
+        bound = (
+            self.size(gradient) / np.sqrt(weakest) if weakest else np.full(len(gradient), np.inf)
+        )
+        if self.ridge.all():
+            return np.minimum(bound, np.sqrt((gradient**2 / self.ridge).sum(axis=-1)))
+        return bound
+
+    def times(self, objective: Objective, direction: Floats, rows: range | None = None) -> Floats:
         """Return H·direction in one pass, or the share of it that comes from `rows`."""
-        if rows is not None and not self.objective.fit_intercept:
+        if rows is not None and not objective.fit_intercept:
             intercept, centre = np.zeros(len(direction)), np.zeros_like(self.x_mean)
         else:
-            intercept, centre = -direction @ self._mean_rounding, self.x_mean
-        total = self.objective.gram_product(np.column_stack([direction, intercept]), centre, rows)
+            rounding = self.mean_rounding
+            intercept, centre = -direction[:, : len(rounding)] @ rounding, self.x_mean
+        total = objective.gram_product(np.column_stack([direction, intercept]), centre, rows)
         product = (total.slope[:, :-1] + total.weight * self.ridge * direction) / self.weight
-        if rows is None and not self.objective.fit_intercept:
+        if rows is None and not objective.fit_intercept:
             product += (direction @ self.x_mean)[:, None] * self.x_mean
         return product
 
+    def with_intercept(self, objective: Objective, coef: Floats) -> Floats:
+        """Return θ: the best intercept puts the fit through the means."""
+        best = self.y_mean - coef @ self.x_mean
+        return np.column_stack([coef, best if objective.fit_intercept else np.zeros(len(coef))])
 
-_ROUNDING_FLOOR = 1e-11  # of the target's spread: whitening magnifies rounding error up to this
+    def measure(self, objective: Objective, coef: Floats) -> tuple[Floats, Floats]:
+        """Return the loss and the gradient from the rows, in one pass of twice the precision."""
+        total = replace(objective, precise=True).gradient(self.with_intercept(objective, coef))
+        loss, slope = total.loss / self.weight, total.slope / self.weight
+        offset = slope[:, -1] * objective.fit_intercept  # by which rounding misses the intercept
+        loss += 0.5 * (coef**2 @ self.ridge - offset**2)
+        return loss, slope[:, :-1] - offset[:, None] * self.x_mean + self.ridge * coef
 
 
-def distance(
-    settings: Settings, gradient: Floats, loss: Floats, first_gradient: Floats, first_loss: Floats
-) -> Floats:
-    """Return the gradient's size in units of the tolerance, for the target that is furthest off.
+def first_gradient(objective: Objective, diagonal: DiagonalMoments) -> Floats:
+    """Return the gradient at zero coefficients."""
+    gradient, p = diagonal.cross / -diagonal.means.weight, objective.n_features
+    if not objective.fit_intercept:
+        gradient -= np.outer(diagonal.means.values[p:], diagonal.means.values[:p])
+    return gradient
+
+
+def needs_precision(condition: float, settings: Settings) -> bool:
+    """Tell whether columns of this condition magnify a gradient's rounding beyond `tol`."""
+    return bool(settings.tol and SLACK * EPSILON * np.sqrt(condition) > max(settings.tol, 1e-9))
+
+
+def allowance(settings: Settings, loss: Floats, first_size: Floats, first_loss: Floats) -> Floats:
+    """Return how large a whitened gradient may be, within `tol`.
 
     Targets are the last axis; "first" is at zero coefficients. Full-batch descent is held to a
     share of the first gradient. Stochastic descent is held to a share of the residual, which
@@ -74,7 +125,11 @@ def distance(
     if settings.stochastic:
         scale = np.sqrt(2 * (np.maximum(loss, 0) + 1e-8 * first_loss))
     else:
-        scale = first_gradient
-    allowed = np.maximum(settings.tol * scale, _ROUNDING_FLOOR * np.sqrt(2 * first_loss))
+        scale = first_size
+    return np.maximum(settings.tol * scale, _ROUNDING_FLOOR * np.sqrt(2 * first_loss))
+
+
+def distance(size: Floats, allowed: Floats) -> Floats:
+    """Return a size in units of what is allowed, for the target that is furthest off."""
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-        return np.where(gradient == 0, 0.0, gradient / allowed).max(axis=-1)
+        return np.where(size == 0, 0.0, size / allowed).max(axis=-1)

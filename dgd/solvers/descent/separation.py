@@ -1,6 +1,11 @@
-"""Notice a loss that has no lowest point, as that of separable classes has not."""
+"""Notice a loss that has no lowest point, as that of separable classes has not.
 
-from dataclasses import dataclass
+A direction separates if it moves some margins the way that lowers their loss for ever, and none the
+other way. Signs decide that, not sizes. A descent's own direction also stirs the rows that it does
+not separate, so that part of it is fitted by least squares and taken out first.
+"""
+
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -9,12 +14,21 @@ from numpy.typing import NDArray
 
 from dgd.errors import DataError
 from dgd.families.base import Family
+from dgd.families.gaussian import Gaussian
 from dgd.rows import Floats, Reduction, Tile
-from dgd.rows.products import margins
+from dgd.rows.products import dot_rows, margins
+from dgd.rows.sparse import SparseRows
+from dgd.solvers.descent.conjugate import ConjugateDescent
 from dgd.solvers.objective import Objective
+from dgd.solvers.plan import plan
+from dgd.solvers.settings import Settings
+from dgd.stats.means import EPSILON
 from dgd.storage.records import record
 
-_NOISE = 1e-6  # what a step still does to other rows, as a share of what it does to these
+_PROMISING = 30  # times further than any margin moves the wrong way, some move their own
+_CLEANING = Settings(tol=1e-11, max_iter=200)
+_MOST_CLEANINGS = 3
+_LEFT_BY_CLEANING = 1e-6  # of the moves that it takes out
 
 
 class NoOptimum(DataError):
@@ -28,18 +42,13 @@ class NoOptimum(DataError):
 @record("Moves", "gain harm")
 @dataclass
 class Moves:
-    """For some directions, the most that any row's margin moves its own way, and the other way.
-
-    A direction with no move the other way is a direction of separation.
-    """
+    """For some directions, the most that any row's margin moves its own way, and the other way."""
 
     gain: Any = 0.0
     harm: Any = 0.0
 
     def add(self, tile: Tile, family: Family, directions: Floats) -> None:
-        moves = margins(tile, directions)
-        signs = family.separation_signs(tile.active(tile.target(0)))[:, None]
-        own_way = np.where(signs == 0, -np.abs(moves), signs * moves)
+        own_way = _own_way(tile, family, directions)
         self.merge(type(self)(own_way.max(axis=0), -own_way.min(axis=0)))
 
     def merge(self, other: Self) -> None:
@@ -50,12 +59,58 @@ def can_separate(objective: Objective) -> bool:
     return bool(objective.family.separation_message) and not objective.penalty
 
 
-def require_optimum(objective: Objective, directions: Floats, spread: Floats) -> None:
-    """Raise if the loss falls for ever along any of the rows of `directions`. It takes a pass."""
-    if can_separate(objective):
-        add = partial(Moves.add, family=objective.family, directions=directions)
-        found = objective.reduce(Reduction("separation", Moves, add))
-        endless = (found.gain > 0) & (found.harm <= _NOISE * found.gain)
-        if endless.any():
-            moves = np.abs(directions[np.argmax(endless), :-1]) * spread
-            raise NoOptimum(moves >= 1e-3 * moves.max())
+def require_optimum(objective: Objective, directions: Floats) -> None:
+    """Raise if the loss falls for ever along a row of `directions`, or one close to it.
+
+    It takes a pass, and some more if a direction looks like one.
+    """
+    if not can_separate(objective):
+        return
+    found = _moves(objective, directions)
+    for direction, gain, harm in zip(directions[:, None], found.gain, found.harm, strict=True):
+        if (endless := _separating(objective, direction, gain, harm)) is not None:
+            diagonal = objective.statistics().diagonal
+            sizes = np.abs(endless[0, :-1]) * diagonal.means.spread(diagonal.squares)[:-1]
+            raise NoOptimum(sizes >= 1e-3 * sizes.max())
+
+
+def _separating(objective: Objective, direction: Floats, gain: float, harm: float) -> Floats | None:
+    """Return the part of `direction` that separates, if there is one."""
+    for _ in range(_MOST_CLEANINGS):
+        if gain <= _PROMISING * harm:
+            break
+        if not harm:
+            return direction
+        stirred = partial(_stirred, objective.family, direction, _PROMISING / 3 * harm)
+        rest = replace(objective.through(stirred), family=Gaussian())
+        cleaning = plan(rest.shape, rest.family, rest.penalty, _CLEANING, direct=False)
+        (descent := ConjugateDescent.on_rows(rest, cleaning)).finish()
+        found = _moves(objective, direction := direction - descent.iterate().theta)
+        if found.gain[0] > gain / 2 and found.harm[0] < _LEFT_BY_CLEANING * harm:
+            return direction
+        if found.gain[0] < _PROMISING * harm:  # it was all stirring, as that of an outlier is
+            break
+        gain, harm = found.gain[0], found.harm[0]
+    return None
+
+
+def _moves(objective: Objective, directions: Floats) -> Moves:
+    add = partial(Moves.add, family=objective.family, directions=directions)
+    return objective.reduce(Reduction("separation", Moves, add))
+
+
+def _own_way(tile: Tile, family: Family, directions: Floats) -> Floats:
+    """Return how far each margin moves the way that lowers its loss for ever; 0 for rounding."""
+    moves, S = margins(tile, directions), tile.S
+    S = SparseRows(S.starts, S.columns, np.abs(S.values)) if isinstance(S, SparseRows) else S
+    rounding = 16 * EPSILON * dot_rows(np.abs(tile.X), S, tile.rows, np.abs(directions))
+    moves[np.abs(moves) <= rounding] = 0.0
+    signs = family.separation_signs(tile.active(tile.target(0)))[:, None]
+    return np.where(signs == 0, -np.abs(moves), signs * moves)
+
+
+def _stirred(family: Family, direction: Floats, limit: float, tile: Tile) -> Tile:
+    """Keep the rows that gain no more than `limit`, with their moves as the target."""
+    moves = np.zeros((len(tile.X), 1))
+    moves[tile.rows] = margins(tile, direction)
+    return replace(tile.select(_own_way(tile, family, direction)[:, 0] <= limit), y=moves)

@@ -16,6 +16,7 @@ from dgd.rows.products import standardised
 from dgd.rows.randomness import scramble, shuffled
 from dgd.solvers.descent.preconditioner import Preconditioner
 from dgd.solvers.descent.quadratic import Quadratic
+from dgd.solvers.objective import Objective
 from dgd.solvers.plan import Plan
 from dgd.solvers.settings import NO_SHUFFLE, Settings
 from dgd.storage.records import record
@@ -23,16 +24,24 @@ from dgd.storage.records import record
 # An epoch's rates add up to this. In whitened coordinates that leaves e⁻⁴ of the distance, and
 # more would let the last rows of sorted data outweigh the rest.
 _EPOCH_LENGTH = 4.0
+_MOST_EPOCHS = 25  # by which they have done what they can. Their noise then only slows a descent
 
 
-def epoch_step(quadratic: Quadratic, plan: Plan, gradient: Floats, epoch: int) -> Floats:
+def takes_epoch(settings: Settings, iteration: int) -> bool:
+    """Tell whether this iteration's direction comes from an epoch, or else from the gradient."""
+    return settings.stochastic and (iteration < _MOST_EPOCHS or not settings.tol)
+
+
+def epoch_step(
+    objective: Objective, quadratic: Quadratic, plan: Plan, gradient: Floats, epoch: int
+) -> Floats:
     """Return the step that one epoch takes from where the quadratic has this `gradient`."""
     if plan.batches is not None:
-        return _in_large_batches(quadratic, plan.settings, plan.batches, gradient, epoch)
-    objective, batch_size = quadratic.objective, plan.settings.batch_size or 1
+        return _in_large_batches(objective, quadratic, plan.settings, plan.batches, gradient, epoch)
+    batch_size = plan.settings.batch_size or 1
     schema, rows_per_chain = objective.schema, quadratic.n_rows / len(objective.data.layout.blocks)
     if schema.n_sparse:  # a rotated row would be dense
-        preconditioner = quadratic.preconditioner.scaling(quadratic.x_mean)
+        preconditioner = quadratic.preconditioner.keeping_sparse(quadratic.x_mean, schema.n_dense)
     else:
         preconditioner = quadratic.preconditioner.without_needless_rotation()
     per_row = min(0.25 / schema.n_features, 1 / batch_size, _EPOCH_LENGTH / rows_per_chain)
@@ -50,7 +59,12 @@ def epoch_step(quadratic: Quadratic, plan: Plan, gradient: Floats, epoch: int) -
 
 
 def _in_large_batches(
-    quadratic: Quadratic, settings: Settings, batches: Grid, gradient: Floats, epoch: int
+    objective: Objective,
+    quadratic: Quadratic,
+    settings: Settings,
+    batches: Grid,
+    gradient: Floats,
+    epoch: int,
 ) -> Floats:
     """Run one chain, with each batch's product reduced from its own tasks."""
     whiten, restore = quadratic.preconditioner.whiten, quadratic.preconditioner.restore
@@ -59,7 +73,7 @@ def _in_large_batches(
     for index in settings.epoch_order(epoch, len(batches)):
         rows, product = batches[index], np.zeros_like(delta)
         if delta.any():
-            product = whiten(quadratic.times(restore(delta), rows))
+            product = whiten(quadratic.times(objective, restore(delta.copy()), rows))
         for k in range(len(delta)):
             _damped_step(delta[k], product[k], gradient[k], len(rows) / batches.n_rows, rate)
     return restore(delta)
@@ -109,7 +123,9 @@ class Chains:
         S = tile.csr
         assert S is not None
         rows, preconditioner = _order(tile, epoch), epoch.preconditioner
-        Z = standardised(tile.X, rows, preconditioner.centre, preconditioner.scale)
+        Z = preconditioner.rotate(
+            standardised(tile.X, rows, preconditioner.centre, preconditioner.scale)
+        )
         data = Z, S, tile.weights, rows, preconditioner.scale, offset, epoch.rate, epoch.batch_size
         for k, gradient in enumerate(epoch.gradient):
             _sparse_chain(*data, gradient, products[k], products[-1], self.delta[k], self.lazy[k])

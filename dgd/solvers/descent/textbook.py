@@ -15,8 +15,9 @@ from dgd.rows import Array, Floats, Positions, Reduction, SparseRows, Tile
 from dgd.rows.randomness import scramble, shuffled
 from dgd.rows.reduction import require_rows
 from dgd.rows.sparse import add_row, dot
-from dgd.solvers.descent.quadratic import Quadratic, distance
+from dgd.solvers.descent.quadratic import allowance, distance
 from dgd.solvers.descent.separation import require_optimum
+from dgd.solvers.descent.survey import column_statistics, survey
 from dgd.solvers.monitor import Descent, Monitor, Steps
 from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.plan import Plan
@@ -63,7 +64,7 @@ def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
     theta = descent.state.theta
     latest = descent.state.latest or objective.gradient(theta)
     if descent.gauge:
-        require_optimum(objective, theta, descent.gauge.spread)
+        require_optimum(objective, theta)
     return Solution(plan.settings.solver, theta, latest.count, converged)
 
 
@@ -79,7 +80,7 @@ class TextbookDescent(Descent):
         self._batches = plan.batches
         self.gauge = None  # only to measure `tol` by
         if settings.tol:
-            self.gauge = Quadratic(objective, objective.statistics(plan.sample_size))
+            self.gauge = survey(objective, column_statistics(objective, plan))
         self._ridge = self._find_ridge()
         sizes = {Solver.GD: FULL_BATCH, Solver.SGD: BY_ROW}
         size = sizes.get(settings.solver, settings.batch_size or 1)
@@ -122,7 +123,7 @@ class TextbookDescent(Descent):
             return np.empty(0)
         rows_are_weight = layout.unfiltered and not objective.schema.weighted
         if penalty.standardize or not (penalty.on_mean or rows_are_weight):
-            return (self.gauge or Quadratic(objective, objective.statistics())).ridge
+            return np.array((self.gauge or survey(objective, objective.statistics())).ridge)
         weight = max(layout.n_rows, 1)
         return penalty.strengths(weight, np.ones(objective.n_features)).l2 / weight
 
@@ -204,7 +205,7 @@ class TextbookDescent(Descent):
         sizes = np.hypot(gauge.size(Centring(gauge.x_mean).coef_gradient(slopes)), slopes[..., -1])
         first_loss = gauge.first_loss + 1e-8 * gauge.y_mean**2  # a constant y has a size too
         first_size = np.maximum(gauge.first_size, 1e-4 * np.abs(gauge.y_mean))
-        distances = distance(self._settings, sizes, losses, first_size, first_loss)
+        distances = distance(sizes, allowance(self._settings, losses, first_size, first_loss))
         made = int(np.argmax(distances <= 1)) + 1 if (distances <= 1).any() else len(distances)
         return Steps(losses[:made].sum(axis=1), norms[:made], float(distances[made - 1]))
 

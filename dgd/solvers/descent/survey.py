@@ -1,0 +1,160 @@
+"""Find out how a least-squares problem is curved, before a descent relies on it.
+
+A small gradient proves little along a direction in which the loss hardly curves. So the dense
+columns go before the judge of the direct solver, and any that it finds hard are whitened exactly.
+For other directions the survey estimates the least curvature, which stopping allows for.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.linalg import svd
+
+from dgd.rows import Floats, Indices, Reduction, Tile
+from dgd.rows.reduction import require_rows
+from dgd.solvers.descent.preconditioner import Preconditioner, sampled_share
+from dgd.solvers.descent.quadratic import SLACK, Quadratic
+from dgd.solvers.direct import factors
+from dgd.solvers.objective import Objective
+from dgd.solvers.plan import Plan, Shape
+from dgd.stats.columns import ColumnStatistics, WithinLevels, dense_part
+from dgd.stats.means import EPSILON, Centring
+from dgd.stats.moments import Moments, Triangle
+
+_HARD_CONDITION = 1e8  # beyond it, a sample's rotation leaves weak directions weak
+ROUNDING = 32 * EPSILON  # of a column's stored values
+
+
+def column_statistics(
+    objective: Objective, plan: Plan, deferring: bool = False
+) -> ColumnStatistics:
+    """Make the first pass of a survey. While `deferring`, it leaves out the correlations."""
+    size, shape, schema = 0 if deferring else plan.sample_size, objective.shape, objective.schema
+    if deferring or size or not schema.n_dense:
+        return objective.statistics(size)
+    dense = Shape(dense_part(schema), shape.layout, shape.memory)
+    return objective.statistics(dense.sample_size, True)
+
+
+def survey(
+    objective: Objective, statistics: ColumnStatistics, ridge: Floats | None = None
+) -> Quadratic:
+    """Return the objective as a quadratic. Only hard or heavy-tailed columns take passes.
+
+    `ridge`, against the mean loss, takes the place of the objective's penalty.
+    """
+    schema, means, sample = objective.schema, statistics.diagonal.means, statistics.sample
+    require_rows(means.count)
+    p, d = schema.n_features, schema.n_dense
+    spread = means.spread(statistics.diagonal.squares)[:p]
+    if ridge is None:
+        ridge = objective.penalty.strengths(means.weight, spread).l2 / means.weight
+    ridge = np.broadcast_to(ridge, p)
+    typical, hard, weakest = False, False, float(not d or (d == 1 and not schema.category_sizes))
+    if d and sample is not None and sample.means.count > d:
+        missed = np.flatnonzero(sampled_share(sample, spread[:d]) < 0)
+        typical = not len(missed) and 4 * sample.means.count <= means.count
+        weakest = _least_among(objective, missed, ridge)
+        hard = weakest * _HARD_CONDITION < 1 or not _is_mild(objective, sample, ridge[:d])
+    if not objective.penalty.smooth:  # a rotation would mix the zeros with the rest
+        statistics, hard, weakest = replace(statistics, sample=None), False, 0.0
+
+    def whitened(count: int) -> tuple[Preconditioner, float]:
+        """Return the preconditioner that is exact for the first columns, and their condition."""
+        root, condition = _exact_root(objective, ridge[:count]) if count else (None, 1.0)
+        return Preconditioner.of(objective, statistics, spread, ridge, root), condition
+
+    (preconditioner, condition), weakest = whitened(d * hard), 1.0 if hard else weakest
+    if statistics.within is not None:
+        stored = np.hypot(spread[:d], means.values[:d])
+        weakest = min(weakest, _least_within(statistics.within, preconditioner, stored, ridge[:d]))
+    elif schema.n_sparse and not (schema.category_sizes or preconditioner.is_complete):
+        weakest = 0.0
+    doubtful = weakest < SLACK**-2 or (hard and schema.n_sparse)
+    if doubtful and objective.penalty.smooth and _qr_is_cheap(objective.shape):
+        (preconditioner, condition), weakest = whitened(p), 1.0
+    findings = weakest, condition, typical
+    return Quadratic.of(objective, statistics.diagonal, preconditioner, ridge, *findings)
+
+
+def _qr_is_cheap(shape: Shape) -> bool:
+    n, p = shape.layout.n_rows, shape.n_columns
+    return (n + p) * p**2 <= 2e8 and shape.qr_bytes <= shape.memory
+
+
+def _exact_root(objective: Objective, ridge: Floats) -> tuple[Floats, float]:
+    """Return what whitens the first columns, by a QR pass, and their condition."""
+    triangle = _reduce_columns(objective, Triangle, np.arange(len(ridge)))
+    means, intercept = triangle.means, objective.fit_intercept
+    factor, _ = factors.by_pivoted_qr(triangle.factor, means, intercept, means.weight * ridge)
+    return factor.shortest(factor.root(len(ridge)).T).T * np.sqrt(means.weight), factor.condition
+
+
+def _least_among(objective: Objective, columns: Indices, ridge: Floats) -> float:
+    """Return the least curvature among dense columns whose variance comes from a few rows."""
+    if len(columns) < 2:
+        return 1.0
+    moments = _reduce_columns(objective, Moments, columns)
+    ridge = moments.means.weight * ridge[columns]
+    factor = factors.by_cholesky(moments, objective.fit_intercept, ridge)
+    return 1 / factor.condition if factor else 0.0
+
+
+def _is_mild(objective: Objective, sample: Moments, ridge: Floats) -> bool:
+    """Tell whether the sample's dense columns are mild, but for a dependence that is exact."""
+    d, means = len(ridge), sample.means
+    # Sparse columns may stand in for an intercept, and then a mean is no part of a column's size.
+    centred = objective.fit_intercept or objective.schema.n_sparse > 0
+    if factor := factors.by_cholesky(sample, centred, means.weight * ridge):
+        return factor.condition <= _HARD_CONDITION
+    factor = factors.by_cholesky(sample, objective.fit_intercept, ridge, pivoting=True)
+    assert factor is not None
+    if ridge.any() or factor.condition > _HARD_CONDITION:
+        return False
+    if not len(null := factor.null_vectors(d)):
+        return True
+    sizes, _ = factors.column_sizes(means, sample.squares, d, objective.fit_intercept)
+    mixture, centre = np.zeros((1, objective.n_features + 1)), np.zeros(objective.n_features)
+    mixture[0, :d] = np.random.default_rng(0).normal(size=len(null)) / (abs(null) @ sizes) @ null
+    centre[:d] = Centring.of(means, d, objective.fit_intercept).centre
+    total = objective.gram_product(mixture, centre)
+    left = np.sqrt(2 * total.loss[0] * means.weight / total.weight / len(null))
+    return bool(left < ROUNDING * np.sqrt(factor.condition))
+
+
+def _reduce_columns(objective: Objective, kind: Any, columns: Indices) -> Any:
+    """Return the `Moments` or the `Triangle` of all columns or some dense ones, and one target."""
+    size = len(columns) + 1
+    add = partial(_add_columns, kind.add, columns)
+    return objective.reduce(Reduction("dense", partial(kind.zero, size), add, 8 * size**2))
+
+
+def _add_columns(
+    add: Callable[[Any, Tile], None], columns: Indices, total: Any, tile: Tile
+) -> None:
+    tile = replace(tile, y=tile.target(0)[:, None], schema=tile.schema.changed(n_targets=1))
+    if len(columns) < tile.schema.n_features:
+        tile = replace(tile, X=tile.X.take(columns, axis=1), S=None)
+    add(total, tile)
+
+
+def _least_within(
+    within: WithinLevels, preconditioner: Preconditioner, stored: Floats, ridge: Floats
+) -> float:
+    """Return the least variance within levels of any whitened mixture of the dense columns.
+
+    A mixture that levels determine exactly does not count: no step along it changes the loss.
+    """
+    d, least = len(stored), 1.0
+    if (within.counts < 2 * d).any():
+        return 0.0
+    W = preconditioner.leading(d)
+    for factor, weight in zip(within.factors, within.weights, strict=True):
+        rows = np.vstack([factor / np.sqrt(weight), np.diag(np.sqrt(ridge))])
+        _, sizes, mixtures = svd(rows @ W, full_matrices=False, check_finite=False)
+        rounding = ROUNDING * np.maximum(np.linalg.norm(mixtures @ W.T * stored, axis=1), sizes[0])
+        least = sizes[sizes > rounding].min(initial=least)
+    return float(least**2)
