@@ -15,7 +15,7 @@ from dgd.fitting.model import FittedModel
 from dgd.inference.rank import null_space
 from dgd.rows import Floats, Indices
 from dgd.solvers.descent.conjugate import solve_linear
-from dgd.solvers.descent.quadratic import Quadratic
+from dgd.solvers.descent.survey import column_statistics, survey
 from dgd.solvers.direct import normal
 from dgd.solvers.direct.equations import AnyFactor, Equations
 from dgd.solvers.direct.factors import column_sizes
@@ -133,9 +133,9 @@ class Iterated(Hessian):
     def __init__(self, model: FittedModel, local: Objective) -> None:
         descent = plan(local.shape, local.family, local.penalty, Settings(), direct=False)
         local.data.keep_rows(descent.resident)
-        statistics = local.statistics(descent.sample_size)
+        statistics = column_statistics(local, descent)
         super().__init__(model, statistics.diagonal.means, statistics.diagonal.squares)
-        self._solve = partial(solve_linear, Quadratic(local, statistics), descent)
+        self._solve = partial(solve_linear, local, survey(local, statistics), descent)
         self._null = null_space(local, self.centre, self.sizes, self._solve)
         self.rank = min(self._null.rank, self.means.count - self.fit_intercept)
         self.rank_is_exact = self._null.is_exact
