@@ -18,6 +18,7 @@ SUITES = {
     "spark": "the headline fits beside Spark ML (needs Java)",
     "accuracy": "correct digits on the NIST problems",
     "differential": "5,000 random hard problems, checked in extended precision",
+    "coverage": "how often 95% intervals hold the truth, in 2,000 samples of each kind",
     "memory": "peak memory under a cap, and growth with size",
     "disk": "a store larger than memory (needs that much free disk)",
     "scale": "the cost of a cluster, and of checkpoints",
