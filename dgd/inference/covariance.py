@@ -6,12 +6,11 @@ from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
+from scipy.linalg import eigh
 
 from dgd.errors import DataError
 from dgd.fitting.model import FittedModel
-from dgd.inference import goodness
-from dgd.inference.basis import Basis, row_squares, square_root
-from dgd.inference.hessian import Factored, Hessian, hessian_of
+from dgd.inference.hessian import Basis, Factored, Hessian, hessian_of, row_squares, square_root
 from dgd.inference.request import Request
 from dgd.inference.sandwich import Sandwich
 from dgd.inference.scores import ScoreFunction, gather
@@ -36,7 +35,7 @@ def summarise(
 ) -> Summary:
     """Return the summary, with the arguments of `LinearModel.summary`."""
     request = Request.of(model, cov_type, groups, columns, weights, scale)
-    if data is None and (model.solution.moments is None or request.robust):
+    if data is None and request.needs_rows:
         raise ValueError("This summary needs the training data: call summary(data).")
     with nullcontext() if data is None else training_rows(model, data, groups) as objective:
         hessian = hessian_of(model, objective, request.may_iterate)
@@ -126,7 +125,7 @@ class _Inference:
     def _require_optimum(self, variances: Floats) -> None:
         """Raise if a descent stopped so early that intervals around its θ would not cover."""
         basis, sums = self._basis, self._sums
-        if self._model.solution.moments or sums.gradient is None:
+        if self._request.direct or sums.gradient is None:
             return
         newton_step = basis.B @ (sums.gradient @ basis.directions)
         # A sandwich of few clusters can be tiny by chance.
@@ -147,16 +146,18 @@ class _Inference:
 
     def _explained(self, K: Floats | None, testable: bool) -> dict[str, Any]:
         """Return R² with the F test for least squares, and else the share of the deviance."""
-        model, hessian, G = self._model, self._hessian, self._n_groups
-        if not model.family.constant_hessian:
-            return {"r2": goodness.deviance_explained(model.family, self._sums)}
+        family, hessian, sums, G = self._model.family, self._hessian, self._sums, self._n_groups
+        if not family.constant_hessian:
+            means = [each / sums.weight for each in sums.measures]
+            return {"r2": family.scores(sums.loss / sums.weight, means)["d2"]}
         n_tested = self._n_parameters - hessian.has_constant
-        unexplained = goodness.unexplained(self._sums, hessian.has_constant)
+        total = sums.y_squares + (0.0 if hessian.has_constant else sums.weight * sums.y_mean**2)
+        unexplained = float(sums.pearson / total) if total > 0 else math.nan
         f = math.nan
         if n_tested and K is None:
             f = (1 / unexplained - 1) * self._df / n_tested
         elif n_tested and K is not None and testable and (G is None or n_tested < G):
-            f = goodness.robust_f(model.theta, hessian, self._basis.directions, K, n_tested)
+            f = self._wald_f(K, n_tested)
         return {
             "r2": 1 - unexplained,
             "centred": hessian.has_constant,
@@ -164,3 +165,17 @@ class _Inference:
             "f_statistic": f,
             "f_df": (n_tested, self._df if G is None else G - 1),
         }
+
+    def _wald_f(self, K: Floats, n_tested: int) -> float:
+        """Test that the fit is constant, or zero if it has no constant. NaN if K is singular."""
+        hessian, root, K = self._hessian, self._basis.directions[:-1, :-1], K[:-1, :-1]
+        assert hessian.equations is not None
+        whitened = hessian.equations.times(self._model.theta[:, :-1])[0] @ root
+        if hessian.has_constant and not hessian.fit_intercept:
+            constant = hessian.means.values[: len(root)] @ root
+            others = np.eye(len(K)) - np.outer(constant, constant) / (constant @ constant)
+            whitened, K = whitened @ others, others @ K @ others
+        sizes, vectors = eigh(K, check_finite=False)
+        if not sizes[-n_tested] > 1e-12 * sizes[-1]:
+            return math.nan
+        return float(((whitened @ vectors[:, -n_tested:]) ** 2 / sizes[-n_tested:]).mean())

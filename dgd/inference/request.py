@@ -28,6 +28,7 @@ class Request:
     estimates_dispersion: bool
     class_weights: Floats | None
     balanced: bool  # the class weights were estimated from the rows
+    direct: bool  # the fit keeps its moments, and is at its optimum
 
     @classmethod
     def of(
@@ -59,6 +60,7 @@ class Request:
             estimates_dispersion=model.family.estimates_dispersion or scale is not None,
             class_weights=classes.weights if classes and weighted else None,
             balanced=balanced,
+            direct=model.solution.moments is not None,
         )
         request._require_memory(model.terms.count)
         return request
@@ -70,6 +72,11 @@ class Request:
     @property
     def clustered(self) -> bool:
         return self.cov_type == "cluster"
+
+    @property
+    def needs_rows(self) -> bool:
+        """Whether the moments of the fit leave something open that only its rows can tell."""
+        return self.robust or not self.direct
 
     @property
     def may_iterate(self) -> bool:

@@ -1,20 +1,26 @@
 """Robust and clustered errors: the meat of the sandwich, and the terms that it cannot judge."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import eigh
+from scipy.sparse import csc_array
 
 from dgd.errors import DataError
-from dgd.inference.basis import Basis, row_squares
-from dgd.inference.hessian import Factored, Hessian
-from dgd.inference.scores import ScoreFunction, cluster_meat, row_meat
-from dgd.rows import Floats
+from dgd.inference.hessian import Basis, Factored, Hessian, row_squares
+from dgd.inference.scores import Evidence, ScoreFunction, gather
+from dgd.inference.support import Keys
+from dgd.rows import Floats, Reduction, Tile, Total
 from dgd.solvers.objective import Objective
 from dgd.stats.means import EPSILON, Centring
 from dgd.stats.moments import reciprocal
+from dgd.stats.sparse_moments import moments_reduction
 
+_NO_LIMIT = 2**64
 _MILD_CONDITION = 1e8  # up to which the meat can be summed as it is, and whitened afterwards
 _MOST_UNSEEN = 0.01  # the share of a term's variance that a sandwich may miss
 
@@ -32,7 +38,7 @@ class Sandwich:
         if request.balanced:
             scores = scores.within_classes(objective)
         if request.clustered:
-            self.evidence, self._meat, self.n_groups = cluster_meat(objective, scores)
+            self.evidence, self._meat, self.n_groups = _cluster_meat(objective, scores)
             return
         mild = False
         if isinstance(hessian, Factored):
@@ -40,7 +46,7 @@ class Sandwich:
                 scores = replace(scores, root=basis.directions if basis.whole else hessian.root())
             mild = basis.whole and not request.balanced and hessian.condition < _MILD_CONDITION
             self._magnification = hessian.condition if mild else 1.0
-        self.evidence, self._meat = row_meat(objective, scores, mild)
+        self.evidence, self._meat = _row_meat(objective, scores, mild)
 
     def covariance(self, n: float, df: float) -> Floats:
         """Return the scores' covariance: the meat, corrected for the size of the sample."""
@@ -102,3 +108,102 @@ class Sandwich:
             f"With these {self.n_groups:,} clusters every term rests on a single one, so no error "
             "can be estimated. Use more clusters for each term, or terms that vary within them."
         )
+
+
+def _row_meat(objective: Objective, scores: ScoreFunction, mild: bool) -> tuple[Evidence, Floats]:
+    """Return Σ score·scoreᵀ. For a `mild` Hessian, it sums rows before it projects them."""
+    directions, p = scores.directions, objective.n_features
+    if not mild:
+        add, nbytes = partial(Products.add, scores=scores), 8 * directions.shape[1] ** 2
+        evidence = gather(objective, scores, Reduction("meat", Products, add, nbytes))
+        return evidence, evidence.meat.total
+    plain = moments_reduction(objective.schema)
+    evidence = gather(objective, scores, replace(plain, add=partial(_add_by_residual, plain.add)))
+    moments = plain.finalize(evidence.meat)
+    mean = np.append(Centring.of(moments.means, p, True, scores.centre).centre, 1.0) @ directions
+    spread = directions[:p].T @ moments.symmetric()[:p, :p] @ directions[:p]
+    return evidence, spread + moments.means.weight * np.outer(mean, mean)
+
+
+def _cluster_meat(objective: Objective, scores: ScoreFunction) -> tuple[Evidence, Floats, int]:
+    """Return the same for the sums of clusters, and their number. Less memory means more passes."""
+    width = scores.directions.shape[1]
+    most = max(16, objective.data.memory // 24 // (8 * width + 8))
+    nbytes = 4 * min(most, objective.data.layout.n_rows) * 8 * width
+    first, count, meat = 0, 0, np.zeros((width, width))
+    while first < _NO_LIMIT:
+        start, add = partial(Clusters, first, most), partial(Clusters.add, scores=scores)
+        evidence = gather(objective, scores, Reduction("meat", start, add, nbytes))
+        if not evidence.averages.count:
+            break
+        sums = evidence.meat.sums()
+        meat += sums.T @ sums
+        first, count = evidence.meat.limit, count + len(sums)
+    return evidence, meat, count
+
+
+@dataclass
+class Products:
+    """Σ score·scoreᵀ over rows."""
+
+    total: Any = 0.0
+
+    def add(self, tile: Tile, scores: ScoreFunction) -> None:
+        for _, rows in scores.of(tile):
+            self.total += rows.T @ rows
+
+    def merge(self, other: Self) -> None:
+        self.total += other.total
+
+
+@dataclass
+class Clusters:
+    """The sum of the scores of each cluster whose key is from `first` and below `limit`.
+
+    The limit comes down as far as it must to keep `most` clusters. Another pass goes on from it.
+    """
+
+    first: int
+    most: int
+    limit: int = _NO_LIMIT
+    parts: list[tuple[Keys, Floats]] = field(default_factory=list)
+    size: int = 0
+
+    def add(self, tile: Tile, scores: ScoreFunction) -> None:
+        for piece, rows in scores.of(tile):
+            keys = piece.active(piece.extras["group"])
+            wanted = (keys >= self.first) & (keys < self.limit)
+            self._take([_summed(keys[wanted], rows[wanted])])
+
+    def merge(self, other: Self) -> None:
+        self.limit = min(self.limit, other.limit)
+        self._take(other.parts)
+
+    def sums(self) -> Floats:
+        """Join the parts, and return one row for each cluster."""
+        keys, rows = _summed(*map(np.concatenate, zip(*self.parts, strict=True)))
+        if len(keys) > self.most:
+            self.limit = min(self.limit, int(keys[self.most]))
+        below = keys < self.limit
+        self.parts, self.size = [(keys[below], rows[below])], int(below.sum())
+        return self.parts[0][1]
+
+    def _take(self, parts: list[tuple[Keys, Floats]]) -> None:
+        self.parts += parts
+        self.size += sum(len(keys) for keys, _ in parts)
+        if self.parts and self.size > 2 * len(self.parts[0][0]) + 1000:
+            self.sums()
+
+
+def _summed(keys: Keys, rows: Floats) -> tuple[Keys, Floats]:
+    distinct, which = np.unique(keys, return_inverse=True)
+    members = csc_array(
+        (np.ones(len(keys)), which, np.arange(len(keys) + 1)), (len(distinct), len(keys))
+    )
+    return distinct, members @ rows
+
+
+def _add_by_residual(add: Callable[[Total, Tile], None], total: Total, tile: Tile) -> None:
+    tile = replace(tile, weight=(tile.extras["factor"] * tile.extras["slope"]) ** 2)
+    if len(tile := tile.select(tile.active(tile.weights) > 0)):
+        add(total, tile)

@@ -3,29 +3,25 @@
 A row's score is w·loss′·[x − centre, 1], seen along some directions.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
-from scipy.sparse import csc_array
 
 from dgd.errors import DataError
 from dgd.families.base import Family
-from dgd.inference.basis import row_squares
+from dgd.inference.hessian import row_squares
 from dgd.inference.request import Request
 from dgd.inference.support import Keys, Support
-from dgd.rows import Floats, Reduction, Schema, Tile, Total
+from dgd.rows import Floats, Reduction, Schema, Tile
 from dgd.rows.products import add_rows, project
 from dgd.solvers.objective import Objective
 from dgd.stats.gradient import derivatives
 from dgd.stats.means import Centring
 from dgd.stats.metrics import Averages
 from dgd.stats.moments import DiagonalMoments
-from dgd.stats.sparse_moments import moments_reduction
-
-_NO_LIMIT = 2**64
 
 
 @dataclass(frozen=True)
@@ -94,7 +90,7 @@ class Evidence:
     meat: Any  # the total of another reduction, or None
     support: Support | None  # with a meat
     averages: Averages
-    gradient: Floats  # the sum of the scores, for centred columns and the intercept
+    gradient: Floats  # the sum of the scores, where the request `needs_rows`
     target: DiagonalMoments = field(default_factory=lambda: DiagonalMoments.zero(0, 1))
     pearson: float = 0.0
     sample_weight: float = 0.0
@@ -113,10 +109,10 @@ class Evidence:
         self.pearson += float(residuals @ (slope / np.maximum(curvature, np.finfo(float).tiny)))
         self.sample_weight += float(own.sum())
         self.log_weight += float(np.log(own).sum()) if tile.schema.weighted else 0.0
-        add_rows(
-            tile.X, tile.S, tile.rows, scores.centre[: tile.X.shape[1]], residuals, self.gradient
-        )
-        self.gradient[-1] += residuals.sum()
+        if scores.request.needs_rows:
+            dense_centre = scores.centre[: tile.schema.n_dense]
+            add_rows(tile.X, tile.S, tile.rows, dense_centre, residuals, self.gradient)
+            self.gradient[-1] += residuals.sum()
         if meat and self.support:
             self.support.add(tile, *scores.keys(tile))
             meat.add(self.meat, scores.marked(tile, slope, curvature))
@@ -142,115 +138,13 @@ def gather(
     nbytes = 8 * objective.n_features + (meat.nbytes + 32 * objective.n_features if meat else 0)
     evidence = objective.reduce(Reduction("summary", start, add, nbytes))
     # Centring would fill sparse columns, so it is done to their sums.
-    gradient, sparse = (
-        evidence.gradient.copy(),
-        slice(objective.schema.n_dense, objective.n_features),
-    )
-    gradient[sparse] -= gradient[-1] * scores.centre[sparse]
+    gradient, d = evidence.gradient.copy(), objective.schema.n_dense
+    gradient[d:-1] -= gradient[-1] * scores.centre[d:]
     return replace(evidence, gradient=gradient)
-
-
-def row_meat(objective: Objective, scores: ScoreFunction, mild: bool) -> tuple[Evidence, Floats]:
-    """Return Σ score·scoreᵀ. For a `mild` Hessian, it sums rows before it projects them."""
-    directions, p = scores.directions, objective.n_features
-    if not mild:
-        add, nbytes = partial(Products.add, scores=scores), 8 * directions.shape[1] ** 2
-        evidence = gather(objective, scores, Reduction("meat", Products, add, nbytes))
-        return evidence, evidence.meat.total
-    plain = moments_reduction(objective.schema)
-    evidence = gather(objective, scores, replace(plain, add=partial(_add_by_residual, plain.add)))
-    moments = plain.finalize(evidence.meat)
-    mean = np.append(Centring.of(moments.means, p, True, scores.centre).centre, 1.0) @ directions
-    spread = directions[:p].T @ moments.symmetric()[:p, :p] @ directions[:p]
-    return evidence, spread + moments.means.weight * np.outer(mean, mean)
-
-
-def cluster_meat(objective: Objective, scores: ScoreFunction) -> tuple[Evidence, Floats, int]:
-    """Return the same for the sums of clusters, and their number. Less memory means more passes."""
-    width = scores.directions.shape[1]
-    most = max(16, objective.data.memory // 24 // (8 * width + 8))
-    nbytes = 4 * min(most, objective.data.layout.n_rows) * 8 * width
-    first, count, meat = 0, 0, np.zeros((width, width))
-    while first < _NO_LIMIT:
-        start, add = partial(Clusters, first, most), partial(Clusters.add, scores=scores)
-        evidence = gather(objective, scores, Reduction("meat", start, add, nbytes))
-        if not evidence.averages.count:
-            break
-        sums = evidence.meat.sums()
-        meat += sums.T @ sums
-        first, count = evidence.meat.limit, count + len(sums)
-    return evidence, meat, count
-
-
-@dataclass
-class Products:
-    """Σ score·scoreᵀ over rows."""
-
-    total: Any = 0.0
-
-    def add(self, tile: Tile, scores: ScoreFunction) -> None:
-        for _, rows in scores.of(tile):
-            self.total += rows.T @ rows
-
-    def merge(self, other: Self) -> None:
-        self.total += other.total
-
-
-@dataclass
-class Clusters:
-    """The sum of the scores of each cluster whose key is from `first` and below `limit`.
-
-    The limit comes down as far as it must to keep `most` clusters. Another pass goes on from it.
-    """
-
-    first: int
-    most: int
-    limit: int = _NO_LIMIT
-    parts: list[tuple[Keys, Floats]] = field(default_factory=list)
-    size: int = 0
-
-    def add(self, tile: Tile, scores: ScoreFunction) -> None:
-        for piece, rows in scores.of(tile):
-            keys = piece.active(piece.extras["group"])
-            wanted = (keys >= self.first) & (keys < self.limit)
-            self._take([_summed(keys[wanted], rows[wanted])])
-
-    def merge(self, other: Self) -> None:
-        self.limit = min(self.limit, other.limit)
-        self._take(other.parts)
-
-    def sums(self) -> Floats:
-        """Join the parts, and return one row for each cluster."""
-        keys, rows = _summed(*map(np.concatenate, zip(*self.parts, strict=True)))
-        if len(keys) > self.most:
-            self.limit = min(self.limit, int(keys[self.most]))
-        below = keys < self.limit
-        self.parts, self.size = [(keys[below], rows[below])], int(below.sum())
-        return self.parts[0][1]
-
-    def _take(self, parts: list[tuple[Keys, Floats]]) -> None:
-        self.parts += parts
-        self.size += sum(len(keys) for keys, _ in parts)
-        if self.parts and self.size > 2 * len(self.parts[0][0]) + 1000:
-            self.sums()
-
-
-def _summed(keys: Keys, rows: Floats) -> tuple[Keys, Floats]:
-    distinct, which = np.unique(keys, return_inverse=True)
-    members = csc_array(
-        (np.ones(len(keys)), which, np.arange(len(keys) + 1)), (len(distinct), len(keys))
-    )
-    return distinct, members @ rows
 
 
 def _second_class(tile: Tile) -> Tile:
     return tile.select(tile.active(tile.target(0)) == 1)
-
-
-def _add_by_residual(add: Callable[[Total, Tile], None], total: Total, tile: Tile) -> None:
-    tile = replace(tile, weight=(tile.extras["factor"] * tile.extras["slope"]) ** 2)
-    if len(tile := tile.select(tile.active(tile.weights) > 0)):
-        add(total, tile)
 
 
 def _one_minus_leverage(tile: Tile, centre: Floats, root: Floats, weights: Floats) -> Floats:

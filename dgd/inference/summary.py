@@ -15,7 +15,7 @@ from dgd.families.base import Family
 from dgd.fitting import describe
 from dgd.fitting.model import FittedModel
 from dgd.fitting.predict import Missing, Output, Predictor, Unknown, per_row
-from dgd.inference.basis import row_squares
+from dgd.inference.hessian import row_squares
 from dgd.inference.scores import squared_norms
 from dgd.rows import Floats, Tile
 from dgd.rows.products import margins

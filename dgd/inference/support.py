@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.inference.hessian import Hessian
-from dgd.inference.levels import category_terms, level_numbers
+from dgd.inference.rank import category_terms
 from dgd.jit import inlined_kernel, kernel
 from dgd.rows import Array, Floats, Positions, Schema, SparseRows, Tile
+from dgd.rows.sparse import Codes
 from dgd.stats.moments import reciprocal
 
 Keys = NDArray[np.uint64]
@@ -39,11 +40,10 @@ class Support:
         p, d = tile.schema.n_features, tile.schema.n_dense
         for value, at in (0.0, 0), (1.0, p):
             _add_dense(tile.X, tile.rows, value, first, last, self.lowest[at:], self.highest[at:])
-        if tile.S is not None:
+        if isinstance(tile.S, Codes):
+            _add_codes(tile.S.columns, tile.rows, p + d, first, last, self.lowest, self.highest)
+        elif tile.S is not None:
             _add_sparse(tile.S.compressed(), tile.rows, first, last, self.lowest, self.highest)
-        for j, levels in enumerate(level_numbers(tile), p + d):
-            self.lowest[j] = first[levels == 0].min(initial=self.lowest[j])
-            self.highest[j] = last[levels == 0].max(initial=self.highest[j])
 
     def merge(self, other: Self) -> None:
         np.minimum(self.lowest, other.lowest, out=self.lowest)
@@ -90,6 +90,18 @@ def _add_dense(
             if lowest[j] < highest[j]:
                 break
             if X[rows[t], j] != value:
+                _widen(lowest, highest, j, first[t], last[t])
+
+
+@kernel
+def _add_codes(
+    codes: Array, rows: Positions, at: int, first: Keys, last: Keys, lowest: Keys, highest: Keys
+) -> None:
+    """Widen the range of each row's levels. Those of the reference levels start `at`."""
+    for k in range(len(codes)):
+        for t, i in enumerate(rows):
+            j = np.uint32(codes[k, i] if codes[k, i] >= 0 else at + k)
+            if lowest[j] >= highest[j]:
                 _widen(lowest, highest, j, first[t], last[t])
 
 

@@ -19,12 +19,13 @@ from dgd import thresholds
 from dgd.data.census import gaps
 from dgd.engine.runner import Runner
 from dgd.estimators.least_squares import LeastSquares
-from dgd.inference.components import Components
-from dgd.inference.scores import Clusters
+from dgd.inference.rank import Components
+from dgd.inference.sandwich import Clusters
 from dgd.inference.support import Support
 from dgd.report.histogram import Histogram
 from dgd.rows.reduction import Collected, Reduction
 from dgd.solvers.descent.svrg import Chains
+from dgd.stats.columns import WithinLevels
 from dgd.stats.means import Means
 from dgd.stats.moments import Triangle
 from dgd.stats.precise import PreciseGradient
@@ -84,6 +85,8 @@ def contents(value):
             value = value.rounded()
         case Clusters():
             value = copy.deepcopy(value).sums()
+        case WithinLevels():
+            value = [[R.T @ R for R in value.factors], value.weights, value.counts]
         case Components():
             value = value.roots()
         case Support():
