@@ -35,10 +35,11 @@ class Sandwich:
         self._request = request = scores.request
         self._magnification = 1.0  # of the meat's rounding error
         self.n_groups: int | None = None
+        self._n_scoring = 0  # clusters that their own terms do not fit perfectly
         if request.balanced:
             scores = scores.within_classes(objective)
         if request.clustered:
-            self.evidence, self._meat, self.n_groups = _cluster_meat(objective, scores)
+            self.evidence, self._meat = self._cluster_meat(objective, scores)
             return
         mild = False
         if isinstance(hessian, Factored):
@@ -81,12 +82,30 @@ class Sandwich:
             raise self._nothing_supported()
         return found, blind
 
+    def _cluster_meat(self, objective: Objective, scores: ScoreFunction) -> tuple[Evidence, Floats]:
+        """Return Σ score·scoreᵀ over clusters, and count them. Less memory means more passes."""
+        width = scores.directions.shape[1]
+        most = max(16, objective.data.memory // 24 // (8 * width + 8))
+        nbytes = 4 * min(most, objective.data.layout.n_rows) * 8 * width
+        first, self.n_groups, meat = 0, 0, np.zeros((width, width))
+        while first < _NO_LIMIT:
+            start, add = partial(Clusters, first, most), partial(Clusters.add, scores=scores)
+            evidence = gather(objective, scores, Reduction("meat", start, add, nbytes))
+            if not evidence.averages.count:
+                break
+            squares = row_squares(sums := evidence.meat.sums())
+            meat += sums.T @ sums
+            self.n_groups += len(sums)
+            self._n_scoring += int(np.count_nonzero(squares > 1e-12 * squares.max(initial=0)))
+            first = evidence.meat.limit
+        return evidence, meat
+
     def _flat_directions(self, floor: float) -> Floats:
         """Return, as columns, the mixtures of terms whose scores are zero in every cluster."""
         if self._basis.whole and self.n_groups:
             sizes, vectors = eigh(self._meat, check_finite=False)
-            # G scores span G − 1 dimensions at most, so at that rank the others prove nothing.
-            if np.count_nonzero(sizes > floor) < self.n_groups - 1:
+            # Where terms outnumber the clusters that they span, some mixtures are flat by chance.
+            if 2 * np.count_nonzero(sizes > floor) < self._n_scoring:
                 return vectors[:, sizes <= floor]
         return np.empty((0, 0))
 
@@ -111,7 +130,7 @@ class Sandwich:
 
 
 def _row_meat(objective: Objective, scores: ScoreFunction, mild: bool) -> tuple[Evidence, Floats]:
-    """Return Σ score·scoreᵀ. For a `mild` Hessian, it sums rows before it projects them."""
+    """Return Σ score·scoreᵀ over rows. For a `mild` Hessian, it sums before it projects."""
     directions, p = scores.directions, objective.n_features
     if not mild:
         add, nbytes = partial(Products.add, scores=scores), 8 * directions.shape[1] ** 2
@@ -123,23 +142,6 @@ def _row_meat(objective: Objective, scores: ScoreFunction, mild: bool) -> tuple[
     mean = np.append(Centring.of(moments.means, p, True, scores.centre).centre, 1.0) @ directions
     spread = directions[:p].T @ moments.symmetric()[:p, :p] @ directions[:p]
     return evidence, spread + moments.means.weight * np.outer(mean, mean)
-
-
-def _cluster_meat(objective: Objective, scores: ScoreFunction) -> tuple[Evidence, Floats, int]:
-    """Return the same for the sums of clusters, and their number. Less memory means more passes."""
-    width = scores.directions.shape[1]
-    most = max(16, objective.data.memory // 24 // (8 * width + 8))
-    nbytes = 4 * min(most, objective.data.layout.n_rows) * 8 * width
-    first, count, meat = 0, 0, np.zeros((width, width))
-    while first < _NO_LIMIT:
-        start, add = partial(Clusters, first, most), partial(Clusters.add, scores=scores)
-        evidence = gather(objective, scores, Reduction("meat", start, add, nbytes))
-        if not evidence.averages.count:
-            break
-        sums = evidence.meat.sums()
-        meat += sums.T @ sums
-        first, count = evidence.meat.limit, count + len(sums)
-    return evidence, meat, count
 
 
 @dataclass

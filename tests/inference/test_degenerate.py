@@ -75,6 +75,16 @@ def test_effects_nested_in_the_clusters(fit_intercept, small_blocks):
     assert np.isnan(summary.intervals(pd.DataFrame({"firm": C(FIRM), "x": X}))).all()
 
 
+@pytest.mark.parametrize(("n_singletons", "n_regions"), [(1, 1), (7, 1), (0, 2)])
+def test_more_terms_than_clusters_is_no_fault(n_singletons, n_regions):
+    year = ROW // 12
+    used = (FIRM >= n_singletons) | (year == 0)
+    terms = {"x": X, "firm": C(FIRM), "year": C(year * n_regions + FIRM % n_regions)}
+    summary = summarise({n: c[used] for n, c in terms.items()}, Y[used], groups=FIRM[used])
+    assert {name.partition("[")[0] for name in summary.unsupported} <= {"intercept", "firm"}
+    assert summary.stderr[1] > 0.01
+
+
 def test_effects_as_columns_of_numbers():
     terms = {"x": X, **{f"firm{j}": j == FIRM for j in range(1, 12)}}
     assert_unsupported(summarise(terms, groups=FIRM, columns=["x"]), ["intercept"])

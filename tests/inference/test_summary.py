@@ -8,6 +8,7 @@ import statsmodels.api as sm
 from cases import boston, case_b, case_s, nist, noisy
 
 import dgd
+from dgd.engine.runner import Runner
 
 KINDS = ["nonrobust", "HC0", "HC1", "HC3", "cluster"]
 
@@ -166,6 +167,16 @@ def test_certified_standard_errors(name, digits):
     np.testing.assert_allclose(
         dgd.LinearRegression().fit(X, y).summary().stderr, expected, rtol=10.0**-digits
     )
+
+
+@pytest.mark.parametrize("cov_type", KINDS)
+def test_a_summary_of_a_direct_fit_makes_one_pass(cov_type, monkeypatch):
+    frame, y = shops()
+    model, names, real = dgd.LinearRegression().fit(frame, y), [], Runner.reduce
+    monkeypatch.setattr(Runner, "reduce", lambda *a: names.append(a[1].name) or real(*a))
+    groups = np.arange(len(y)) % 30 if cov_type == "cluster" else None
+    model.summary((frame, y), cov_type=cov_type, groups=groups)
+    assert names == ["summary"]
 
 
 def test_clusters_beyond_the_budget_take_more_passes(small_blocks):
