@@ -98,7 +98,8 @@ def row_meat(objective: Objective, scores: ScoreFunction, mild: bool) -> tuple[E
     plain = moments_reduction(objective.schema)
     evidence = gather(objective, scores, replace(plain, add=partial(_add_by_residual, plain.add)))
     moments = plain.finalize(evidence.meat)
-    mean = np.append(Centring.of(moments.means, p, True, scores.centre).centre, 1.0) @ directions
+    gap = Centring(scores.centre).further(moments.means.shift[:p], moments.means.remainder[:p])
+    mean = np.append(gap.centre, 1.0) @ directions
     spread = directions[:p].T @ moments.symmetric()[:p, :p] @ directions[:p]
     return evidence, spread + moments.means.weight * np.outer(mean, mean)
 

@@ -17,7 +17,6 @@ from dgd.solvers.plan import Shape
 from dgd.solvers.settings import Solver
 from dgd.stats.columns import ColumnStatistics
 from dgd.stats.gradient import Gradient, weighted_by_curvature
-from dgd.stats.means import Centring
 from dgd.stats.moments import Moments, Scatter
 from dgd.stats.precise import PreciseGradient
 from dgd.stats.sparse_moments import moments_reduction
@@ -72,30 +71,26 @@ class Objective:
     def gradient(
         self, theta: Floats, rows: range | None = None, centre: Floats | None = None, **options: Any
     ) -> Gradient:
-        """Return Σ w·loss and its gradient, with X centred on `centre`."""
-        d, sparse = self.schema.n_dense, None
-        if centre is not None and self.schema.n_sparse:
-            # Centring would fill sparse columns, so the intercept does it.
-            sparse = Centring(np.append(np.zeros(d), centre[d:]))
-            theta = sparse.uncentred(theta)
-        dense = np.zeros(d) if centre is None else centre[:d]
+        """Return Σ w·loss and its gradient, with the dense columns centred on `centre`."""
+        dense = np.zeros(self.schema.n_dense) if centre is None else centre
         kind = PreciseGradient if self.precise else Gradient
         start = partial(kind.zero, theta.shape)
         add = partial(kind.add, family=self.family, theta=theta, centre=dense, **options)
         # Starting and merging a total costs as much as going through a few times its size in rows.
         total: Any = self.reduce(Reduction("gradient", start, add, 4 * theta.nbytes), rows)
-        total = total.rounded() if self.precise else total
-        if sparse is None:
-            return total
-        with np.errstate(over="ignore", invalid="ignore"):
-            slope = np.column_stack([sparse.coef_gradient(total.slope), total.slope[:, -1]])
-        return replace(total, slope=slope)
+        return total.rounded() if self.precise else total
 
     def gram_product(
-        self, direction: Floats, centre: Floats, rows: range | None = None
+        self, direction: Floats, centre: Floats, rows: range | None = None, offset: Any = 0.0
     ) -> Gradient:
-        """Return XᵀX·direction as a slope, for X centred on `centre`."""
-        return self.gradient(direction, rows, centre, fit_y=False)
+        """Return XᵀX·direction as a slope, for X centred on `centre` and margins plus `offset`."""
+        d, p = self.schema.n_dense, self.n_features
+        # Centring would fill sparse columns, so the intercept does it.
+        theta = np.column_stack([direction[:, :p], offset - direction[:, d:p] @ centre[d:]])
+        total = self.gradient(theta, rows, centre[:d], fit_y=False)
+        np.copyto(theta, total.slope)
+        theta[:, d:p] -= theta[:, p:] * centre[d:]
+        return replace(total, slope=theta)
 
     def moments(self) -> Moments:
         return self.reduce(moments_reduction(self.schema))

@@ -19,7 +19,8 @@ class Strengths:
     positive: bool = False
 
     def value(self, coef: Floats) -> float:
-        return float(np.sum(np.abs(coef) @ self.l1 + 0.5 * coef**2 @ self.l2))
+        ridge = 0.5 * np.einsum("kj,kj,j->", coef, coef, self.l2)
+        return float(ridge + np.einsum("kj,j->", np.abs(coef), self.l1))
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,11 @@ class Penalty:
     def smooth(self) -> bool:
         return not (self.l1 or self.positive)
 
-    def strengths(self, weight: float, spread: Floats) -> Strengths:
-        """Return the strengths for rows of this total weight, and these standard deviations."""
-        size = np.where(spread > 0, spread, 1.0) if self.standardize else np.ones(len(spread))
-        factor = weight if self.on_mean else 1.0
+    def strengths(self, weight: float, spread: Floats, per: float = 1.0) -> Strengths:
+        """Return the strengths for rows of this total weight and these deviations, over `per`."""
+        factor = (weight if self.on_mean else 1.0) / per
+        if not self.standardize:  # one number stands for all, and takes no memory
+            l1, l2 = np.broadcast_to([[factor * self.l1], [factor * self.l2]], (2, len(spread)))
+            return Strengths(l1, l2, self.positive)
+        size = np.where(spread > 0, spread, 1.0)
         return Strengths(factor * self.l1 * size, factor * self.l2 * size**2, self.positive)

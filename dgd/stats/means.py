@@ -101,28 +101,35 @@ class Means:
 
 @dataclass(frozen=True)
 class Centring:
-    """The change of coordinates from the columns x to x − centre. The intercept is last in θ."""
+    """The change of coordinates from the first columns x to x − centre. θ ends in the intercept."""
 
     centre: Floats
 
     @classmethod
-    def of(cls, means: Means, p: int, fit_intercept: bool, origin: Floats | float = 0.0) -> Self:
-        """Centre `p` features, measured from `origin`, on their means, if there is an intercept."""
-        if not fit_intercept:
-            return cls(np.zeros(p))
-        return cls((means.shift[:p] - origin) + means.remainder[:p])
+    def of(cls, means: Means, p: int, fit_intercept: bool) -> Self:
+        """Centre `p` features on their means, if there is an intercept."""
+        return cls(means.shift[:p] + means.remainder[:p] if fit_intercept else np.zeros(p))
+
+    def further(self, shift: Floats, remainder: Floats) -> Self:
+        """Return the centring from these coordinates on to shift + remainder, with all digits."""
+        centre = shift.copy()
+        centre[: len(self.centre)] -= self.centre
+        centre[: len(remainder)] += remainder
+        return type(self)(centre)
 
     def centred(self, theta: Floats) -> Floats:
         """Return the θ that gives the same margins on the centred columns."""
-        return np.column_stack([theta[:, :-1], theta[:, -1] + theta[:, :-1] @ self.centre])
+        return np.column_stack([theta[:, :-1], theta[:, -1] + self._at_centre(theta)])
 
     def uncentred(self, theta: Floats) -> Floats:
         """Undo `centred`."""
-        return np.column_stack([theta[:, :-1], theta[:, -1] - theta[:, :-1] @ self.centre])
+        return np.column_stack([theta[:, :-1], theta[:, -1] - self._at_centre(theta)])
 
     def coef_gradient(self, gradient: Floats) -> Floats:
         """Return the gradient for the centred columns' coefficients, without the intercept's."""
-        return gradient[..., :-1] - gradient[..., -1:] * self.centre
+        result = gradient[..., :-1].copy()
+        result[..., : len(self.centre)] -= gradient[..., -1:] * self.centre
+        return result
 
     def solve(self, gradient: Floats, inverse: Callable[[Floats], Floats], weight: float) -> Floats:
         """Return H⁻¹·gradient, where centring makes H block diagonal.
@@ -130,7 +137,10 @@ class Centring:
         `inverse` applies the inverse of the coefficients' block, and `weight` is the intercept's.
         """
         coef = inverse(self.coef_gradient(gradient))
-        return self.uncentred(np.column_stack([coef, gradient[:, -1] / weight]))
+        return np.column_stack([coef, gradient[:, -1] / weight - self._at_centre(coef)])
+
+    def _at_centre(self, theta: Floats) -> Floats:
+        return theta[:, : len(self.centre)] @ self.centre
 
 
 @strict_kernel

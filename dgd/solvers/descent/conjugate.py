@@ -22,6 +22,7 @@ from dgd.solvers.descent.quadratic import (
     distance,
     first_gradient,
     needs_precision,
+    norms,
 )
 from dgd.solvers.descent.survey import ROUNDING, column_statistics, survey
 from dgd.solvers.descent.svrg import epoch_step, takes_epoch
@@ -114,8 +115,8 @@ class ConjugateDescent(Descent):
     @classmethod
     def on_rows(cls, objective: Objective, plan: Plan) -> "ConjugateDescent":
         statistics = column_statistics(objective, plan, plan.defers_correlations)
-        gradient = first_gradient(objective, statistics.diagonal)
-        return cls(objective, plan, survey(objective, statistics), gradient)
+        quadratic = survey(objective, statistics)
+        return cls(objective, plan, quadratic, first_gradient(objective, statistics.diagonal))
 
     def finish(self) -> None:
         """Iterate to the end without a monitor, for a solve on the way to another."""
@@ -133,8 +134,7 @@ class ConjugateDescent(Descent):
         else:
             direction = state.quadratic.preconditioner.inverse(-state.gradient)
         fresh = not (state.directions or stochastic)
-        for earlier, product in zip(state.directions, state.products, strict=True):
-            direction -= _dot(direction, product)[:, None] * earlier
+        self._make_conjugate(direction)
         product = state.quadratic.times(replace(objective, precise=state.round > 0), direction)
         unit = self._to_unit_curvature(direction, product)[:, None]
         direction *= unit
@@ -184,7 +184,7 @@ class ConjugateDescent(Descent):
         condition = max(quadratic.condition, 1 / (quadratic.weakest or 1), 1 / state.flattest)
         if not (self._refines and needs_precision(condition, self._settings)):
             return False
-        rounding = 4 * EPSILON * np.linalg.norm(self._standardised(state.coef), axis=1)
+        rounding = 4 * EPSILON * norms(self._standardised(state.coef))
         return not state.round or bool((state.moved > SLACK * self._allowed + rounding).any())
 
     def _begin_round(self) -> float:
@@ -211,10 +211,8 @@ class ConjugateDescent(Descent):
     def _to_unit_curvature(self, direction: Floats, product: Floats) -> Floats:
         """Return the factor per target; zero where there is only rounding error to follow."""
         state, curvature = self.state, _dot(direction, product)
-        length = np.linalg.norm(self._standardised(direction), axis=1)
-        offset = np.minimum(
-            np.linalg.norm(direction * state.quadratic.x_mean, axis=1), 1e8 * length
-        )
+        length = norms(self._standardised(direction))
+        offset = np.minimum(norms(direction * state.quadratic.x_mean), 1e8 * length)
         usable = curvature > (ROUNDING / 8 * np.hypot(length, offset)) ** 2
         usable &= np.abs(_dot(state.gradient, direction)) > _GRADIENT_NOISE * state.moved * length
         state.flattest = float(
@@ -222,14 +220,20 @@ class ConjugateDescent(Descent):
         )
         return np.sqrt(reciprocal(np.where(usable, curvature, 0.0)))
 
+    def _make_conjugate(self, direction: Floats) -> None:
+        """Take the earlier directions out of this one, and drop any that leave no room for it."""
+        state, dropped = self.state, slice(1 - self._most_directions or None)
+        for earlier, product in zip(state.directions, state.products, strict=True):
+            direction -= _dot(direction, product)[:, None] * earlier
+        del state.directions[dropped], state.products[dropped]
+
     def _remember(self, direction: Floats, product: Floats) -> None:
         state = self.state
         state.directions.append(direction)
         state.products.append(product)
         # Once the directions span the space, what is left is rounding error: start afresh.
-        spent = len(state.directions) >= direction.shape[1] or not direction.any()
-        kept = 0 if spent else self._most_directions
-        del state.directions[: -kept or None], state.products[: -kept or None]
+        if len(state.directions) >= direction.shape[1] or not direction.any():
+            state.directions, state.products = [], []
 
 
 def _dot(a: Floats, b: Floats) -> Floats:

@@ -21,9 +21,9 @@ from dgd.solvers.monitor import Descent, Monitor, Steps
 from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.penalty import Strengths
 from dgd.solvers.plan import Plan
-from dgd.solvers.settings import Iterate
+from dgd.solvers.settings import Iterate, Settings
 from dgd.stats.columns import ColumnStatistics
-from dgd.stats.means import EPSILON, Centring, Means
+from dgd.stats.means import EPSILON, Centring
 from dgd.stats.moments import reciprocal
 from dgd.storage.records import record
 
@@ -45,48 +45,47 @@ class Point:
 
 @dataclass(frozen=True)
 class Problem:
-    """An objective in centred coordinates."""
+    """An objective with its dense columns centred."""
 
     objective: Objective
     centring: Centring
     spread: Floats
-    null_theta: Floats  # the best θ with zero coefficients
+    null_intercept: Floats  # the best with zero coefficients
     unit: float  # of a margin
 
     @classmethod
     def of(cls, objective: Objective, statistics: ColumnStatistics) -> Self:
         means, p = statistics.diagonal.means, objective.n_features
         require_rows(means.count)
-        spread, y_mean = means.spread(statistics.diagonal.squares), means.values[p:]
-        theta, y_size = np.zeros((len(y_mean), p + 1)), np.hypot(spread[p:], y_mean)
+        spread = means.spread(statistics.diagonal.squares)
+        y_mean = means.shift[p:] + means.remainder[p:]
+        intercept, y_size = np.zeros(len(y_mean)), np.hypot(spread[p:], y_mean)
         if objective.fit_intercept:
-            theta[:, -1], y_size = list(map(objective.family.link, y_mean)), spread[p:]
+            intercept[:], y_size = list(map(objective.family.link, y_mean)), spread[p:]
         unit = float(np.linalg.norm(y_size)) if objective.family.identity_link else 1.0
-        centring = Centring.of(means, p, objective.fit_intercept)
-        return cls(objective, centring, spread[:p], theta, unit or 1.0)
+        centring = Centring.of(means, objective.schema.n_dense, objective.fit_intercept)
+        return cls(objective, centring, spread[:p], intercept, unit or 1.0)
 
     @cached_property
     def precise(self) -> "Problem":
         """The same problem on the stored columns, in twice the precision."""
         objective = replace(self.objective, precise=True)
-        return replace(self, objective=objective, centring=Centring(np.zeros(len(self.spread))))
+        return replace(self, objective=objective, centring=Centring(0 * self.centring.centre))
 
-    def strengths(self, weight: float) -> Strengths:
-        return self.objective.penalty.strengths(weight, self.spread)
+    def strengths(self, weight: float, per: float = 1.0) -> Strengths:
+        return self.objective.penalty.strengths(weight, self.spread, per)
 
     def near(self, theta: Floats) -> Objective:
         """Return a least-squares problem with the Hessian at this centred θ."""
         return self.objective.near(self.centring.uncentred(theta))
 
-    def centring_on(self, means: Means) -> Centring:
-        """Return the further centring on `means`, which makes their Hessian block diagonal."""
-        objective = self.objective
-        return Centring.of(
-            means, objective.n_features, objective.fit_intercept, self.centring.centre
-        )
+    def centring_on(self, shift: Floats, remainder: Floats) -> Centring:
+        """Return the further centring on a Hessian's means, which makes it block diagonal."""
+        intercept = self.objective.fit_intercept
+        return self.centring.further(shift, remainder) if intercept else Centring(np.empty(0))
 
     def require_null_model(self) -> None:
-        if not np.isfinite(self.null_theta).all():
+        if not np.isfinite(self.null_intercept).all():
             raise DataError("y has one value in all rows, so there is no finite fit. Check y.")
 
     def start(self, given: Iterate | None) -> Point:
@@ -100,33 +99,51 @@ class Problem:
                 theta[:, np.flatnonzero(self.spread == 0)] = 0.0
             if math.isfinite((point := self.at(theta)).loss):
                 return point
-        return self.at(self.null_theta)
+        theta = np.zeros((len(self.null_intercept), len(self.spread) + 1))
+        theta[:, -1] = self.null_intercept
+        return self.at(theta)
 
     def at(self, theta: Floats) -> Point:
         """Evaluate θ, in one pass."""
         total, coef = self.objective.gradient(theta, centre=self.centring.centre), theta[:, :-1]
-        strengths, gradient = self.strengths(total.weight), total.slope / total.weight
+        weight, count, strengths = (
+            total.weight,
+            total.count,
+            self.strengths(total.weight, total.weight),
+        )
         with np.errstate(over="ignore", invalid="ignore"):  # the line search steps back
-            gradient[:, :-1] += strengths.l2 / total.weight * coef
-            loss = (total.loss.sum() + strengths.value(coef)) / total.weight
+            loss, gradient = total.loss.sum() / weight + strengths.value(coef), total.slope / weight
+            del total
+            gradient[:, :-1] += strengths.l2 * coef
         if not self.objective.fit_intercept:
             gradient[:, -1] = 0.0
-        return Point(theta, float(loss), gradient, total.weight, total.count)
+        return Point(theta, float(loss), gradient, weight, count)
 
-    def subgradient(self, point: Point, signs: Floats | None = None) -> Floats:
-        """Return the shortest subgradient, or with `signs` the gradient on that side of zero."""
-        if self.objective.penalty.smooth:
+    def subgradient(self, point: Point) -> Floats:
+        """Return the shortest subgradient."""
+        penalty = self.objective.penalty
+        if penalty.smooth:
             return point.gradient
-        coef, slope = point.theta[:, :-1], point.gradient[:, :-1]
-        l1 = self.strengths(point.weight).l1 / point.weight
-        if signs is None:
-            at_zero = np.minimum(slope + l1, 0)
-            if not self.objective.penalty.positive:
-                at_zero += np.maximum(slope - l1, 0)
-            slope = np.where(coef == 0, at_zero, slope + l1 * np.sign(coef))
-        else:
-            slope = slope + l1 * signs[:, :-1]
-        return np.column_stack([slope, point.gradient[:, -1]])
+        # At zero the penalty takes up as much of the slope as it can.
+        result, l1 = np.sign(point.theta), self.strengths(point.weight, point.weight).l1
+        result[:, :-1] *= l1
+        result[:, -1], at_zero = 0.0, point.theta[:, :-1] == 0
+        np.negative(point.gradient[:, :-1], out=result[:, :-1], where=at_zero)
+        np.minimum(result[:, :-1], l1, out=result[:, :-1])
+        if not penalty.positive:
+            np.maximum(result[:, :-1], -l1, out=result[:, :-1])
+        result += point.gradient
+        return result
+
+    def slope(self, point: Point, other: Floats) -> float:
+        """Return the objective's slope at `point`, on the way to the θ `other`."""
+        move = other - point.theta
+        slope = float(np.vdot(point.gradient, move))
+        if self.objective.penalty.l1:
+            np.negative(move, out=move, where=np.where(point.theta == 0, move < 0, point.theta < 0))
+            l1 = self.strengths(point.weight, point.weight).l1
+            slope += float(np.einsum("kj,j->", move[:, :-1], l1))
+        return slope
 
 
 @dataclass(frozen=True)
@@ -143,7 +160,7 @@ class Columns:
     """The columns as the Hessian weighs them, which decides how much rounding matters."""
 
     mean: Floats
-    spread: Floats
+    scale: Floats  # 1 over the spread, or 0
     condition: float
 
 
@@ -235,10 +252,10 @@ class LineSearchDescent(Descent):
         state, allowed = self.state, self.tolerance
         if state.precise:
             columns, theta = self.columns(), state.point.theta
-            terms = theta * np.append(np.hypot(columns.mean, columns.spread), 1.0)
+            terms = theta * np.append(np.hypot(columns.mean, reciprocal(columns.scale)), 1.0)
             allowed = max(allowed, 2 * EPSILON * float(np.linalg.norm(terms)))
         if state.n_failures:  # rounding hides the way on, so only the bound has to hold
-            return left.error / max(SLACK * max(self.tolerance, 1e-9 * self.problem.unit), allowed)
+            return left.error / max(SLACK * Settings.tol * self.problem.unit, allowed)
         return max(left.size / allowed, left.error / max(SLACK * self.tolerance, allowed))
 
     def _needs_precision(self, left: Estimate) -> bool:
@@ -250,7 +267,7 @@ class LineSearchDescent(Descent):
             return False
         columns = self.columns()
         # An outlier draws the centre far from the rows that count.
-        offsets = (columns.mean[:d] - problem.centring.centre[:d]) * reciprocal(columns.spread[:d])
+        offsets = (columns.mean[:d] - problem.centring.centre) * columns.scale[:d]
         condition = columns.condition * (1 + (offsets**2).max(initial=0.0))
         near = max(1000 * EPSILON * math.sqrt(condition) * problem.unit, self.tolerance)
         return left.size <= near and needs_precision(condition, self.settings)
@@ -262,34 +279,37 @@ class LineSearchDescent(Descent):
         """
         problem, point, d = self.problem, self.state.point, self.problem.objective.schema.n_dense
         furthest = np.abs(step[:, :d] * problem.spread[:d]).max(initial=0) * math.sqrt(point.count)
-        if furthest < 0.1 or problem.objective.family.constant_hessian or not self.settings.tol:
+        if furthest < 0.01 or problem.objective.family.constant_hessian or not self.settings.tol:
             return False
-        ends = (problem.near(point.theta + times * step) for times in (0, 4))
-        here, there = (end.statistics().diagonal.squares[:d] for end in ends)
-        ridge = np.broadcast_to(problem.strengths(point.weight).l2, len(problem.spread))[:d]
-        return bool((2 * (there + ridge) < here + ridge).any())
+        # Each column takes a few Newton steps of its own, which move its outlier by 1 each.
+        here, ridge = (
+            problem.near(point.theta).statistics().diagonal,
+            problem.strengths(point.weight).l2[:d],
+        )
+        centring = problem.centring_on(here.means.shift[:d], here.means.remainder[:d])
+        slope = centring.coef_gradient(problem.subgradient(point))[:, :d] * point.weight
+        ahead = np.zeros_like(step)
+        ahead[:, :d] = -4 * slope * reciprocal(here.squares[:d] + ridge)
+        there = problem.near(point.theta + centring.uncentred(ahead)).statistics().diagonal
+        return bool((2 * (there.squares[:d] + ridge) < here.squares[:d] + ridge).any())
 
     def _search(self, step: Floats) -> tuple[Point, float]:
         """Return the first point along `step` that is low enough, and its share of the step."""
         here, problem, length = self.state.point, self.problem, 1.0
         for _ in range(_MOST_TRIALS):
-            theta = self.trial(length * step)
-            move = theta - here.theta
-            signs = np.where(here.theta == 0, np.sign(move), np.sign(here.theta))
-            if not move.any():
+            if np.array_equal(theta := self.trial(length * step), here.theta):
                 break
-            falls = np.vdot(problem.subgradient(here, signs), move)
-            there = problem.at(theta)
+            there = None  # which frees the last one
+            falls, there = problem.slope(here, theta), problem.at(theta)
             if not (math.isfinite(there.loss) and np.isfinite(there.gradient).all()):
                 length *= 0.1
                 continue
-            signs = np.where(theta == 0, -np.sign(move), np.sign(theta))
-            rises = np.vdot(problem.subgradient(there, signs), move)
+            rises = -problem.slope(there, here.theta)
             gain = there.loss - here.loss
             # Near the optimum losses differ by less than their rounding, but slopes still tell.
             if abs(gain) <= _ROUNDING * here.loss:
                 gain = (falls + rises) / 2
-            if rises <= 0 or gain <= 0.1 * min(float(falls), 0):
+            if rises <= 0 or gain <= 0.1 * min(falls, 0):
                 return there, length
             if falls >= 0 and problem.objective.penalty.smooth:
                 break
@@ -303,12 +323,12 @@ class LineSearchDescent(Descent):
             state.mark = None
         elif state.mark is None and left.size <= 1e3 * self.tolerance:
             state.mark = theta
-        since = 0 * theta if state.mark is None else theta - state.mark
-        directions = np.vstack([move, self._uncentred(left.step), since, theta])
-        size, *others = np.linalg.norm(directions[:3, :-1] * problem.spread, axis=1)
+        moves = [move, self._uncentred(left.step)]
+        moves += [] if state.mark is None else [theta - state.mark]
+        size, *others = (np.linalg.norm(each[:, :-1] * problem.spread) for each in moves)
         steady, state.last_move = size > 0.3 * state.last_move, float(size)
         due = state.iteration >= 8 and state.iteration.bit_count() == 1
         # No margin moves by more than √n times the root mean square.
         at_rest = done and size < 1e-4 and max(others) * math.sqrt(state.point.count) < 0.05
         if (due and steady) or (last and (self.settings.stochastic or not at_rest)):
-            require_optimum(problem.objective, directions)
+            require_optimum(problem.objective, np.vstack([*moves, theta]))

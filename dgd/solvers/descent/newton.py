@@ -18,6 +18,7 @@ from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.penalty import Strengths
 from dgd.solvers.plan import Plan
 from dgd.stats.means import Means
+from dgd.stats.moments import reciprocal
 
 
 def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
@@ -43,7 +44,7 @@ class Newton(LineSearchDescent):
         local, strengths = problem.near(point.theta), problem.strengths(point.weight)
         hessian = normal.gather(local)
         means, p = hessian.moments.means, local.n_features
-        columns = Columns(means.values[:p], hessian.spread, 1.0)
+        columns = Columns(means.values[:p], reciprocal(hessian.spread), 1.0)
         if not local.penalty.smooth:
             descent = _ByCoordinates(hessian, strengths)
             self._model = _Model(means, columns, descent.step)
@@ -64,8 +65,10 @@ class Newton(LineSearchDescent):
     def estimate(self) -> Estimate:
         problem, point, means = self.problem, self.state.point, self._model.means
         coef_step = partial(self._model.step, point.theta[:, :-1])
-        downhill = -point.weight * point.gradient
-        step = problem.centring_on(means).solve(downhill, coef_step, means.weight)
+        downhill, p = -point.weight * point.gradient, len(problem.spread)
+        step = problem.centring_on(means.shift[:p], means.remainder[:p]).solve(
+            downhill, coef_step, means.weight
+        )
         gain = abs(np.vdot(problem.subgradient(point), step)) * point.weight
         return Estimate(step, size := float(np.sqrt(gain / means.weight)), size)
 

@@ -6,18 +6,21 @@ from itertools import accumulate, pairwise
 from typing import Self
 
 import numpy as np
-from scipy.linalg import lapack
+from numpy.typing import NDArray
+from scipy.linalg import lapack, qr, solve_triangular
 
 from dgd.rows import Floats
+from dgd.solvers.direct.factors import Factor
 from dgd.solvers.objective import Objective
 from dgd.stats.columns import ColumnStatistics
 from dgd.stats.moments import DiagonalMoments, Moments, reciprocal
 from dgd.storage.records import record
 
 _RIDGE = 1e-6  # keeps dependent columns, and luck in the sample, from giving endless steps
+_DEPENDENT = 1e-14  # what rounding leaves of a scaled column
 
 
-@record("Preconditioner", "centre scale rotation exact deflation corrections")
+@record("Preconditioner", "centre scale rotation exact deflation corrections factor")
 @dataclass(frozen=True)
 class Preconditioner:
     """A matrix W such that (X − centre)·W has about the identity as its second moments.
@@ -37,46 +40,44 @@ class Preconditioner:
     exact: bool = False  # the rotation comes from all rows, and leaves out dependent columns
     deflation: Floats | None = None
     corrections: Sequence[tuple[int, Floats]] = ()  # each v, after the column where it starts
+    factor: Floats | None = None  # R of the scaled dense columns, for a rotation `among` some
 
     @classmethod
     def of(
         cls,
         objective: Objective,
         statistics: ColumnStatistics,
-        own: Floats,
+        spread: Floats,
         ridge: Floats,
-        root: Floats | None,
-    ) -> Self:
-        """Make W for columns with the deviations `own`, and a `ridge` against the mean loss.
+        exact: tuple[Factor, int] | None,
+    ) -> "Preconditioner":
+        """Make W for columns with this `spread`, and a `ridge` against the mean loss.
 
-        `root`, if it is given, whitens the dense columns or all of them.
+        `exact` is the factor of the dense columns or of all, if they need it, and their number.
         """
-        diagonal, schema, p, varies = statistics.diagonal, objective.schema, len(own), own > 0
+        diagonal, schema, p = statistics.diagonal, objective.schema, len(spread)
         mean = diagonal.means.values[:p]
-        if diagonal.means.count <= p and own.max() < 100 * own[varies].min(initial=np.inf):
-            # Wide data has many optima. One scale for all columns leads to the shortest.
-            own = np.where(varies, own.max(), 0.0)
-        # Without an intercept, a column of ones takes its place.
-        spread = own if objective.fit_intercept else np.where(varies, own, 1e-6 * np.abs(mean))
-        spread = np.where(spread > 0, np.hypot(spread, np.sqrt(ridge)), 0.0)
-        rotation, scale = None, reciprocal(spread)
-        if root is not None:
-            rotation = np.pad(root, ((0, 0), (0, len(root) - root.shape[1])))
-            rotation *= spread[: len(root), None]
-        elif statistics.sample is not None:
-            rotation = _decorrelate(statistics.sample, own, spread)
+        scale = _scale(
+            spread, ridge, diagonal.means.count, None if objective.fit_intercept else mean
+        )
+        plain: Preconditioner = cls(
+            mean if objective.fit_intercept else np.broadcast_to(0.0, p), scale
+        )
+        if exact is not None:
+            plain = _exactly(plain, *exact, diagonal.means.weight, objective.penalty.smooth)
+        elif statistics.sample is not None and objective.penalty.smooth:
+            plain = replace(plain, rotation=_decorrelate(statistics.sample, spread, scale))
         if not objective.fit_intercept:
-            uncentred = cls(np.zeros(p), scale, rotation, root is not None)
-            offset = uncentred.whiten(mean)
-            offset[: 0 if root is None else len(root)] = 0.0  # `root` has allowed for the mean
+            offset = plain.whiten(mean)
+            offset[: plain.n_rotated * plain.exact] = 0.0  # the factor has allowed for the mean
             length = np.sqrt(1 + offset @ offset)
-            return replace(uncentred, deflation=offset / np.sqrt(length * (length + 1)))
-        plain = cls(mean, scale, rotation, root is not None)
+            offset /= np.sqrt(length * (length + 1))
+            return replace(plain, deflation=offset)
         if plain.n_rotated > schema.n_dense or not (schema.n_sparse and objective.penalty.smooth):
             return plain
         if schema.category_sizes:
-            return plain._corrected_for_levels(ridge, schema.category_sizes)
-        return plain._corrected_for_sum(ridge, schema.n_dense, diagonal)
+            return _corrected_for_levels(plain, ridge, schema.category_sizes)
+        return _corrected_for_sum(plain, ridge, schema.n_dense, diagonal)
 
     @property
     def n_rotated(self) -> int:
@@ -88,6 +89,18 @@ class Preconditioner:
         if self.rotation is None or len(self.rotation) < len(self.scale):
             return False
         return bool(_RIDGE * np.vdot(self.rotation, self.rotation) < 0.5)
+
+    def among(self, free: NDArray[np.bool_]) -> Self:
+        """Return W with a rotation that mixes only the columns of `free` coefficients."""
+        if self.factor is None:
+            return self
+        rotation = np.eye(self.n_rotated)
+        if len(columns := np.flatnonzero(free[:, : self.n_rotated].any(axis=0))):
+            R, pivots = qr(self.factor[:, columns], mode="r", pivoting=True, check_finite=False)
+            rank = int((np.abs(R.diagonal()) > _DEPENDENT).sum())
+            basis = columns[pivots[:rank]]
+            rotation[np.ix_(basis, basis)] = solve_triangular(R[:rank, :rank], np.eye(rank))
+        return replace(self, rotation=rotation)
 
     def leading(self, count: int) -> Floats:
         """Return the part of W that whitens the first columns."""
@@ -139,26 +152,55 @@ class Preconditioner:
             rows -= (rows @ self.deflation)[..., None] * self.deflation
         return rows
 
-    def _corrected_for_levels(self, ridge: Floats, category_sizes: tuple[int, ...]) -> Self:
-        """Correct each category. Shares f give diag(f + ridge) − f·fᵀ, which scales to I − u·uᵀ."""
-        scale, corrections = self.scale.copy(), []
-        for ends in pairwise(accumulate(category_sizes, initial=len(scale) - sum(category_sizes))):
-            share, own = self.centre[slice(*ends)], scale[slice(*ends)]
-            own[own > 0] = (share + ridge[slice(*ends)])[own > 0] ** -0.5
-            root = np.sqrt(max(1 - float(np.sum((share * own) ** 2)), 1e-10))
-            corrections.append((ends[0], share * own / np.sqrt(root * (1 + root))))
-        return replace(self, scale=scale, corrections=tuple(corrections))
 
-    def _corrected_for_sum(self, ridge: Floats, n_dense: int, diagonal: DiagonalMoments) -> Self:
-        """Correct the direction of the sparse columns' sum, if that varies little."""
-        scale, ridge = self.scale[n_dense:], ridge[n_dense:]
-        ones = reciprocal(scale)
-        actual = max(diagonal.row_sums, 0) / diagonal.means.weight + ridge[scale > 0].sum()
-        # Without a ridge there may be many optima, and a correction would miss the shortest.
-        if not (ridge.all() and 1e-10 * (expected := ones @ ones) < actual < 0.25 * expected):
-            return self
-        correction = ones * np.sqrt((np.sqrt(expected / actual) - 1) / expected)
-        return replace(self, corrections=((n_dense, correction),))
+def _exactly(
+    plain: Preconditioner, factor: Factor, count: int, weight: float, smooth: bool
+) -> Preconditioner:
+    scale = plain.scale[:count] / np.sqrt(weight)
+    if not smooth:
+        kept = replace(plain, rotation=np.eye(count), exact=True, factor=factor.rows(count) * scale)
+        return kept.among(np.ones((1, count), bool))
+    root = factor.shortest(factor.root(count).T).T * reciprocal(scale)[:, None]
+    return replace(plain, rotation=np.pad(root, ((0, 0), (0, count - factor.rank))), exact=True)
+
+
+def _corrected_for_levels(
+    plain: Preconditioner, ridge: Floats, category_sizes: tuple[int, ...]
+) -> Preconditioner:
+    """Correct each category. Shares f give diag(f + ridge) − f·fᵀ, which scales to I − u·uᵀ."""
+    scale, corrections = plain.scale, []
+    for ends in pairwise(accumulate(category_sizes, initial=len(scale) - sum(category_sizes))):
+        share, own = plain.centre[slice(*ends)], scale[slice(*ends)]
+        own[own > 0] = (share + ridge[slice(*ends)])[own > 0] ** -0.5
+        root = np.sqrt(max(1 - float(np.sum((share * own) ** 2)), 1e-10))
+        corrections.append((ends[0], share * own / np.sqrt(root * (1 + root))))
+    return replace(plain, corrections=tuple(corrections))
+
+
+def _corrected_for_sum(
+    plain: Preconditioner, ridge: Floats, n_dense: int, diagonal: DiagonalMoments
+) -> Preconditioner:
+    """Correct the direction of the sparse columns' sum, if that varies little."""
+    scale, ridge = plain.scale[n_dense:], ridge[n_dense:]
+    ones = reciprocal(scale)
+    actual = max(diagonal.row_sums, 0) / diagonal.means.weight + ridge.sum(where=scale > 0)
+    # Without a ridge there may be many optima, and a correction would miss the shortest.
+    if not (ridge.all() and 1e-10 * (expected := ones @ ones) < actual < 0.25 * expected):
+        return plain
+    ones *= np.sqrt((np.sqrt(expected / actual) - 1) / expected)
+    return replace(plain, corrections=((n_dense, ones),))
+
+
+def _scale(spread: Floats, ridge: Floats, n_rows: int, mean: Floats | None) -> Floats:
+    """Return 1 over each column's size with its ridge, or 0. `mean` is for want of an intercept."""
+    size, varies = spread.copy(), spread > 0
+    if n_rows <= len(size) and size.max() < 100 * size.min(where=varies, initial=np.inf):
+        size[varies] = size.max()  # wide data has many optima, and one scale leads to the shortest
+    if mean is not None:  # a column of ones takes the intercept's place
+        size[~varies] = 1e-6 * np.abs(mean[~varies])
+    usable = size > 0
+    np.add(np.square(size, out=size), ridge, out=size, where=usable)
+    return np.power(size, -0.5, out=size, where=usable)
 
 
 def sampled_share(sample: Moments, spread: Floats) -> Floats:
@@ -179,14 +221,14 @@ def _times_leading(rows: Floats, matrix: Floats | None) -> Floats:
     return rows
 
 
-def _decorrelate(sample: Moments, spread: Floats, with_ridge: Floats) -> Floats | None:
+def _decorrelate(sample: Moments, spread: Floats, scale: Floats) -> Floats | None:
     """Return the inverse Cholesky factor of the sample's correlation matrix."""
     p = len(sample.squares) - 1
     if sample.means.count <= p:
         return None
     spread, trusted = spread[:p], sampled_share(sample, spread[:p]) > 0
     inverse = reciprocal(np.sqrt(sample.squares[:p]) * trusted)
-    inverse *= spread * reciprocal(with_ridge[:p])
+    inverse *= spread * scale[:p]
     correlation = sample.scatter[:p, :p] * inverse
     correlation *= inverse[:, None]
     np.fill_diagonal(correlation, 1 + _RIDGE)

@@ -51,17 +51,18 @@ class Quadratic:
     ) -> Self:
         means, p, d = diagonal.means, objective.n_features, objective.schema.n_dense
         x_mean = preconditioner.centre if objective.fit_intercept else means.values[:p]
-        y_mean, rounding = means.values[p:].copy(), means.shift[:d] - x_mean[:d]
+        y_mean, rounding = means.shift[p:] + means.remainder[p:], means.shift[:d] - x_mean[:d]
         loss = 0.5 * np.maximum(diagonal.squares[p:], 0) / means.weight
         loss += 0 if objective.fit_intercept else 0.5 * y_mean**2
-        gradient = preconditioner.whiten(first_gradient(objective, diagonal))
+        gradient = first_gradient(objective, diagonal)
+        gradient = preconditioner.rotate(np.multiply(gradient, preconditioner.scale, out=gradient))
         centres = x_mean, rounding + means.remainder[:d], y_mean
-        first = loss, np.linalg.norm(gradient, axis=-1)
+        first = loss, norms(gradient)
         return cls(preconditioner, ridge, means.weight, means.count, *centres, *first, *findings)  # type: ignore[arg-type]
 
     def size(self, gradient: Floats) -> Floats:
         """Return the gradient's norm in whitened coordinates, for each target."""
-        return np.linalg.norm(self.preconditioner.whiten(gradient), axis=-1)
+        return norms(self.preconditioner.whiten(gradient))
 
     def error(self, gradient: Floats, weakest: float) -> Floats:
         """Bound the root mean square of what a step to the optimum would do to the margins.
@@ -72,7 +73,9 @@ class Quadratic:
             self.size(gradient) / np.sqrt(weakest) if weakest else np.full(len(gradient), np.inf)
         )
         if self.ridge.all():
-            return np.minimum(bound, np.sqrt((gradient**2 / self.ridge).sum(axis=-1)))
+            return np.minimum(
+                bound, np.sqrt(np.einsum("kj,kj->k", gradient / self.ridge, gradient))
+            )
         return bound
 
     def times(self, objective: Objective, direction: Floats, rows: range | None = None) -> Floats:
@@ -82,8 +85,11 @@ class Quadratic:
         else:
             rounding = self.mean_rounding
             intercept, centre = -direction[:, : len(rounding)] @ rounding, self.x_mean
-        total = objective.gram_product(np.column_stack([direction, intercept]), centre, rows)
-        product = (total.slope[:, :-1] + total.weight * self.ridge * direction) / self.weight
+        total = objective.gram_product(direction, centre, rows, intercept)
+        product = direction * self.ridge
+        product *= total.weight
+        product += total.slope[:, :-1]
+        product /= self.weight
         if rows is None and not objective.fit_intercept:
             product += (direction @ self.x_mean)[:, None] * self.x_mean
         return product
@@ -100,6 +106,11 @@ class Quadratic:
         offset = slope[:, -1] * objective.fit_intercept  # by which rounding misses the intercept
         loss += 0.5 * (coef**2 @ self.ridge - offset**2)
         return loss, slope[:, :-1] - offset[:, None] * self.x_mean + self.ridge * coef
+
+
+def norms(rows: Floats) -> Floats:
+    """Return the length of each row, without a copy of them."""
+    return np.sqrt(np.einsum("...j,...j->...", rows, rows))
 
 
 def first_gradient(objective: Objective, diagonal: DiagonalMoments) -> Floats:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dgd.families.gaussian import Gaussian
 from dgd.rows import Floats
@@ -28,7 +29,6 @@ from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.plan import Plan
 from dgd.stats.columns import ColumnStatistics
 from dgd.stats.means import Centring
-from dgd.stats.moments import reciprocal
 from dgd.storage.records import record
 
 _MOST_PAIRS = 30
@@ -54,8 +54,8 @@ class Metric:
     def of_null_model(cls, problem: Problem, statistics: ColumnStatistics) -> "Metric":
         """Use the plain statistics, because every row has the same curvature there."""
         objective, weight = problem.objective, statistics.diagonal.means.weight
-        curvature = objective.family.expected_curvature(problem.null_theta[0, -1])
-        ridge = problem.strengths(weight).l2 / (weight * curvature)
+        curvature = objective.family.expected_curvature(problem.null_intercept[0])
+        ridge = problem.strengths(weight, per=weight * curvature).l2
         return cls(survey(objective, statistics, ridge), curvature, None)
 
 
@@ -80,7 +80,7 @@ def _cold(objective: Objective, plan: Plan) -> "QuasiNewton":
     metric = Metric.of_null_model(problem, statistics)
     del statistics
     start = problem.start(plan.settings.start)
-    drift = 0.0 if np.array_equal(start.theta, problem.null_theta) else np.inf
+    drift = np.inf if plan.settings.start else 0.0
     return QuasiNewton(problem, plan, start, replace(metric, drift=drift))
 
 
@@ -90,7 +90,7 @@ def _from_the_head(objective: Objective, plan: Plan) -> "QuasiNewton | None":
     if not (plan.head and (statistics := column_statistics(head, plan)).diagonal.means.count):
         return None
     problem = Problem.of(head, statistics)
-    if not (problem.spread.all() and np.isfinite(problem.null_theta).all()):
+    if not (problem.spread.all() and np.isfinite(problem.null_intercept).all()):
         return None
     start, rough = problem.start(None), replace(plan, settings=replace(plan.settings, tol=1e-2))
     trial = QuasiNewton(problem, rough, start, Metric.of_null_model(problem, statistics))
@@ -99,7 +99,7 @@ def _from_the_head(objective: Objective, plan: Plan) -> "QuasiNewton | None":
         if trial.step(1).distance <= 1:
             break
     # Columns that are dependent on the first rows need not be so on the rest.
-    if trial.state.precise or (metric := trial.renewed_metric()).quadratic.preconditioner.exact:
+    if trial.state.precise or (metric := trial.renew_metric()).quadratic.preconditioner.exact:
         return None
     whole = replace(problem, objective=objective)
     point = whole.at(trial.state.point.theta)
@@ -115,41 +115,53 @@ class QuasiNewton(LineSearchDescent):
         super().__init__(problem, plan, start)
         self.state = QuasiNewtonState(**vars(self.state), metric=metric)
         room = problem.objective.shape.room_for_pairs(start.theta.nbytes)
-        self._most_pairs = max(3, min(room, _MOST_PAIRS))
+        self._most_pairs = max(1, min(room, _MOST_PAIRS))
         only_scaled = metric.quadratic.preconditioner.n_rotated < len(problem.spread)
         only_scaled &= problem.objective.schema.n_sparse > 0
         self._far = _FAR_IF_SCALED if only_scaled or plan.defers_correlations else _FAR
 
-    def renewed_metric(self) -> Metric:
-        """Return the metric at the present point: one pass, unless the Hessian is constant."""
-        problem, point, plan = self.problem, self.state.point, self.plan
+    def renew_metric(self) -> Metric:
+        """Take the metric at the present point: one pass, unless the Hessian is constant."""
+        problem, state, plan = self.problem, self.state, self.plan
         if problem.objective.family.constant_hessian:
-            return replace(self.state.metric, drift=0.0)
-        anchor = self.iterate().theta
-        local = problem.objective.near(anchor)
-        deferring = plan.defers_correlations and self.state.iteration < _PATIENCE
+            state.metric = replace(state.metric, drift=0.0)
+            return state.metric
+        del state.metric  # which frees its vectors for the pass
+        local, whole = problem.near(state.point.theta), state.point.weight
+        deferring = plan.defers_correlations and state.iteration < _PATIENCE
         statistics = column_statistics(local, plan, deferring)
         weight = statistics.diagonal.means.weight
-        quadratic = survey(local, statistics, problem.strengths(point.weight).l2 / weight)
-        return Metric(
-            quadratic, weight / point.weight, anchor if plan.settings.stochastic else None
-        )
+        quadratic = survey(local, statistics, problem.strengths(whole, per=weight).l2)
+        anchor = self.iterate().theta if plan.settings.stochastic else None
+        state.metric = Metric(quadratic, weight / whole, anchor)
+        return state.metric
 
     def propose(self) -> Floats:
         state, objective = self.state, self.problem.objective
         due = state.iteration == _PATIENCE and self.plan.defers_correlations
         if due or state.metric.drift > self._far:
-            state.metric = self.renewed_metric()
+            self.renew_metric()
         if takes_epoch(self.settings, state.iteration):
             local, anchor = replace(objective, family=Gaussian()), state.metric.anchor
             local = local if anchor is None else objective.near(anchor)
             epoch = partial(
                 epoch_step, local, state.metric.quadratic, self.plan, epoch=state.iteration
             )
-            step = self._two_loops(lambda gradient: -epoch(gradient))
+            step = self._two_loops(-state.point.gradient, lambda gradient: -epoch(gradient))
             if np.vdot(step, state.point.gradient) < 0:
                 return step
-        return self._step()[0]
+        step, theta = self._step()[0], state.point.theta
+        if (rotated := state.metric.quadratic.preconditioner.factor) is None:
+            return step
+        # Columns that move together cannot be stopped at zero one by one, so all stop at the first.
+        theta, moves = theta[:, : rotated.shape[1]], step[:, : rotated.shape[1]]
+        shares = np.divide(
+            -theta, moves, out=np.ones(moves.shape), where=theta * (theta + moves) < 0
+        )
+        step *= shares.min()
+        if shares.min() < 1:
+            moves[shares == shares.min()] = -theta[shares == shares.min()]
+        return step
 
     def estimate(self) -> Estimate:
         (step, size), state = self._step(), self.state
@@ -159,55 +171,88 @@ class QuasiNewton(LineSearchDescent):
         # A row that dominates a column may have lost its curvature, without a trace in the mean.
         stale = not state.metric.quadratic.typical and state.metric.drift**2 * state.point.count > 1
         if stale and error <= SLACK * self.tolerance < whatever_the_curvature:
-            state.metric = self.renewed_metric()
+            del step
+            self.renew_metric()
             (step, size), (error, _) = self._step(), self._errors()
         return Estimate(step, size, max(size, error))
 
     def columns(self) -> Columns:
         quadratic = self.state.metric.quadratic
         condition = max(quadratic.condition, 1 / (quadratic.weakest or 1))
-        return Columns(quadratic.x_mean, reciprocal(quadratic.preconditioner.scale), condition)
+        return Columns(quadratic.x_mean, quadratic.preconditioner.scale, condition)
 
     def forget(self) -> None:
         self.state.moves, self.state.changes = [], []
 
     def _step(self) -> tuple[Floats, float]:
         """Return the step of L-BFGS, and the root mean square of what it does to the margins."""
-        state, scale = self.state, 1.0
-        inverse = state.metric.quadratic.preconditioner.inverse
+        state, scale, theta = self.state, 1.0, self.state.point.theta
+        preconditioner, gradient = (
+            state.metric.quadratic.preconditioner,
+            self.problem.subgradient(state.point),
+        )
         if state.moves:  # match the curvature that the last move met
             move, change = state.moves[-1], state.changes[-1]
-            scale = float(np.vdot(move, change) / np.vdot(change, self._apply(inverse, change)))
-        step = self._two_loops(inverse, scale)
-        gain = abs(np.vdot(self.problem.subgradient(state.point), step)) / min(scale, 1.0)
+            met = np.vdot(change, self._apply(preconditioner.inverse, change))
+            scale = float(np.vdot(move, change) / met)
+        if self.problem.objective.penalty.smooth:
+            step = self._two_loops(-gradient, preconditioner.inverse, scale)
+        else:
+            free = self._free(gradient)
+            for _ in range(preconditioner.n_rotated + 1):
+                inverse = preconditioner.among(free).inverse
+                step = self._two_loops(-gradient * free, inverse, scale, free)
+                uphill = (theta == 0) & (step * gradient >= 0)  # a zero may only move downhill
+                uphill[:, -1] = False
+                step[uphill] = 0.0
+                if not (uphill & free)[:, : preconditioner.n_rotated].any():
+                    break
+                free &= ~uphill
+        gain = abs(np.vdot(gradient, step)) / min(scale, 1.0)
         return step, float(np.sqrt(gain / state.metric.curvature))
+
+    def _free(self, subgradient: Floats) -> NDArray[np.bool_]:
+        """Mark the entries of θ that a penalty does not hold at zero."""
+        free = (self.state.point.theta != 0) | (subgradient != 0)
+        free[:, -1] = True
+        return free
 
     def _errors(self) -> tuple[float, float]:
         """Bound the error in the margins: by all that is known, and by the penalty alone."""
         problem, point, metric = self.problem, self.state.point, self.state.metric
         quadratic, subgradient = metric.quadratic, problem.subgradient(point)
-        gradient = self._centring().coef_gradient(subgradient) / metric.curvature
-        by_penalty = float(np.linalg.norm(quadratic.error(gradient, 0.0)))
-        if (l1 := problem.strengths(point.weight).l1 / point.weight).all():
+        by_penalty, free = np.inf, self._free(subgradient)
+        if problem.objective.penalty.l1:
             # θ is the optimum for penalties that are off by this share: a bound on the duality gap.
-            by_penalty = min(by_penalty, np.abs(subgradient[:, :-1] / l1).max() * problem.unit)
-        weakest = quadratic.weakest
-        if not weakest:
+            shares = subgradient[:, :-1] / problem.strengths(point.weight, point.weight).l1
+            by_penalty = max(shares.max(), -shares.min()) * problem.unit
+            del shares
+        gradient = self._centring().coef_gradient(subgradient)
+        gradient *= free[:, :-1]
+        gradient /= metric.curvature
+        by_penalty = min(by_penalty, float(np.linalg.norm(quadratic.error(gradient, 0.0))))
+        if not (weakest := quadratic.weakest):
             noise = np.linalg.norm(gradient * quadratic.preconditioner.scale) / problem.unit
             weakest = 1.0 if noise < _GRADIENT_NOISE or self.settings.stochastic else HIDDEN
-        by_curvature = float(np.linalg.norm(quadratic.error(gradient, weakest)))
-        return min(by_curvature, by_penalty), by_penalty
+        quadratic = replace(quadratic, preconditioner=quadratic.preconditioner.among(free))
+        return min(
+            float(np.linalg.norm(quadratic.error(gradient, weakest))), by_penalty
+        ), by_penalty
 
     def learn(self, before: Point, length: float) -> None:
         state, constant = self.state, self.problem.objective.family.constant_hessian
+        del (
+            state.moves[: 1 - self._most_pairs or None],
+            state.changes[: 1 - self._most_pairs or None],
+        )
         move, change = state.point.theta - before.theta, state.point.gradient - before.gradient
         curvature = float(np.vdot(move, change))
         drift = state.metric.drift + np.sqrt(max(curvature, 0) / state.metric.curvature)
         if not length or (drift > self._far and not constant):
             self.forget()
         elif curvature > 0:
-            state.moves = [*state.moves, move][-self._most_pairs :]
-            state.changes = [*state.changes, change][-self._most_pairs :]
+            state.moves.append(move)
+            state.changes.append(change)
         # The curvature of a rare column changes without a trace in the mean.
         period = _PATIENCE if self.plan.defers_correlations and state.iteration >= _PATIENCE else 8
         if length < 0.3 or (state.iteration % period == 0 and drift > 1e-3):
@@ -221,36 +266,30 @@ class QuasiNewton(LineSearchDescent):
             result[:, :-1][(result * theta)[:, :-1] < 0] = 0.0
         return result
 
-    def _two_loops(self, inverse: Callable[[Floats], Floats], scale: float = 1.0) -> Floats:
-        """Return −H⁻¹·gradient by Nocedal's recursion, on the coefficients that may move."""
-        state, smooth = self.state, self.problem.objective.penalty.smooth
-        theta, gradient = state.point.theta, self.problem.subgradient(state.point)
-        moves, changes = state.moves, state.changes
-        if not smooth:
-            free = (theta != 0) | (gradient != 0)
-            moves, changes = ([np.where(free, v, 0.0) for v in vs] for vs in (moves, changes))
-        pairs = [
-            (s, y, sy) for s, y in zip(moves, changes, strict=True) if (sy := np.vdot(s, y)) > 0
-        ]
-        step, alphas = -gradient, []
-        for s, y, sy in reversed(pairs):
-            alphas.append(np.vdot(s, step) / sy)
-            step -= alphas[-1] * y
-        step = scale * self._apply(inverse, step)
-        for (s, y, sy), alpha in zip(pairs, reversed(alphas), strict=True):
-            step += (alpha - np.vdot(y, step) / sy) * s
-        if not smooth:  # a zero may only move downhill
-            step[:, :-1][((theta == 0) & (step * gradient >= 0))[:, :-1]] = 0.0
+    def _two_loops(
+        self,
+        step: Floats,
+        inverse: Callable[[Floats], Floats],
+        scale: float = 1.0,
+        free: NDArray[np.bool_] | bool = True,
+    ) -> Floats:
+        """Return H⁻¹·step, which it overwrites, by Nocedal's recursion on the `free` entries."""
+        pairs = []
+        for s, y in zip(reversed(self.state.moves), reversed(self.state.changes), strict=True):
+            if (sy := np.vdot(s, y if free is True else y * free)) > 0:
+                pairs.append((s, y, sy, alpha := np.vdot(s, step) / sy))
+                np.subtract(step, alpha * y, out=step, where=free)
+        np.multiply(self._apply(inverse, step), scale, out=step, where=free)
+        for s, y, sy, alpha in reversed(pairs):
+            np.add(step, (alpha - np.vdot(y, step) / sy) * s, out=step, where=free)
         return step
 
     def _apply(self, inverse: Callable[[Floats], Floats], gradient: Floats) -> Floats:
         """Return the metric's H⁻¹·gradient. `inverse` is for columns centred on its means."""
-        return self._centring().solve(gradient, inverse, 1.0) / self.state.metric.curvature
+        result = self._centring().solve(gradient, inverse, 1.0)
+        result /= self.state.metric.curvature
+        return result
 
     def _centring(self) -> Centring:
-        """Return the further centring on the metric's means."""
         quadratic = self.state.metric.quadratic
-        centre = quadratic.preconditioner.centre - self.problem.centring.centre
-        if self.problem.objective.fit_intercept:
-            centre[: len(quadratic.mean_rounding)] += quadratic.mean_rounding
-        return Centring(centre)
+        return self.problem.centring_on(quadratic.x_mean, quadratic.mean_rounding)

@@ -25,6 +25,8 @@ from dgd.stats.means import EPSILON, Centring
 from dgd.stats.moments import Moments, Triangle
 
 _HARD_CONDITION = 1e8  # beyond it, a sample's rotation leaves weak directions weak
+# With zeros to keep, a rotation is made anew for each step. So it is only for a few columns.
+_HARD_FOR_L1, _MOST_FOR_L1 = 1e3, 256
 ROUNDING = 32 * EPSILON  # of a column's stored values
 
 
@@ -33,7 +35,8 @@ def column_statistics(
 ) -> ColumnStatistics:
     """Make the first pass of a survey. While `deferring`, it leaves out the correlations."""
     size, shape, schema = 0 if deferring else plan.sample_size, objective.shape, objective.schema
-    if deferring or size or not schema.n_dense:
+    many = schema.n_dense > _MOST_FOR_L1 and not objective.penalty.smooth
+    if deferring or size or many or not schema.n_dense:
         return objective.statistics(size)
     dense = Shape(dense_part(schema), shape.layout, shape.memory)
     return objective.statistics(dense.sample_size, True)
@@ -51,25 +54,24 @@ def survey(
     p, d = schema.n_features, schema.n_dense
     spread = means.spread(statistics.diagonal.squares)[:p]
     if ridge is None:
-        ridge = objective.penalty.strengths(means.weight, spread).l2 / means.weight
-    ridge = np.broadcast_to(ridge, p)
+        ridge = objective.penalty.strengths(means.weight, spread, per=means.weight).l2
     typical, hard, weakest = False, False, float(not d or (d == 1 and not schema.category_sizes))
     if d and sample is not None and sample.means.count > d:
         missed = np.flatnonzero(sampled_share(sample, spread[:d]) < 0)
         typical = not len(missed) and 4 * sample.means.count <= means.count
         weakest = _least_among(objective, missed, ridge)
-        hard = weakest * _HARD_CONDITION < 1 or not _is_mild(objective, sample, ridge[:d])
-    if not objective.penalty.smooth:  # a rotation would mix the zeros with the rest
-        statistics, hard, weakest = replace(statistics, sample=None), False, 0.0
+        limit = _HARD_CONDITION if objective.penalty.smooth else _HARD_FOR_L1
+        hard = weakest * limit < 1 or not _is_mild(objective, sample, ridge[:d], limit)
 
     def whitened(count: int) -> tuple[Preconditioner, float]:
         """Return the preconditioner that is exact for the first columns, and their condition."""
-        root, condition = _exact_root(objective, ridge[:count]) if count else (None, 1.0)
-        return Preconditioner.of(objective, statistics, spread, ridge, root), condition
+        exact = (_exact_factor(objective, ridge[:count]), count) if count else None
+        condition = exact[0].condition if exact else 1.0
+        return Preconditioner.of(objective, statistics, spread, ridge, exact), condition
 
     (preconditioner, condition), weakest = whitened(d * hard), 1.0 if hard else weakest
     if statistics.within is not None:
-        stored = np.hypot(spread[:d], means.values[:d])
+        stored = np.hypot(spread[:d], means.shift[:d])
         weakest = min(weakest, _least_within(statistics.within, preconditioner, stored, ridge[:d]))
     elif schema.n_sparse and not (schema.category_sizes or preconditioner.is_complete):
         weakest = 0.0
@@ -85,12 +87,11 @@ def _qr_is_cheap(shape: Shape) -> bool:
     return (n + p) * p**2 <= 2e8 and shape.qr_bytes <= shape.memory
 
 
-def _exact_root(objective: Objective, ridge: Floats) -> tuple[Floats, float]:
-    """Return what whitens the first columns, by a QR pass, and their condition."""
+def _exact_factor(objective: Objective, ridge: Floats) -> factors.Factor:
+    """Return the factor of the first columns, by a QR pass."""
     triangle = _reduce_columns(objective, Triangle, np.arange(len(ridge)))
     means, intercept = triangle.means, objective.fit_intercept
-    factor, _ = factors.by_pivoted_qr(triangle.factor, means, intercept, means.weight * ridge)
-    return factor.shortest(factor.root(len(ridge)).T).T * np.sqrt(means.weight), factor.condition
+    return factors.by_pivoted_qr(triangle.factor, means, intercept, means.weight * ridge)[0]
 
 
 def _least_among(objective: Objective, columns: Indices, ridge: Floats) -> float:
@@ -103,21 +104,21 @@ def _least_among(objective: Objective, columns: Indices, ridge: Floats) -> float
     return 1 / factor.condition if factor else 0.0
 
 
-def _is_mild(objective: Objective, sample: Moments, ridge: Floats) -> bool:
+def _is_mild(objective: Objective, sample: Moments, ridge: Floats, limit: float) -> bool:
     """Tell whether the sample's dense columns are mild, but for a dependence that is exact."""
     d, means = len(ridge), sample.means
     # Sparse columns may stand in for an intercept, and then a mean is no part of a column's size.
     centred = objective.fit_intercept or objective.schema.n_sparse > 0
     if factor := factors.by_cholesky(sample, centred, means.weight * ridge):
-        return factor.condition <= _HARD_CONDITION
+        return factor.condition <= limit
     factor = factors.by_cholesky(sample, objective.fit_intercept, ridge, pivoting=True)
     assert factor is not None
-    if ridge.any() or factor.condition > _HARD_CONDITION:
+    if ridge.any() or factor.condition > limit:
         return False
     if not len(null := factor.null_vectors(d)):
         return True
     sizes, _ = factors.column_sizes(means, sample.squares, d, objective.fit_intercept)
-    mixture, centre = np.zeros((1, objective.n_features + 1)), np.zeros(objective.n_features)
+    mixture, centre = np.zeros((1, objective.n_features)), np.zeros(objective.n_features)
     mixture[0, :d] = np.random.default_rng(0).normal(size=len(null)) / (abs(null) @ sizes) @ null
     centre[:d] = Centring.of(means, d, objective.fit_intercept).centre
     total = objective.gram_product(mixture, centre)
