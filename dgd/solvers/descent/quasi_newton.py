@@ -169,7 +169,7 @@ class QuasiNewton(LineSearchDescent):
             return Estimate(step, size, size)
         error, whatever_the_curvature = self._errors()
         # A row that dominates a column may have lost its curvature, without a trace in the mean.
-        stale = not state.metric.quadratic.typical and state.metric.drift**2 * state.point.count > 1
+        stale = not state.metric.quadratic.typical and state.metric.drift > 0
         if stale and error <= SLACK * self.tolerance < whatever_the_curvature:
             del step
             self.renew_metric()

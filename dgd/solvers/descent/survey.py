@@ -27,6 +27,7 @@ from dgd.stats.moments import Moments, Triangle
 _HARD_CONDITION = 1e8  # beyond it, a sample's rotation leaves weak directions weak
 # With zeros to keep, a rotation is made anew for each step. So it is only for a few columns.
 _HARD_FOR_L1, _MOST_FOR_L1 = 1e3, 256
+_CAUTION = 10  # a sample of pairs may overrate a variance by so much
 ROUNDING = 32 * EPSILON  # of a column's stored values
 
 
@@ -74,6 +75,8 @@ def survey(
         stored = np.hypot(spread[:d], means.shift[:d])
         weakest = min(weakest, _least_within(statistics.within, preconditioner, stored, ridge[:d]))
     elif schema.n_sparse and not (schema.category_sizes or preconditioner.is_complete):
+        weakest = 0.0
+    if len(schema.category_sizes) > 1 and ridge.all():  # if they are nested, only the ridge curves
         weakest = 0.0
     doubtful = weakest < SLACK**-2 or (hard and schema.n_sparse)
     if doubtful and objective.penalty.smooth and _qr_is_cheap(objective.shape):
@@ -158,4 +161,4 @@ def _least_within(
         _, sizes, mixtures = svd(rows @ W, full_matrices=False, check_finite=False)
         rounding = ROUNDING * np.maximum(np.linalg.norm(mixtures @ W.T * stored, axis=1), sizes[0])
         least = sizes[sizes > rounding].min(initial=least)
-    return float(least**2)
+    return float(least**2) / _CAUTION
