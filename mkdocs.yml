@@ -8,6 +8,7 @@ nav:
   - data.md
   - files.md
   - models.md
+  - inference.md
   - solvers.md
   - Moving over: migrating.md
   - running.md

@@ -36,18 +36,12 @@ class Sandwich:
         self._magnification = 1.0  # of the meat's rounding error
         self.n_groups: int | None = None
         self._n_scoring = 0  # clusters that their own terms do not fit perfectly
-        if request.balanced:
-            scores = scores.within_classes(objective)
-        if request.clustered:
-            self.evidence, self._meat = self._cluster_meat(objective, scores)
-            return
-        mild = False
-        if isinstance(hessian, Factored):
-            if request.cov_type == "HC3":
-                scores = replace(scores, root=basis.directions if basis.whole else hessian.root())
-            mild = basis.whole and not request.balanced and hessian.condition < _MILD_CONDITION
-            self._magnification = hessian.condition if mild else 1.0
-        self.evidence, self._meat = _row_meat(objective, scores, mild)
+        if request.cov_type == "HC3":
+            assert isinstance(hessian, Factored)
+            scores = replace(scores, root=basis.directions if basis.whole else hessian.root())
+        sum_up = self._cluster_meat if request.clustered else self._row_meat
+        self.evidence, meat = sum_up(objective, scores)
+        self._meat = self._within_classes(meat) if request.balanced else meat
 
     def covariance(self, n: float, df: float) -> Floats:
         """Return the scores' covariance: the meat, corrected for the size of the sample."""
@@ -82,9 +76,26 @@ class Sandwich:
             raise self._nothing_supported()
         return found, blind
 
+    def _row_meat(self, objective: Objective, scores: ScoreFunction) -> tuple[Evidence, Floats]:
+        """Return Σ score·scoreᵀ over rows. It is fastest to sum first, and project afterwards."""
+        V, p, hessian = scores.directions, objective.n_features, self._hessian
+        condition = hessian.condition if isinstance(hessian, Factored) else np.inf
+        if self._request.balanced or not self._basis.whole or condition >= _MILD_CONDITION:
+            add, nbytes = partial(Products.add, scores=scores), 8 * scores.width**2
+            evidence = gather(objective, scores, Reduction("meat", Products, add, nbytes))
+            return evidence, evidence.meat.total
+        self._magnification, plain = condition, moments_reduction(objective.schema)
+        by_residual = replace(plain, add=partial(_add_by_residual, plain.add))
+        evidence = gather(objective, scores, by_residual)
+        moments = plain.finalize(evidence.meat)
+        means = moments.means
+        mean = np.append((means.shift[:p] - scores.centre) + means.remainder[:p], 1.0) @ V
+        spread = V[:p].T @ moments.symmetric()[:p, :p] @ V[:p]
+        return evidence, spread + means.weight * np.outer(mean, mean)
+
     def _cluster_meat(self, objective: Objective, scores: ScoreFunction) -> tuple[Evidence, Floats]:
         """Return Σ score·scoreᵀ over clusters, and count them. Less memory means more passes."""
-        width = scores.directions.shape[1]
+        width = scores.width
         most = max(16, objective.data.memory // 24 // (8 * width + 8))
         nbytes = 4 * min(most, objective.data.layout.n_rows) * 8 * width
         first, self.n_groups, meat = 0, 0, np.zeros((width, width))
@@ -100,6 +111,17 @@ class Sandwich:
             first = evidence.meat.limit
         return evidence, meat
 
+    def _within_classes(self, meat: Floats) -> Floats:
+        """Return the meat of the scores less their class's mean.
+
+        Balanced weights make the loss a sum of two class means. Those do not vary with the sizes
+        of the classes, so neither may the scores. At the optimum, the two means are opposite.
+        """
+        half = self.evidence.averages.weight / 2 or 1.0
+        mean = self.evidence.gradients[1] @ self._basis.directions / half
+        centring = np.column_stack([np.eye(len(mean)), -mean])
+        return centring @ meat @ centring.T
+
     def _flat_directions(self, floor: float) -> Floats:
         """Return, as columns, the mixtures of terms whose scores are zero in every cluster."""
         if self._basis.whole and self.n_groups:
@@ -111,7 +133,7 @@ class Sandwich:
 
     def _rounding(self, n: float) -> float:
         """Return the variance of a whitened score that is zero but for rounding and convergence."""
-        basis, left = self._basis, (self.evidence.gradient @ self._basis.directions) ** 2
+        basis, left = self._basis, (self.evidence.gradients[0] @ self._basis.directions) ** 2
         unit = 1.0 if basis.whole else reciprocal(basis.plain_variances)
         typical = max(float((self._meat.diagonal() * unit).max()), self.evidence.pearson / n)
         unconverged = min(4 * float((left * unit).sum()), 1e-8 * typical)
@@ -127,22 +149,6 @@ class Sandwich:
             f"With these {self.n_groups:,} clusters every term rests on a single one, so no error "
             "can be estimated. Use more clusters for each term, or terms that vary within them."
         )
-
-
-def _row_meat(objective: Objective, scores: ScoreFunction, mild: bool) -> tuple[Evidence, Floats]:
-    """Return Σ score·scoreᵀ over rows. For a `mild` Hessian, it sums before it projects."""
-    directions, p = scores.directions, objective.n_features
-    if not mild:
-        add, nbytes = partial(Products.add, scores=scores), 8 * directions.shape[1] ** 2
-        evidence = gather(objective, scores, Reduction("meat", Products, add, nbytes))
-        return evidence, evidence.meat.total
-    plain = moments_reduction(objective.schema)
-    evidence = gather(objective, scores, replace(plain, add=partial(_add_by_residual, plain.add)))
-    moments = plain.finalize(evidence.meat)
-    gap = Centring(scores.centre).further(moments.means.shift[:p], moments.means.remainder[:p])
-    mean = np.append(gap.centre, 1.0) @ directions
-    spread = directions[:p].T @ moments.symmetric()[:p, :p] @ directions[:p]
-    return evidence, spread + moments.means.weight * np.outer(mean, mean)
 
 
 @dataclass

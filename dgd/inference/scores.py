@@ -19,7 +19,6 @@ from dgd.rows import Floats, Reduction, Schema, Tile
 from dgd.rows.products import add_rows, project
 from dgd.solvers.objective import Objective
 from dgd.stats.gradient import derivatives
-from dgd.stats.means import Centring
 from dgd.stats.metrics import Averages
 from dgd.stats.moments import DiagonalMoments
 
@@ -33,17 +32,11 @@ class ScoreFunction:
     centre: Floats
     directions: Floats  # (features + 1, any)
     root: Floats | None = None  # of the inverse Hessian, to divide each score by 1 − leverage
-    class_mean: Floats | None = None  # of the second class's scores. The first's is its opposite
 
-    def within_classes(self, objective: Objective) -> Self:
-        """Return the scores less their class's mean, which takes a pass.
-
-        Balanced weights make the fit one of two class means. Those do not vary with the sizes of
-        the classes, so neither may the scores.
-        """
-        centred = Centring(self.centre).centred(self.theta)
-        total = objective.through(_second_class).gradient(centred, centre=self.centre)
-        return replace(self, class_mean=total.slope[0] @ self.directions / (total.weight or 1.0))
+    @property
+    def width(self) -> int:
+        """The entries of a score. Under balanced classes a last one is w, signed by the class."""
+        return self.directions.shape[1] + self.request.balanced
 
     def sample_weights(self, tile: Tile) -> Floats:
         """Return the active rows' weights without their classes' weights."""
@@ -74,12 +67,12 @@ class ScoreFunction:
 
     def of(self, tile: Tile) -> Iterator[tuple[Tile, Floats]]:
         """Yield pieces of a `marked` tile, each with its rows' scores."""
-        for piece in tile.pieces(8 * self.directions.shape[1]):
+        for piece in tile.pieces(8 * self.width):
             factor, slope = (piece.active(piece.extras[role]) for role in ("factor", "slope"))
             rows = project(piece, self.centre, self.directions)
             rows *= (factor * slope)[:, None]
-            if self.class_mean is not None:
-                rows -= np.outer(factor * (2 * piece.active(piece.target(0)) - 1), self.class_mean)
+            if self.request.balanced:
+                rows = np.column_stack([rows, factor * (2 * piece.active(piece.target(0)) - 1)])
             yield piece, rows
 
 
@@ -90,7 +83,7 @@ class Evidence:
     meat: Any  # the total of another reduction, or None
     support: Support | None  # with a meat
     averages: Averages
-    gradient: Floats  # the sum of the scores, where the request `needs_rows`
+    gradients: Floats  # the sum of all rows' scores, and that of the second class's, if needed
     target: DiagonalMoments = field(default_factory=lambda: DiagonalMoments.zero(0, 1))
     pearson: float = 0.0
     sample_weight: float = 0.0
@@ -99,7 +92,7 @@ class Evidence:
     @classmethod
     def zero(cls, family: Family, schema: Schema, meat: Reduction[Any, Any] | None) -> Self:
         total, support = (meat.start(), Support.zero(schema)) if meat else (None, None)
-        return cls(total, support, Averages(family), np.zeros(schema.n_features + 1))
+        return cls(total, support, Averages(family), np.zeros((2, schema.n_features + 1)))
 
     def add(self, tile: Tile, scores: ScoreFunction, meat: Reduction[Any, Any] | None) -> None:
         _, slope, curvature = derived = derivatives(tile, self.averages.family, scores.theta)
@@ -110,9 +103,10 @@ class Evidence:
         self.sample_weight += float(own.sum())
         self.log_weight += float(np.log(own).sum()) if tile.schema.weighted else 0.0
         if scores.request.needs_rows:
-            dense_centre = scores.centre[: tile.schema.n_dense]
-            add_rows(tile.X, tile.S, tile.rows, dense_centre, residuals, self.gradient)
-            self.gradient[-1] += residuals.sum()
+            _add_scores(tile, scores.centre, residuals, self.gradients[0])
+        if scores.request.balanced:
+            second = residuals * tile.active(tile.target(0))
+            _add_scores(tile, scores.centre, second, self.gradients[1])
         if meat and self.support:
             self.support.add(tile, *scores.keys(tile))
             meat.add(self.meat, scores.marked(tile, slope, curvature))
@@ -123,7 +117,7 @@ class Evidence:
             self.support.merge(other.support)
         self.averages.merge(other.averages)
         self.target.merge(other.target)
-        self.gradient += other.gradient
+        self.gradients += other.gradients
         self.pearson += other.pearson
         self.sample_weight += other.sample_weight
         self.log_weight += other.log_weight
@@ -135,16 +129,17 @@ def gather(
     """Make one pass. `meat` gets each tile as `scores` marks it."""
     start = partial(Evidence.zero, objective.family, objective.schema, meat)
     add = partial(Evidence.add, scores=scores, meat=meat)
-    nbytes = 8 * objective.n_features + (meat.nbytes + 32 * objective.n_features if meat else 0)
+    nbytes = 16 * objective.n_features + (meat.nbytes + 32 * objective.n_features if meat else 0)
     evidence = objective.reduce(Reduction("summary", start, add, nbytes))
     # Centring would fill sparse columns, so it is done to their sums.
-    gradient, d = evidence.gradient.copy(), objective.schema.n_dense
-    gradient[d:-1] -= gradient[-1] * scores.centre[d:]
-    return replace(evidence, gradient=gradient)
+    gradients, d = evidence.gradients.copy(), objective.schema.n_dense
+    gradients[:, d:-1] -= np.outer(gradients[:, -1], scores.centre[d:])
+    return replace(evidence, gradients=gradients)
 
 
-def _second_class(tile: Tile) -> Tile:
-    return tile.select(tile.active(tile.target(0)) == 1)
+def _add_scores(tile: Tile, centre: Floats, residuals: Floats, total: Floats) -> None:
+    add_rows(tile.X, tile.S, tile.rows, centre[: tile.X.shape[1]], residuals, total)
+    total[-1] += residuals.sum()
 
 
 def _one_minus_leverage(tile: Tile, centre: Floats, root: Floats, weights: Floats) -> Floats:

@@ -20,7 +20,7 @@ from dgd.inference.scores import squared_norms
 from dgd.rows import Floats, Tile
 from dgd.rows.products import margins
 
-_ENOUGH_GROUPS = 50
+_ENOUGH_GROUPS = 100  # with 50, a 95% interval covers about 93%
 _NO_INTERVAL = np.finfo(float).max  # as a margin, where NaN stands for a missing feature
 
 

@@ -99,7 +99,7 @@ class Sums:
             y_squares=y.squares[0],
             sample_weight=evidence.sample_weight,
             log_weight=evidence.log_weight,
-            gradient=evidence.gradient,
+            gradient=evidence.gradients[0],
         )
 
 

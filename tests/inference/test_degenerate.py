@@ -78,7 +78,7 @@ def test_effects_nested_in_the_clusters(fit_intercept, small_blocks):
 @pytest.mark.parametrize(("n_singletons", "n_regions"), [(1, 1), (7, 1), (0, 2)])
 def test_more_terms_than_clusters_is_no_fault(n_singletons, n_regions):
     year = ROW // 12
-    used = (FIRM >= n_singletons) | (year == 0)
+    used = (n_singletons <= FIRM) | (year == 0)
     terms = {"x": X, "firm": C(FIRM), "year": C(year * n_regions + FIRM % n_regions)}
     summary = summarise({n: c[used] for n, c in terms.items()}, Y[used], groups=FIRM[used])
     assert {name.partition("[")[0] for name in summary.unsupported} <= {"intercept", "firm"}

@@ -1,13 +1,16 @@
 """What weights mean for standard errors: frequencies, class weights, and Pearson's dispersion."""
 
+import json
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 from scipy.special import expit
 
 import dgd
+from dgd.cli import main
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(120, 2))
@@ -78,6 +81,15 @@ def test_pearsons_dispersion():
     assert "Pearson" in str(summary)
     with pytest.raises(ValueError, match="kind must be"):
         summary.intervals(X, "prediction")
+
+
+def test_the_command_takes_frequencies_and_a_scale(tmp_path, capsys):
+    pd.DataFrame({"x": X[:, 0], "y": COUNTS, "n": COPIES}).to_csv(tmp_path / "t.csv", index=False)
+    options = "--target y --weight n --model poisson --alpha 0 --frequency-weights --scale X2"
+    assert main(["fit", str(tmp_path / "t.csv"), *options.split(), "--json"]) == 0
+    rows = np.repeat(np.arange(120), COPIES)
+    peer = sm.GLM(COUNTS[rows], sm.add_constant(X[rows, 0]), sm.families.Poisson()).fit(scale="X2")
+    assert json.loads(capsys.readouterr().out)["stderr"]["x"] == pytest.approx(peer.bse[1], 1e-5)
 
 
 @pytest.mark.parametrize(
