@@ -89,7 +89,8 @@ class Sandwich:
         evidence = gather(objective, scores, by_residual)
         moments = plain.finalize(evidence.meat)
         means = moments.means
-        mean = np.append((means.shift[:p] - scores.centre) + means.remainder[:p], 1.0) @ V
+        gap = Centring(scores.centre).further(means.shift[:p], means.remainder[:p])
+        mean = np.append(gap.centre, 1.0) @ V
         spread = V[:p].T @ moments.symmetric()[:p, :p] @ V[:p]
         return evidence, spread + means.weight * np.outer(mean, mean)
 

@@ -85,7 +85,7 @@ def test_pearsons_dispersion():
 
 def test_the_command_takes_frequencies_and_a_scale(tmp_path, capsys):
     pd.DataFrame({"x": X[:, 0], "y": COUNTS, "n": COPIES}).to_csv(tmp_path / "t.csv", index=False)
-    options = "--target y --weight n --model poisson --alpha 0 --frequency-weights --scale X2"
+    options = "--target y --weight n --model poisson --set alpha=0 --frequency-weights --scale X2"
     assert main(["fit", str(tmp_path / "t.csv"), *options.split(), "--json"]) == 0
     rows = np.repeat(np.arange(120), COPIES)
     peer = sm.GLM(COUNTS[rows], sm.add_constant(X[rows, 0]), sm.families.Poisson()).fit(scale="X2")
