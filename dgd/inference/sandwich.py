@@ -80,18 +80,21 @@ class Sandwich:
         """Return Σ score·scoreᵀ over rows. It is fastest to sum first, and project afterwards."""
         V, p, hessian = scores.directions, objective.n_features, self._hessian
         condition = hessian.condition if isinstance(hessian, Factored) else np.inf
-        if self._request.balanced or not self._basis.whole or condition >= _MILD_CONDITION:
+        if not self._basis.whole or condition >= _MILD_CONDITION:
             add, nbytes = partial(Products.add, scores=scores), 8 * scores.width**2
             evidence = gather(objective, scores, Reduction("meat", Products, add, nbytes))
             return evidence, evidence.meat.total
         self._magnification, plain = condition, moments_reduction(objective.schema)
-        by_residual = replace(plain, add=partial(_add_by_residual, plain.add))
-        evidence = gather(objective, scores, by_residual)
+        add = partial(_add_by_residual, plain.add, self._request.balanced)
+        evidence = gather(objective, scores, replace(plain, add=add))
         moments = plain.finalize(evidence.meat)
-        means = moments.means
+        means, M = moments.means, moments.symmetric()
         gap = Centring(scores.centre).further(means.shift[:p], means.remainder[:p])
-        mean = np.append(gap.centre, 1.0) @ V
-        spread = V[:p].T @ moments.symmetric()[:p, :p] @ V[:p]
+        mean, spread = np.append(gap.centre, 1.0) @ V, V[:p].T @ M[:p, :p] @ V[:p]
+        if self._request.balanced:
+            border = M[p:, :p] @ V[:p]
+            mean = np.append(mean, means.values[p])
+            spread = np.block([[spread, border.T], [border, M[p:, p:]]])
         return evidence, spread + means.weight * np.outer(mean, mean)
 
     def _cluster_meat(self, objective: Objective, scores: ScoreFunction) -> tuple[Evidence, Floats]:
@@ -213,7 +216,14 @@ def _summed(keys: Keys, rows: Floats) -> tuple[Keys, Floats]:
     return distinct, members @ rows
 
 
-def _add_by_residual(add: Callable[[Total, Tile], None], total: Total, tile: Tile) -> None:
-    tile = replace(tile, weight=(tile.extras["factor"] * tile.extras["slope"]) ** 2)
+def _add_by_residual(
+    add: Callable[[Total, Tile], None], balanced: bool, total: Total, tile: Tile
+) -> None:
+    """Add rows whose weighted products are those of their scores."""
+    slope = tile.extras["slope"]
+    if balanced:  # y times the slope is the class's sign, which is the last entry of a score
+        slope = np.maximum(np.abs(slope), EPSILON)
+        tile = replace(tile, y=-1 / slope[:, None])
+    tile = replace(tile, weight=(tile.extras["factor"] * slope) ** 2)
     if len(tile := tile.select(tile.active(tile.weights) > 0)):
         add(total, tile)

@@ -71,6 +71,19 @@ def test_class_weights_get_the_errors_of_the_infinitesimal_jackknife(class_weigh
     assert "a sandwich" in str(summary)
 
 
+@pytest.mark.parametrize("n_levels", [3, 150])
+def test_balanced_errors_are_the_same_by_rows_clusters_and_columns(n_levels):
+    random, rows = np.random.default_rng(1), np.arange(3000)
+    frame = pd.DataFrame({"x": random.normal(size=3000), "shop": pd.Categorical(rows % n_levels)})
+    y = (random.random(3000) < expit(frame.x - 1)).to_numpy(copy=True)
+    y[: 2 * n_levels] = rows[: 2 * n_levels] < n_levels
+    frame.loc[0, "x"] = 900.0  # a row whose slope is zero
+    summary = partial(LOGISTIC(class_weight="balanced").fit(frame, y).summary, (frame, y))
+    expected = summary(cov_type="cluster", groups=rows).stderr
+    np.testing.assert_allclose(summary().stderr, expected, rtol=1e-8)
+    np.testing.assert_allclose(summary(columns=["x"]).stderr, expected[:2], rtol=1e-8)
+
+
 def test_pearsons_dispersion():
     model = dgd.PoissonRegressor(alpha=0).fit(X, COUNTS, 1 + COPIES)
     summary = model.summary((X, COUNTS, 1 + COPIES), scale="X2")
