@@ -140,6 +140,10 @@ def robust(name, model, draw, n_rows):
     return [Case(f"{name}, {kind}", model, draw, n_rows, {"cov_type": kind}) for kind in kinds]
 
 
+def by_frequency(name, model, outcome, n_rows):
+    return Case(f"{name}, frequency weights", model, partial(tallied, outcome), n_rows)
+
+
 def by_cluster(name, model, outcome):
     return [
         Case(f"{name}, {G} clusters", model, partial(clustered, outcome, G), n_rows)
@@ -150,23 +154,13 @@ def by_cluster(name, model, outcome):
 CASES = [
     Case("least squares", LINEAR, normal, 12),
     Case("least squares, precision weights", LINEAR, means_of_rows, 30),
-    Case(
-        "least squares, frequency weights",
-        LINEAR,
-        partial(tallied, lambda r, m: m + r.integers(-2, 3, len(m))),
-        300,
-    ),
+    by_frequency("least squares", LINEAR, lambda r, m: m + r.integers(-2, 3, len(m)), 300),
     *robust("least squares", LINEAR, unequal_noise, 500),
     *robust("least squares, few rows", LINEAR, unequal_noise, 25),
     *by_cluster("least squares", LINEAR, shared_normal),
     Case("least squares, effects nested in 100 clusters", LINEAR, panel, 300),
     Case("logistic", LOGISTIC, binary, 500),
-    Case(
-        "logistic, frequency weights",
-        LOGISTIC,
-        partial(tallied, lambda r, m: r.random(len(m)) < expit(m)),
-        500,
-    ),
+    by_frequency("logistic", LOGISTIC, lambda r, m: r.random(len(m)) < expit(m), 500),
     *robust("logistic", LOGISTIC, binary, 500),
     *by_cluster("logistic", LOGISTIC, shared_binary),
     Case(
@@ -183,12 +177,7 @@ CASES = [
     ),
     Case("Poisson", POISSON, counts, 500),
     Case("Poisson, precision weights", POISSON, rates, 500),
-    Case(
-        "Poisson, frequency weights",
-        POISSON,
-        partial(tallied, lambda r, m: r.poisson(np.exp(m))),
-        500,
-    ),
+    by_frequency("Poisson", POISSON, lambda r, m: r.poisson(np.exp(m)), 500),
     Case("Poisson, X2", POISSON, clumped, 1000, {"scale": "X2"}),
     *robust("Poisson", POISSON, clumped, 1000),
     *by_cluster("Poisson", POISSON, shared_counts),

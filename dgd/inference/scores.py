@@ -49,12 +49,10 @@ class ScoreFunction:
         copies = self.sample_weights(tile) if self.request.frequency else 1.0
         if self.root is not None:
             factor = w / _one_minus_leverage(tile, self.centre, self.root, w / copies * curvature)
-        if not self.request.clustered:  # the copies' scores are squared before they are summed
-            factor = factor / np.sqrt(copies)
+        if self.request.frequency and not self.request.clustered:
+            factor = factor / np.sqrt(copies)  # their scores are squared before they are summed
         for role, values in ("factor", factor), ("slope", slope):
-            stored = np.zeros(len(tile.X))
-            stored[tile.rows if len(tile) < len(stored) else ...] = values
-            tile = tile.with_extra(role, stored)
+            tile = tile.with_extra(role, _stored(tile, values))
         return tile
 
     def keys(self, tile: Tile) -> tuple[Keys, Keys]:
@@ -62,7 +60,7 @@ class ScoreFunction:
         if self.request.clustered:
             keys = tile.active(tile.extras["group"])
             return keys, keys
-        keys = tile.row_numbers().astype(np.uint64)
+        keys = tile.row_numbers().view(np.uint64)
         return keys, keys + (self.sample_weights(tile) > 1) if self.request.frequency else keys
 
     def of(self, tile: Tile) -> Iterator[tuple[Tile, Floats]]:
@@ -99,8 +97,10 @@ class Evidence:
         residuals, own = tile.active(tile.weights) * slope, scores.sample_weights(tile)
         self.averages.add_derivatives(tile, derived)
         self.target.add(replace(tile, X=np.empty((len(tile.X), 0), tile.X.dtype), S=None))
-        self.pearson += float(residuals @ (slope / np.maximum(curvature, np.finfo(float).tiny)))
-        self.sample_weight += float(own.sum())
+        squared = self.averages.family.constant_hessian  # then the curvature is 1
+        scaled = slope if squared else slope / np.maximum(curvature, np.finfo(float).tiny)
+        self.pearson += float(residuals @ scaled)
+        self.sample_weight += float(own.sum()) if tile.schema.weighted else len(tile)
         self.log_weight += float(np.log(own).sum()) if tile.schema.weighted else 0.0
         if scores.request.needs_rows:
             _add_scores(tile, scores.centre, residuals, self.gradients[0])
@@ -135,6 +135,15 @@ def gather(
     gradients, d = evidence.gradients.copy(), objective.schema.n_dense
     gradients[:, d:-1] -= np.outer(gradients[:, -1], scores.centre[d:])
     return replace(evidence, gradients=gradients)
+
+
+def _stored(tile: Tile, active: Floats) -> Floats:
+    """Undo `tile.active`, with zeros for the other rows."""
+    if len(tile) == len(tile.X):
+        return active
+    stored = np.zeros(len(tile.X))
+    stored[tile.rows] = active
+    return stored
 
 
 def _add_scores(tile: Tile, centre: Floats, residuals: Floats, total: Floats) -> None:
