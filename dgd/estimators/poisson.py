@@ -16,19 +16,20 @@ class PoissonRegressor(RegressorMixin, LinearModel):
     For counts with an exposure, fit y = count / exposure with the exposure as the weight.
 
     Args:
-        alpha: The strength of the penalty. 0 is none, which `summary` needs.
+        alpha: The strength of the penalty. By default there is none, which `summary` needs.
+            scikit-learn's default is 1, which shrinks coefficients however many rows there are.
         l1_ratio: The share of the penalty that is L1.
         standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
             is in the data's units either way.
 
     Examples:
         >>> import dgd
-        >>> model = dgd.PoissonRegressor(alpha=0).fit([[0], [1], [2]], [1, 2, 4])
+        >>> model = dgd.PoissonRegressor().fit([[0], [1], [2]], [1, 2, 4])
         >>> model.predict([[3]]).round(6).tolist()
         [8.0]
     """
 
-    alpha: float = 1.0
+    alpha: float = 0.0
     l1_ratio: float = 0.0
     standardize: bool = False
 
