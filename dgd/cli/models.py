@@ -67,7 +67,7 @@ def fit(args: Namespace) -> None:
         if args.report:
             model.report(train if test is None else test, args.report, summary=summary)
     if args.json:
-        print(json.dumps(_as_json(model, summary, scores)))
+        _print_json(_as_json(model, summary, scores))
     else:
         print(summary or model)
         print(f"\nOn the {'training' if test is None else 'held-out'} rows: {_scores_line(scores)}")
@@ -100,8 +100,10 @@ def score(args: Namespace) -> None:
         options.say_dropped(data)
         if args.report:
             model.report(data, args.report)
-    as_json = {"score": next(iter(scores.values())), **scores}
-    print(json.dumps(as_json) if args.json else _scores_line(scores))
+    if args.json:
+        _print_json({"score": next(iter(scores.values())), **scores})
+    else:
+        print(_scores_line(scores))
 
 
 def _require_distinct(output: str | None, *others: str | None) -> None:
@@ -116,7 +118,17 @@ def _evaluate(
     scores = model.evaluate(data, unknown=unknown)
     if unknown == "reference" and (unseen := model.count_unseen(data)):
         say(f"dgd: {unseen:,} scored rows have an unseen level, which counts as the reference.")
+    if model.separated_ and any(map(math.isinf, scores.values())):
+        say(
+            "dgd: some scored rows contradict the limit of a separated level, so the loss is "
+            "infinite. A penalty (--set alpha=...) keeps every prediction off its limit."
+        )
     return scores
+
+
+def _print_json(result: dict[str, Any]) -> None:
+    """Print `result`, with null for the numbers that JSON lacks: NaN and infinity."""
+    print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
 
 
 def _scores_line(scores: dict[str, float]) -> str:
@@ -139,6 +151,10 @@ def _summary(model: "LinearModel", train: "dgd.Dataset", args: Namespace) -> "Su
 def _as_json(
     model: "LinearModel", summary: "Summary | None", scores: dict[str, float]
 ) -> dict[str, Any]:
+    from dgd.fitting.describe import strength
+
+    fitted, separated = model.fitted_model(), model.separated_
+    kind = {"standardize": fitted.penalty.standardize, "positive": fitted.penalty.positive}
     coef = model.coef_.reshape(-1, model.coef_.shape[-1])
     one = len(coef) == 1
     result = {
@@ -151,6 +167,12 @@ def _as_json(
         "n_iter": model.n_iter_,
         "n_passes": model.n_passes_,
         "converged": model.converged_,
+        "penalty": strength(fitted) | kind if fitted.penalty else None,
+        "separated": {
+            name: {"n_rows": count, "limit": separated.limits[name]}
+            for name, count in separated.items()
+        },
+        "n_set_aside": separated.n_rows,
     }
     result |= {n[:-1]: getattr(model, n) for n in ("alpha_", "l1_ratio_") if hasattr(model, n)}
     if hasattr(model, "classes_"):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dgd.design.separation import LIMIT, Limits, Separation
 from dgd.design.terms import Category, Terms
 from dgd.errors import DataError, UnseenLevel, listing
 from dgd.jit import kernel
@@ -18,10 +19,11 @@ _REFERENCE, _UNKNOWN = -1, -2
 
 
 class Encoder:
-    """Encodes the tiles of one schema."""
+    """Encodes the tiles of one schema. With a `separation`, they get the extra `LIMIT`."""
 
-    def __init__(self, terms: Terms, given: Schema) -> None:
+    def __init__(self, terms: Terms, given: Schema, separation: Separation | None = None) -> None:
         self._dense, self._given = terms.dense, given
+        self._limits = Limits(separation, given) if separation else None
         self._positions = np.array([c.position for c in terms.categories], np.intp)
         n_sparse = terms.count - len(self._dense)
         entries = len(terms.categories) or given.row_entries or n_sparse
@@ -48,10 +50,14 @@ class Encoder:
         X, columns, faults, found = _encode(
             tile.X, tile.rows, self._dense, self._positions, self._table, self._bounds
         )
-        if found & ~allowed:
+        rest = replace(tile, X=tile.X[:, :0]).compact()
+        if self._limits:
+            rest = rest.with_extra(LIMIT, signs := self._limits(tile))
+            faults[signs != 0] &= ~np.uint8(UNSEEN)  # no other level could move a limit
+            found = np.bitwise_or.reduce(faults)
+        if int(found) & ~allowed:
             self._refuse(tile, faults & ~np.uint8(allowed))
         S = Codes(columns) if self.schema.n_sparse else None
-        rest = replace(tile, X=tile.X[:, :0]).compact()
         return replace(rest, schema=self.schema, X=X, S=S), faults
 
     def _rearranged(self, tile: Tile, term_of: Positions) -> Tile:

@@ -1,24 +1,33 @@
 """A model's design: the terms and classes that it learns from its training rows."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import compress
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dgd.design.encoding import Encode, Encoder
+from dgd.design.separation import Limits, Separation, SetAside
 from dgd.design.target import Classes, ClassWeight, InRange
 from dgd.design.terms import Terms
-from dgd.errors import DataError
+from dgd.errors import DataError, listing
 from dgd.families.base import Family
-from dgd.rows import Passes, Reduction, Schema, Tile
+from dgd.rows import Levels, Passes, Reduction, Schema, Step, Tile
 from dgd.rows.reduction import require_rows
+from dgd.rows.views import through
 from dgd.stats.counts import Tally
 
 _REMEMBERED = "names", "n_targets", "target_names", "flat_target", "first_index"
 _SAMPLED_ROWS = 256
 _FEWEST_IDS, _ID_SHARE = 50, 0.8
+_GROWTH = 4  # of the rows that are counted, from one look at the counts to the next
+
+Add = Callable[[Tally, Tile], None]
+Marks = Mapping[int, NDArray[np.bool_]]  # for each level of each column
 
 
 @dataclass(frozen=True)
@@ -29,51 +38,177 @@ class Design:
     columns: Schema  # that it was learned from
     terms: Terms
     classes: Classes | None
+    separation: Separation = field(default_factory=Separation)
 
     @classmethod
     def of(
-        cls, family: Family, schema: Schema, terms: Terms, classes: Classes | None = None
+        cls,
+        family: Family,
+        schema: Schema,
+        terms: Terms,
+        classes: Classes | None = None,
+        separation: Separation | None = None,
     ) -> Self:
         """Make a design that keeps of `schema` only what new rows must match, and no file."""
         categories = sorted(terms.categories, key=lambda category: category.position)
         levels = {category.position: tuple(category.levels) for category in categories}
         kept = {name: getattr(schema, name) for name in _REMEMBERED}
-        return cls(family, Schema(schema.n_features).changed(levels=levels, **kept), terms, classes)
+        columns = Schema(schema.n_features).changed(levels=levels, **kept)
+        return cls(family, columns, terms, classes, separation or Separation())
 
     def apply(self, passes: Passes, training: bool = True, allowed: int = 0) -> None:
         """Make `passes` yield terms, and y as the loss takes it.
 
-        Without `training`, classes are not weighted, and rows are in the order of
-        `Terms.for_prediction`. `allowed` are the faults of categories that do not raise.
+        With `training`, the rows of separated levels are left out. Without it they are marked with
+        their limit, classes are not weighted, and rows are in the order of `Terms.for_prediction`.
+        `allowed` are the faults of categories that do not raise.
         """
-        if self.classes is not None:
-            passes.through([self.classes.step(passes.schema, weighted=training)])
-        elif self.family.lowest_y > -math.inf:
-            passes.through([InRange(self.family)])
+        passes.through(_target_steps(self.family, self.classes, passes.schema, weighted=training))
+        if training:
+            passes.through(_setting_aside(self.separation, passes.schema))
         if self.terms.categories or (training and not self.terms.are_columns_of(passes.schema)):
-            passes.through([Encode(Encoder(self.terms, passes.schema), allowed)])
+            encoder = Encoder(self.terms, passes.schema, None if training else self.separation)
+            passes.through([Encode(encoder, allowed)])
 
 
-def find_classes(passes: Passes, class_weight: ClassWeight) -> Classes:
-    """Find the labels of y. Balancing them takes a pass."""
+def find_classes(
+    passes: Passes, class_weight: ClassWeight, separation: Separation | None = None
+) -> Classes:
+    """Find the labels of y in the rows that are not set aside. Balancing them takes a pass."""
     balanced = class_weight == "balanced"
-    found = _tally(passes, Tally.add_labels, lambda t: len(t.labels) > 1 and not balanced)
+    add = partial(_add_through, _setting_aside(separation, passes.schema), Tally.add_labels)
+    found = _tally(passes, add, lambda t: len(t.labels) > 1 and not balanced)
+    require_rows(found.n_rows)
     return Classes.of(passes.schema, found.labels, class_weight)
 
 
-def find_terms(passes: Passes, fit_intercept: bool, every_level: bool, refuse_ids: bool) -> Terms:
-    """Find the levels that occur in the rows. With `every_level`, none is the reference."""
+def find_levels(passes: Passes, refuse_ids: bool) -> dict[int, Levels]:
+    """Find the levels that occur in the rows, by the position of their column."""
     schema = passes.schema
-    if schema.n_sparse:
-        return Terms(schema.n_features, full=_shifted_columns(passes))
     if not schema.levels:
-        return Terms(schema.n_features)
+        return {}
     levels, n_rows = dict(schema.levels), passes.layout.n_rows
     if not schema.every_level_occurs:
         found = _tally(passes, Tally.add_levels, _settles_levels)
-        for j, counts in found.counts.items():
-            levels[j] = tuple(levels[j][code] for code in np.flatnonzero(counts).tolist())
-        n_rows = found.n_rows
+        levels, n_rows = _marked(schema, {j: c > 0 for j, c in found.counts.items()}), found.n_rows
+    _require_fittable(schema, levels, n_rows, refuse_ids)
+    return levels
+
+
+def find_separation(
+    passes: Passes, family: Family, classes: Classes | None, refuse_ids: bool
+) -> tuple[dict[int, Levels], Separation]:
+    """Set aside separated levels until there are none. Return the other levels, and those.
+
+    A level is separated if all of its rows have one separation sign, and that is not 0. Taking its
+    rows away may leave a level of another column with one sign, or with no rows.
+    """
+    schema = passes.schema
+    target = _target_steps(family, classes, schema, weighted=False)
+
+    def count(separation: Separation, enough: Callable[[Tally], bool]) -> Tally:
+        add = partial(Tally.add_signs, signs_of=family.separation_signs)
+        steps = [*target, *_setting_aside(separation, schema)]
+        return _tally(passes, partial(_add_through, steps, add), enough)
+
+    left: Marks = {j: np.ones(len(levels), bool) for j, levels in schema.levels.items()}
+    found = count(Separation(), lambda t: _all_mixed(left, t) and not _suggests_an_id(t))
+    require_rows(found.n_rows)
+    occurring = _marked(schema, {j: c.sum(axis=1) > 0 for j, c in found.counts.items()})
+    _require_fittable(schema, occurring, found.n_rows, refuse_ids)
+    separation = Separation(found.n_rows)
+    while found.n_rows:
+        left, before = {j: _mixed(c) for j, c in found.counts.items()}, len(separation)
+        for j, counts in sorted(found.counts.items()):
+            aside = counts.any(axis=1) & ~left[j]
+            signs = np.where(counts[aside, 0] > 0, -1, 1).astype(np.int8)
+            levels = list(compress(schema.levels[j], aside))
+            separation = separation.extended(j, levels, signs, counts[aside].sum(axis=1))
+        if not all(marks.any() for marks in left.values()):
+            break
+        # A row of sign 0 is never set aside, so a level that has one is safe without a new count.
+        safe = all(counts[left[j], 1].all() for j, counts in found.counts.items())
+        if safe or len(separation) == before:
+            return _marked(schema, left), separation
+        found = count(separation, partial(_all_mixed, left))
+    raise DataError(
+        f"Every row is in a separated level ({listing(separation.names(schema))}): those levels "
+        "predict y without error, so there is no finite fit. Use alpha > 0, or leave out their "
+        "columns."
+    )
+
+
+def find_terms(
+    passes: Passes, levels: dict[int, Levels], fit_intercept: bool, every_level: bool
+) -> Terms:
+    """Return the terms, with these levels. With `every_level`, none is the reference."""
+    schema = passes.schema
+    if schema.n_sparse:
+        return Terms(schema.n_features, full=_shifted_columns(passes))
+    return Terms.of_levels(schema.n_features, levels, fit_intercept, every_level)
+
+
+def _target_steps(
+    family: Family, classes: Classes | None, schema: Schema, weighted: bool
+) -> list[Step]:
+    if classes is not None:
+        return [classes.step(schema, weighted)]
+    return [InRange(family)] if family.lowest_y > -math.inf else []
+
+
+def _setting_aside(separation: Separation | None, schema: Schema) -> list[Step]:
+    return [SetAside(Limits(separation, schema))] if separation else []
+
+
+def _add_through(steps: Sequence[Step], add: Add, total: Tally, tile: Tile) -> None:
+    if len(tile := through(steps, tile)):
+        add(total, tile)
+
+
+def _tally(passes: Passes, add: Add, enough: Callable[[Tally], bool]) -> Tally:
+    """Count in ever more blocks, until that is `enough` or all rows are counted."""
+    blocks, found, done = passes.layout.blocks, Tally(), 1
+    require_rows(len(blocks))
+    found.merge(_sample(passes, add, blocks[0]))
+    while done < len(blocks) and not (found.n_rows and enough(found)):
+        first, done = done, min(_GROWTH * done, len(blocks))
+        rows = range(blocks[first].start, blocks[done - 1].stop)
+        found.merge(passes.reduce(Reduction("census", Tally, add), rows))
+    return found
+
+
+def _sample(passes: Passes, add: Add, rows: range) -> Tally:
+    """Count in a few rows, which `n_passes` leaves out."""
+    before, found = passes.n_passes, passes.reduce(Reduction("census", Tally, add), rows)
+    passes.count_passes(before - passes.n_passes)
+    return found
+
+
+def _marked(schema: Schema, marks: Marks) -> dict[int, Levels]:
+    return {j: tuple(compress(schema.levels[j], own)) for j, own in marks.items()}
+
+
+def _mixed(counts: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Return which levels are not separated, from their counts of the signs −1, 0 and 1."""
+    down, neither, up = (counts > 0).T
+    return neither | (down & up)
+
+
+def _all_mixed(wanted: Marks, found: Tally) -> bool:
+    return all(_mixed(counts)[wanted[j]].all() for j, counts in found.counts.items())
+
+
+def _settles_levels(found: Tally) -> bool:
+    return all(counts.all() for counts in found.counts.values()) and not _suggests_an_id(found)
+
+
+def _suggests_an_id(found: Tally) -> bool:
+    return any(_looks_like_an_id(len(counts), found.n_rows) for counts in found.counts.values())
+
+
+def _require_fittable(
+    schema: Schema, levels: dict[int, Levels], n_rows: int, refuse_ids: bool
+) -> None:
     require_rows(n_rows)
     for j, own in levels.items():
         if not own:
@@ -84,36 +219,6 @@ def find_terms(passes: Passes, fit_intercept: bool, every_level: bool, refuse_id
                 "looks like an id, and each row would get a term of its own. Name it in keep, not "
                 "in categorical."
             )
-    terms = Terms.of_levels(schema.n_features, levels, fit_intercept, every_level)
-    if not terms.count:
-        raise DataError("Every feature is a category with one level, so there is nothing to fit.")
-    return terms
-
-
-def _tally(
-    passes: Passes, add: Callable[[Tally, Tile], None], enough: Callable[[Tally], bool]
-) -> Tally:
-    """Count in the first block, or in all rows if that is not `enough`."""
-    blocks = passes.layout.blocks
-    require_rows(len(blocks))
-    found = _sample(passes, add, blocks[0])
-    if len(blocks) > 1 and not (found.n_rows and enough(found)):
-        found = passes.reduce(Reduction("census", Tally, add))
-    require_rows(found.n_rows)
-    return found
-
-
-def _sample(passes: Passes, add: Callable[[Tally, Tile], None], rows: range) -> Tally:
-    """Count in a few rows, which `n_passes` leaves out."""
-    before, found = passes.n_passes, passes.reduce(Reduction("census", Tally, add), rows)
-    passes.count_passes(before - passes.n_passes)
-    return found
-
-
-def _settles_levels(found: Tally) -> bool:
-    return all(
-        c.all() and not _looks_like_an_id(len(c), found.n_rows) for c in found.counts.values()
-    )
 
 
 def _looks_like_an_id(n_levels: int, n_rows: int) -> bool:

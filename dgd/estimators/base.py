@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from dgd.data import matching
 from dgd.data.dataset import Dataset
+from dgd.design.separation import SeparatedLevels
 from dgd.display import Panel
 from dgd.errors import switch
 from dgd.estimators.sklearn_types import BaseEstimator
@@ -30,7 +31,6 @@ from dgd.rows import Floats, Schema
 from dgd.rows.randomness import RandomState
 from dgd.solvers.penalty import Penalty
 from dgd.solvers.settings import Schedule, Settings
-from dgd.stats.metrics import scoring
 from dgd.storage.location import Location, PathLike, StorageOptions
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ class _Attributes:
     feature_names_in_: NDArray[np.object_]
     target_names_: list[str] | None
     aliased_: NDArray[np.bool_] | None
+    separated_: SeparatedLevels
     fill_values_: Floats | None
     batch_ids_: list[str | int]
     _fitted: FittedModel
@@ -80,7 +81,7 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         term_names_: The name of each coefficient, such as `price` or `country[FR]`.
         solver_: The solver that ran.
         converged_: Whether `tol` was met.
-        n_samples_: The number of rows of positive weight.
+        n_samples_: The number of rows of positive weight, less those that were set aside.
         n_iter_: The number of iterations.
         n_passes_: How often the rows were read.
         history_: "loss", "gradient_norm" and "seconds" after each iteration.
@@ -88,6 +89,9 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         feature_names_in_: Their names, if they had any.
         target_names_: The names of the targets, or None.
         aliased_: After a direct fit, which terms the data cannot tell from others.
+        separated_: The levels that an unpenalised logistic or Poisson fit set aside, because they
+            have one class, or no count above 0. It is a dict from a name such as `shop[closed]` to
+            its rows. `.n_rows` counts them all, and `.limits` has what each level predicts.
         fill_values_: What `fillna` put in each feature's gaps, which predictions put there too.
         batch_ids_: The ids that `partial_fit` was given.
     """
@@ -181,11 +185,12 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         """Return the model's usual metrics, in one pass.
 
         Least squares has `r2`, `rmse` and `mae`; logistic regression `accuracy`, `log_loss` and
-        `d2`; Poisson regression `d2` and `deviance`.
+        `d2`; Poisson regression `d2` and `deviance`. A row that contradicts the limit of a
+        separated level makes the loss infinite.
         """
         model = self.fitted_model()
         data = model.prepare(X, y, sample_weight)
-        return predict.reduce_scored(model, data, unknown, scoring).scores()
+        return predict.reduce_scored(model, data, unknown, predict.scoring).scores()
 
     def summary(
         self,

@@ -11,14 +11,43 @@ def facts(model: FittedModel) -> dict[str, object]:
     passes = "1 pass" if model.n_passes == 1 else f"{model.n_passes:,} passes"
     finished = solution.converged or model.specification.settings.tol == 0
     effort = f"{solution.solver}, {passes}, {model.history['seconds'][-1]:.2f} s"
-    chosen = (name for name in ("alpha_", "l1_ratio_") if name in solution.chosen)
     found = {
         "target": listing(model.columns.target_names or ()),
         "classes": listing(classes.labels.tolist() if classes else ()),
+        "penalty": _penalty(model),
+        "constraint": "no negative coefficient" if model.penalty.positive else "",
+        "set aside": _set_aside(model),
         "solver": effort if finished else f"{effort}, not converged",
-        **{name[:-1]: f"{solution.chosen[name]:.6g}" for name in chosen},
     }
     return {name: value for name, value in found.items() if value}
+
+
+def strength(model: FittedModel) -> dict[str, float]:
+    """Return the `alpha` and `l1_ratio` of the penalty that was applied."""
+    penalty = model.penalty
+    alpha = penalty.l1 + penalty.l2
+    found = {"alpha": alpha, "l1_ratio": penalty.l1 / alpha if alpha else 0.0}
+    return {name: float(f"{value:.15g}") for name, value in found.items()}  # undoes the rounding
+
+
+def _penalty(model: FittedModel) -> str:
+    (alpha, ratio), searched = strength(model).values(), "alpha_" in model.solution.chosen
+    if not (alpha or searched):
+        return ""
+    kind = {0.0: "L2", 1.0: "L1"}.get(ratio, f"elastic net, l1_ratio={ratio:.6g}")
+    columns = ", on standardised columns" if model.penalty.standardize else ""
+    return f"{kind}, alpha={alpha:.6g}{' by cross-validation' if searched else ''}{columns}"
+
+
+def _set_aside(model: FittedModel) -> str:
+    if not (levels := model.separated):
+        return ""
+    rows, count = _counted(levels.n_rows, "row"), _counted(len(levels), "separated level")
+    return f"{rows} in {count}: {listing(levels)}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def coefficient_panel(model: FittedModel, title: str, most: int = MOST_ROWS) -> Panel:

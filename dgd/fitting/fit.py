@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from dgd import config
 from dgd.data import census, matching
 from dgd.data.dataset import Dataset
-from dgd.design.learning import Design, find_classes, find_terms
+from dgd.design.learning import Design, find_classes, find_levels, find_separation, find_terms
 from dgd.design.terms import Terms
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, listing
@@ -26,7 +26,7 @@ from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective
 from dgd.solvers.plan import streams
 from dgd.solvers.progress import Progress, ProgressBar
-from dgd.solvers.settings import Iterate, Settings
+from dgd.solvers.settings import Iterate, Settings, Solver
 from dgd.solvers.solve import solve
 from dgd.solvers.validation.search import search_and_solve
 from dgd.stats.means import Centring
@@ -53,10 +53,17 @@ def fit(
         design = learn_design(specification, passes)
         objective, terms = specification.objective(passes), design.terms
         start = monitor.origin or _given_start(training, terms, objective)
+        if start and start.theta.shape != (objective.schema.n_targets, terms.count + 1):
+            raise DataError(
+                "The checkpoint has other terms than this fit: an earlier dgd wrote it, which did "
+                "not set separated levels aside. Delete it, or submit the job anew."
+            )
         if start and start.centred:
             means = objective.statistics().diagonal.means
             theta = Centring.of(means, terms.count, objective.fit_intercept).uncentred(start.theta)
             start = replace(start, theta=theta, centred=False)
+        if not terms.count:  # only the intercept is left, and descents need a column to scale by
+            settings = Settings(Solver.NEWTON)
         settings = replace(settings, start=start)
         try:
             if search := specification.search:
@@ -72,12 +79,19 @@ def fit(
 
 
 def learn_design(specification: Specification, passes: Passes, refuse_ids: bool = True) -> Design:
-    """Find the classes and the terms, and make `passes` yield them."""
+    """Find the classes, the separated levels and the terms, and make `passes` yield them."""
     family = specification.family
     classes = find_classes(passes, specification.class_weight) if family.has_classes else None
-    every_level = specification.keeps_every_level
-    terms = find_terms(passes, specification.fit_intercept, every_level, refuse_ids)
-    design = Design.of(family, passes.schema, terms, classes)
+    if passes.schema.levels and specification.can_separate:
+        levels, separation = find_separation(passes, family, classes, refuse_ids)
+    else:
+        levels, separation = find_levels(passes, refuse_ids), None
+    if separation and specification.class_weight == "balanced":
+        classes = find_classes(passes, "balanced", separation)
+    terms = find_terms(passes, levels, specification.fit_intercept, specification.keeps_every_level)
+    if not (terms.count or separation):
+        raise DataError("Every feature is a category with one level, so there is nothing to fit.")
+    design = Design.of(family, passes.schema, terms, classes, separation)
     design.apply(passes)
     return design
 

@@ -11,6 +11,7 @@ from dgd.data import matching
 from dgd.data.dataset import Dataset
 from dgd.data.steps import FillMissing
 from dgd.design.learning import Design
+from dgd.design.separation import SeparatedLevels
 from dgd.design.target import ClassWeight
 from dgd.design.terms import Terms
 from dgd.errors import DataError, listing
@@ -42,6 +43,11 @@ class Specification:
     def keeps_every_level(self) -> bool:
         """Whether no level is the reference, because the penalised fit would depend on which."""
         return bool(self.penalty.l1 or self.penalty.l2)
+
+    @property
+    def can_separate(self) -> bool:
+        """Whether some rows may send a coefficient to infinity."""
+        return bool(self.family.separation_message) and not self.penalty
 
     def objective(self, passes: Passes) -> Objective:
         return Objective(passes, self.family, self.fit_intercept, self.penalty)
@@ -110,6 +116,25 @@ class FittedModel:
         return self.terms.names(self.columns.feature_names)
 
     @property
+    def separated(self) -> SeparatedLevels:
+        """The levels that were set aside, as users see them."""
+        separation = self.design.separation
+        names = separation.names(self.columns)
+        limits = self.family.mean(np.where(separation.signs > 0, np.inf, -np.inf))
+        levels = SeparatedLevels(zip(names, separation.counts.tolist(), strict=True))
+        levels.limits = dict(zip(names, limits.tolist(), strict=True))
+        levels.n_rows = separation.n_rows - self.solution.n_rows if separation else 0
+        return levels
+
+    @property
+    def penalty(self) -> Penalty:
+        """The penalty that was applied: after a search, the one that it chose."""
+        kind, chosen = self.specification.penalty, self.solution.chosen
+        if "alpha_" not in chosen:
+            return kind
+        return kind.with_strength(chosen["alpha_"], chosen.get("l1_ratio_", float(kind.l1 > 0)))
+
+    @property
     def flat(self) -> bool:
         """Whether `coef_` is 1-D, as scikit-learn has it for this model and this y."""
         if self.specification.keeps_y_shape:
@@ -132,6 +157,7 @@ class FittedModel:
             "history_": self.history,
             "fill_values_": self.fill_values,
             "aliased_": None if solution.aliased is None else solution.aliased[self.terms.order],
+            "separated_": self.separated,
             "target_names_": targets and list(targets),
             "batch_ids_": list(self.batch_ids),
             **matching.feature_attributes(self.columns),

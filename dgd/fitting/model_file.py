@@ -9,6 +9,7 @@ import numpy as np
 
 from dgd import __version__
 from dgd.design.learning import Design
+from dgd.design.separation import Separation
 from dgd.design.target import Classes
 from dgd.fitting.model import FittedModel, Specification
 from dgd.rows import Schema
@@ -18,7 +19,7 @@ from dgd.storage.archive import read_archive, write_archive
 from dgd.storage.location import Location
 from dgd.storage.records import Arrays, decode, encode, record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ATTRIBUTE = re.compile(r"[a-z][a-z0-9_]*_")
 _PRIVATE = "_terms", "_first_index", "_moments", "_residual_squares"  # frozen tags
 
@@ -66,6 +67,7 @@ def write(
     solution = model.solution
     private = model.terms, model.columns.first_index, solution.moments, solution.residual_squares
     fitted = model.attributes() | dict(zip(_PRIVATE, private, strict=True))
+    fitted["separated_"] = model.design.separation or None
     header = {
         "dgd_version": __version__,
         "model": model.specification.name,
@@ -106,6 +108,9 @@ def _model(specification: Specification, fitted: dict[str, Any]) -> FittedModel:
     lengths += [(classes.labels, 2), (classes.weights, 2)] if classes else []
     if any(values is not None and values.shape != (length,) for values, length in lengths):
         raise ValueError("one of its attributes has the wrong length")
+    separation: Separation | None = take("separated_", None)
+    if separation is not None and not separation.is_sound([c.position for c in terms.categories]):
+        raise ValueError("its separated levels are not of its categories")
     schema = Schema(terms.n_features).changed(
         names=None if names is None else tuple(names),
         n_targets=len(theta),
@@ -117,5 +122,5 @@ def _model(specification: Specification, fitted: dict[str, Any]) -> FittedModel:
     solver, n_rows, converged = Solver(take("solver_")), take("n_samples_"), take("converged_")
     aliased = None if aliased is None else terms.theta(aliased, 0)[0, :-1] > 0
     solution = Solution(solver, theta, n_rows, converged, fitted, moments, aliased, squares)
-    design = Design.of(family, schema, terms, classes)
+    design = Design.of(family, schema, terms, classes, separation)
     return FittedModel(specification, design, solution, history, n_passes, fill, batch_ids)

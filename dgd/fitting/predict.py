@@ -1,7 +1,7 @@
 """A fitted model's outputs for new rows: as an array, as scores, or streamed to a file."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
@@ -12,11 +12,13 @@ from dgd.data import matching
 from dgd.data.census import in_sequence
 from dgd.data.dataset import Dataset, listed
 from dgd.design.encoding import MISSING, UNSEEN, Encoder
+from dgd.design.separation import limits_of
 from dgd.errors import DataError, require
 from dgd.families.base import Family
 from dgd.fitting.model import FittedModel
 from dgd.rows import Array, Floats, Reduction, Schema, Tile
 from dgd.rows.products import margins
+from dgd.stats import metrics
 from dgd.storage.location import Location
 
 if TYPE_CHECKING:
@@ -71,17 +73,18 @@ def _allowed_faults(unknown: str, missing: str = "error") -> int:
 
 
 class Predictor:
-    """Gives each tile's margins, or another `function` of its terms, with NaN for faulty rows."""
+    """Gives each tile's margins, or the `ends` of their intervals, with NaN for faulty rows."""
 
     def __init__(
         self,
         model: FittedModel,
         unknown: str,
         missing: str,
-        function: Callable[[Tile], Floats] | None = None,
+        ends: Callable[[Tile], Floats] | None = None,
     ) -> None:
         self._terms, self._allowed = model.terms, _allowed_faults(unknown, missing)
-        self._function = function or partial(margins, theta=model.terms.for_prediction(model.theta))
+        self._separation, theta = model.design.separation, model.terms.for_prediction(model.theta)
+        self._function = partial(_ends, ends) if ends else partial(margins_or_limits, theta=theta)
         self._blanking = MISSING | UNSEEN if unknown == "nan" else MISSING
         self._known: tuple[object, Encoder] | None = None
         self.leaves_gaps = "nan" in (unknown, missing)
@@ -105,8 +108,41 @@ class Predictor:
         """Return the encoder for a tile's levels, which grow while a file is read."""
         known = self._known
         if known is None or (known[0] is not schema.levels and known[0] != schema.levels):
-            known = self._known = schema.levels, Encoder(self._terms, schema)
+            known = self._known = schema.levels, Encoder(self._terms, schema, self._separation)
         return known[1]
+
+
+def margins_or_limits(tile: Tile, theta: Floats) -> Floats:
+    """Return the margins of an encoded tile, which are ±∞ in separated levels."""
+    values = margins(tile, theta)
+    if (signs := limits_of(tile)) is not None:
+        values[signs > 0], values[signs < 0] = np.inf, -np.inf
+    return values
+
+
+def _ends(ends: Callable[[Tile], Floats], tile: Tile) -> Floats:
+    """Return the intervals. That of a limit is unbounded, as its standard error is."""
+    values = ends(tile)
+    if (signs := limits_of(tile)) is not None:
+        values[signs != 0] = -np.inf, np.inf
+    return values
+
+
+def scoring(family: Family, theta: Floats) -> Reduction[Any, metrics.Errors | metrics.Averages]:
+    """Return the pass that scores θ, and the rows of separated levels at their limits."""
+    finite = metrics.scoring(family, theta)
+    return replace(finite, add=partial(_add_scores, finite.add))
+
+
+def _add_scores(add_finite: Callable[[Any, Tile], None], total: Any, tile: Tile) -> None:
+    if (signs := limits_of(tile)) is not None and signs.any():
+        aside, tile, signs = tile.select(signs != 0), tile.select(signs == 0), signs[signs != 0]
+        aside.require_finite()
+        family, y = total.family, aside.active(aside.target(0))
+        loss = np.where(family.separation_signs(y) == signs, 0.0, np.inf)
+        total.add_derivatives(aside, np.array([loss, family.mean(signs * np.inf) - y]))
+    if len(tile):
+        add_finite(total, tile)
 
 
 def per_row(model: FittedModel, X: Any, output: Output, predictor: Predictor) -> Any:
@@ -188,7 +224,7 @@ def _frame(
         [c.alias(name) for name, c in zip(keep, tile.active_kept(), strict=True)] if keep else []
     )
     for name, output in outputs.items():
-        converted = output.convert(np.nan_to_num(values)).reshape(len(values), -1)
+        converted = output.convert(np.where(gaps[:, None], 0.0, values)).reshape(len(values), -1)
         suffixes = [f"_{each}" for each in targets or range(converted.shape[1])]
         for suffix, column in zip(
             suffixes if len(suffixes) > 1 else [""], converted.T, strict=True

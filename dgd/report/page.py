@@ -14,14 +14,13 @@ from dgd.display import Panel
 from dgd.families.base import Family
 from dgd.fitting.describe import coefficient_panel
 from dgd.fitting.model import FittedModel
-from dgd.fitting.predict import reduce_scored
+from dgd.fitting.predict import margins_or_limits, reduce_scored, scoring
 from dgd.inference.covariance import summarise
 from dgd.inference.summary import Summary
 from dgd.report import charts
 from dgd.report.histogram import Histogram
 from dgd.rows import Floats, Reduction, Tile
-from dgd.rows.products import margins
-from dgd.stats.metrics import Averages, Errors, scoring
+from dgd.stats.metrics import Averages, Errors
 
 _MOST_TERMS = 1000
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -56,7 +55,8 @@ class _Diagnosis:
         self, tile: Tile, scores: Reduction[Any], theta: Floats, mean: Callable[[Floats], Floats]
     ) -> None:
         scores.add(self.total, tile)
-        predicted = np.minimum(mean(margins(tile, theta[:1])[:, 0]), 1e300)  # the first target's
+        margins = margins_or_limits(tile, theta[:1])[:, 0]  # the first target's
+        predicted = np.minimum(mean(margins), 1e300)
         y, w = tile.active(tile.target(0)), tile.active(tile.weights)
         self.actual.add(predicted, y, w)
         self.residual.add(predicted, y - predicted, w)

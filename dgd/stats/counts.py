@@ -1,6 +1,7 @@
 """Counts over rows: of levels and labels, of shifted sparse columns, and of missing values."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.jit import kernel
-from dgd.rows import Array, Positions, Tile
+from dgd.rows import Array, Floats, Positions, Tile
 from dgd.storage.records import record
 
 _MOST_LABELS = 10  # enough for a message
@@ -17,7 +18,7 @@ _MOST_LABELS = 10  # enough for a message
 @record("Tally", "counts labels n_rows shifted_columns")
 @dataclass
 class Tally:
-    """Counts of whatever one of the three `add_` methods looks for."""
+    """Counts of whatever one of the `add_` methods looks for."""
 
     counts: dict[int, NDArray[np.int64]] = field(default_factory=dict)  # of each column's levels
     labels: dict[float, float] = field(default_factory=dict)  # the weight of each
@@ -29,6 +30,18 @@ class Tally:
             if j not in self.counts:
                 self.counts[j] = np.zeros(len(levels), np.int64)
             _count(tile.X[:, j], tile.rows, self.counts[j])
+        self.n_rows += len(tile)
+
+    def add_signs(self, tile: Tile, signs_of: Callable[[Floats], Floats]) -> None:
+        """Count each level's rows in three columns: where `signs_of` y is −1, 0 and 1."""
+        y = tile.active(tile.target(0))
+        if not np.isfinite(y).all():
+            tile.require_finite()
+        columns = (signs_of(y) + 1).astype(np.uint8)
+        for j, levels in tile.schema.levels.items():
+            if j not in self.counts:
+                self.counts[j] = np.zeros((len(levels), 3), np.int64)
+            _count_by(tile.X[:, j], tile.rows, columns, self.counts[j])
         self.n_rows += len(tile)
 
     def add_shifted(self, tile: Tile) -> None:
@@ -68,6 +81,18 @@ def _count(codes: NDArray[np.floating], rows: Positions, counts: NDArray[np.int6
     for i in rows:
         if 0 <= codes[i] < len(counts):
             counts[int(codes[i])] += 1
+
+
+@kernel
+def _count_by(
+    codes: NDArray[np.floating],
+    rows: Positions,
+    columns: NDArray[np.uint8],
+    counts: NDArray[np.int64],
+) -> None:
+    for t, i in enumerate(rows):
+        if 0 <= codes[i] < len(counts):
+            counts[int(codes[i]), columns[t]] += 1
 
 
 @dataclass

@@ -79,3 +79,24 @@ def test_a_name_in_the_data_cannot_act_on_the_terminal(run, tmp_path):
     out, err = run("ingest t.csv t.zarr --target y --dropna")
     assert "dropped" in err
     assert "\x1b" not in out + err
+
+
+@pytest.mark.parametrize(
+    ("options", "text", "penalty"),
+    [
+        ("--model ridge", "L2, alpha=1\n", [1, 0, False, False]),
+        ("--model lasso --set standardize=true", "L1, alpha=1, on stand", [1, 1, True, False]),
+        ("--model ridge-cv", "L2, alpha=0.1 by cross-validation", [0.1, 0, False, False]),
+        ("--set positive=true", "no negative coefficient", [0, 0, False, True]),
+        (
+            "--model elastic-net --set alpha=0.3 --set l1_ratio=0.1",
+            "elastic net, l1_ratio=0.1, alpha=0.3",
+            [0.3, 0.1, False, False],
+        ),
+    ],
+)
+def test_a_penalty_is_printed(run, tmp_path, options, text, penalty):
+    assert text in run(f"fit b.zarr {options} --out m.npz --report r.html").out
+    assert text.strip() in (tmp_path / "r.html").read_text()
+    assert text.strip() in dgd.load("m.npz")._repr_html_inner()
+    assert list(json.loads(run(f"fit b.zarr {options} --json").out)["penalty"].values()) == penalty

@@ -141,6 +141,15 @@ def test_poisson_scores_and_exposure():
     assert list(model.evaluate(X, counts).values()) == pytest.approx(expected)
 
 
+def test_only_logistic_regression_is_penalised_by_default():
+    x, counts = case_s()
+    model = dgd.PoissonRegressor().fit(x, counts)
+    assert theta(model) == pytest.approx([0.15148608, 0.90900115])
+    assert "penalty" not in str(model)
+    assert "penalty  L2, alpha=1\n" in str(dgd.LogisticRegression().fit(x, counts > 4))
+    assert "penalty  L2, alpha=0.25\n" in str(dgd.LogisticRegression(C=4).fit(x, counts > 4))
+
+
 def test_the_textbook_update():
     x, y = case_s()[0], np.array([0, 1, 0, 1, 1])
     rows, expected = np.c_[x, np.ones(5)], np.zeros(2)
@@ -161,12 +170,12 @@ def test_separable_classes(solver):
 
 @pytest.mark.parametrize("solver", ["newton", "lbfgs"])
 @pytest.mark.parametrize("model", [dgd.LogisticRegression, dgd.PoissonRegressor])
-def test_a_level_with_one_outcome_is_named(model, solver):
+def test_a_column_of_numbers_with_one_outcome_is_named(model, solver):
     rng = np.random.default_rng(0)
-    frame = pd.DataFrame({"x": rng.normal(size=300), "g": rng.choice(list("abc"), 300)})
-    y = (rng.random(300) < 0.5) * (frame.g != "c")
-    with pytest.raises(dgd.DataError, match=r"separable.* by 'g\[c\]'\."):
-        model(alpha=0, solver=solver).fit(frame.astype({"g": "category"}), y)
+    frame = pd.DataFrame({"x": rng.normal(size=300), "c": rng.random(300) < 0.3}, dtype=float)
+    y = (rng.random(300) < 0.5) * (frame.c == 0)
+    with pytest.raises(dgd.DataError, match=r"separable.* by 'c'\."):
+        model(alpha=0, solver=solver).fit(frame, y)
 
 
 @pytest.mark.parametrize("solver", ["newton", "lbfgs"])
