@@ -100,6 +100,7 @@ def add_data(parser: argparse.ArgumentParser, for_model: bool = False) -> None:
     add(group, "--keep A,B", "columns to carry along, such as ids", type=names)
     flag(group, "--dropna", "leave out rows with missing values")
     add(group, "--where EXPR", "use only such rows, as in \"town == 'Oslo'\"")
+    flag(group, "--as-given", "the rows have been through the map or scaler that is asked for")
     add(group, "--read NAME=VALUE", _READ, type=read_option, action="append", default=[])
     absent = "fill reads an absent zarr chunk as the fill value"
     add(group, "--missing-chunks", absent, choices=("error", "fill"), default="error")
@@ -121,7 +122,8 @@ def open_data(
         like=like,
     )
     data = data.dropna() if args.dropna else data
-    return data if args.where is None else data.where(args.where)
+    data = data if args.where is None else data.where(args.where)
+    return data.as_given() if args.as_given else data
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

@@ -3,14 +3,14 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dgd.data.present import Present
 from dgd.data.steps import PositiveWeights
 from dgd.engine.runner import Runner
 from dgd.errors import DataError
@@ -110,42 +110,13 @@ def means_of_present(source: Source) -> Floats:
     """Return each feature's weighted mean over the rows that have it. NaN for a category."""
     p = source.schema.n_features
     with Runner(weighed(source)) as runner:
-        total = runner.reduce(Reduction("means", partial(_Present.zero, p), _Present.add, 16 * p))
+        total = runner.reduce(Reduction("means", partial(Present.zero, p), Present.add, 32 * p))
     categories = list(source.schema.levels)
     total.weight[categories], total.mean[categories] = 1.0, np.nan
     if not total.weight.all():
         name = source.schema.feature_names[int(np.argmin(total.weight))]
         raise DataError(f"Column {name!r} has no values to take a mean of. Leave it out.")
     return total.mean
-
-
-@dataclass
-class _Present:
-    mean: Floats
-    weight: Floats
-
-    @classmethod
-    def zero(cls, n_features: int) -> Self:
-        return cls(np.zeros(n_features), np.zeros(n_features))
-
-    def add(self, tile: Tile) -> None:
-        X, w = tile.matrix(), tile.active(tile.weights)
-        if tile.S is not None:
-            gaps, values = X.copy(), X.copy()
-            gaps.data = ~np.isfinite(X.data)
-            values.data[gaps.data] = 0.0
-            weight = np.where(gaps.sum(axis=0) == len(w), 0.0, w.sum() - w @ gaps)
-            return self.merge(type(self)(w @ values / np.where(weight, weight, 1), weight))
-        present = np.isfinite(X)
-        # Differences from a value of the column keep a constant column exactly constant.
-        shift = np.nan_to_num(X[present.argmax(axis=0), np.arange(X.shape[1])], posinf=0, neginf=0)
-        weight = w @ present
-        gaps = np.where(present, X - shift.astype(np.float64), 0.0)
-        return self.merge(type(self)(shift + w @ gaps / np.where(weight, weight, 1), weight))
-
-    def merge(self, other: Self) -> None:
-        self.weight += other.weight
-        self.mean += other.weight / np.where(self.weight, self.weight, 1) * (other.mean - self.mean)
 
 
 def _count(blocks: Grid, read: Read) -> list[int]:

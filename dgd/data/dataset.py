@@ -292,7 +292,7 @@ class Dataset:
         return self.through(steps.Filter(fn))
 
     def map(self, fn: steps.UserFunction, feature_names: Sequence[str] | None = None) -> "Dataset":
-        """Transform rows with a function.
+        """Transform rows with a function. A model fitted on the view needs new rows mapped too.
 
         Args:
             fn: Takes (X, y) for a few rows at a time, and returns a new (X, y) for the same
@@ -310,6 +310,25 @@ class Dataset:
             ['x', 'x²']
         """
         return self.through(steps.Map.probe(fn, census.first_rows(self.unread), feature_names))
+
+    def as_given(self) -> "Dataset":
+        """Declare that the rows are transformed already, so that they are taken as arrays are.
+
+        A model that was fitted through `map` or a scaler's view refuses other datasets, and so
+        does a store that was written from one. Both accept this view. A model that is fitted on
+        it demands no earlier map or scaler of new rows.
+
+        Returns:
+            A view of the same rows.
+
+        Examples:
+            >>> import dgd
+            >>> data = dgd.Dataset([[1], [2], [3]], [1, 4, 9])
+            >>> model = dgd.LinearRegression().fit(data.map(lambda X, y: (X**2, y)))
+            >>> round(model.score(dgd.Dataset([[16], [25]], [16, 25]).as_given()), 6)
+            1.0
+        """
+        return self.through(steps.AsGiven())
 
     def through(self, step: Step) -> "Dataset":
         """Return the view through `step`. For dgd's own use."""
@@ -382,7 +401,8 @@ class Dataset:
 
         Raises:
             FileExistsError: If `path` holds something that `mode` may not replace.
-            DataError: If appended rows do not match the store, or it holds their files already.
+            DataError: If appended rows do not match the store in their columns, maps or scalers,
+                or it holds their files already.
 
         Examples:
             >>> import tempfile, dgd

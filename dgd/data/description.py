@@ -51,6 +51,7 @@ def describe(source: Source, read: bool = False) -> Panel:
         "labels": listing(schema.target_levels or ()),
         "weights": (schema.weight_name or "yes") if schema.weighted else "no",
         "kept": listing(schema.kept, _MOST_NAMES),
+        "through": str(schema.transforms),
         **storage,
     }
     title = f"Dataset: {rows}{schema.n_features:,} features"

@@ -1,6 +1,7 @@
 """Match what a caller gives to the columns that a model wants."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from dgd.formats.files.stream import NamedColumns
 from dgd.formats.roles import Roles
 from dgd.rows import Array, Collected, Reduction, Schema, Tile, View
 from dgd.rows.schema import plain_name, positions
+from dgd.rows.transforms import GIVEN
 from dgd.rows.views import parts_of
 from dgd.storage.location import Location
 
@@ -33,15 +35,22 @@ def as_dataset(
                 else X[[own[j] for j in positions(like.names, own, "X")]]
             )
         fits = like and like.levels and _width(X) == like.n_features and not hasattr(X, "nnz")
-        return Dataset(
-            X, y, sample_weight, categorical=list(like.levels) if like and fits else None
-        )
+        categorical = list(like.levels) if like and fits else None
+        return _as_given(Dataset(X, y, sample_weight, categorical=categorical))
     if y is not None or sample_weight is not None:
         raise ValueError(
             "A Dataset carries its own target and weights, so y and sample_weight must be None. "
             "Give them to dgd.Dataset or dgd.open_dataset."
         )
     return X
+
+
+def _as_given(arrays: Dataset) -> Dataset:
+    """Do what `as_given` does, without the cost of a view."""
+    table: Any
+    table, views = parts_of(arrays.unread)
+    table = replace(table, schema=table.schema.changed(transforms=GIVEN))
+    return Dataset.from_source(View.of(table, *views), arrays.lineage)
 
 
 def _width(X: Any) -> int | None:
@@ -59,7 +68,7 @@ def passes_over(data: Dataset) -> Runner:
 def unparsed_bytes(data: Dataset) -> int:
     """Return the size of the files that await parsing, unless a view leaves rows for later use."""
     files, views = parts_of(data.unread)
-    whole = all(isinstance(view, steps.DropMissing) for view in views)
+    whole = all(isinstance(view, steps.DropMissing | steps.AsGiven) for view in views)
     return files.size if isinstance(files, NamedColumns) and whole and not files.parsed else 0
 
 

@@ -21,6 +21,7 @@ Recipe = Mapping[str, Any]
 
 # The tags of each step and of its fields, in order, are part of job.json and never change.
 _STEPS: dict[str, tuple[type[Step], str]] = {
+    "as given": (steps.AsGiven, ""),
     "categorise": (Categorise, "positions values"),
     "where": (Where, "condition holds columns readings"),
     "dropna": (steps.DropMissing, ""),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,9 @@ from dgd.rows import Array, Floats, Schema, Step, Tile
 from dgd.rows.products import standardised
 from dgd.rows.randomness import draw
 from dgd.rows.schema import DOUBLE
+from dgd.rows.source import digest_of_array
 from dgd.rows.tile import every_row
+from dgd.rows.transforms import GIVEN, MAP, Transform
 from dgd.stats.counts import complete
 
 _UNMAPPED = "kept", "date_format", "decimal", "weight_name", "place_of_row"
@@ -109,7 +112,35 @@ class Standardise(Step):
         return replace(tile, schema=schema, X=X)
 
     def schema_after(self, schema: Schema) -> Schema:
-        return schema.changed(dtype=DOUBLE)
+        own, undone = self._transforms
+        before = schema.transforms
+        undoes = before.steps and before.steps[-1].matches(undone)
+        after = replace(before, steps=before.steps[:-1]) if undoes else before.then(own)
+        return schema.changed(dtype=DOUBLE, transforms=after)
+
+    def identity(self) -> object:
+        return [digest_of_array(self.centre), digest_of_array(self.scale)]
+
+    def inverse(self) -> "Standardise":
+        return Standardise(-self.centre / self.scale, 1 / self.scale)
+
+    @cached_property
+    def _transforms(self) -> list[Transform]:
+        """What it does, and what it undoes."""
+        return [Transform.scaling(step.centre, step.scale) for step in (self, self.inverse())]
+
+
+@dataclass(frozen=True)
+class AsGiven(Step):
+    """Declare the rows to be in whatever form a model or a store wants."""
+
+    reads_values, costly, any_columns = False, False, True
+
+    def __call__(self, tile: Tile) -> Tile:
+        return replace(tile, schema=self.schema_after(tile.schema))
+
+    def schema_after(self, schema: Schema) -> Schema:
+        return schema.changed(transforms=GIVEN)
 
 
 @dataclass(frozen=True)
@@ -213,6 +244,7 @@ class Map(Step):
         return result.changed(
             levels={j: by_name[name] for j, name in names if name in by_name},
             target_levels=schema.target_levels if result.n_targets == 1 else None,
+            transforms=schema.transforms.then(MAP),
             **{name: getattr(schema, name) for name in _UNMAPPED},
         )
 

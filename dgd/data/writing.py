@@ -141,6 +141,7 @@ def _rows(spans: Grid, wanted: range, expected: int, read: Read) -> Iterator[Til
 
 def _alignment(given: Schema, stored: Schema) -> list[Step]:
     """Return the steps that give rows the store's order of columns and its codes, or raise."""
+    stored.transforms.require_in(given.transforms, "The store holds")
     steps: list[Step] = []
     if given.names and stored.names and given.names != stored.names:
         known = set(map(plain_name, stored.names))

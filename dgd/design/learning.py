@@ -21,7 +21,7 @@ from dgd.rows.reduction import require_rows
 from dgd.rows.views import through
 from dgd.stats.counts import Tally
 
-_REMEMBERED = "names", "n_targets", "target_names", "flat_target", "first_index"
+_REMEMBERED = "names", "n_targets", "target_names", "flat_target", "first_index", "transforms"
 _SAMPLED_ROWS = 256
 _FEWEST_IDS, _ID_SHARE = 50, 0.8
 _GROWTH = 4  # of the rows that are counted, from one look at the counts to the next

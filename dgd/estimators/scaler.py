@@ -1,8 +1,5 @@
 """Standardise features in one pass."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,18 +8,20 @@ from sklearn.utils.validation import check_is_fitted
 
 from dgd.data import matching
 from dgd.data.dataset import Dataset
+from dgd.data.present import feature_moments, require_no_infinity
 from dgd.data.steps import Standardise
 from dgd.errors import DataError
-from dgd.rows import Schema, Tile, Total
+from dgd.rows import Schema, Tile
 from dgd.rows.reduction import require_rows
-from dgd.stats.sparse_moments import diagonal_reduction
+from dgd.stats.means import Means
 
 
 class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     """Subtract each feature's mean and divide by its standard deviation.
 
     Only a fixed `learning_rate` needs this: dgd's own step sizes work in any units. Categorical
-    columns are left as they are. Sparse columns are only divided, so that they stay sparse.
+    columns are left as they are. Sparse columns are only divided, so that they stay sparse. NaN
+    is left out of its column's mean and deviation, and stays NaN.
 
     Args:
         with_mean: Whether to subtract the mean.
@@ -33,7 +32,7 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         var_: Its variance.
         scale_: The standard deviation, or 1 for a constant feature.
         with_mean_: Whether the mean is subtracted, which it is not from sparse columns.
-        n_samples_seen_: The number of rows of positive weight.
+        n_samples_seen_: The number of rows of positive weight: for each feature, if any has NaN.
         n_features_in_: The number of features.
         feature_names_in_: Their names, if they had any.
 
@@ -50,16 +49,17 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         """Find each feature's mean and deviation, in one pass. y is ignored."""
         with matching.passes_over(matching.as_dataset(X, None, sample_weight)) as passes:
             schema = passes.schema
-            features = diagonal_reduction(schema.changed(n_targets=0))
-            total = passes.reduce(replace(features, add=partial(_add_features, features.add)))
-        require_rows(total.means.count)
-        spread, categorical = total.means.spread(total.squares), list(schema.levels)
-        self.mean_ = total.means.values
-        self.var_ = np.maximum(total.squares, 0) / total.means.weight
-        self.scale_ = np.where(spread > 0, spread, 1.0) if self.with_std else np.ones(len(spread))
+            found, n_rows = passes.reduce(feature_moments(schema))
+        require_rows(n_rows)
+        present, categorical = found.count > 0, list(schema.levels)
+        variance = np.maximum(found.squares, 0) / np.where(present, found.weight, 1)
+        spread = Means(found.mean, np.zeros(len(variance)), weight=1.0).spread(variance)
+        scale = np.where(spread > 0, spread, 1.0)
+        self.mean_, self.var_, scale = np.where(present, [found.mean, variance, scale], np.nan)
+        self.scale_ = scale if self.with_std else np.ones(len(scale))
         self.mean_[categorical], self.scale_[categorical] = 0.0, 1.0
         self.with_mean_ = bool(self.with_mean) and not schema.n_sparse
-        self.n_samples_seen_ = total.means.count
+        self.n_samples_seen_ = n_rows if (found.count == n_rows).all() else found.count
         levels = dict.fromkeys(categorical, ())
         self._columns = Schema(schema.n_features).changed(names=schema.names, levels=levels)
         self.__dict__.pop("feature_names_in_", None)
@@ -68,13 +68,25 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     def transform(self, X: Any) -> Any:
         """Return a scaled view of a `Dataset`, or for other input a scaled array."""
+        return self._apply(self._step(), X, self._columns)
+
+    def inverse_transform(self, X: Any) -> Any:
+        """Undo `transform`: as a view of a `Dataset`, or for other input as an array."""
+        step, columns = self._step().inverse(), self._columns
+        # In an array from `transform`, the labels are codes already.
+        return self._apply(
+            step, X, columns if isinstance(X, Dataset) else columns.changed(levels={})
+        )
+
+    def _step(self) -> Standardise:
         check_is_fitted(self)
-        wanted = self._columns
+        return Standardise(np.where(self.with_mean_, self.mean_, 0.0), self.scale_)
+
+    def _apply(self, step: Standardise, X: Any, wanted: Schema) -> Any:
         data = matching.with_features(matching.as_dataset(X, like=wanted), wanted, "StandardScaler")
         if data.schema.n_sparse and self.with_mean_:
             raise DataError("Centring would fill this sparse X. Fit the scaler on sparse data too.")
-        centre = self.mean_ * float(self.with_mean_)
-        data = data.through(Standardise(centre, self.scale_))
+        data = data.through(step)
         if isinstance(X, Dataset):
             return data
         if data.schema.n_sparse:
@@ -84,14 +96,10 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
+        tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
 
 
-def _add_features(add: Callable[[Total, Tile], None], total: Total, tile: Tile) -> None:
-    add(total, replace(tile, y=np.empty((len(tile.X), 0))))
-
-
 def _features(tile: Tile) -> Any:
-    tile.require_finite_features()
+    require_no_infinity(tile)
     return tile.active(tile.X)

@@ -14,6 +14,7 @@ def facts(model: FittedModel) -> dict[str, object]:
     found = {
         "target": listing(model.columns.target_names or ()),
         "classes": listing(classes.labels.tolist() if classes else ()),
+        "through": str(model.columns.transforms),
         "penalty": _penalty(model),
         "constraint": "no negative coefficient" if model.penalty.positive else "",
         "set aside": _set_aside(model),

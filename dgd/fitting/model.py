@@ -145,7 +145,8 @@ class FittedModel:
         """Return the public attributes of a fitted estimator."""
         solution, classes, targets = self.solution, self.design.classes, self.columns.target_names
         coef, intercept = self.coef.copy(), self.theta[:, -1].copy()
-        scalar = not classes and (self.flat or not self.specification.fit_intercept)
+        by_target = self.specification.several_targets and not self.columns.flat_target
+        scalar = not (classes or (by_target and self.specification.fit_intercept))
         return {
             "coef_": coef[0] if self.flat else coef,
             "intercept_": intercept[0] if scalar else intercept,
@@ -188,6 +189,7 @@ class FittedModel:
         """Return new data with the columns that the training data had, and its gaps filled."""
         wanted = self.columns if target else self.columns.changed(n_targets=0, target_names=None)
         data = matching.as_dataset(X, y, sample_weight, like=wanted)
+        wanted.transforms.require_in(data.schema.transforms, "The model was fitted on")
         data = matching.with_features(data, wanted, self.specification.name, keep)
         if target:
             self.specification.require_target(data.schema)

@@ -13,6 +13,7 @@ from dgd.design.separation import Separation
 from dgd.design.target import Classes
 from dgd.fitting.model import FittedModel, Specification
 from dgd.rows import Schema
+from dgd.rows.transforms import Transforms
 from dgd.solvers.objective import Solution
 from dgd.solvers.settings import Solver
 from dgd.storage.archive import read_archive, write_archive
@@ -69,6 +70,7 @@ def write(
     fitted = model.attributes() | dict(zip(_PRIVATE, private, strict=True))
     fitted["separated_"] = model.design.separation or None
     header = {
+        "transforms": model.columns.transforms.as_json(),
         "dgd_version": __version__,
         "model": model.specification.name,
         "parameters": encode({k: storable(v) for k, v in parameters.items()}, arrays, "parameters"),
@@ -84,21 +86,24 @@ def read(
     with read_archive(location, "model", FORMAT_VERSION) as (header, arrays):
         parameters = decode(header["parameters"], arrays)
         specification = specify(header["model"], parameters)
-        return _model(specification, decode(header["fitted"], arrays)), parameters
+        transforms = Transforms.from_json(header.get("transforms"))
+        return _model(specification, decode(header["fitted"], arrays), transforms), parameters
 
 
-def _model(specification: Specification, fitted: dict[str, Any]) -> FittedModel:
+def _model(
+    specification: Specification, fitted: dict[str, Any], transforms: Transforms
+) -> FittedModel:
     """Undo `FittedModel.attributes`. Kernels do not check bounds, so this checks every size."""
     if {name for name in fitted if not _ATTRIBUTE.fullmatch(name)} != set(_PRIVATE):
         raise ValueError("its attributes are not those of a fitted model")
     terms, first_index, moments, squares = map(fitted.pop, _PRIVATE)
     take, family = fitted.pop, specification.family
-    coef, aliased = take("coef_"), take("aliased_")
+    coef, intercept, aliased = take("coef_"), take("intercept_"), take("aliased_")
     if not terms.is_sound() or terms.n_features != take("n_features_in_"):
         raise ValueError("its terms are not of its features")
     if coef.ndim not in (1, 2) or coef.shape[-1] != terms.count:
         raise ValueError("its coefficients are not one for each term")
-    if not np.isfinite(theta := terms.theta(coef, take("intercept_"))).all():
+    if not np.isfinite(theta := terms.theta(coef, intercept)).all():
         raise ValueError("its coefficients are not finite")
     if moments is not None and not moments.has_shape(terms.count, terms.count + len(theta)):
         raise ValueError("its moments have the wrong shape")
@@ -115,8 +120,9 @@ def _model(specification: Specification, fitted: dict[str, Any]) -> FittedModel:
         names=None if names is None else tuple(names),
         n_targets=len(theta),
         target_names=tuple(take("target_names_") or ()) or None,
-        flat_target=coef.ndim == 1 or family.has_classes,
+        flat_target=(coef.ndim, np.ndim(intercept)) == (1, 0) or family.has_classes,
         first_index=first_index,
+        transforms=transforms,
     )
     history, n_passes, batch_ids, _ = map(take, ("history_", "n_passes_", "batch_ids_", "n_iter_"))
     solver, n_rows, converged = Solver(take("solver_")), take("n_samples_"), take("converged_")

@@ -21,7 +21,8 @@ from dgd.jobs.status import Status
 from dgd.storage.location import Location
 from dgd.storage.records import require_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SINCE_VERSION = {"as given": 2}  # the views that version 1 lacks
 LOST_AFTER_SECONDS = 40.0
 
 
@@ -53,7 +54,10 @@ class Folder:
             raise FileExistsError(f"{self.location} {what}. Resume that job, or use a new folder.")
 
     def create(self, description: dict[str, Any]) -> None:
-        content = {"format": "dgd job", "format_version": FORMAT_VERSION, **description}
+        """Write job.json, in the lowest version that can hold it."""
+        views = description["data"]["views"]
+        version = max((_SINCE_VERSION.get(view["view"], 1) for view in views), default=1)
+        content = {"format": "dgd job", "format_version": version, **description}
         if not (self.location / "job.json").create(_encoded(content)):
             self.require_unused()
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from dgd.errors import DataError, listing, unknown_name
+from dgd.rows.transforms import RAW, Transforms
 
 MAX_COLUMNS, MAX_LEVELS = 50_000_000, 2_000_000
 DOUBLE = np.dtype(np.float64)
@@ -42,6 +43,7 @@ class Schema:
     date_format: str | None = None  # these two are how kept text is written
     decimal: str = "."
     weight_name: str | None = None
+    transforms: Transforms = RAW
     place_of_row: Callable[[int], str] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import zarr
 from cases import ESTIMATORS, case_b, fit, noisy
-from sklearn import metrics, preprocessing
+from sklearn import linear_model, metrics, preprocessing
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import Pipeline
@@ -175,3 +175,19 @@ def test_pipelines_and_grid_search(kind):
     by_hand = kind(fit_intercept=search.best_params_["model__fit_intercept"])
     Z = scaler.fit_transform(X)
     np.testing.assert_allclose(search.predict(X), by_hand.fit(Z, y).predict(Z), rtol=1e-8)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.DataConversionWarning")
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_a_column_of_targets_gives_scikit_learns_shapes(name, fit_intercept, tmp_path):
+    rows, y = noisy(40, 2)
+    y = (y[:, None] > 1) * 1.0
+    model = ESTIMATORS[name](fit_intercept=fit_intercept).fit(rows, y)
+    model.save(tmp_path / "m")
+    peer = getattr(linear_model, name)(fit_intercept=fit_intercept).fit(rows, y)
+    own, loaded, theirs = (
+        list(map(np.shape, (each.coef_, each.intercept_, each.predict(rows))))
+        for each in (model, dgd.load(tmp_path / "m"), peer)
+    )
+    assert own == loaded == theirs

@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dgd
+from dgd.formats.zarr import manifest
 from dgd.formats.zarr.writer import Appender
 from dgd.storage.location import Location
 from dgd.storage.staging import Staging
@@ -183,7 +184,7 @@ def test_object_storage_refuses_an_incomplete_store_and_a_replacement():
 def test_a_newer_format_is_refused(tmp_path):
     dgd.Dataset(X, Y).to_zarr(tmp_path / "d")
     group = json.loads((tmp_path / "d/zarr.json").read_text())
-    group["attributes"]["dgd"]["format_version"] += 1
+    group["attributes"]["dgd"]["format_version"] = manifest.FORMAT_VERSION + 1
     (tmp_path / "d/zarr.json").write_text(json.dumps(group))
     with pytest.raises(dgd.DataError, match="Upgrade dgd"):
         dgd.open_dataset(tmp_path / "d")

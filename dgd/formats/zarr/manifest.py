@@ -1,4 +1,4 @@
-"""What dgd records about a store that it wrote, in the group's attribute "dgd"."""
+"""What dgd records about a store that it wrote, in the group's attributes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,11 +7,16 @@ from typing import Any, Self
 from dgd.errors import DataError
 from dgd.formats.zarr.writer import read_group, write_group
 from dgd.rows import Levels, Schema
+from dgd.rows.transforms import RAW, Transforms
 from dgd.storage.location import Location
 from dgd.storage.records import require_version
 
-FORMAT_VERSION = 1
-_AS_IN_SCHEMA = "weight_name every_level_occurs label_type first_index date_format decimal"
+FORMAT_VERSION = 2
+# It stands beside "dgd", where a reader of version 1 would take no further field.
+_TRANSFORMS = "dgd_transforms"
+_AS_IN_SCHEMA = (
+    "weight_name every_level_occurs label_type first_index date_format decimal transforms"
+)
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class Manifest:
     files: list[str] = field(default_factory=list)  # digests of what was ingested
     complete: bool = True
     rows_before_append: int | None = None  # set while an append changes the arrays' shapes
-    format_version: int = FORMAT_VERSION
+    transforms: Transforms = RAW
 
     @classmethod
     def describing(cls, schema: Schema, files: list[str]) -> Self:
@@ -52,21 +57,24 @@ class Manifest:
     def of(cls, attributes: Mapping[str, Any], location: Location) -> Self | None:
         if "dgd" not in attributes:
             return None
-        fields = attributes["dgd"]
-        require_version(location, fields["format_version"], FORMAT_VERSION)
+        fields = dict(attributes["dgd"])
+        require_version(location, fields.pop("format_version"), FORMAT_VERSION)
         if not fields["complete"]:
             raise DataError(
                 f"{location} is incomplete: it is being written, or its writer stopped. "
                 "Wait, or delete it and write it again."
             )
-        return cls(**fields)
+        return cls(**fields, transforms=Transforms.from_json(attributes.get(_TRANSFORMS)))
 
     @classmethod
     def read(cls, location: Location) -> Self | None:
         return cls.of(read_group(location), location)
 
     def write(self, location: Location, durable: bool = True) -> None:
-        write_group(location, {"dgd": vars(self)}, durable)
+        """Write the lowest version whose readers would make no wrong use of the rows."""
+        fields = {name: value for name, value in vars(self).items() if name != "transforms"}
+        fields["format_version"] = FORMAT_VERSION if self.transforms.steps else 1
+        write_group(location, {"dgd": fields, _TRANSFORMS: self.transforms.as_json()}, durable)
 
     def committed(self, array: Any) -> Any:
         """Return the array without the rows of an append that did not finish."""
