@@ -59,6 +59,7 @@ def status(args: Namespace) -> None:
 
 def wait(args: Namespace) -> int:
     """Follow a job until it ends. Exits with 0 only if it is done."""
+    options.require_writable(args.out)
     job, live, next_log = dgd.Job(args.job), sys.stderr.isatty(), 0.0
     for now in job.watch(args.timeout):
         if live:

@@ -48,6 +48,7 @@ def fit(args: Namespace) -> None:
     """Fit a model, and print its coefficients and score."""
     _require_distinct(args.out, args.report, args.checkpoint, *args.data)
     _require_distinct(args.report, *args.data)
+    options.require_writable(args.out, args.report)
     if args.groups and args.groups not in (args.categorical or ()):
         args.keep = [*(args.keep or ()), args.groups]
     with options.configured(args):
@@ -93,6 +94,7 @@ def predict(args: Namespace) -> None:
 def score(args: Namespace) -> None:
     """Print how well a model does on some rows."""
     _require_distinct(args.report, args.model, *args.data)
+    options.require_writable(args.report)
     model = dgd.load(args.model)
     with options.configured(args):
         data = options.open_data(args, like=model)

@@ -173,6 +173,14 @@ def configured(args: Namespace) -> Iterator[None]:
         yield
 
 
+def require_writable(*paths: str | None) -> None:
+    """Refuse the outputs that could not be written, before any work is done."""
+    from dgd.storage.location import Location
+
+    for path in filter(None, paths):
+        Location.of(path).require_writable()
+
+
 def show(text: object, file: TextIO | None = None) -> None:
     """Print `text`, with any control characters from the data escaped."""
     print(*map(printable, str(text).split("\n")), sep="\n", file=file)

@@ -35,16 +35,18 @@ def load(path: PathLike, *, storage_options: StorageOptions = None) -> Any:
 
 def describe(estimator: LinearModel) -> dict[str, Any]:
     """Return an estimator's class and parameters as plain JSON, for a job."""
-    parameters = {}
-    for name, value in estimator.get_params().items():
-        if isinstance(model_file.storable(value), SavedSchedule | SavedSplitter):
+    kind, given, parameters = type(estimator), estimator.get_params(), {}
+    if getattr(dgd, kind.__name__, None) is not kind:
+        raise ValueError(f"A job holds no code, so it cannot fit a {kind.__name__}. Use dgd's own.")
+    for name, value in model_file.storable(given).items():
+        if isinstance(value, SavedSchedule | SavedSplitter):
             raise ValueError(
                 f"A job holds no code, so {name} cannot be a function or a splitter. Use a number."
             )
-        if isinstance(value, np.random.RandomState | np.random.Generator):
-            value = as_seed(value)
+        if isinstance(given[name], np.random.RandomState | np.random.Generator):
+            value = as_seed(given[name])
         parameters[name] = encode(value.tolist() if isinstance(value, np.ndarray) else value)
-    return {"class": type(estimator).__name__, "parameters": parameters}
+    return {"class": kind.__name__, "parameters": parameters}
 
 
 def unfitted(description: Mapping[str, Any]) -> LinearModel:

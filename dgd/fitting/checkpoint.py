@@ -4,21 +4,17 @@ Any later dgd goes on from its θ. Only the code that wrote it also reads the `R
 the same bits, so solvers and passes can change without a new version of the format.
 """
 
-import hashlib
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from dgd.errors import DataError
-from dgd.rows.source import digest_of_array
+from dgd.fitting.identity import Identity, code_digest
 from dgd.solvers.monitor import Replay, Snapshot
-from dgd.solvers.settings import Iterate, rates
+from dgd.solvers.settings import Iterate
 from dgd.stats.means import Centring
 from dgd.storage.archive import read_archive, write_archive
 from dgd.storage.location import Location
@@ -30,7 +26,7 @@ FORMAT_VERSION = 2
 @record("Checkpoint", "parameters data seed memory cache snapshot replay")
 @dataclass(frozen=True)
 class Checkpoint:
-    parameters: dict[str, Any]
+    parameters: dict[str, Any]  # as `Identity` records them
     data: str  # a fingerprint
     # These fix the order of rows and of sums, so a resumed fit takes them over.
     seed: int
@@ -53,63 +49,41 @@ class CheckpointFile:
                         saved = _from_version_1(decode(header["content"], arrays, raw=True))
                     else:
                         saved = decode(header["content"], arrays)
-                    if header.get("code") == _code_digest():
+                    if header.get("code") == code_digest():
                         return replace(saved, replay=decode(header["replay"], arrays))
                     return replace(saved, replay=Replay(origin=saved.snapshot.iterate))
         return None
 
-    def write(self, checkpoint: Checkpoint, snapshot: Snapshot, replay: Replay) -> None:
+    def write(
+        self, checkpoint: Checkpoint, identity: Identity, snapshot: Snapshot, replay: Replay
+    ) -> None:
         arrays: Arrays = {}
+        parameters = identity.recorded(snapshot.iterate.n_updates if snapshot.iterate else 0)
+        content = replace(checkpoint, parameters=parameters, snapshot=snapshot, replay=None)  # type: ignore[arg-type]
         header = {
-            "content": encode(replace(checkpoint, snapshot=snapshot, replay=None), arrays),  # type: ignore[arg-type]
-            "code": _code_digest(),
+            "content": encode(content, arrays),
+            "code": code_digest(),
             "replay": encode(replay, arrays, "replay"),
         }
         write_archive(self.location, "checkpoint", FORMAT_VERSION, header, arrays)
 
-    def begin(self, saved: Checkpoint | None, fresh: Checkpoint) -> Checkpoint:
+    def begin(self, saved: Checkpoint | None, fresh: Checkpoint, identity: Identity) -> Checkpoint:
         """Return `saved` if it is of the same fit. Without one, write `fresh` to test the path."""
         if saved is None:
-            self.write(fresh, fresh.snapshot, fresh.replay)
+            self.write(fresh, identity, fresh.snapshot, fresh.replay)
             return fresh
         remedy = "Delete it to start again, or use another path."
-        for name in {**saved.parameters, **fresh.parameters}:
-            then, now = saved.parameters.get(name), fresh.parameters.get(name)
-            if then != now:
-                raise ValueError(
-                    f"The checkpoint {self.location} was made with {name}={then!r}, not {now!r}. "
-                    f"{remedy}"
-                )
+        if difference := identity.difference(saved.parameters):
+            raise ValueError(
+                f"The checkpoint {self.location} was made with {difference}. Give the same value "
+                f"to go on from it. {remedy}"
+            )
         if saved.data != fresh.data:
             raise DataError(
                 f"The checkpoint {self.location} is of other data: the rows, their files or a view "
                 f"have changed. A split needs a random_state to be the same twice. {remedy}"
             )
         return saved
-
-
-def comparable(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Return parameters, by name, as JSON that is equal only for equal parameters."""
-    return {name: _comparable(each) for name, each in parameters.items()}
-
-
-def _comparable(value: Any) -> Any:
-    if isinstance(value, np.random.RandomState | np.random.Generator):
-        return None
-    if callable(value):
-        return f"{getattr(value, '__name__', 'a schedule')}, from {rates(value, 0, 3).tolist()}"
-    if isinstance(value, np.ndarray | list | tuple):
-        with suppress(ValueError, TypeError):
-            numbers = np.atleast_1d(np.asarray(value, np.float64))
-            return f"an array with checksum {digest_of_array(numbers)}"
-    value = value.item() if isinstance(value, np.generic) else value
-    return value if isinstance(value, str | int | float | None) else repr(value)
-
-
-@cache
-def _code_digest() -> str:
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def _from_version_1(old: SimpleNamespace) -> Checkpoint:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -17,9 +19,11 @@ from dgd.design.learning import Design, find_classes, find_levels, find_separati
 from dgd.design.terms import Terms
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, listing
-from dgd.fitting.checkpoint import Checkpoint, CheckpointFile, comparable
+from dgd.fitting.checkpoint import Checkpoint, CheckpointFile
 from dgd.fitting.folds import folds_of
+from dgd.fitting.identity import Identity
 from dgd.fitting.model import FittedModel, Specification
+from dgd.fitting.model_file import require_savable
 from dgd.rows import Passes
 from dgd.solvers.descent.separation import NoOptimum
 from dgd.solvers.monitor import Monitor
@@ -49,6 +53,8 @@ def fit(
 
     A checkpoint is tied to `parameters`, which are the estimator's own.
     """
+    if training.checkpoint and isinstance(specification.cv, Iterator):  # it is read twice
+        specification = replace(specification, cv=list(specification.cv))
     with _session(specification, data, training, parameters) as (passes, settings, monitor):
         design = learn_design(specification, passes)
         objective, terms = specification.objective(passes), design.terms
@@ -92,6 +98,7 @@ def learn_design(specification: Specification, passes: Passes, refuse_ids: bool 
     if not (terms.count or separation):
         raise DataError("Every feature is a category with one level, so there is nothing to fit.")
     design = Design.of(family, passes.schema, terms, classes, separation)
+    require_savable(design)
     design.apply(passes)
     return design
 
@@ -114,12 +121,15 @@ def _session(
         passes = stack.enter_context(Runner(source, memory=memory, cache=cache, stream=stream))
         monitor = Monitor(passes, watch)
         if file:
-            starts = {"coef_init": training.coef_init, "intercept_init": training.intercept_init}
-            given = comparable({"model": specification.name, **parameters, **starts})
+            identity = _identity(specification, data, training, parameters)
             fixed = settings.seed, passes.memory, config.cache_enabled()
-            saved = file.begin(saved, Checkpoint(given, census.fingerprint(data.source), *fixed))
+            saved = file.begin(
+                saved, Checkpoint({}, census.fingerprint(data.source), *fixed), identity
+            )
             settings = replace(settings, seed=saved.seed)
-            monitor.keep_checkpoints(saved.snapshot, saved.replay, partial(file.write, saved))
+            monitor.keep_checkpoints(
+                saved.snapshot, saved.replay, partial(file.write, saved, identity)
+            )
         try:
             yield passes, settings, monitor
         except (ValueError, ArithmeticError):  # the data or the settings: no use going on
@@ -129,6 +139,17 @@ def _session(
                 monitor.save_checkpoint()
             raise
         monitor.save_checkpoint()
+
+
+def _identity(
+    specification: Specification, data: Dataset, training: Training, parameters: Mapping[str, Any]
+) -> Identity:
+    cv, starts = specification.cv, ("coef_init", "intercept_init")
+    given = {"model": specification.name, **parameters, **{n: getattr(training, n) for n in starts}}
+    # A copy, so that a splitter's generator gives the fit the folds that it gives here.
+    folds = None if isinstance(cv, Integral | None) else folds_of(data, deepcopy(cv))
+    updates = data.source.layout().n_rows if specification.settings.stochastic else 1
+    return Identity(given, folds, updates)
 
 
 def _given_start(training: Training, terms: Terms, objective: Objective) -> Iterate | None:

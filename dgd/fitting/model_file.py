@@ -1,8 +1,11 @@
 """The model file: an estimator's parameters and fitted attributes, without pickle."""
 
+import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -11,16 +14,19 @@ from dgd import __version__
 from dgd.design.learning import Design
 from dgd.design.separation import Separation
 from dgd.design.target import Classes
+from dgd.errors import DataError, format_bytes
 from dgd.fitting.model import FittedModel, Specification
 from dgd.rows import Schema
+from dgd.rows.schema import label_of
 from dgd.rows.transforms import Transforms
 from dgd.solvers.objective import Solution
 from dgd.solvers.settings import Solver
-from dgd.storage.archive import read_archive, write_archive
+from dgd.storage import archive, texts
 from dgd.storage.location import Location
 from dgd.storage.records import Arrays, decode, encode, record
 
 FORMAT_VERSION = 2
+_OTHER_HEADER_BYTES = 2**15  # enough for all but the categories
 _ATTRIBUTE = re.compile(r"[a-z][a-z0-9_]*_")
 _PRIVATE = "_terms", "_first_index", "_moments", "_residual_squares"  # frozen tags
 
@@ -47,17 +53,45 @@ class SavedSplitter:
     text: str
 
 
-def storable(parameter: Any) -> Any:
-    """Return a parameter with a stand-in for any code that it holds."""
-    if isinstance(parameter, np.random.RandomState | np.random.Generator):
+def storable(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Return parameters as values that `encode` takes, with a stand-in for any code."""
+    stored = {name: _storable(value) for name, value in parameters.items() if name != "cv"}
+    if "cv" in parameters:
+        plain = isinstance(cv := parameters["cv"], Integral | SavedSplitter | None)
+        stored["cv"] = cv if plain else SavedSplitter(f"{cv!r:.200}")
+    return stored
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, np.random.RandomState | np.random.Generator):
         return None
-    if callable(parameter) and not isinstance(parameter, SavedSchedule):
-        return SavedSchedule(getattr(parameter, "__name__", type(parameter).__name__))
-    items = parameter if isinstance(parameter, list | tuple) else ()
-    indices = any(isinstance(item, list | tuple) for item in items)
-    if indices or hasattr(parameter, "get_n_splits") or isinstance(parameter, Iterator):
-        return SavedSplitter(f"{parameter!r:.200}")
-    return list(parameter) if isinstance(parameter, range) else parameter
+    if callable(value) and not isinstance(value, SavedSchedule):
+        return SavedSchedule(getattr(value, "__name__", type(value).__name__))
+    if isinstance(value, Real | Decimal) and not isinstance(value, bool):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, Mapping):  # its keys are labels, which are matched by `label_of`
+        keys = (_storable(k) if isinstance(k, Real | np.bool_) else label_of(k) for k in value)
+        return dict(zip(keys, map(_storable, value.values()), strict=True))
+    if isinstance(value, str | SavedSchedule | np.bool_ | bool | None):
+        return value
+    if (
+        isinstance(value, list | tuple | range)
+        or (values := np.asarray(value)).dtype.kind not in "biuf"
+    ):
+        return list(map(_storable, value))
+    return values.astype(np.float64) if values.dtype.kind == "f" else values
+
+
+def require_savable(design: Design) -> None:
+    """Raise if a model of this design could not be written, before work goes into fitting it."""
+    if categories := design.terms.categories:
+        size = len(json.dumps(texts.extract(encode(design.terms), []))) + _OTHER_HEADER_BYTES
+        if size > archive.MAX_HEADER_BYTES:
+            raise DataError(
+                f"A model of these {len(categories):,} categorical columns could not be saved: its "
+                f"file's header would take {format_bytes(size)}, and the limit is "
+                f"{format_bytes(archive.MAX_HEADER_BYTES)}. Use fewer of them, or shorter labels."
+            )
 
 
 def write(
@@ -65,29 +99,32 @@ def write(
 ) -> None:
     """Write a model with its estimator's parameters. With `once`, an existing file stays."""
     arrays: Arrays = {}
+    names: list[str] = []
     solution = model.solution
     private = model.terms, model.columns.first_index, solution.moments, solution.residual_squares
     fitted = model.attributes() | dict(zip(_PRIVATE, private, strict=True))
     fitted["separated_"] = model.design.separation or None
     header = {
-        "transforms": model.columns.transforms.as_json(),
         "dgd_version": __version__,
+        "transforms": model.columns.transforms.as_json(),
         "model": model.specification.name,
-        "parameters": encode({k: storable(v) for k, v in parameters.items()}, arrays, "parameters"),
-        "fitted": encode(fitted, arrays),
+        "parameters": encode(storable(parameters), arrays, "parameters"),
+        "fitted": texts.extract(encode(fitted, arrays), names),
     }
-    write_archive(location, "model", FORMAT_VERSION, header, arrays, once)
+    arrays |= texts.as_arrays(names)
+    archive.write_archive(location, "model", FORMAT_VERSION, header, arrays, once)
 
 
 def read(
     location: Location, specify: Callable[[str, dict[str, Any]], Specification]
 ) -> tuple[FittedModel, dict[str, Any]]:
     """Return the model and its parameters. `specify` takes its estimator's name and parameters."""
-    with read_archive(location, "model", FORMAT_VERSION) as (header, arrays):
+    with archive.read_archive(location, "model", FORMAT_VERSION) as (header, arrays):
         parameters = decode(header["parameters"], arrays)
         specification = specify(header["model"], parameters)
         transforms = Transforms.from_json(header.get("transforms"))
-        return _model(specification, decode(header["fitted"], arrays), transforms), parameters
+        fitted = decode(texts.restore(header["fitted"], texts.from_arrays(arrays)), arrays)
+        return _model(specification, fitted, transforms), parameters
 
 
 def _model(

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -84,7 +83,7 @@ def check_cluster(client: Any, access: Access, recipe: Recipe) -> None:
     _require_none(faults | client.run(wrong_version, on_error="ignore"), f"Install dgd {wanted}.")
 
     location = access.folder.location
-    existed, probe = location.exists(), _write_probe(location)
+    existed, probe = location.exists(), location.write_probe()
     try:
         faults = client.run(_out_of_reach, access, recipe, probe, on_error="ignore")
     finally:
@@ -105,18 +104,12 @@ async def _out_of_reach(access: Access, recipe: Recipe, probe: Location) -> str 
             place = f"the job folder {access.url}"
             if not probe.exists():
                 return f"{place} is not the folder that the submitter sees"
-            _write_probe(access.folder.location).remove()
+            access.folder.location.write_probe().remove()
         except Exception as error:
             return access.without_secrets(f"{place} cannot be reached ({error})")
         return None
 
     return await asyncio.to_thread(look)  # the worker's event loop must stay free
-
-
-def _write_probe(folder: Location) -> Location:
-    probe = folder / f".probe-{secrets.token_hex(8)}"
-    probe.write_bytes(b"", durable=False)
-    return probe
 
 
 def _require_none(faults: Mapping[str, str | None], remedy: str) -> None:

@@ -1,8 +1,10 @@
 """A file or folder, on a local disk or behind any fsspec URL."""
 
+import errno
 import hashlib
 import os
 import secrets
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
@@ -105,6 +107,25 @@ class Location:
             for name in sorted(names):
                 yield f"{folder}/{name}", self.fs.info(f"{folder}/{name}")
 
+    def write_probe(self) -> Self:
+        """Write an empty, hidden file into this folder, and return it for its removal."""
+        probe = self / f".probe-{secrets.token_hex(8)}"
+        probe.write_bytes(b"", durable=False)
+        return probe
+
+    def require_writable(self) -> None:
+        """Raise unless a file could be written here. Nothing is left behind."""
+        try:
+            if self.is_local:
+                _try_writing(Path(self.path).resolve())
+                return
+            probe = self.parent.write_probe()
+        except OSError as error:
+            cause = error.strerror or error
+            raise OSError(f"{self} cannot be written: {cause}. Use another path.") from error
+        with suppress(OSError):  # one may be allowed to write, but not to delete
+            probe.remove()
+
     def remove(self) -> None:
         with suppress(FileNotFoundError):
             self.fs.rm_file(self.path)
@@ -157,3 +178,10 @@ class Location:
             publish(draft, target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _try_writing(path: Path) -> None:
+    """Make a nameless file in the nearest folder that exists, where `path` would begin."""
+    if path.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "it is a folder")
+    tempfile.TemporaryFile(dir=next(each for each in path.parents if each.exists())).close()

@@ -100,3 +100,10 @@ def test_a_penalty_is_printed(run, tmp_path, options, text, penalty):
     assert text.strip() in (tmp_path / "r.html").read_text()
     assert text.strip() in dgd.load("m.npz")._repr_html_inner()
     assert list(json.loads(run(f"fit b.zarr {options} --json").out)["penalty"].values()) == penalty
+
+
+@pytest.mark.parametrize("option", ["--out", "--report"])
+@pytest.mark.parametrize("path", ["b.zarr/X", "b.zarr/zarr.json/new/m", "m" * 300])
+def test_an_output_that_cannot_be_written_is_refused_first(run, monkeypatch, option, path):
+    monkeypatch.delattr("dgd.estimators.base.LinearModel.fit")
+    assert "cannot be written" in run(f"fit b.zarr {option} {path}", status=1).err

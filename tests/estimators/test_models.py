@@ -4,6 +4,8 @@ import io
 import json
 import pickle
 import zipfile
+from decimal import Decimal
+from fractions import Fraction
 
 import dask.array as da
 import numpy as np
@@ -18,6 +20,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import dgd
+from dgd.estimators.loading import describe, unfitted
 
 X, Y = case_b()
 
@@ -96,6 +99,52 @@ def test_a_schedule_is_saved_by_name(tmp_path):
     fit("gd", X, Y, learning_rate=slowing, tol=0).save(tmp_path / "m")
     with pytest.raises(ValueError, match="'slowing' was not saved"):
         dgd.load(tmp_path / "m").fit(X, Y)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        dgd.Ridge(Fraction(1, 2), tol=np.longdouble(1e-9), fit_intercept=np.True_),
+        dgd.RidgeCV(pd.Series([1, 2])),
+        dgd.RidgeCV(range(1, 3)),
+        dgd.ElasticNetCV(l1_ratio=np.array([0.5, 1], object), alphas=np.int8(2), cv=np.int8(2)),
+        dgd.LogisticRegression(class_weight={b"1": Decimal(2), np.int8(0): np.float32(1)}),
+    ],
+    ids=lambda model: type(model).__name__,
+)
+def test_parameters_that_fit_can_be_saved_and_submitted(model, tmp_path):
+    y = (Y > 4) * 1
+    model.fit(X, y).save(tmp_path / "m")
+    for again in dgd.load(tmp_path / "m"), unfitted(json.loads(json.dumps(describe(model)))):
+        np.testing.assert_allclose(again.fit(X, y).coef_, model.coef_)
+
+
+def test_splits_in_any_container_are_saved_by_name(tmp_path):
+    splits = {"only": (np.arange(40), np.arange(40, 60))}.values()
+    dgd.RidgeCV(cv=splits).fit(X, Y).save(tmp_path / "m")
+    assert dgd.load(tmp_path / "m").cv.text.startswith("dict_values")
+
+
+def test_levels_and_names_do_not_count_against_the_header(tmp_path, monkeypatch):
+    monkeypatch.setattr("dgd.storage.archive.MAX_HEADER_BYTES", 40_000)
+    levels = [f"{i}\0é𝄞" * (i % 50) + str(i) for i in range(400)]
+    frame = pd.DataFrame({"g" * 2000: pd.Categorical(np.array(levels * 2, object))})
+    y = np.arange(800) % 400 % 2 * np.arange(800)
+    model = dgd.PoissonRegressor().fit(frame, y)
+    model.save(tmp_path / "m.npz")
+    loaded = dgd.load(tmp_path / "m.npz")
+    assert (loaded.term_names_, loaded.separated_) == (model.term_names_, model.separated_)
+    np.testing.assert_array_equal(loaded.predict(frame), model.predict(frame))
+    rewrite(tmp_path / "m.npz", text_lengths=np.ones(3, np.uint32))
+    with pytest.raises(dgd.DataError, match="not of the lengths"):
+        dgd.load(tmp_path / "m.npz")
+
+
+def test_what_cannot_be_saved_is_not_fitted(monkeypatch):
+    monkeypatch.setattr("dgd.storage.archive.MAX_HEADER_BYTES", 40_000)
+    monkeypatch.delattr("dgd.fitting.fit.solve")
+    with pytest.raises(dgd.DataError, match="100 categorical columns could not be saved"):
+        dgd.Ridge().fit(dgd.Dataset(np.eye(100), np.arange(100), categorical=range(100)))
 
 
 @pytest.fixture

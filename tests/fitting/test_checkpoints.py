@@ -7,13 +7,16 @@ from contextlib import suppress
 
 import dask
 import numpy as np
+import pandas as pd
 import pytest
 from cases import SOLVERS, nist, noisy
 from sklearn.base import clone
+from sklearn.model_selection import KFold, PredefinedSplit
 
 import dgd
 from benchmarks.processes import until
 from dgd.engine.assignment import Assignment
+from dgd.fitting.identity import Identity
 
 X, Y = noisy(600, 4)
 FIXED = {"learning_rate": 0.01, "tol": 0, "max_iter": 4}
@@ -123,7 +126,7 @@ def test_other_code_goes_on_from_the_same_theta(tasks, tmp_path, monkeypatch, mo
     tasks.rows = 0
     expected, needed = clone(model).fit(data), tasks.rows
     for version, share in ("a", 0.6), ("b", 0.25), ("b", np.inf), ("c", np.inf):
-        monkeypatch.setattr("dgd.fitting.checkpoint._code_digest", lambda version=version: version)
+        monkeypatch.setattr("dgd.fitting.checkpoint.code_digest", lambda version=version: version)
         tasks.rows, tasks.stop_at = 0, share * needed
         with suppress(KeyboardInterrupt):
             model.fit(data, checkpoint=tmp_path / "c")
@@ -190,3 +193,78 @@ def test_a_killed_process(tmp_path):
         process.kill()
     model = dgd.LinearRegression(**settings)
     assert outcome(model.fit(data, checkpoint=tmp_path / "c")) == outcome(model.fit(data))
+
+
+def slowing_at(update):
+    return lambda t: 0.001 if t < update else 0.0005
+
+
+@pytest.mark.parametrize(
+    ("solver", "update", "stop_at"), [("gd", 3, np.inf), ("sgd", 2399, np.inf), ("sgd", 100, 250)]
+)
+def test_a_schedule_is_compared_as_far_as_it_was_used(tasks, tmp_path, solver, update, stop_at):
+    model, file = dgd.LinearRegression(solver=solver, random_state=0, **FIXED), tmp_path / "c"
+    tasks.stop_at = stop_at
+    with suppress(KeyboardInterrupt):
+        model.set_params(learning_rate=slowing_at(update)).fit(X, Y, checkpoint=file)
+    tasks.stop_at = np.inf
+    with pytest.raises(ValueError, match="another learning_rate"):
+        model.set_params(learning_rate=slowing_at(update + 1)).fit(X, Y, checkpoint=file)
+    table = list(map(slowing_at(update), range(3000)))
+    model.set_params(learning_rate=table.__getitem__)
+    assert outcome(model.fit(X, Y, checkpoint=file)) == outcome(model.fit(X, Y))
+
+
+def test_late_rates_are_sampled_alike_however_often_a_fit_saves(monkeypatch):
+    monkeypatch.setattr("dgd.fitting.identity._EVERY_RATE_BELOW", 64)
+    monkeypatch.setattr("dgd.fitting.identity._RATES_PER_DOUBLING", 16)
+    first, same, other = (
+        Identity({"learning_rate": schedule}, None, 1)
+        for schedule in (lambda t: t, lambda t: t, lambda t: min(t, 9 * 10**8))
+    )
+    *_, recorded = map(first.recorded, [0, 5, 100, 12_345, 10**9])
+    assert same.difference(recorded) is None
+    assert "another learning_rate" in other.difference(recorded)
+
+
+def middle(value):
+    """Return more numbers than numpy or pandas print, with `value` among those left out."""
+    return np.where(np.arange(1200) == 601, value, np.arange(1200) % 2)
+
+
+def splits(value):
+    return PredefinedSplit(middle(value)).split()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "first", "same", "other"),
+    [
+        (dgd.RidgeCV, "cv", *(PredefinedSplit(middle(value)) for value in (0, 0, 1))),
+        (dgd.RidgeCV, "cv", list(splits(0)), splits(0), list(splits(1))),
+        (
+            dgd.RidgeCV,
+            "cv",
+            *(KFold(2, shuffle=True, random_state=np.random.RandomState(s)) for s in (0, 0, 1)),
+        ),
+        (dgd.RidgeCV, "alphas", pd.Series([1, 2.0]), [1, 2], pd.Series([1, 2 + 1e-9])),
+        (dgd.LogisticRegression, "class_weight", {0: 1, 1: 2}, {1: 2.0, 0: 1}, {0: 2, 1: 1}),
+    ],
+)
+def test_parameters_are_compared_by_value(tmp_path, kind, name, first, same, other):
+    rows, y = noisy(1200, 2)
+    for value in first, same:
+        kind(**{name: value}).fit(rows, y > 1, checkpoint=tmp_path / "c")
+    with pytest.raises(ValueError, match=f"was made with (another )?{name}"):
+        kind(**{name: other}).fit(rows, y > 1, checkpoint=tmp_path / "c")
+
+
+def test_setting_levels_aside_resumes(tasks, tmp_path):
+    level = np.arange(600) % 5
+    data = dgd.Dataset(np.c_[X, level], (Y > 1) & (level > 0), categorical=[4])
+    model = dgd.LogisticRegression(alpha=0)
+    expected, finished = outcome(model.fit(data)), None
+    while finished is None:
+        tasks.rows, tasks.stop_at = 0, 500
+        with suppress(KeyboardInterrupt):
+            finished = outcome(model.fit(data, checkpoint=tmp_path / "c"))
+    assert (finished, model.separated_) == (expected, {"x4[0]": 120})
