@@ -7,6 +7,7 @@ from uuid import uuid4
 import dask
 import numpy as np
 import pandas as pd
+import pytest
 import zarr
 from inputs import COLUMNS, SOURCES, UNORDERED, VIEWS, table
 from oracles import MODELS, Oracle
@@ -28,7 +29,8 @@ class Trial:
             COLUMNS[case["columns"]], target=self.model.family.target, gaps=self.view.gaps
         )
         self.ordered = case["source"] not in UNORDERED
-        self.data = self.view.of_data(SOURCES[case["source"]](self.columns, inputs), self.columns)
+        self.raw = SOURCES[case["source"]](self.columns, inputs)
+        self.data = self.view.of_data(self.raw, self.columns)
 
     def run(self):
         CALLS[self.case["call"]](self)
@@ -72,7 +74,12 @@ class Trial:
         oracle, right = self.oracle, self.oracle.fitted
         assert model.converged_
         assert model.term_names_ == list(oracle.X)
-        assert model.n_samples_ == np.count_nonzero(oracle.weight)
+        assert model.n_samples_ == np.count_nonzero(oracle.used)
+        assert model.separated_ == oracle.separated
+        assert ("penalty  " in str(model)) == self.model.penalised
+        if self.view.remembered:
+            with pytest.raises(dgd.DataError, match="as_given"):
+                model.predict(self.raw)
         if self.model.stochastic:
             assert_close(oracle.objective(model), oracle.objective(right), OBJECTIVE)
         else:
@@ -94,7 +101,8 @@ class Trial:
             X, *answers = dask.compute(self.data.to_dask()[0], *lazy)
             positions = self.positions(first_column(X))
         for method, found in zip(methods, answers, strict=True):
-            self.assert_close(found, getattr(self.oracle.fitted, method)(self.oracle.X)[positions])
+            expected = getattr(self.oracle.fitted, method)(self.oracle.inputs)
+            self.assert_close(found, expected[positions])
 
 
 def assert_close(found, expected, tolerance, scale=0):
@@ -134,9 +142,9 @@ def summary(trial):
 
 def write_predictions(trial):
     model, oracle = trial.checked_fit(), trial.oracle
-    expected = oracle.fitted.predict(oracle.X)
+    expected = oracle.fitted.predict(oracle.inputs)
     if is_classifier(model):
-        expected = np.c_[expected, oracle.fitted.predict_proba(oracle.X)[:, 1]]
+        expected = np.c_[expected, oracle.fitted.predict_proba(oracle.inputs)[:, 1]]
     for name in "out.csv", "out.parquet", "out.zarr":
         file = trial.outputs / name
         counts = model.write_predictions(

@@ -99,6 +99,8 @@ def table(columns):
         rows[f"{prefix}amount"] = 3 + margin + rng.normal(0, 0.5, n)
         rows[f"{prefix}clicked"] = rng.binomial(1, expit(margin))
         rows[f"{prefix}visits"] = rng.poisson(np.exp(0.5 + margin))
+    if "shop" in columns.categories:  # two separated levels, of which one is the reference
+        rows.loc[shop % 22 == 0, ["clicked", "visits"]] = 0
     if columns.gaps:
         for name in "x2", columns.target, *columns.categories[:1]:
             rows[name] = rows[name].mask(rng.random(n) < 0.03)
@@ -238,6 +240,7 @@ class View:
     of_rows: Callable = lambda rows, columns: rows
     gaps: bool = False  # whether it needs a table with missing values
     random: bool = False  # whether only dgd can say which rows it holds
+    remembered: bool = False  # whether a model that is fitted through it refuses raw rows
 
 
 def _scaled_data(data, columns):
@@ -267,6 +270,6 @@ VIEWS = {
     "split": View(lambda data, _: data.split(0.25, random_state=0)[0], random=True),
     "where": View(lambda data, _: data.where(CONDITION), lambda rows, _: rows.query(CONDITION)),
     "dropna": View(lambda data, _: data.dropna(), lambda rows, _: rows.dropna(), gaps=True),
-    "scaler": View(_scaled_data, _scaled_rows),
-    "map": View(lambda data, _: data.map(_square_last_column), _squared),
+    "scaler": View(_scaled_data, _scaled_rows, remembered=True),
+    "map": View(lambda data, _: data.map(_square_last_column), _squared, remembered=True),
 }

@@ -103,7 +103,7 @@ MODELS = {
         BINOMIAL,
     ),
     "poisson_lbfgs": Model(
-        dgd.PoissonRegressor(alpha=0, solver="lbfgs"),
+        dgd.PoissonRegressor(solver="lbfgs"),
         linear_model.PoissonRegressor(alpha=0, **_NEWTON),
         POISSON,
         penalised=False,
@@ -116,20 +116,41 @@ class Oracle:
 
     def __init__(self, model, rows, columns):
         self.model, self.rows = model, rows
-        self.X = pd.concat([self._terms(name, columns) for name in columns.features], axis=1)
         self.y = rows[columns.targets].to_numpy(float)
         self.weight = rows[columns.weight].to_numpy() if columns.weight else np.ones(len(rows))
+        self.separated, self.aside = {}, np.zeros(len(rows), bool)
+        if not model.penalised and model.family is not GAUSSIAN:
+            self._set_aside(columns)
+        self.used = (self.weight > 0) & ~self.aside
+        self.X = pd.concat([self._terms(name, columns) for name in columns.features], axis=1)
+
+    def _set_aside(self, columns):
+        """Find the levels that have only zeros. The table has no other kind of separation."""
+        for name in columns.categories:
+            for level, y in pd.Series(self.y).groupby(self.rows[name].to_numpy()):
+                if not y.any():
+                    self.separated[f"{name}[{level}]"] = np.count_nonzero(self.weight[y.index])
+                    self.aside[y.index] = True
 
     def _terms(self, name, columns):
         """Return a number as it is, and a category as indicators named as dgd names them."""
         if name not in columns.categories:
             return self.rows[name].astype(float)
-        indicators = pd.get_dummies(self.rows[name], drop_first=not self.model.penalised)
+        levels = pd.Categorical(self.rows[name][~self.aside]).categories
+        indicators = pd.get_dummies(self.rows[name])[levels[0 if self.model.penalised else 1 :]]
         return indicators.astype(float).rename(columns=lambda level: f"{name}[{level}]")
 
     @cached_property
     def fitted(self):
-        return clone(self.model.reference).fit(self.X, self.y, sample_weight=self.weight)
+        X, y, weight = (each[~self.aside] for each in (self.X, self.y, self.weight))
+        return clone(self.model.reference).fit(X, y, sample_weight=weight)
+
+    @cached_property
+    def inputs(self):
+        """X to predict from: rows that were set aside are moved to where the mean is all but 0."""
+        if not self.aside.any():
+            return self.X
+        return self.X.assign(x0=self.X["x0"].mask(self.aside, -600 / self.fitted.coef_.flat[0]))
 
     def objective(self, model):
         """Return ridge's objective at a model's coefficients."""
@@ -144,11 +165,11 @@ class Oracle:
         return fitted.best_score_
 
     def scores(self):
-        return self.model.family.scores(self.fitted, self.X, self.y, self.weight)
+        return self.model.family.scores(self.fitted, self.inputs, self.y, self.weight)
 
     def summary(self, cov_type, groups=None):
-        """Return statsmodels' results on the rows of positive weight."""
-        used = self.weight > 0
+        """Return statsmodels' results on the rows that are fitted."""
+        used = self.used
         X = sm.add_constant(self.X[used]).rename(columns={"const": "intercept"})
         options = {"groups": self.rows[groups][used].factorize()[0]} if groups else None
         model = self.model.family.statsmodels(self.y[used], X, self.weight[used])

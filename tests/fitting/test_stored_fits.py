@@ -28,7 +28,8 @@ def rows(n, kind="dense"):
     y = (X[:, 1] + 2 * X[:, 2] - 3 * (X[:, 0] == 2) + i * 31 % 29 > 36).astype(float)
     if kind == "sparse":
         return dgd.Dataset(sparse.csr_array(X * (X % 2)), y)
-    return dgd.Dataset(X, y, categorical=[0] if kind == "levels" else None)
+    y = y * (X[:, 0] > 0) if kind == "separated" else y
+    return dgd.Dataset(X, y, categorical=None if kind == "dense" else [0])
 
 
 # Each keeps its state in another form. 70,000 rows are enough for a start on the first of them.
@@ -40,6 +41,7 @@ FITS = {
     "lbfgs": (dgd.PoissonRegressor(solver="lbfgs", alpha=0.01), 70_000, "dense"),
     "sparse": (dgd.LogisticRegression(solver="lbfgs"), 900, "sparse"),
     "textbook": (dgd.LinearRegression(solver="sgd", **FIXED), 70_000, "dense"),
+    "separated": (dgd.PoissonRegressor(), 900, "separated"),
 }
 DESCENTS = [name for name in FITS if name not in ("normal", "folds")]
 
@@ -76,6 +78,12 @@ def folder(request, tmp_path):
     return shutil.copytree(request.param / "fits", tmp_path / "stored")
 
 
+def saved_model(folder, name):
+    if name == "separated" and not (folder / f"{name}.npz").exists():
+        pytest.skip("version 1 set no levels aside")
+    return dgd.load(folder / f"{name}.npz")
+
+
 def theta(model):
     return np.append(model.coef_, model.intercept_)
 
@@ -83,18 +91,18 @@ def theta(model):
 @pytest.mark.parametrize("name", FITS)
 def test_a_finished_checkpoint_gives_its_model(folder, name):
     model, *shape = FITS[name]
-    saved = dgd.load(folder / f"{name}.npz")
+    saved = saved_model(folder, name)
     model.fit(rows(*shape), checkpoint=folder / f"{name}.finished")
     np.testing.assert_allclose(theta(model), theta(saved), rtol=1e-11, atol=1e-13)
     assert model.history_["loss"] == pytest.approx(saved.history_["loss"], rel=1e-11)
-    facts = "term_names_", "n_samples_", "n_iter_", "converged_", "solver_"
+    facts = "term_names_", "n_samples_", "n_iter_", "converged_", "solver_", "separated_"
     assert [getattr(model, fact) for fact in facts] == [getattr(saved, fact) for fact in facts]
 
 
 @pytest.mark.parametrize("name", DESCENTS)
 def test_a_stopped_checkpoint_goes_on_from_its_theta(folder, name):
     model, *shape = FITS[name]
-    saved = dgd.load(folder / f"{name}.npz")
+    saved = saved_model(folder, name)
     model.fit(rows(*shape), checkpoint=folder / f"{name}.stopped")
     np.testing.assert_allclose(theta(model), theta(saved), rtol=1e-7, atol=1e-9)
     losses, before = model.history_["loss"], saved.history_["loss"]
