@@ -66,9 +66,10 @@ def ridge(data, X, y):
 
 
 def generalised(name, family, data, X, y, alpha):
+    """Compare at scikit-learn's default penalty, which glum calls `alpha`."""
     from glum import GeneralizedLinearRegressor
 
-    ours = coefficients(model := getattr(dgd, name)(), data)
+    ours = coefficients(model := getattr(dgd, name)(alpha=1), data)
     peers = {
         "scikit-learn": getattr(sk, name)(solver="newton-cholesky", tol=1e-8),
         "glum": GeneralizedLinearRegressor(

@@ -81,7 +81,7 @@ def calls(folder, X, y, write):
         ("RidgeCV", {}, {}, data, y),
         ("LassoCV", {}, {}, data, y),
         ("LogisticRegression", {}, exact, classes, labels),
-        ("PoissonRegressor", {}, exact, counts, np.abs(y).round()),
+        ("PoissonRegressor", {"alpha": 1}, exact, counts, np.abs(y).round()),
     ]:
         if n * p < 5 * 10**7 or name in ("Ridge", "Lasso", "LogisticRegression"):
             yield (

@@ -21,6 +21,7 @@ from dgd.rows.schema import label_of
 from dgd.rows.source import digest_of_array
 from dgd.solvers.settings import Schedule, rates
 
+_FEWEST_RATES = 1000  # that are compared, however soon a fit stopped
 _EVERY_RATE_BELOW, _RATES_PER_DOUBLING = 2**20, 2**16
 
 
@@ -46,7 +47,7 @@ class Identity:
 
     def recorded(self, n_updates: int) -> dict[str, Any]:
         """Return the parameters as JSON, for a fit whose whole iterations made so many updates."""
-        count = n_updates + self._ahead
+        count = max(n_updates + self._ahead, _FEWEST_RATES)
         exact = self._exact | {name: each.up_to(count) for name, each in self._schedules.items()}
         return {
             name: {"printed": text, **exact[name]} if name in exact else text

@@ -200,9 +200,10 @@ def slowing_at(update):
 
 
 @pytest.mark.parametrize(
-    ("solver", "update", "stop_at"), [("gd", 3, np.inf), ("sgd", 2399, np.inf), ("sgd", 100, 250)]
+    ("solver", "update", "stop_at"),
+    [("gd", 3, np.inf), ("gd", 3, 250), ("sgd", 2399, np.inf), ("sgd", 100, 250)],
 )
-def test_a_schedule_is_compared_as_far_as_it_was_used(tasks, tmp_path, solver, update, stop_at):
+def test_a_schedule_is_compared_beyond_its_first_rates(tasks, tmp_path, solver, update, stop_at):
     model, file = dgd.LinearRegression(solver=solver, random_state=0, **FIXED), tmp_path / "c"
     tasks.stop_at = stop_at
     with suppress(KeyboardInterrupt):
