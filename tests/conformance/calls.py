@@ -80,6 +80,7 @@ class Trial:
         if self.view.remembered:
             with pytest.raises(dgd.DataError, match="as_given"):
                 model.predict(self.raw)
+            model.predict(self.raw.as_given())
         if self.model.stochastic:
             assert_close(oracle.objective(model), oracle.objective(right), OBJECTIVE)
         else:

@@ -243,8 +243,17 @@ class View:
     remembered: bool = False  # whether a model that is fitted through it refuses raw rows
 
 
+def _scaler(data, columns):
+    return dgd.StandardScaler(with_mean=not columns.sparse).fit(data)
+
+
 def _scaled_data(data, columns):
-    return dgd.StandardScaler(with_mean=not columns.sparse).fit(data).transform(data)
+    return _scaler(data, columns).transform(data)
+
+
+def _scaled_and_back(data, columns):
+    scaler = _scaler(data, columns)
+    return scaler.inverse_transform(scaler.transform(data.as_given())).dropna()
 
 
 def _scaled_rows(rows, columns):
@@ -271,5 +280,6 @@ VIEWS = {
     "where": View(lambda data, _: data.where(CONDITION), lambda rows, _: rows.query(CONDITION)),
     "dropna": View(lambda data, _: data.dropna(), lambda rows, _: rows.dropna(), gaps=True),
     "scaler": View(_scaled_data, _scaled_rows, remembered=True),
+    "unscaled": View(_scaled_and_back, lambda rows, _: rows.dropna(), gaps=True),
     "map": View(lambda data, _: data.map(_square_last_column), _squared, remembered=True),
 }
