@@ -22,7 +22,7 @@ from dgd.solvers.objective import Objective
 from dgd.solvers.plan import Plan, Shape
 from dgd.stats.columns import ColumnStatistics, WithinLevels, dense_part
 from dgd.stats.means import EPSILON, Centring
-from dgd.stats.moments import Moments, Triangle
+from dgd.stats.moments import Moments, Triangle, reciprocal
 
 _HARD_CONDITION = 1e8  # beyond it, a sample's rotation leaves weak directions weak
 # With zeros to keep, a rotation is made anew for each step. So it is only for a few columns.
@@ -76,6 +76,9 @@ def survey(
         weakest = min(weakest, _least_within(statistics.within, preconditioner, stored, ridge[:d]))
     elif schema.n_sparse and not (schema.category_sizes or preconditioner.is_complete):
         weakest = 0.0
+    if schema.n_sparse and not objective.fit_intercept:  # their sum may all but cancel a large mean
+        offsets = means.shift[:d] * reciprocal(spread[:d])
+        weakest = min(weakest, 1 / (1 + offsets @ offsets))
     if len(schema.category_sizes) > 1 and ridge.all():  # if they are nested, only the ridge curves
         weakest = 0.0
     doubtful = weakest < SLACK**-2 or (hard and schema.n_sparse)
