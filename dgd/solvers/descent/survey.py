@@ -22,11 +22,12 @@ from dgd.solvers.objective import Objective
 from dgd.solvers.plan import Plan, Shape
 from dgd.stats.columns import ColumnStatistics, WithinLevels, dense_part
 from dgd.stats.means import EPSILON, Centring
-from dgd.stats.moments import Moments, Triangle
+from dgd.stats.moments import Moments, Triangle, reciprocal
 
 _HARD_CONDITION = 1e8  # beyond it, a sample's rotation leaves weak directions weak
 # With zeros to keep, a rotation is made anew for each step. So it is only for a few columns.
 _HARD_FOR_L1, _MOST_FOR_L1 = 1e3, 256
+_CAUTION = 10  # a sample of pairs may overrate a variance by so much
 ROUNDING = 32 * EPSILON  # of a column's stored values
 
 
@@ -74,6 +75,11 @@ def survey(
         stored = np.hypot(spread[:d], means.shift[:d])
         weakest = min(weakest, _least_within(statistics.within, preconditioner, stored, ridge[:d]))
     elif schema.n_sparse and not (schema.category_sizes or preconditioner.is_complete):
+        weakest = 0.0
+    if schema.n_sparse and not objective.fit_intercept:  # their sum may all but cancel a large mean
+        offsets = means.shift[:d] * reciprocal(spread[:d])
+        weakest = min(weakest, 1 / (1 + offsets @ offsets))
+    if len(schema.category_sizes) > 1 and ridge.all():  # if they are nested, only the ridge curves
         weakest = 0.0
     doubtful = weakest < SLACK**-2 or (hard and schema.n_sparse)
     if doubtful and objective.penalty.smooth and _qr_is_cheap(objective.shape):
@@ -158,4 +164,4 @@ def _least_within(
         _, sizes, mixtures = svd(rows @ W, full_matrices=False, check_finite=False)
         rounding = ROUNDING * np.maximum(np.linalg.norm(mixtures @ W.T * stored, axis=1), sizes[0])
         least = sizes[sizes > rounding].min(initial=least)
-    return float(least**2)
+    return float(least**2) / _CAUTION
