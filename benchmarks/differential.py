@@ -72,8 +72,10 @@ class Reference:
         self.squares = not (self.logistic or isinstance(model, dgd.PoissonRegressor))
         w = np.ones(n) if problem.weight is None else problem.weight
         X, kept = _design(problem.X, fitted), w > 0
-        for column, level in getattr(fitted, "separated_", ()):
-            kept &= (problem.X[column].astype(str) != level).to_numpy()
+        for name in getattr(fitted, "separated_", ()):
+            rows = kept & (problem.X[name[0]].astype(str) == name[2:-1]).to_numpy()
+            assert len(set(problem.y[rows])) <= 1 and (self.logistic or not problem.y[rows].any())
+            kept &= ~rows
         self.X = np.c_[X, np.full(n, float(model.fit_intercept))][kept].astype(LONG)
         self.y, self.w = problem.y[kept].astype(LONG), w[kept].astype(LONG)
         self.intercept, self.positive = model.fit_intercept, getattr(model, "positive", False)

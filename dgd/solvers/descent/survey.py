@@ -78,7 +78,7 @@ def survey(
         weakest = 0.0
     if schema.n_sparse and not objective.fit_intercept:  # their sum may all but cancel a large mean
         offsets = means.shift[:d] * reciprocal(spread[:d])
-        weakest = min(weakest, 1 / (1 + offsets @ offsets))
+        weakest = min(weakest, 1 / (1 + float(offsets @ offsets)))
     if len(schema.category_sizes) > 1 and ridge.all():  # if they are nested, only the ridge curves
         weakest = 0.0
     doubtful = weakest < SLACK**-2 or (hard and schema.n_sparse)
