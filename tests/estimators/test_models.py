@@ -4,6 +4,8 @@ import io
 import json
 import pickle
 import zipfile
+from decimal import Decimal
+from fractions import Fraction
 
 import dask.array as da
 import numpy as np
@@ -11,13 +13,14 @@ import pandas as pd
 import pytest
 import zarr
 from cases import ESTIMATORS, case_b, fit, noisy
-from sklearn import metrics, preprocessing
+from sklearn import linear_model, metrics, preprocessing
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import Pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import dgd
+from dgd.estimators.loading import describe, unfitted
 
 X, Y = case_b()
 
@@ -98,6 +101,52 @@ def test_a_schedule_is_saved_by_name(tmp_path):
         dgd.load(tmp_path / "m").fit(X, Y)
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        dgd.Ridge(Fraction(1, 2), tol=np.longdouble(1e-9), fit_intercept=np.True_),
+        dgd.RidgeCV(pd.Series([1, 2])),
+        dgd.RidgeCV(range(1, 3)),
+        dgd.ElasticNetCV(l1_ratio=np.array([0.5, 1], object), alphas=np.int8(2), cv=np.int8(2)),
+        dgd.LogisticRegression(class_weight={b"1": Decimal(2), np.int8(0): np.float32(1)}),
+    ],
+    ids=lambda model: type(model).__name__,
+)
+def test_parameters_that_fit_can_be_saved_and_submitted(model, tmp_path):
+    y = (Y > 4) * 1
+    model.fit(X, y).save(tmp_path / "m")
+    for again in dgd.load(tmp_path / "m"), unfitted(json.loads(json.dumps(describe(model)))):
+        np.testing.assert_allclose(again.fit(X, y).coef_, model.coef_)
+
+
+def test_splits_in_any_container_are_saved_by_name(tmp_path):
+    splits = {"only": (np.arange(40), np.arange(40, 60))}.values()
+    dgd.RidgeCV(cv=splits).fit(X, Y).save(tmp_path / "m")
+    assert dgd.load(tmp_path / "m").cv.text.startswith("dict_values")
+
+
+def test_levels_and_names_do_not_count_against_the_header(tmp_path, monkeypatch):
+    monkeypatch.setattr("dgd.storage.archive.MAX_HEADER_BYTES", 40_000)
+    levels = [f"{i}\0é𝄞" * (i % 50) + str(i) for i in range(400)]
+    frame = pd.DataFrame({"g" * 2000: pd.Categorical(np.array(levels * 2, object))})
+    y = np.arange(800) % 400 % 2 * np.arange(800)
+    model = dgd.PoissonRegressor().fit(frame, y)
+    model.save(tmp_path / "m.npz")
+    loaded = dgd.load(tmp_path / "m.npz")
+    assert (loaded.term_names_, loaded.separated_) == (model.term_names_, model.separated_)
+    np.testing.assert_array_equal(loaded.predict(frame), model.predict(frame))
+    rewrite(tmp_path / "m.npz", text_lengths=np.ones(3, np.uint32))
+    with pytest.raises(dgd.DataError, match="not of the lengths"):
+        dgd.load(tmp_path / "m.npz")
+
+
+def test_what_cannot_be_saved_is_not_fitted(monkeypatch):
+    monkeypatch.setattr("dgd.storage.archive.MAX_HEADER_BYTES", 40_000)
+    monkeypatch.delattr("dgd.fitting.fit.solve")
+    with pytest.raises(dgd.DataError, match="100 categorical columns could not be saved"):
+        dgd.Ridge().fit(dgd.Dataset(np.eye(100), np.arange(100), categorical=range(100)))
+
+
 @pytest.fixture
 def saved(tmp_path):
     fit("normal", X, Y).save(tmp_path / "m.npz")
@@ -175,3 +224,19 @@ def test_pipelines_and_grid_search(kind):
     by_hand = kind(fit_intercept=search.best_params_["model__fit_intercept"])
     Z = scaler.fit_transform(X)
     np.testing.assert_allclose(search.predict(X), by_hand.fit(Z, y).predict(Z), rtol=1e-8)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.DataConversionWarning")
+@pytest.mark.parametrize("fit_intercept", [True, False])
+@pytest.mark.parametrize("name", ESTIMATORS)
+def test_a_column_of_targets_gives_scikit_learns_shapes(name, fit_intercept, tmp_path):
+    rows, y = noisy(40, 2)
+    y = (y[:, None] > 1) * 1.0
+    model = ESTIMATORS[name](fit_intercept=fit_intercept).fit(rows, y)
+    model.save(tmp_path / "m")
+    peer = getattr(linear_model, name)(fit_intercept=fit_intercept).fit(rows, y)
+    own, loaded, theirs = (
+        list(map(np.shape, (each.coef_, each.intercept_, each.predict(rows))))
+        for each in (model, dgd.load(tmp_path / "m"), peer)
+    )
+    assert own == loaded == theirs
