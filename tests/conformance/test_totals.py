@@ -66,6 +66,7 @@ def calls(stored, folder):
     gappy = stored(np.where(X > 51, np.nan, X), Y)
     yield gappy.fillna("mean").to_dask()[0].compute()
     yield len(str(gaps(gappy.source)))
+    yield dgd.StandardScaler().fit(gappy).scale_
     with pytest.raises(dgd.DataError, match="separable"):
         dgd.LogisticRegression(alpha=0).fit(stored(X, X[:, 0] > 0))
     with pytest.raises(dgd.DivergenceError):
