@@ -66,17 +66,20 @@ class _Inference:
 
     def summary(self, title: str) -> Summary:
         model, request, hessian, basis = self._model, self._request, self._hessian, self._basis
-        if request.robust or request.estimates_dispersion:
-            self._require_residuals()
-        dispersion = self._sums.pearson / self._df if request.estimates_dispersion else None
-        K = self._sandwich.covariance(self._n, self._df) if self._sandwich else None
-        root = basis.plain_root(dispersion or 1.0) if K is None else square_root(K)
+        lack = self._lack_of_residuals()
+        sandwich = self._sandwich if lack is None else None
+        dispersion = 1.0 if lack is None else lack
+        if lack is None and request.estimates_dispersion:
+            dispersion = self._sums.pearson / self._df
+        K = sandwich.covariance(self._n, self._df) if sandwich else None
+        root = square_root(K) if K is not None else basis.plain_root(dispersion)
         cov_root = np.dot(basis.B, root)
         variances = row_squares(cov_root)
-        self._require_optimum(variances)
+        if lack is None:
+            self._require_optimum(variances)
         unsupported, blind = np.zeros(len(variances), bool), np.zeros(model.terms.count + 1)
-        if self._sandwich:
-            unsupported, blind = self._sandwich.unsupported(variances, self._n)
+        if sandwich:
+            unsupported, blind = sandwich.unsupported(variances, self._n)
         if basis.whole and isinstance(hessian, Factored):
             blind += hessian.null_mixture()
         cov_root[basis.aliased | unsupported] = np.nan
@@ -98,29 +101,21 @@ class _Inference:
             df_is_exact=hessian.rank_is_exact,
             aliased=names[shown][basis.aliased[shown]].tolist(),
             unsupported=names[shown][unsupported[shown]].tolist(),
-            dispersion=dispersion,
+            dispersion=dispersion if request.estimates_dispersion else None,
             centre=hessian.centre,
             margin_root=np.dot(basis.directions, root) if basis.whole else None,
             blind=blind,
             **self._likelihood(),
-            **self._explained(K, testable=basis.whole and not unsupported.any()),
+            **self._explained(K, testable=lack is None and not unsupported.any()),
         )
 
-    def _require_residuals(self) -> None:
-        """Raise if the residuals say nothing of the noise."""
+    def _lack_of_residuals(self) -> float | None:
+        """Return the dispersion if there are no residuals: NaN, or 0 for a perfect fit."""
+        if not (self._request.robust or self._request.estimates_dispersion):
+            return None
         if self._df <= 0:
-            counted = "The weights add up to" if self._request.frequency else "There are"
-            raise DataError(
-                f"{counted} {self._n:,.15g} rows for {self._n_parameters:,} parameters, which "
-                "leaves no degrees of freedom for standard errors. Use more rows, or fewer terms."
-            )
-        if self._sums.pearson <= self._sums.noise:
-            unseen = self._sums.gradient is None
-            raise DataError(
-                "The fit is perfect: its residuals are rounding error, and standard errors would "
-                "be too. Look for a feature that is computed from y."
-                + (" If the residuals are only very small, call summary(data)." if unseen else "")
-            )
+            return math.nan
+        return 0.0 if self._sums.pearson <= self._sums.noise else None
 
     def _require_optimum(self, variances: Floats) -> None:
         """Raise if a descent stopped so early that intervals around its θ would not cover."""
@@ -154,14 +149,21 @@ class _Inference:
         total = sums.y_squares + (0.0 if hessian.has_constant else sums.weight * sums.y_mean**2)
         unexplained = float(sums.pearson / total) if total > 0 else math.nan
         f = math.nan
-        if n_tested and K is None:
+        if n_tested and testable and K is None:
             f = (1 / unexplained - 1) * self._df / n_tested
-        elif n_tested and K is not None and testable and (G is None or n_tested < G):
+        elif (
+            n_tested
+            and K is not None
+            and testable
+            and self._basis.whole
+            and n_tested < (G or math.inf)
+        ):
             f = self._wald_f(K, n_tested)
         return {
             "r2": 1 - unexplained,
             "centred": hessian.has_constant,
-            "adjusted_r2": 1 - unexplained * (self._df + n_tested) / self._df,
+            "adjusted_r2": 1
+            - unexplained * (self._df + n_tested) / (self._df if self._df > 0 else math.nan),
             "f_statistic": f,
             "f_df": (n_tested, self._df if G is None else G - 1),
         }

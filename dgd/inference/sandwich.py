@@ -49,10 +49,7 @@ class Sandwich:
             return self._meat * (n / df if self._request.cov_type == "HC1" else 1.0)
         if G == 1:
             raise DataError("All rows are in one group. Clustered errors need at least two.")
-        assert self.evidence.support
-        # Effects that are nested in the clusters take nothing from the clusters' scores.
-        nested = self.evidence.support.n_nested(self._schema)
-        return self._meat * (G / (G - 1) * (n - 1) / (df + nested))
+        return self._meat * (G / (G - 1) * (n - 1) / df)
 
     def unsupported(self, variances: Floats, n: float) -> tuple[NDArray[np.bool_], Floats]:
         """Mark the terms whose noise the meat misses, and return a θ that mixes the causes.

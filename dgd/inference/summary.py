@@ -98,7 +98,7 @@ class Summary:
 
     @property
     def statistic(self) -> Floats:
-        return self.coef / self.stderr
+        return self.coef / np.where(self.stderr > 0, self.stderr, np.nan)
 
     @property
     def pvalues(self) -> Floats:
@@ -197,6 +197,13 @@ class Summary:
 
     def _caveats(self) -> list[str]:
         notes = []
+        if self.df_resid <= 0 and np.isnan(self.stderr).all():
+            notes.append("With as many parameters as rows, no standard error can be estimated.")
+        elif (self.stderr == 0).any():
+            notes.append(
+                "The fit is perfect to within rounding, so there are no tests. Look for a feature "
+                "that is computed from y. After a merge, summary(data) sees smaller residuals."
+            )
         if self.aliased:
             notes.append(f"Aliased, so without a standard error: {listing(self.aliased, 50)}.")
         if self.unsupported:

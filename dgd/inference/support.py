@@ -69,16 +69,6 @@ class Support:
             theta[categories[int((self.lowest > self.highest)[p + d :].argmax())]] += constant
         return theta
 
-    def n_nested(self, schema: Schema) -> int:
-        """Return the levels, less one, of the largest category whose levels have one key each."""
-        p, d, spreads = schema.n_features, schema.n_dense, self.lowest < self.highest
-        counts = [
-            terms.stop - terms.start - int(self.lowest[j] > self.highest[j])
-            for j, terms in enumerate(category_terms(schema), p + d)
-            if not (spreads[terms].any() or spreads[j])
-        ]
-        return max(counts, default=0)
-
 
 @kernel
 def _add_dense(

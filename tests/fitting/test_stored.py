@@ -94,8 +94,7 @@ def test_datasets(folder):
 def test_models(folder):
     model = dgd.load(folder / "linear.npz")
     np.testing.assert_allclose(model.partial_fit(FRAME, PRICE).predict(FRAME), PRICE)
-    summary = model.partial_fit(FRAME, PRICE + 1).summary()  # a perfect fit has none
-    assert summary.names == ["intercept", "u", "town[b]", "town[c]", "v"]
+    assert model.summary().names == ["intercept", "u", "town[b]", "town[c]", "v"]
     assert dgd.load(folder / "logistic.npz").predict([[0, 6], [4, 0]]).tolist() == ["no", "yes"]
 
 

@@ -67,11 +67,10 @@ def test_effects_nested_in_the_clusters(fit_intercept, small_blocks):
     model = dgd.LinearRegression(fit_intercept=fit_intercept)
     summary = summarise({"firm": C(FIRM), "x": X}, model=model, groups=FIRM // 2)
     assert_unsupported(summary, summary.names[:-1])
-    x, y = (pd.Series(v).groupby(FIRM).transform(lambda v: v - v.mean()) for v in (X, Y))
-    within = sm.OLS(y, sm.add_constant(x))
-    within = within.fit(cov_type="cluster", cov_kwds={"groups": FIRM // 2}, use_t=True)
+    peer = sm.OLS(Y, np.c_[FIRM[:, None] == np.unique(FIRM), X])
+    peer = peer.fit(cov_type="cluster", cov_kwds={"groups": FIRM // 2}, use_t=True)
     found = [summary.stderr[-1], summary.pvalues[-1]]
-    assert found == pytest.approx([within.bse.iloc[1], within.pvalues.iloc[1]])
+    assert found == pytest.approx([peer.bse[-1], peer.pvalues[-1]])
     assert np.isnan(summary.intervals(pd.DataFrame({"firm": C(FIRM), "x": X}))).all()
 
 
@@ -123,17 +122,17 @@ def test_new_rows_that_depend_on_an_alias_have_no_interval():
 def test_without_residuals_there_are_no_errors(solver, cov_type):
     model = dgd.LinearRegression(solver=solver)
     for y in 0.1 * X + 0.3 * NOISE, 1e9 + X, np.full(N, 0.1):
-        with pytest.raises(dgd.DataError, match="perfect"):
-            summarise({"x": X, "z": NOISE}, y, model, cov_type=cov_type)
-    with pytest.raises(dgd.DataError, match="2 rows for 2 parameters"):
-        summarise({"x": X[:2]}, Y[:2], model, cov_type=cov_type)
+        summary = summarise({"x": X, "z": NOISE}, y, model, cov_type=cov_type)
+        assert not summary.stderr.any() and np.isnan(summary.pvalues).all()
+        assert "The fit is perfect" in str(summary)
+    summary = summarise({"x": X[:2]}, Y[:2], model, cov_type=cov_type)
+    assert np.isnan(summary.stderr).all() and "as many parameters as rows" in str(summary)
 
 
 def test_tiny_residuals_need_the_rows_after_a_merge():
     x, y = X[:, None], X + 1e-9 * NOISE
     model = dgd.LinearRegression().partial_fit(x[:50], y[:50]).partial_fit(x[50:], y[50:])
-    with pytest.raises(dgd.DataError, match=r"summary\(data\)"):
-        model.summary()
+    assert "summary(data) sees smaller residuals" in str(model.summary())
     expected = sm.OLS(y, sm.add_constant(x)).fit().bse
     np.testing.assert_allclose(model.summary((x, y)).stderr, expected, rtol=1e-5)
 
