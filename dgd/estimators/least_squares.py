@@ -17,11 +17,12 @@ class LeastSquares(MultiOutputMixin, RegressorMixin, LinearModel):
     """The models whose moments determine the fit, so that it can take in further rows."""
 
     def partial_fit(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, batch_id: str | int | None = None
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, batch_id: object = None
     ) -> Self:
-        """Become the exact fit on these rows and all that were seen before, in one pass.
+        """Become the exact fit on these rows and all that were seen before, which are not read.
 
-        Columns and levels are matched by name. A `batch_id` that was seen before is refused.
+        Columns and levels are matched by name. A `batch_id` that was seen before is refused. It
+        may be text, a number or a date, and counts by its value: 5, 5.0 and "5" are one batch.
         """
         earlier = self.fitted_model() if "_fitted" in vars(self) else None
         data = (earlier.prepare if earlier else matching.as_dataset)(X, y, sample_weight)

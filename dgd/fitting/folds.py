@@ -1,6 +1,8 @@
 """The folds of a dataset that the parameter `cv` asks for."""
 
-from itertools import pairwise
+import inspect
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
@@ -9,20 +11,23 @@ import numpy as np
 from dgd.data import census
 from dgd.data.dataset import Dataset
 from dgd.errors import DataError, require
+from dgd.rows import Array, Floats, Source, Tile
 from dgd.rows.reduction import require_rows
-from dgd.solvers.validation.folds import Fold
+from dgd.solvers.validation.partitions import REST, Consecutive, Labelled, Partition, Resampled
 
 
-def folds_of(data: Dataset, cv: Any) -> list[Fold]:
-    """Return the folds of `cv`, or none for None. A number is as in scikit-learn's KFold."""
+def folds_of(data: Dataset, cv: Any) -> Iterator[Partition] | None:
+    """Return the folds of `cv`, or None for None. A number is as in scikit-learn's KFold."""
     if cv is None:
-        return []
-    if type(cv).__name__ == "KFold" and not cv.shuffle:
-        cv = cv.n_splits
+        return None
     source = data.source.keeping(())
     counts = census.count_rows(source)
     n, stop = int(counts.sum()), source.layout().n_rows
     require_rows(n)
+    if _is_scikit_learns(cv, "KFold") and not cv.shuffle:
+        cv = cv.n_splits
+    elif _is_scikit_learns(cv, "LeaveOneOut"):
+        cv = max(n, 2)
     if isinstance(cv, Integral):
         require((k := int(cv)) >= 2, "cv", "at least 2", cv)
         if n < k:
@@ -30,15 +35,69 @@ def folds_of(data: Dataset, cv: Any) -> list[Fold]:
         size, longer = divmod(n, k)
         firsts = (i * size + min(i, longer) for i in range(1, k))
         starts = (census.number_of_row(source, first, counts) for first in firsts)
-        return [Fold(range(*ends)) for ends in pairwise([0, *starts, stop])]
+        return iter([Consecutive([0, *starts, stop])])
     valid = hasattr(cv, "get_n_splits") or (np.iterable(cv) and not isinstance(cv, str))
     require(valid, "cv", "a number of folds, a splitter or a list of splits", cv)
     if n != stop:
         raise DataError("A splitter numbers rows, which a view does not. Give cv as a number.")
-    folds = []
-    for train, test in cv.split(np.empty((n, 0))) if hasattr(cv, "split") else cv:
-        held_out, fitted = np.zeros((2, n), bool)
-        held_out[test] = fitted[train] = True
-        folds.append(Fold(held_out, fitted))
-    require(folds, "cv", "at least one split", cv)
-    return folds
+    partitions = _partitions(_splits(cv, source, n) if hasattr(cv, "split") else cv, n)
+    first = next(partitions, None)
+    require(first, "cv", "at least one split", cv)
+    return chain(filter(None, [first]), partitions)
+
+
+def _is_scikit_learns(cv: Any, name: str = "") -> bool:
+    return type(cv).__module__.startswith("sklearn.") and name in ("", type(cv).__name__)
+
+
+def _splits(splitter: Any, source: Source, n: int) -> Iterator[Any]:
+    """Yield a splitter's splits. It gets y, which takes a pass, unless it is known to ignore it."""
+    y = inspect.signature(splitter.split).parameters.get("y")
+    arguments = [np.empty((n, 0))]
+    if y and (y.default is y.empty or not _is_scikit_learns(splitter)):
+        targets = np.concatenate(list(census.in_sequence(source, _targets)))
+        arguments.append(targets[:, 0] if targets.shape[1] == 1 else targets)
+    try:
+        yield from splitter.split(*arguments)
+    except (TypeError, ValueError) as error:
+        if "groups" not in str(error):
+            raise
+        raise ValueError(
+            f"cv={splitter!r} needs groups, which fit() does not take. Pass its splits instead: "
+            "cv=list(splitter.split(X, y, groups))."
+        ) from None
+
+
+def _targets(tile: Tile) -> Floats:
+    return tile.active(tile.y).copy()  # a reader may use its buffer again
+
+
+def _partitions(splits: Iterable[Any], n: int) -> Iterator[Partition]:
+    """Gather splits into partitions, one at a time, so that memory does not grow with them."""
+    labels, n_folds = np.full(n, REST, np.int32), 0
+    for train, test in splits:
+        trained, tested = _counts(train, n), _counts(test, n)
+        complementary = (trained == (tested == 0)).all() and tested.max() <= 1
+        if n_folds and not (complementary and (labels[tested > 0] == REST).all()):
+            yield _labelled(labels, n_folds)
+            labels[:], n_folds = REST, 0
+        if complementary:
+            labels[tested > 0] = n_folds
+            n_folds += 1
+        else:
+            yield Resampled(tested, trained)
+    if n_folds:
+        yield _labelled(labels, n_folds)
+
+
+def _labelled(labels: Array, n_folds: int) -> Labelled:
+    return Labelled(labels.astype(np.min_scalar_type(-n_folds)), n_folds)  # every task gets them
+
+
+def _counts(rows: Any, n: int) -> Array:
+    """Return how often an index, of any kind that numpy takes, has each of `n` rows."""
+    try:
+        counts = np.bincount(np.arange(n)[rows], minlength=n)
+    except IndexError as error:
+        raise ValueError(f"A split in cv is not an index of {n:,} rows: {error}.") from None
+    return counts.astype(np.min_scalar_type(counts.max()))

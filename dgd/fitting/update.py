@@ -1,8 +1,12 @@
 """`partial_fit` and `merge`: the fit on all rows, from moments, without reading old rows again."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
+from decimal import Decimal
+from functools import partial
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -17,12 +21,12 @@ from dgd.fitting.fit import learn_design
 from dgd.fitting.model import FittedModel, Specification
 from dgd.rows import Schema
 from dgd.rows.schema import plain_name
-from dgd.solvers.direct import normal
+from dgd.solvers.direct import joining, normal
 from dgd.solvers.direct.equations import Equations
 from dgd.solvers.monitor import direct_history
 from dgd.solvers.objective import Solution
 from dgd.solvers.plan import merging_bytes
-from dgd.stats.moments import Moments, Scatter, Triangle
+from dgd.stats.moments import Scatter
 
 Part = tuple[Design, Scatter]  # what is known of some rows
 
@@ -32,18 +36,16 @@ def partial_fit(
 ) -> FittedModel:
     """Return the exact fit on `data` and on the rows of `earlier`."""
     started, known = time.perf_counter(), earlier and _part(earlier)
-    batch_id = batch_id if isinstance(batch_id, str | int | None) else str(batch_id)
-    ids = _joined(earlier.batch_ids if earlier else (), [] if batch_id is None else [batch_id])
+    ids = _joined(
+        earlier.batch_ids if earlier else (), [] if batch_id is None else [_plain(batch_id)]
+    )
     with matching.passes_over(data) as passes:
         design = learn_design(specification, passes, refuse_ids=not earlier)
         objective = specification.objective(passes)
-        equations = normal.gather(objective)
+        equations = joining.gather(objective)
         if not known:
             solution = normal.from_equations(objective, equations)
         else:
-            if objective.penalty.smooth:
-                ridge = equations.strengths(objective.penalty).l2
-                equations = normal.trusted_factor(objective, equations, ridge)[0]
             design, solution = _solve_jointly(specification, known, (design, equations.moments))
     history = direct_history(solution, time.perf_counter() - started)
     n_passes = max(round(passes.n_passes), earlier.n_passes if earlier else 0)
@@ -77,32 +79,36 @@ def _solve_jointly(
     if levels := {j: {*each, *theirs.levels[columns[j]]} for j, each in own.levels.items()}:
         every_level = specification.keeps_every_level
         terms = Terms.of_levels(terms.n_features, levels, specification.fit_intercept, every_level)
-    if (needed := merging_bytes(terms.count)) > config.memory():
+    if (needed := merging_bytes(terms.count, own.n_targets)) > config.memory():
         raise DataError(
             f"Merging the moments of {terms.count:,} terms needs {format_bytes(needed)}. "
             "Raise dgd.memory, or fit on all rows."
         )
-    total = _restated(*first, terms, range(terms.n_features))
-    other = _restated(*second, terms, columns)
-    if type(total) is not type(other):  # if one needed the digits of a triangle, so may the whole
-        total, other = total.triangle(), other.triangle()
-    total.merge(other)  # type: ignore[arg-type]
-    equations = Equations(total, terms.count, specification.fit_intercept)
-    return Design.of(specification.family, own, terms), equations.solve(specification.penalty)
+    parts = [
+        joining.Part(moments, design.terms.count, partial(_restated, design, terms, places))
+        for (design, moments), places in ((first, range(terms.n_features)), (second, columns))
+    ]
+    equations_of = partial(
+        Equations,
+        n_features=terms.count,
+        fit_intercept=specification.fit_intercept,
+        category_sizes=tuple(len(category.terms) for category in terms.categories),
+    )
+    solution = joining.solve(parts, equations_of, specification.penalty)
+    return Design.of(specification.family, own, terms), solution
 
 
 def _restated(
-    design: Design, moments: Scatter, new: Terms, columns: Sequence[int]
-) -> Moments | Triangle:
+    design: Design, new: Terms, columns: Sequence[int], moments: joining.Summed
+) -> joining.Summed:
     """Return a part's moments for the terms `new`. `columns` says where it has each feature.
 
     A level that its rows lack is zero in them, and their reference is 1 − their other levels.
     """
-    old, means, n_targets = design.terms, moments.means, design.columns.n_targets
+    old, means = design.terms, moments.means
     index = {key: at for at, key in enumerate(old.keys())}
     references = {(c.position, c.levels[0]): c.terms for c in old.categories if c.has_reference}
-    entries = [(old.count + k, new.count + k, 1) for k in range(n_targets)]
-    constant = np.zeros(new.count + n_targets)
+    entries, constant = [], np.zeros(new.count)
     for at, (position, level) in enumerate(new.keys()):
         j = columns[position]
         if (j, level) in index:
@@ -110,14 +116,37 @@ def _restated(
         elif level is not None and (j, level) in references:
             entries += [(index[j, other], at, -1) for other in references[j, level]]
             constant[at] = 1.0
-    sources, places, signs = np.transpose(entries)
-    T = coo_array((signs * 1.0, (sources, places)), (old.count + n_targets, len(constant))).tocsr()
-    means = replace(means, shift=means.shift @ T + constant, remainder=means.remainder @ T)
-    return moments.transformed(means, T)
+    sources, places, signs = np.array(entries, np.intp).reshape(-1, 3).T
+    T = coo_array((signs * 1.0, (sources, places)), (old.count, new.count)).tocsr()
+    shift = np.append(means.shift[: old.count] @ T + constant, means.shift[old.count :])
+    remainder = np.append(means.remainder[: old.count] @ T, means.remainder[old.count :])
+    return moments.transformed(replace(means, shift=shift, remainder=remainder), T)
+
+
+def _plain(batch_id: object) -> str | int:
+    """Return an id as the text or integer that all types of the same value share."""
+    if isinstance(batch_id, np.datetime64):
+        batch_id = batch_id.astype("datetime64[us]").item()
+    if isinstance(batch_id, np.floating):
+        batch_id = float(str(batch_id))  # float32's 0.1 is 0.1
+    match batch_id.item() if isinstance(batch_id, np.generic) else batch_id:
+        case int() | float() | Decimal() as number if math.isfinite(number):
+            return int(number) if number == int(number) else str(float(number))
+        case datetime(tzinfo=None) as moment:
+            return str(moment).removesuffix(" 00:00:00")
+        case datetime() as moment:
+            return str(moment.astimezone(UTC))
+        case bytes() as text:
+            return text.decode(errors="backslashreplace")
+        case tuple() | list() as items:
+            return str(tuple(map(_plain, items)))
+        case other:
+            return str(other)
 
 
 def _joined(these: Sequence[str | int], those: Sequence[str | int]) -> list[str | int]:
-    if repeated := set(these) & set(those):
+    known = set(map(str, these))  # version 1 saved numpy's 5 as "5"
+    if repeated := [each for each in those if str(each) in known]:
         raise DataError(
             f"The batch {listing(repeated)} is in the model already, and would count twice."
         )

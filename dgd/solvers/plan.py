@@ -13,10 +13,15 @@ from dgd.rows import Grid, Layout, Passes, Schema
 from dgd.rows.tile import fits_one_tile
 from dgd.solvers.penalty import Penalty
 from dgd.solvers.settings import Settings, Solver
+from dgd.stats.sparse_moments import scatter_bytes
 
 # Copies that are held at once: of XᵀX, of the rows of wide data, and of θ.
 _CHOLESKY_COPIES, _FULL_COPIES, _QR_COPIES, _MERGING_COPIES = 2, 4, 5, 6
 _ROW_COPIES, _THETA_COPIES = 5, 64
+_TARGET_COPIES = 8  # of θ, in a direct solve
+
+_OBJECT_BYTES = 1024  # what Python takes for a total, besides its numbers
+VALIDATION_COPIES = 4  # besides those of a solve: all rows, a fold, the rest, and a training set
 
 _FEWEST_WIDE = 256  # features. Below it XᵀX costs nothing, and a model that keeps it can do more
 _MOST_FILLED = 2**22  # values, if sparse rows have to be made dense
@@ -62,15 +67,20 @@ class Shape:
 
     @property
     def scatter_bytes(self) -> int:
-        return 8 * self.n_columns**2
+        return scatter_bytes(self.schema)
 
     @property
     def qr_bytes(self) -> int:
-        return _QR_COPIES * self.scatter_bytes
+        return _QR_COPIES * self.scatter_bytes + self._targets_bytes
+
+    @property
+    def _targets_bytes(self) -> int:
+        """What a direct solve holds for the targets after the first, besides their moments."""
+        return _TARGET_COPIES * 8 * (self.schema.n_features + 1) * (self.schema.n_targets - 1)
 
     @property
     def wide_bytes(self) -> int:
-        return _ROW_COPIES * 8 * self.layout.n_rows * self.n_columns
+        return _ROW_COPIES * 8 * self.layout.n_rows * self.n_columns + self._targets_bytes
 
     def n_eliminated(self, smooth: bool) -> int:
         """Return how many levels of a large category stay out of the dense part of XᵀX."""
@@ -80,8 +90,22 @@ class Shape:
     def direct_bytes(self, smooth: bool, extra_copies: int = 0) -> int:
         """Return the memory for a solve from XᵀX, with some whole copies of it besides."""
         copies = _CHOLESKY_COPIES if smooth and not self.schema.n_sparse else _FULL_COPIES
-        head = self.n_columns - self.n_eliminated(smooth and not extra_copies)
-        return (copies + extra_copies) * 8 * self.n_columns * head
+        one = scatter_bytes(self.schema, self.n_eliminated(smooth and not extra_copies))
+        return (copies + extra_copies) * one + self._targets_bytes
+
+    @property
+    def folds_at_once(self) -> int:
+        """How many folds a pass may sum the moments of, leaving room to merge and to solve."""
+        each = self.scatter_bytes + _OBJECT_BYTES + 24 * self.n_columns
+        free = min(self.memory // 2, self.memory - self.direct_bytes(False, extra_copies=1))
+        room = max(free // each, 1)
+        return max(room - room.bit_length(), 1)  # the training sets on their way take the others
+
+    @property
+    def penalties_at_once(self) -> int:
+        """For how many penalties to hold θ: as much as XᵀX takes, or a tile."""
+        p, k = self.schema.n_features, self.schema.n_targets
+        return max(p // k, 2**16 // (p * k), 1)
 
     def require(self, needed: int) -> None:
         """Raise if a direct solve that needs so many bytes does not fit."""
@@ -94,8 +118,9 @@ class Shape:
 
     def direct_pays(self, smooth: bool, extra_copies: int = 0) -> bool:
         """Tell whether XᵀX fits, and costs less to factor than hundreds of sparse passes."""
-        head = self.n_columns - self.n_eliminated(smooth and not extra_copies)
-        operations = head**2 * (self.n_columns - 2 / 3 * head)
+        size = self.schema.n_features + 1
+        head = size - self.n_eliminated(smooth and not extra_copies)
+        operations = head**2 * (size - 2 / 3 * head)
         limit = max(2e10, 1000 * self.layout.n_rows * self.schema.row_entries)
         slow = self.schema.n_sparse and operations > limit
         return not slow and self.direct_bytes(smooth, extra_copies) <= self.memory
@@ -177,7 +202,7 @@ def plan(
 
     if solver is Solver.NORMAL and shape.is_wide(smooth):
         return Plan(Method.WIDE, settings, shape.wide_bytes)
-    vectors = _THETA_COPIES * 8 * schema.n_targets * shape.n_columns
+    vectors = _THETA_COPIES * 8 * schema.n_targets * (schema.n_features + 1)
     if solver in (Solver.NORMAL, Solver.NEWTON):
         shape.require(nbytes := shape.direct_bytes(smooth))
         if solver is Solver.NEWTON:
@@ -217,9 +242,9 @@ def streams(schema: Schema, file_bytes: int, memory: int, family: Family, solver
     return fits and schema.n_features <= _MOST_STREAMED_FEATURES
 
 
-def merging_bytes(n_terms: int) -> int:
+def merging_bytes(n_terms: int, n_targets: int) -> int:
     """Return the memory for joining the moments of two fits."""
-    return _MERGING_COPIES * 8 * n_terms**2
+    return 8 * n_terms * (_MERGING_COPIES * (n_terms + n_targets) + _TARGET_COPIES * n_targets)
 
 
 def inverting_bytes(n_terms: int) -> int:

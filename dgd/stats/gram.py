@@ -1,6 +1,8 @@
 """Gram matrices and QR updates: a kernel for narrow tiles, BLAS and LAPACK for the rest.
 
 On narrow tiles BLAS spends most of its time packing. The library calls release the GIL.
+A result may have more columns than rows. The columns from its last row on then get no products
+with each other, and each keeps its own square, or its own length, in that row.
 """
 
 import ctypes
@@ -57,8 +59,10 @@ def add_scatter(
                         out[i] = roots[i] * ((y[group[i], j - p] - high) - low)
         _add_products(columns, len(slab), products)
     for j in range(q):
-        for i in range(j + 1):
+        last = min(j, len(scatter) - 1)
+        for i in range(last):
             scatter[i, j] += products[i, j]
+        scatter[last, j] += products[j, j]
 
 
 @kernel
@@ -91,27 +95,39 @@ _FEW_COLUMNS = 200
 
 def add_gram(gram: Floats, rows: Floats) -> None:
     """Add rowsᵀ·rows to the upper triangle of a column-major `gram`."""
-    n, p = rows.shape
+    (n, q), p = rows.shape, len(gram)
     if n == 1 and p <= _FEW_COLUMNS:  # the call would cost more than the sums
         _add_square(gram.T, rows[0])
         return
-    _call("blas", "dsyrk", b"U", b"N", p, n, 1.0, np.ascontiguousarray(rows), p, 1.0, gram, p)
+    rows = np.ascontiguousarray(rows)
+    _call("blas", "dsyrk", b"U", b"N", p, n, 1.0, rows, q, 1.0, gram, p)
+    if q > p:
+        others = rows[:, p:]
+        gram[:-1, p:] += (others.T @ rows[:, : p - 1]).T
+        gram[-1, p:] += np.einsum("ij,ij->j", others, others)
 
 
 def add_to_triangle(triangle: Floats, rows: Floats) -> None:
     """Replace the column-major `triangle` by the R of QR([triangle; rows]). Destroys `rows`."""
-    n, p = rows.shape
-    panel = min(p, 16)
-    reflectors, work = np.empty((2, panel * p))
-    below = np.asfortranarray(rows)
-    _call("lapack", "dtpqrt", n, p, 0, panel, triangle, p, below, n, reflectors, panel, work, 0)
+    (n, q), height = rows.shape, len(triangle)
+    p, below = height - 1, np.asfortranarray(rows)
+    others, panel = below[:, p:], min(p, 16)
+    if p:
+        reflectors, work = np.empty(panel * p), np.empty(panel * q)
+        Q = below, n, reflectors, panel
+        _call("lapack", "dtpqrt", n, p, 0, panel, triangle, height, *Q, work, 0)
+        operands = triangle[:, p:], height, others, n
+        _call("lapack", "dtpmqrt", b"L", b"T", n, q - p, p, 0, panel, *Q, *operands, work, 0)
+    triangle[p, p:] = np.hypot(triangle[p, p:], np.linalg.norm(others, axis=0))
 
 
 @kernel
 def _add_square(lower: Floats, row: Floats) -> None:
     for i in range(len(row)):
-        for j in range(i + 1):
+        last = min(i, lower.shape[1] - 1)
+        for j in range(last):
             lower[i, j] += row[i] * row[j]
+        lower[i, last] += row[i] * row[i]
 
 
 def _call(library: str, name: str, *arguments: bytes | int | float | Floats) -> None:

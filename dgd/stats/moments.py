@@ -1,10 +1,14 @@
-"""Second moments of [X, y] about their means: whole, as a triangular factor, or the diagonal."""
+"""Second moments of [X, y] about their means: whole, as a triangular factor, or the diagonal.
+
+No fit needs the product of one target with another. So the matrices have a row for each feature,
+and one last row that all targets share, in which each has what its own row would have on the
+diagonal. Version 1 stored a row for each target, and everything here reads that form too.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from scipy.linalg import lapack
 
 from dgd.jit import kernel
 from dgd.rows import Array, Floats, Positions, Tile
@@ -26,13 +30,23 @@ class Moments:
     log_weight: float = 0.0  # Σ log w, which a likelihood needs
 
     @classmethod
-    def zero(cls, n_columns: int) -> Self:
-        return cls(Means.zero(n_columns), np.zeros((n_columns, n_columns), order="F"))
+    def zero(cls, n_columns: int, n_targets: int = 1) -> Self:
+        return cls(Means.zero(n_columns), _trapezoid(n_columns, n_targets))
+
+    @classmethod
+    def of_blocks(
+        cls, means: Means, gram: Floats, cross: Floats, squares: Floats, log_weight: float
+    ) -> Self:
+        """Put together the upper triangle of XᵀX, Xᵀy with one row per target, and each yᵀy."""
+        p, scatter = len(gram), _trapezoid(len(means.shift), len(cross))
+        scatter[:p, :p], scatter[:p, p:], scatter[p:, p:] = gram, cross.T, squares
+        scatter[np.tri(len(scatter), len(means.shift), k=-1, dtype=bool)] = 0.0
+        return cls(means, scatter, log_weight)
 
     def add(self, tile: Tile) -> None:
         if tile.schema.weighted:
             self.log_weight += float(np.log(tile.active(tile.weights)).sum())
-        if len(self.scatter) > gram.MOST_COLUMNS:
+        if self.scatter.shape[1] > gram.MOST_COLUMNS:
             add_gram(self.scatter, self.means.centre(tile))
             return
         own = Means.of(tile)
@@ -47,13 +61,15 @@ class Moments:
 
     @property
     def squares(self) -> Floats:
-        return self.scatter.diagonal()
+        return np.concatenate([self.scatter.diagonal(), self.scatter[-1, len(self.scatter) :]])
 
     def whole(self) -> "Moments":
         return self
 
     def symmetric(self) -> Floats:
-        return np.where(np.tri(len(self.scatter), dtype=bool), self.scatter.T, self.scatter)
+        """Return both triangles, for the features and the first target."""
+        upper = self.scatter[:, : len(self.scatter)]
+        return np.where(np.tri(len(upper), dtype=bool), upper.T, upper)
 
     def cross(self, p: int) -> Floats:
         """Return the centred Xᵀy of `p` features, with one row per target."""
@@ -64,23 +80,21 @@ class Moments:
         upper = self.scatter[: coef.shape[1], : coef.shape[1]]
         return coef @ upper + coef @ upper.T - coef * upper.diagonal()
 
-    def transformed(self, means: Means, T: Any) -> "Moments":
-        """Return the moments of the columns z·T, which have these `means`."""
-        scatter = np.triu(T.T @ (self.symmetric() @ T))
-        return Moments(means, np.asfortranarray(scatter), self.log_weight)
+    def residual_squares(self, coef: Floats) -> Floats:
+        """Return the centred Σ w·(x·coef − y)². `coef` is (..., targets, features)."""
+        p = coef.shape[-1]
+        products = self.times(coef.reshape(-1, p)).reshape(coef.shape) - 2 * self.cross(p)
+        return np.maximum(self.squares[p:] + np.einsum("...j,...j->...", coef, products), 0.0)
 
-    def triangle(self) -> "Triangle":
-        """Factor the scatter matrix, which may be singular, by pivoted Cholesky."""
-        size = np.sqrt(np.maximum(self.squares, 0))
-        unit = reciprocal(size)
-        R, pivots, rank, _ = lapack.dpstrf(self.scatter * unit * unit[:, None])
-        rows = np.zeros((max(rank, 1), len(size)))
-        rows[:rank, pivots - 1] = np.triu(R)[:rank]
-        return Triangle.of_rows(self.means, rows * size, self.log_weight)
+    def transformed(self, means: Means, T: Any) -> "Moments":
+        """Return the moments of [X·T, y], which have these `means`."""
+        p = T.shape[0]
+        blocks = T.T @ (self.symmetric()[:p, :p] @ T), self.cross(p) @ T, self.squares[p:]
+        return Moments.of_blocks(means, *blocks, self.log_weight)
 
     def has_shape(self, p: int, n_columns: int) -> bool:
         """Check that the arrays are those of `p` features in `n_columns`, as LAPACK takes them."""
-        return _is_square(self.means, self.scatter, n_columns)
+        return _is_trapezoid(self.means, self.scatter, p, n_columns)
 
 
 @record("Triangle", "means factor log_weight")
@@ -93,14 +107,14 @@ class Triangle:
     log_weight: float = 0.0
 
     @classmethod
-    def zero(cls, n_columns: int) -> Self:
-        return cls(Means.zero(n_columns), np.zeros((n_columns, n_columns), order="F"))
+    def zero(cls, n_columns: int, n_targets: int = 1) -> Self:
+        return cls(Means.zero(n_columns), _trapezoid(n_columns, n_targets))
 
     @classmethod
-    def of_rows(cls, means: Means, rows: Floats, log_weight: float) -> Self:
-        """Factor any `rows` whose Gram matrix is the scatter matrix."""
-        factor = np.zeros((rows.shape[1],) * 2, order="F")
-        add_to_triangle(factor, rows)
+    def of_rows(cls, means: Means, X: Floats, y: Floats, log_weight: float) -> Self:
+        """Factor any rows [X, y] whose Gram matrix is the scatter matrix."""
+        factor = _trapezoid(len(means.shift), y.shape[1])
+        add_to_triangle(factor, np.hstack([X, y]))
         return cls(means, factor, log_weight)
 
     def add(self, tile: Tile) -> None:
@@ -128,14 +142,25 @@ class Triangle:
         R = self.factor[:, : coef.shape[1]]
         return coef @ R.T @ R
 
-    def transformed(self, means: Means, T: Any) -> Self:
-        return self.of_rows(means, self.factor @ T, self.log_weight)
+    def residual_squares(self, coef: Floats) -> Floats:
+        X, y = np.hsplit(self.factor, [coef.shape[-1]])
+        fitted = coef.reshape(-1, coef.shape[-1]) @ X.T
+        return ((fitted.reshape(*coef.shape[:-1], -1) - y.T) ** 2).sum(axis=-1)
 
-    def triangle(self) -> Self:
-        return self
+    def transformed(self, means: Means, T: Any) -> Self:
+        X, y = np.hsplit(self.factor, [T.shape[0]])
+        return self.of_rows(means, X @ T, y, self.log_weight)
 
     def has_shape(self, p: int, n_columns: int) -> bool:
-        return _is_square(self.means, self.factor, n_columns)
+        return _is_trapezoid(self.means, self.factor, p, n_columns)
+
+
+@record("Factored", "means factor log_weight noise")
+@dataclass
+class Factored(Triangle):
+    """A triangle that was in part made from XᵀX, where dependences hold to fewer digits."""
+
+    noise: float = 0.0  # what is left of a dependent column, as a share of it
 
 
 @record("Arrow", "means head cross weights stop")
@@ -166,15 +191,12 @@ class Arrowhead:
         return np.insert(self.head.squares, self.levels.start, np.maximum(own, 0.0))
 
     def whole(self) -> Moments:
-        size, levels = len(self.means.shift), self.levels
-        others = np.r_[: levels.start, levels.stop : size]
-        scatter = np.zeros((size, size), order="F")
-        scatter[np.ix_(others, others)] = self.head.scatter
-        scatter[: levels.start, levels] = self.border[:, : levels.start].T
-        scatter[levels, levels.stop :] = self.border[:, levels.start :]
-        scatter[levels, levels] = np.outer(self.weights, -self.weights / self.means.weight)
-        np.fill_diagonal(scatter, self.squares)
-        return Moments(self.means, scatter, self.log_weight)
+        h, p, squares = self.levels.start, self.stop, self.squares
+        gram = np.zeros((p, p))
+        gram[:h, :h], gram[:h, h:] = self.head.scatter[:h, :h], self.border[:, :h].T
+        gram[h:, h:] = np.outer(self.weights, -self.weights / self.means.weight)
+        np.fill_diagonal(gram, squares[:p])
+        return Moments.of_blocks(self.means, gram, self.cross(p), squares[p:], self.log_weight)
 
     def cross(self, p: int) -> Floats:
         h = self.levels.start
@@ -185,9 +207,6 @@ class Arrowhead:
         head, levels, border = coef[:, :h], coef[:, h:], self.border[:, :h]
         within = weights * (levels - (levels @ weights)[:, None] / self.means.weight)
         return np.hstack([self.head.times(head) + levels @ border, head @ border.T + within])
-
-    def transformed(self, means: Means, T: Any) -> Moments:
-        return self.whole().transformed(means, T)
 
     def has_shape(self, p: int, n_columns: int) -> bool:
         k = len(self.weights)
@@ -204,9 +223,17 @@ def reciprocal(values: Floats) -> Floats:
     return np.divide(1.0, values, out=np.zeros(len(values)), where=values > 0)
 
 
-def _is_square(means: Means, matrix: Floats, size: int) -> bool:
-    shapes = means.shift.shape + means.remainder.shape + matrix.shape
-    return shapes == (size,) * 4 and matrix.flags.f_contiguous and matrix.dtype == np.float64
+def _trapezoid(n_columns: int, n_targets: int) -> Floats:
+    return np.zeros((n_columns - max(n_targets - 1, 0), n_columns), order="F")
+
+
+def _is_trapezoid(means: Means, matrix: Floats, p: int, n_columns: int) -> bool:
+    return (
+        means.shift.shape == means.remainder.shape == (n_columns,)
+        and matrix.shape in ((p + 1, n_columns), (n_columns, n_columns))
+        and matrix.flags.f_contiguous
+        and matrix.dtype == np.float64
+    )
 
 
 @record("Outline", "means squares cross row_sums")

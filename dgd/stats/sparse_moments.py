@@ -13,7 +13,7 @@ from dgd.jit import kernel
 from dgd.rows import Array, Floats, Positions, Reduction, Schema, SparseRows, Tile
 from dgd.rows.arrays import of_rows
 from dgd.rows.sparse import Codes
-from dgd.stats.moments import Arrowhead, DiagonalMoments, Moments
+from dgd.stats.moments import Arrowhead, DiagonalMoments, Moments, Triangle
 from dgd.storage.records import record
 
 _CONSTANT = 1e-11  # a centred sum of squares that is this share of the raw one is rounding error
@@ -36,7 +36,8 @@ class SparseMoments:
     def zero(cls, n_dense: int, n_sparse: int, n_targets: int, n_levels: int) -> Self:
         """Start the full moments. The last `n_levels` columns, one category, need no products."""
         q = n_dense + n_targets
-        return cls(Moments.zero(q), np.zeros(q), np.zeros((n_sparse, 2 + q + n_sparse - n_levels)))
+        sums = np.zeros((n_sparse, 2 + q + n_sparse - n_levels))
+        return cls(Moments.zero(q, n_targets), np.zeros(q), sums)
 
     @classmethod
     def zero_diagonal(cls, n_dense: int, n_sparse: int, n_targets: int) -> Self:
@@ -72,13 +73,15 @@ class SparseMoments:
         dense, d, q = self.dense, n_dense, len(self.shift)
         totals, raw = self.sums[:, 0].copy(), self.sums[:, 1]
         mean = totals / (dense.means.weight or 1.0)
-        means = dense.means.inserted(d, mean)
         crossed = slice(len(dense.means.shift) - q, None)
         gap = (dense.means.shift[crossed] - self.shift) + dense.means.remainder[crossed]
         with np.errstate(over="ignore", invalid="ignore"):  # `Means.spread` reports it
             squares = raw - totals * mean
-            squares[squares <= _CONSTANT * raw] = 0.0
+            squares[constant := squares <= _CONSTANT * raw] = 0.0
+            # Two sums of the same weights differ, but a level that all rows have must not seem to.
+            mean[constant & (raw == totals) & (raw > 0)] = 1.0
             cross = self.sums[:, 2 : 2 + q] - np.outer(totals, gap)
+        means = dense.means.inserted(d, mean)
         if isinstance(dense, DiagonalMoments):
             squares = np.concatenate([dense.squares[:d], squares, dense.squares[d:]])
             row_sums = self.row_sums - totals.sum() * mean.sum()
@@ -86,13 +89,13 @@ class SparseMoments:
 
         products = self.sums[:, 2 + q :] - np.outer(totals, mean[: self.sums.shape[1] - 2 - q])
         h = products.shape[1]
-        others, own = np.r_[:d, d + h : q + h], slice(d, d + h)
-        scatter = np.zeros((q + h, q + h), order="F")
-        scatter[np.ix_(others, others)] = dense.scatter
+        others, own, height = np.r_[:d, d + h : q + h], slice(d, d + h), len(dense.scatter)
+        scatter = np.zeros((height + h, q + h), order="F")
+        scatter[np.ix_(others[:height], others)] = dense.scatter
         scatter[:d, own], scatter[own, d + h :] = cross[:h, :d].T, cross[:h, d:]
         scatter[own, own] = products[:h].T
         np.fill_diagonal(scatter[own, own], squares[:h])
-        scatter[np.tri(q + h, k=-1, dtype=bool)] = 0.0
+        scatter[np.tri(height + h, q + h, k=-1, dtype=bool)] = 0.0
         head = replace(dense, means=dense.means.inserted(d, mean[:h]), scatter=scatter)
         if h == len(totals):
             return head
@@ -103,12 +106,24 @@ class SparseMoments:
 def moments_reduction(schema: Schema, n_levels: int = 0) -> Reduction[Any, Any]:
     """Return the pass that gives `Moments`, or an `Arrowhead` for the last `n_levels` columns."""
     size = schema.n_features + schema.n_targets
-    nbytes = 8 * size * (size - n_levels)
+    nbytes, k = scatter_bytes(schema, n_levels), schema.n_targets
     if not schema.n_sparse:
-        return Reduction("moments", partial(Moments.zero, size), Moments.add, nbytes)
-    start = partial(SparseMoments.zero, schema.n_dense, schema.n_sparse, schema.n_targets, n_levels)
+        return Reduction("moments", partial(Moments.zero, size, k), Moments.add, nbytes)
+    start = partial(SparseMoments.zero, schema.n_dense, schema.n_sparse, k, n_levels)
     finalize = partial(SparseMoments.centred, n_dense=schema.n_dense)
     return Reduction("moments", start, SparseMoments.add, nbytes, finalize)
+
+
+def triangle_reduction(schema: Schema) -> Reduction[Triangle, Triangle]:
+    """Return the pass that gives a `Triangle`."""
+    start = partial(Triangle.zero, schema.n_features + schema.n_targets, schema.n_targets)
+    return Reduction("qr", start, Triangle.add, scatter_bytes(schema))
+
+
+def scatter_bytes(schema: Schema, n_levels: int = 0) -> int:
+    """Return the size of XᵀX and Xᵀy, without the block of the last `n_levels` columns."""
+    p, k = schema.n_features, schema.n_targets
+    return 8 * (p + 1) * (p + k - n_levels)
 
 
 def diagonal_reduction(schema: Schema) -> Reduction[Any, DiagonalMoments]:

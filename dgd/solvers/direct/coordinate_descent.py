@@ -13,9 +13,10 @@ from dgd.rows import Floats
 from dgd.solvers.penalty import Strengths
 from dgd.stats.moments import reciprocal
 
+TOLERANCE = 1e-13  # of a move, as a share of y's norm
 _SWEEPS, _ROUNDS = 60, 200
 _ANCHOR = 1e-12  # a proximal term, which makes dependent columns solvable
-_NEAR = 1e-9  # the share of y's norm within which a zero coefficient may be wrongly so
+_NEAR = 1e4  # tolerances, within which a zero coefficient may be wrongly so
 
 
 class Lasso:
@@ -34,7 +35,7 @@ class Lasso:
         norm: float,
         strengths: Strengths,
         start: Floats | None = None,
-        tolerance: float = 1e-13,
+        tolerance: float = TOLERANCE,
     ) -> tuple[Floats, bool]:
         """Return the coefficients, and whether they settled to `tolerance` times y's `norm`."""
         unit, positive = self._unit, strengths.positive
@@ -48,12 +49,17 @@ class Lasso:
         return c * unit, settled
 
     def support(
-        self, cross: Floats, norm: float, strengths: Strengths, coef: Floats
+        self,
+        cross: Floats,
+        norm: float,
+        strengths: Strengths,
+        coef: Floats,
+        tolerance: float = TOLERANCE,
     ) -> NDArray[np.bool_]:
         """Mark the coefficients that are not zero, or are on the brink of leaving it."""
         pull = cross * self._unit - (coef * self._size) @ self._H
         excess = (pull if strengths.positive else np.abs(pull)) - strengths.l1 * self._unit
-        return (coef != 0) | (excess > -_NEAR * norm)
+        return (coef != 0) | (excess > -_NEAR * tolerance * norm)
 
     def _solve_active(self, b: Floats, l1: Floats, l2: Floats, positive: bool, c: Floats) -> None:
         """Go to the optimum for the present signs, dropping each coefficient that reaches zero."""

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from dgd.rows import Floats
 from dgd.solvers.direct import factors
 from dgd.solvers.direct.active_set import ActiveSet
-from dgd.solvers.direct.coordinate_descent import Lasso
+from dgd.solvers.direct.coordinate_descent import TOLERANCE, Lasso
 from dgd.solvers.direct.elimination import Eliminated
 from dgd.solvers.objective import Solution
 from dgd.solvers.penalty import Penalty, Strengths
 from dgd.solvers.settings import Solver
-from dgd.stats.moments import Arrowhead, Moments, Scatter, Triangle
+from dgd.stats.moments import Arrowhead, Factored, Moments, Scatter, Triangle
 
 AnyFactor = factors.Factor | Eliminated
 
@@ -68,7 +68,8 @@ class Equations:
         factor: AnyFactor | None
         match self.moments:
             case Triangle(means, rows):
-                return factors.by_pivoted_qr(rows, means, self.fit_intercept, ridge)
+                noise = self.moments.noise if isinstance(self.moments, Factored) else 0.0
+                return factors.by_pivoted_qr(rows, means, self.fit_intercept, ridge, noise)
             case Arrowhead():
                 factor = Eliminated.of(self.moments, self.fit_intercept, ridge)
             case Moments():
@@ -77,6 +78,12 @@ class Equations:
         assert factor is not None
         return factor, factor.solve(self.cross)
 
+    def fit(self, ridge: Floats) -> tuple[AnyFactor, Floats]:
+        """Do as `factorise`, for right sides that are combinations of the rows, as Xᵀy is."""
+        if isinstance(self.moments, Triangle) and ridge.any():
+            return factors.with_ridge(*self._unpenalised, ridge)
+        return self.factorise(ridge)
+
     def lasso(self) -> Lasso:
         p = self.n_features
         gram = self.moments.whole().symmetric()[:p, :p]
@@ -84,26 +91,49 @@ class Equations:
             gram += np.outer(self._uncentred[:p], self._uncentred[:p])
         return Lasso(gram, self.sizes)
 
-    def is_mild(self, ridge: Floats, support: NDArray[np.bool_]) -> bool:
+    def is_mild(self, ridge: Floats, support: NDArray[np.bool_] | bool = True) -> bool:
         """Tell whether XᵀX has enough digits for a fit on the columns `support`."""
-        support, sizes = support.copy(), self.category_sizes if self.fit_intercept else ()
+        return self.condition(ridge, support) <= factors.MILD_CONDITION
+
+    def condition(self, ridge: Floats, support: NDArray[np.bool_] | bool) -> float:
+        """Return the condition of XᵀX + ridge on the columns `support`, or infinity."""
+        support = np.full(self.n_features, support)
+        sizes = self.category_sizes if self.fit_intercept else ()
         for ends in pairwise(accumulate(sizes, initial=self.n_features - sum(sizes))):
             shares = (self.moments.means.values[: self.n_features] * support)[slice(*ends)]
             if shares.sum() > 1 - 1e-12:  # all levels add up to the intercept, with no rounding
                 support[ends[0] + shares.argmax()] = False
         factor = factors.by_cholesky(self.moments.whole(), self.fit_intercept, ridge, among=support)
-        return factor is not None and factor.condition <= factors.MILD_CONDITION
+        return factor.condition if factor else np.inf
 
     def by_coordinates(self, strengths: Strengths) -> tuple[Floats, bool]:
         """Return what coordinate descent finds, and whether that can be trusted."""
-        lasso, coef, trusted = self.lasso(), np.empty(self.cross.shape), True
-        support = np.zeros(self.n_features, bool)
+        coef, support, settled = self.descend(self.lasso(), strengths, np.zeros(self.cross.shape))
+        return coef, settled and self.is_mild(strengths.l2, support)
+
+    def descend(
+        self, lasso: Lasso, strengths: Strengths, start: Floats, tolerance: float = TOLERANCE
+    ) -> tuple[Floats, NDArray[np.bool_], bool]:
+        """Return each target's coefficients, the support of them all, and whether all settled."""
+        coef, support, all_settled = np.empty(start.shape), np.zeros(self.n_features, bool), True
         for k, norm in enumerate(np.sqrt(self.total_squares)):
-            coef[k], settled = lasso.solve(self.cross[k], norm, strengths)
-            support |= lasso.support(self.cross[k], norm, strengths, coef[k])
-            trusted &= settled
-        del lasso
-        return coef, trusted and self.is_mild(strengths.l2, support)
+            coef[k], settled = lasso.solve(self.cross[k], norm, strengths, start[k], tolerance)
+            support |= lasso.support(self.cross[k], norm, strengths, coef[k], tolerance)
+            all_settled &= settled
+        return coef, support, all_settled
+
+    def carries(self, penalty: Penalty) -> bool:
+        """Tell whether XᵀX gives several digits of the fit, if it cannot be refined."""
+        strengths = self.strengths(penalty)
+        if not penalty.smooth:
+            return self.by_coordinates(strengths)[1]
+        return bool(factors.by_cholesky(self.moments.whole(), self.fit_intercept, strengths.l2))
+
+    def by_active_set(self, active_set: ActiveSet, ridge: Floats, start: Floats) -> Floats:
+        """Return the optimum, as well as the moments know it."""
+        for _ in range(2):  # the first step's error is in proportion to its length
+            start = start + active_set.step(start, self.downhill(start, ridge))
+        return start
 
     def downhill(self, coef: Floats, ridge: Floats) -> Floats:
         """Return minus the gradient of the loss and the ridge."""
@@ -113,12 +143,12 @@ class Equations:
         """Solve without going back to the rows."""
         strengths = self.strengths(penalty)
         if penalty.smooth:
-            factor, coef = self.factorise(strengths.l2)
+            factor, coef = self.fit(strengths.l2)
             return self.solution(factor, *self.completed(coef), strengths.l2)
         coef, trusted = self.by_coordinates(strengths)
         if not trusted:
             active_set = as_active_set(self.factorise(strengths.l2)[0], strengths)
-            coef += active_set.step(coef, self.downhill(coef, strengths.l2))
+            coef = self.by_active_set(active_set, strengths.l2, coef)
             trusted = active_set.settled
         return self.lasso_solution(coef, strengths, trusted)
 
@@ -160,6 +190,12 @@ class Equations:
             residual_squares=squares,
             gradient_norm=float(np.linalg.norm(gradient)) / means.weight,
         )
+
+    @cached_property
+    def _unpenalised(self) -> tuple[factors.Factor, Floats]:
+        factor, coef = self.factorise(np.zeros(self.n_features))
+        assert isinstance(factor, factors.Factor)
+        return factor, coef
 
     @cached_property
     def _uncentred(self) -> Floats:

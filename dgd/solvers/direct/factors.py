@@ -7,12 +7,14 @@ from numpy.typing import NDArray
 from scipy.linalg import lapack, qr, qr_multiply, solve_triangular
 
 from dgd.rows import Floats, Indices
-from dgd.stats.gram import add_gram
+from dgd.stats.gram import add_gram, add_to_triangle
 from dgd.stats.means import EPSILON, Means
 from dgd.stats.moments import Moments
 
 MILD_CONDITION = 1e6  # up to which XᵀX alone gives enough digits
-WORST_CONDITION = 1e10  # for a Cholesky factor
+FAIR_CONDITION = 1e8  # the same, for errors that only choose a penalty
+WORST_CONDITION = 1e10  # for a Cholesky factor that is refined
+ROUNDING = 32 * EPSILON  # what is left of a dependent column, as a share of its stored values
 _NEGLIGIBLE = 1e-11  # a share of a column's sum of squares that rounding error can make up
 
 
@@ -84,16 +86,21 @@ class Factor:
         return result
 
 
-def shortest_solution(system: Floats, right_sides: Floats) -> Floats:
-    """Return the shortest x with systemᵀ·x = b, for each column b.
+def graded_qr(matrix: Floats, mode: str = "economic") -> tuple[Floats, Floats, Indices]:
+    """Return Q, R and the order of the columns that Q·R has, for rows of any sizes.
 
-    QR stays accurate for rows of any size if the largest come first and columns are pivoted.
+    Each row keeps its own digits if the largest come first and columns are pivoted.
     """
-    order = np.argsort(-np.abs(system).max(axis=1), kind="stable")
-    Q, R, pivots = qr(system[order], mode="economic", pivoting=True, check_finite=False)
-    result = np.empty((len(system), right_sides.shape[1]))
-    result[order] = Q @ solve_triangular(R, right_sides[pivots], trans="T", check_finite=False)
-    return result
+    order = np.argsort(-np.abs(matrix).max(axis=1, initial=0.0), kind="stable")
+    columns = matrix.T.take(order, axis=1).T
+    Q, R, pivots = qr(columns, overwrite_a=True, mode=mode, pivoting=True, check_finite=False)
+    return Q[np.argsort(order)], R, pivots
+
+
+def shortest_solution(system: Floats, right_sides: Floats) -> Floats:
+    """Return the shortest x with systemᵀ·x = b, for each column b."""
+    Q, R, pivots = graded_qr(system)
+    return Q @ solve_triangular(R, right_sides[pivots], trans="T", check_finite=False)
 
 
 def column_sizes(
@@ -152,8 +159,8 @@ def _pivoted(matrix: Floats, columns: Indices, scale: Floats, norm: float) -> Fa
     head = np.asfortranarray(R[:rank, :rank])
     condition = _condition(head, norm) if rank else 1.0
     error = 10 * EPSILON * condition
-    combinations = solve_triangular(head, R[:rank, rank:], check_finite=False)
-    combinations[np.abs(combinations) < min(100 * error + 1e-12, 1e-6)] = 0.0
+    doubt, rounding = min(100 * error + 1e-12, 1e-6), ROUNDING * np.sqrt(condition)
+    combinations = _combinations(np.triu(head), R[:rank, rank:], np.full(rank, doubt), rounding)
     combinations *= scale[rank:] / scale[:rank, None]
     return Factor(
         head, columns[:rank], scale[:rank], condition, error, columns[rank:], combinations
@@ -165,12 +172,13 @@ def _condition(R: Floats, norm: float) -> float:
 
 
 def by_pivoted_qr(
-    rows: Floats, means: Means, fit_intercept: bool, ridge: Floats
+    rows: Floats, means: Means, fit_intercept: bool, ridge: Floats, noise: float = 0.0
 ) -> tuple[Factor, Floats]:
     """Return the factor and a solution, from any `rows` whose Gram matrix is the scatter of [X, y].
 
     A column counts as dependent if what the others leave of it is as small as the rounding of
-    its stored values. So a timestamp is judged by its full size, not by its spread alone.
+    its stored values. So a timestamp is judged by its full size, not by its spread alone. So it
+    does if that is less than the share `noise` of it.
     """
     p = len(ridge)
     size, stored = column_sizes(means, np.einsum("ij,ij->j", rows, rows), p, fit_intercept)
@@ -183,23 +191,117 @@ def by_pivoted_qr(
     coef = np.zeros((rows.shape[1] - p, p))
     if not len(usable):
         return Factor(np.empty((0, 0)), usable, size[usable], 1, 0, usable, np.empty((0, 0))), coef
-    scale = np.minimum(stored, 1e8 * size)[usable]
+    scale = np.clip(stored, noise / ROUNDING * size, 1e8 * size)[usable]
     matrix = rows.T[usable].T
     matrix /= scale
     projected, R, pivots = qr_multiply(matrix, rows[:, p:].T, pivoting=True, overwrite_a=True)
     del matrix
-    rounding = 32 * EPSILON * np.sqrt(len(usable))
-    rank = int(np.argmin(np.append(np.abs(R.diagonal()) > rounding, False)))
-    columns, scale = usable[pivots], scale[pivots]
-    basis, head = columns[:rank], np.asfortranarray(R[:rank, :rank])
-    coef[:, basis] = solve_triangular(head, projected[:, :rank].T).T / scale[:rank]
+    factor = _of_pivoted_qr(R, usable[pivots], scale[pivots], size)
+    solution = solve_triangular(factor.R, projected[:, : factor.rank].T)
+    coef[:, factor.basis] = solution.T / factor.scale
+    return factor, coef
 
-    combinations = solve_triangular(head, R[:rank, rank:])
-    del R
-    sensitivity = np.linalg.norm(lapack.dtrtri(head)[0], axis=1)
-    # Without this, a tiny column would take the blame for rounding error among large ones.
-    combinations[np.abs(combinations) < rounding * sensitivity[:, None]] = 0.0
+
+def null_vectors(matrix: Floats) -> Floats:
+    """Return rows v with matrix·v = 0 up to rounding, and with exact zeros. Destroys `matrix`."""
+    size = np.linalg.norm(matrix, axis=0)
+    size[size == 0] = 1.0
+    matrix /= size
+    _, R, pivots = qr(matrix, overwrite_a=True, mode="raw", pivoting=True, check_finite=False)
+    return _of_pivoted_qr(R, pivots, size[pivots], size).null_vectors(len(size))
+
+
+def _of_pivoted_qr(R: Floats, columns: Indices, scale: Floats, size: Floats) -> Factor:
+    """Find the rank. R is of `columns`, divided by `scale`, and `size` has every column's norm."""
+    rounding = ROUNDING * np.sqrt(len(columns))
+    rank = int(np.argmin(np.append(np.abs(R.diagonal()) > rounding, False)))
+    basis, head = columns[:rank], np.asfortranarray(R[:rank, :rank])
+    sensitivity = _sensitivity(head)
+    combinations = _combinations(head, R[:rank, rank:], rounding * sensitivity, rounding)
     combinations *= scale[rank:] / scale[:rank, None]
-    condition = float(np.sum((sensitivity * size[basis] / scale[:rank]) ** 2)) * rank
-    error = 10 * EPSILON * np.sqrt(condition)
-    return Factor(head, basis, scale[:rank], condition, error, columns[rank:], combinations), coef
+    accuracy = _accuracy_of_qr(sensitivity * size[basis] / scale[:rank])
+    return Factor(head, basis, scale[:rank], *accuracy, columns[rank:], combinations)
+
+
+def _combinations(R: Floats, columns: Floats, doubt: Floats, rounding: float) -> Floats:
+    """Solve R·x = b for each of `columns`, with zeros where they leave no more than `rounding`.
+
+    Without them, a tiny column would take the blame for rounding error among large ones. `doubt`
+    is the error of each entry of x.
+    """
+    result = solve_triangular(R, columns, check_finite=False)
+    dropped = np.where(np.abs(result) < doubt[:, None], result, 0.0)
+    matters = np.linalg.norm(R @ dropped, axis=0) > rounding
+    result[:, ~matters] -= dropped[:, ~matters]
+    for j in np.flatnonzero(matters):  # errors that cancelled each other have to go together
+        kept = np.abs(result[:, j]) >= doubt
+        Q, T = qr(R[:, kept], mode="economic", check_finite=False)
+        inside = columns[:, j] @ Q
+        if np.linalg.norm(columns[:, j] - Q @ inside) <= rounding:
+            result[:, j], result[kept, j] = 0.0, solve_triangular(T, inside)
+    return result
+
+
+def _sensitivity(R: Floats) -> Floats:
+    return np.linalg.norm(lapack.dtrtri(R)[0], axis=1) if len(R) else np.empty(0)
+
+
+def _accuracy_of_qr(sensitivity: Floats) -> tuple[float, float]:
+    """Return a factor's condition and error, from the rows' norms of R⁻¹ for unit columns."""
+    condition = float(sensitivity @ sensitivity) * len(sensitivity)
+    return condition, 10 * EPSILON * np.sqrt(condition)
+
+
+def with_ridge(plain: Factor, coef: Floats, ridge: Floats) -> tuple[Factor, Floats]:
+    """Return the factor and the solution with a ridge, from those of QR without one.
+
+    Dependent columns share an effect at the least penalty, which leaves a penalty on the effects.
+    Factoring all columns anew would let their rounding decide, wherever it rivals the ridge.
+    """
+    r, involved = plain.rank, np.flatnonzero(plain.combinations.any(axis=1))
+    sharing = np.concatenate([plain.basis[involved], plain.dependent])
+    roots = np.sqrt(ridge[sharing])[:, None]
+    system = np.vstack([np.eye(len(involved)), plain.combinations[involved].T]) / roots
+    Q, R, pivots = graded_qr(system)
+    on_effects = solve_triangular(R, np.eye(len(R))[pivots], trans="T")
+
+    triangle = np.zeros((r + 1, r + len(coef)), order="F")
+    rows = np.diag(np.sqrt(ridge[plain.basis]))
+    rows[np.ix_(involved, involved)] = on_effects
+    if r:
+        add_to_triangle(triangle, np.pad(rows, ((0, 0), (0, len(coef)))))
+        rows = np.triu(plain.R) * plain.scale
+        add_to_triangle(triangle, np.hstack([rows, rows @ coef[:, plain.basis].T]))
+    del rows
+    scale = np.linalg.norm(triangle[:r, :r], axis=0)
+    R, effects = np.asfortranarray(triangle[:r, :r] / scale), np.zeros(coef.shape)
+    effects[:, plain.basis] = solve_triangular(R, triangle[:r, r:]).T / scale
+    del triangle
+    head = R, plain.basis, scale, *_accuracy_of_qr(_sensitivity(R))
+    factor = _Shared(*head, plain.dependent, plain.combinations, sharing, Q @ on_effects / roots)
+    return factor, factor.shared(effects)
+
+
+@dataclass(frozen=True)
+class _Shared(Factor):
+    """A ridge's factor for the effects of the basis. It solves for combinations of rows alone."""
+
+    sharing: Indices  # the columns that take part in a dependence, with those of the basis first
+    shares: Floats  # their coefficients, for a unit effect of each of those
+
+    def shared(self, effects: Floats) -> Floats:
+        """Replace each row of effects by its coefficients, and return them."""
+        effects[:, self.sharing] = effects[:, self.sharing[: self.shares.shape[1]]] @ self.shares.T
+        return effects
+
+    def solve(self, right_sides: Floats) -> Floats:
+        return self.shared(super().solve(right_sides))
+
+    def root(self, n_features: int) -> Floats:
+        return self.shared(super().root(n_features).T).T
+
+    def aliased(self, n_features: int) -> NDArray[np.bool_]:
+        return ~np.isin(np.arange(n_features), np.append(self.basis, self.dependent))
+
+    def shortest(self, coef: Floats) -> Floats:
+        return coef

@@ -5,11 +5,10 @@ win them back; where it is all of them, a QR pass replaces the factor and finds 
 """
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from dgd.rows import Floats, Reduction
+from dgd.rows import Floats
 from dgd.rows.reduction import require_rows
 from dgd.solvers.direct import factors
 from dgd.solvers.direct.equations import AnyFactor, Equations, as_active_set
@@ -19,7 +18,7 @@ from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.plan import Plan
 from dgd.stats.means import EPSILON, Centring
 from dgd.stats.moments import Moments, Triangle
-from dgd.stats.sparse_moments import moments_reduction
+from dgd.stats.sparse_moments import moments_reduction, triangle_reduction
 
 _TINY_VALUES, _TINY_CONDITION = 2000, 100  # a further pass over so few values costs nothing
 _NEAR_PERFECT = 1e-4  # 1 − R² below which the moments say too little about the residuals
@@ -44,7 +43,7 @@ def from_equations(objective: Objective, equations: Equations) -> Solution:
     if not objective.penalty.smooth:
         return _lasso(objective, equations)
     ridge = equations.strengths(objective.penalty).l2
-    equations, factor, coef = trusted_factor(objective, equations, ridge)
+    equations, factor, coef = trusted_fit(objective, equations, ridge)
     theta, squares = equations.completed(coef)
     if _needs_refining(equations, factor, squares):
         theta, squares = refine(
@@ -61,8 +60,7 @@ def _lasso(objective: Objective, equations: Equations) -> Solution:
         return equations.lasso_solution(coef, strengths, True)
     equations, factor, _ = trusted_factor(objective, equations, strengths.l2)
     active_set = as_active_set(factor, strengths)
-    coef += active_set.step(coef, equations.downhill(coef, strengths.l2))
-    theta = equations.completed(coef)[0]
+    theta = equations.completed(equations.by_active_set(active_set, strengths.l2, coef))[0]
     theta, squares = refine(objective, equations, active_set.step, factor.error, theta)
     solution = equations.lasso_solution(theta[:, :-1], strengths, active_set.settled)
     squares += 2 * np.abs(theta[:, :-1]) @ strengths.l1
@@ -72,24 +70,56 @@ def _lasso(objective: Objective, equations: Equations) -> Solution:
 def trusted_factor(
     objective: Objective, equations: Equations, ridge: Floats
 ) -> tuple[Equations, AnyFactor, Floats]:
-    """Return equations with enough digits, their factor, and a solution.
+    """Return equations with enough digits, their factor, and a solution."""
+    if found := from_moments(objective, equations, ridge):
+        return equations, *found
+    equations = by_qr(objective, equations)
+    return equations, *equations.factorise(ridge)
+
+
+def trusted_fit(
+    objective: Objective,
+    equations: Equations,
+    ridge: Floats,
+    worst: float = factors.WORST_CONDITION,
+) -> tuple[Equations, AnyFactor, Floats]:
+    """Do the same for least squares itself, whose factor need not serve any other right side."""
+    if found := from_moments(objective, equations, ridge, worst):
+        return equations, *found
+    equations = by_qr(objective, equations)
+    return equations, *equations.fit(ridge)
+
+
+def from_moments(
+    objective: Objective,
+    equations: Equations,
+    ridge: Floats,
+    worst: float = factors.WORST_CONDITION,
+) -> tuple[AnyFactor, Floats] | None:
+    """Return the factor and a solution, or None if that takes QR, as a condition over `worst` does.
 
     XᵀX cannot tell dependent columns from nearly dependent ones, but the rows can.
     """
-    moments, shape = equations.moments, objective.shape
-    if isinstance(moments, Moments) and (
-        factor := factors.by_cholesky(moments, objective.fit_intercept, ridge)
-    ):
-        return equations, factor, factor.solve(equations.cross)
-    if objective.schema.n_sparse:  # QR would make the rows dense, so try to do without
+    moments = equations.moments
+    sparse = objective.schema.n_sparse  # QR would make the rows dense, so try to do without
+    if isinstance(moments, Moments):
+        factor = factors.by_cholesky(moments, objective.fit_intercept, ridge)
+        if factor and (sparse or factor.condition <= worst):
+            return factor, factor.solve(equations.cross)
+    if sparse and not isinstance(moments, Triangle):
         pivoted, coef = equations.factorise(ridge)
         if _dependence_is_exact(objective, equations, pivoted):
-            return equations, pivoted, coef
-    shape.require(shape.qr_bytes)
-    start = partial(Triangle.zero, shape.n_columns)
-    triangle = objective.reduce(Reduction("qr", start, Triangle.add, shape.scatter_bytes))
-    equations = replace(equations, moments=replace(triangle, log_weight=moments.log_weight))
-    return equations, *equations.factorise(ridge)
+            return pivoted, coef
+    return None
+
+
+def by_qr(objective: Objective, equations: Equations) -> Equations:
+    """Return the same equations as a triangle, which takes a pass unless they are one."""
+    if isinstance(equations.moments, Triangle):
+        return equations
+    objective.shape.require(objective.shape.qr_bytes)
+    triangle = objective.reduce(triangle_reduction(objective.schema))
+    return replace(equations, moments=replace(triangle, log_weight=equations.moments.log_weight))
 
 
 def _needs_refining(equations: Equations, factor: AnyFactor, squares: Floats) -> bool:
@@ -105,9 +135,14 @@ def _dependence_is_exact(objective: Objective, equations: Equations, factor: Any
     null = factor.null_vectors(p)
     if not len(null):
         return True
-    mixture = (
-        np.random.default_rng(0).normal(size=len(null)) / (np.abs(null) @ equations.sizes) @ null
-    )
+    stored = factors.column_sizes(means, equations.moments.squares, p, objective.fit_intercept)[1]
+    sizes = np.abs(null) @ equations.sizes
+    mixture = np.random.default_rng(0).normal(size=len(null)) / sizes @ null
     centre = Centring.of(means, p, objective.fit_intercept).centre
-    squares = 2 * objective.gram_product(np.append(mixture, 0.0)[None], centre).loss[0]
-    return bool(np.sqrt(squares / len(null)) < 1000 * EPSILON * np.sqrt(factor.condition))
+    product = objective.gram_product(np.append(mixture, 0.0)[None], centre)
+    squares, slope = 2 * product.loss[0], product.slope[:, :-1]
+    if np.sqrt(squares / len(null)) >= 1000 * EPSILON * np.sqrt(factor.condition):
+        return False
+    # That allows for the null vectors' own error, which the other columns can explain.
+    rounding = factors.ROUNDING * np.linalg.norm(np.abs(null) @ stored / sizes)
+    return bool(squares - np.vdot(slope, factor.solve(slope)) < rounding**2)

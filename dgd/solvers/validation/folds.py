@@ -1,46 +1,31 @@
 """Cross-validation of penalties on the squared loss. Each fold's moments give all of it."""
 
-import copy
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from itertools import chain, islice
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dgd.errors import DataError
-from dgd.rows import Floats, Tile
+from dgd.rows import Floats, Reduction
+from dgd.rows.grid import cut
 from dgd.solvers.direct.equations import Equations
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective
 from dgd.solvers.penalty import Penalty
 from dgd.solvers.settings import Iterate, Settings
 from dgd.solvers.solve import solve
+from dgd.solvers.validation.partitions import REST, Partition, all_but_each, merged
+from dgd.solvers.validation.paths import path
+from dgd.stats.means import Means
 from dgd.stats.metrics import Errors, r_squared, scoring
-from dgd.stats.moments import Moments
+from dgd.stats.moments import Moments, Triangle
+from dgd.stats.sparse_moments import moments_reduction, triangle_reduction
 
-_ENOUGH = 1e-9  # a tolerance for errors that only choose a penalty
-
-RowSet = range | NDArray[np.bool_]  # by their numbers
-
-
-@dataclass(frozen=True)
-class Fold:
-    """Rows that are held out, and the rows to fit on meanwhile."""
-
-    test: RowSet
-    train: NDArray[np.bool_] | None = None  # by default, the other folds
-
-    def held_out(self, objective: Objective) -> Objective:
-        if isinstance(self.test, range):
-            return replace(objective, rows=self.test)
-        return objective.through(partial(_marked, self.test))
-
-    def training(self, objective: Objective) -> Objective:
-        if self.train is not None:
-            return objective.through(partial(_marked, self.train))
-        assert isinstance(self.test, range)
-        return objective.through(partial(_outside, self.test))
+_CANCELLED = 1e-7  # an error that is this share of the squares behind it has about 8 digits left
+_MOST_SAVED = 256  # folds whose totals go into a checkpoint
 
 
 @dataclass(frozen=True)
@@ -48,67 +33,92 @@ class FoldErrors:
     """The errors on the held-out rows, for each penalty and fold, as means over the targets."""
 
     mse: Floats
-    r2: Floats
+    r2: Floats  # NaN for a fold of one row
+
+    @classmethod
+    def of(cls, folds: Sequence[Floats]) -> Self:
+        """Put together each fold's `_scores`."""
+        return cls(*np.stack(folds, axis=-1))
 
 
 class FromMoments:
-    """Validates from each fold's moments: one pass, if the folds are ranges of rows."""
+    """Validates from each fold's moments: one pass for a partition, if they all fit in memory.
 
-    def __init__(self, objective: Objective, folds: Sequence[Fold]) -> None:
-        self._objective, self._folds = objective, folds
-        self._tests = [fold.held_out(objective).moments() for fold in folds]
-        for moments in self._tests:
-            _require_fold_rows(moments.means.count)
-        self.moments = _merged(self._tests) if folds[0].train is None else objective.moments()
+    Where moments have too few digits, a further pass gives each fold's triangle.
+    """
+
+    def __init__(
+        self, objective: Objective, partitions: Iterator[Partition], monitor: Monitor
+    ) -> None:
+        self._objective, self._monitor = objective, monitor
+        room = objective.shape.folds_at_once
+        batches = ((each, folds) for each in partitions for folds in cut(range(len(each)), room))
+        partition, folds = first = next(batches)
+        self._batches = chain([first], batches)
+        with self._saving(0, folds):
+            totals = partition.reduce(objective, moments_reduction(objective.schema), folds)
+        _require_rows(totals, folds)
+        self.moments = merged(list(totals.values())) if partition.covers else objective.moments()
+        self._first: dict[int, Moments] | None = totals
         whole = Equations(self.moments, objective.n_features, objective.fit_intercept)
         self.cross, self.spread, self.weight = whole.cross, whole.spread, self.moments.means.weight
 
     def errors(self, penalties: Sequence[Penalty]) -> FoldErrors:
-        objective, p, k = self._objective, self._objective.n_features, len(self.cross)
-        results = []
-        for train, test in zip(self._trainings(), self._tests, strict=True):
-            equations = Equations(train, p, objective.fit_intercept)
-            coefs = _path(equations, penalties)
-            residuals = np.concatenate([coefs, np.broadcast_to(-np.eye(k), (len(coefs), k, k))], -1)
-            gap = test.means.beyond(train.means) if objective.fit_intercept else test.means.values
-            squared = np.einsum("akj,akj->ak", residuals @ test.symmetric(), residuals)
-            squared = np.maximum(squared, 0) + test.means.weight * (residuals @ gap) ** 2
-            results.append(_scores(squared, test.squares[p:], test.means.weight))
-        return FoldErrors(*np.transpose(results, (1, 2, 0)))
+        """Return the errors. It goes through the splits, which can be done only once."""
+        scores = []
+        for index, (partition, folds) in enumerate(self._batches):
+            with self._saving(index, folds):
+                scores += self._batch(partition, folds, penalties)
+        return FoldErrors.of(scores)
 
-    def _trainings(self) -> Iterator[Moments]:
-        for index, fold in enumerate(self._folds):
-            if fold.train is None:
-                yield _merged(self._tests[:index] + self._tests[index + 1 :])
+    def _saving(self, index: int, folds: range) -> AbstractContextManager[object]:
+        """Keep all but the first few folds out of checkpoints, which hold every total at once."""
+        return nullcontext() if not index and len(folds) <= _MOST_SAVED else self._monitor.aside()
+
+    def _batch(
+        self, partition: Partition, folds: range, penalties: Sequence[Penalty]
+    ) -> list[Floats]:
+        objective, scores = self._objective, list[Floats]()
+        for reduction_for in moments_reduction, triangle_reduction:
+            reduction: Reduction[Any, Any] = reduction_for(objective.schema)
+            totals = self._first or partition.reduce(objective, reduction, folds)
+            self._first = None
+            _require_rows(totals, folds)
+            tests, rest = [totals[fold] for fold in folds], [totals[REST]] if REST in totals else []
+            each = zip(folds, all_but_each(tests, rest), tests, strict=True)
+            for fold, train, test in islice(each, len(scores), None):
+                found = _held_out(partition.training(objective, fold), train, test, penalties)
+                if found is None:
+                    break
+                scores.append(found)
             else:
-                moments = fold.training(self._objective).moments()
-                _require_fold_rows(moments.means.count)
-                yield moments
+                break
+            del totals, tests, each
+        return scores
 
 
-def _path(equations: Equations, penalties: Sequence[Penalty]) -> Floats:
-    """Return the coefficients for each penalty and target."""
-    coefs, lasso = np.zeros((len(penalties), *equations.cross.shape)), None
-    norms = np.sqrt(equations.total_squares)
-    for at, penalty in enumerate(penalties):
-        strengths = equations.strengths(penalty)
-        if penalty.smooth:
-            coefs[at] = equations.factorise(strengths.l2)[1]
-            continue
-        lasso = lasso or equations.lasso()
-        for k, start in enumerate(_next_on_path(coefs, penalties, at)):
-            coefs[at, k] = lasso.solve(equations.cross[k], norms[k], strengths, start, _ENOUGH)[0]
-    return coefs
-
-
-def _next_on_path(coefs: Floats, penalties: Sequence[Penalty], at: int) -> Floats:
-    """Extrapolate a start: a lasso's path is linear until a coefficient reaches or leaves zero."""
-    last = coefs[max(at - 1, 0)]
-    if at < 2 or not penalties[at - 2].l1 > penalties[at - 1].l1 > penalties[at].l1:
-        return last
-    a, b, c = (penalty.l1 for penalty in penalties[at - 2 : at + 1])
-    guess = last + min((b - c) / (a - b), 2.0) * (last - coefs[at - 2])
-    return guess * (guess * last > 0)
+def _held_out(
+    training: Objective,
+    train: Moments | Triangle,
+    test: Moments | Triangle,
+    penalties: Sequence[Penalty],
+) -> Floats | None:
+    """Return one fold's scores, or None if they take triangles."""
+    p, fit_intercept, scores = training.n_features, training.fit_intercept, []
+    equations = Equations(train, p, fit_intercept, training.schema.category_sizes)
+    gap = test.means.beyond(train.means) if fit_intercept else test.means.values
+    squares = test.squares
+    for some in cut(range(len(penalties)), training.shape.penalties_at_once):
+        if (coefs := path(training, equations, penalties[some.start : some.stop])) is None:
+            return None
+        squared = (
+            test.residual_squares(coefs) + test.means.weight * (coefs @ gap[:p] - gap[p:]) ** 2
+        )
+        behind = coefs**2 @ squares[:p] + squares[p:]
+        if isinstance(test, Moments) and (squared < _CANCELLED * behind).any():
+            return None
+        scores.append(_scores(squared, squares[p:], test.means))
+    return np.hstack(scores)
 
 
 class ByDescents:
@@ -116,8 +126,10 @@ class ByDescents:
 
     moments = None
 
-    def __init__(self, objective: Objective, folds: Sequence[Fold], monitor: Monitor) -> None:
-        self._objective, self._folds, self._monitor = objective, folds, monitor
+    def __init__(
+        self, objective: Objective, partitions: Iterator[Partition], monitor: Monitor
+    ) -> None:
+        self._objective, self._partitions, self._monitor = objective, partitions, monitor
         diagonal, p = objective.statistics().diagonal, objective.n_features
         mean, self.weight = diagonal.means.values, diagonal.means.weight
         self.spread = diagonal.means.spread(diagonal.squares)[:p]
@@ -126,44 +138,38 @@ class ByDescents:
             self.cross = self.cross + self.weight * np.outer(mean[p:], mean[:p])
 
     def errors(self, penalties: Sequence[Penalty]) -> FoldErrors:
-        results = [list(self._path(fold, penalties)) for fold in self._folds]
-        return FoldErrors(*np.transpose(results, (2, 1, 0)))
+        folds = ((each, fold) for each in self._partitions for fold in range(len(each)))
+        return FoldErrors.of([np.hstack(list(self._path(*fold, penalties))) for fold in folds])
 
-    def _path(self, fold: Fold, penalties: Sequence[Penalty]) -> Iterator[Floats]:
-        start = None
+    def _path(
+        self, partition: Partition, fold: int, penalties: Sequence[Penalty]
+    ) -> Iterator[Floats]:
+        start, held_out = None, partition.held_out(self._objective, fold)
         for penalty in penalties:
-            objective = replace(fold.training(self._objective), penalty=penalty)
+            objective = replace(partition.training(self._objective, fold), penalty=penalty)
             settings = Settings(tol=1e-6, start=start)
             with self._monitor.aside() as monitor:
                 start = Iterate(solve(objective, settings, monitor, direct=False).theta)
-                errors = fold.held_out(self._objective).reduce(
-                    scoring(objective.family, start.theta)
-                )
+                errors = held_out.reduce(scoring(objective.family, start.theta))
             assert isinstance(errors, Errors)
-            _require_fold_rows(errors.count)
-            yield _scores(errors.squared, errors.variation, errors.means.weight)
+            if not errors.count:
+                raise _no_rows()
+            yield _scores(errors.squared[None], errors.variation, errors.means)
 
 
-def _scores(squared: Floats, variation: Floats, weight: float) -> Floats:
-    return np.array([squared.mean(axis=-1) / weight, r_squared(squared, variation)])
+def _scores(squared: Floats, variation: Floats, means: Means) -> Floats:
+    """Return a row of mean squared errors and a row of R², from sums by penalty and target."""
+    r2 = r_squared(squared, variation) if means.count > 1 else np.full(len(squared), np.nan)
+    return np.array([squared.mean(axis=1) / means.weight, r2])
 
 
-def _merged(parts: Sequence[Moments]) -> Moments:
-    total = copy.deepcopy(parts[0])
-    for part in parts[1:]:
-        total.merge(part)
-    return total
+def _require_rows(totals: dict[int, Any], folds: range) -> None:
+    if len(totals) < 2 or any(fold not in totals for fold in folds):
+        raise _no_rows()
 
 
-def _require_fold_rows(count: int) -> None:
-    if not count:
-        raise DataError("A fold has no rows of positive weight (all are zero). Use fewer folds.")
-
-
-def _marked(marks: NDArray[np.bool_], tile: Tile) -> Tile:
-    return tile.select(marks[tile.row_numbers()])
-
-
-def _outside(span: range, tile: Tile) -> Tile:
-    numbers = tile.row_numbers()
-    return tile.select((numbers < span.start) | (numbers >= span.stop))
+def _no_rows() -> DataError:
+    return DataError(
+        "A fold has no rows of positive weight to test or to train on (all are zero). "
+        "Use fewer folds, or shuffled ones."
+    )

@@ -1,5 +1,6 @@
 """Choose a penalty by cross-validation, and fit all rows with it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -7,17 +8,19 @@ import numpy as np
 
 from dgd.errors import DataError, DoesNotFit
 from dgd.rows import Floats
-from dgd.rows.reduction import require_rows
 from dgd.solvers.direct import normal, wide
 from dgd.solvers.direct.equations import Equations
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.penalty import Penalty
+from dgd.solvers.plan import VALIDATION_COPIES
 from dgd.solvers.settings import Settings, Solver
 from dgd.solvers.solve import solve
 from dgd.solvers.validation import leave_one_out
-from dgd.solvers.validation.folds import ByDescents, Fold, FromMoments
-from dgd.stats.moments import Moments
+from dgd.solvers.validation.folds import ByDescents, FromMoments
+from dgd.solvers.validation.partitions import Partition
+from dgd.stats.metrics import r_squared
+from dgd.stats.moments import Scatter
 
 Validation = FromMoments | ByDescents
 Choice = tuple[Penalty, dict[str, Any]]  # the best penalty, and the attributes that show why
@@ -34,26 +37,32 @@ class RidgeSearch:
         order = np.argsort(-self.alphas, kind="stable")  # each descent starts from the last
         errors = validation.errors([replace(penalty, l2=alpha) for alpha in self.alphas[order]])
         mse, r2 = errors.mse[np.argsort(order)], errors.r2[np.argsort(order)]
-        return self._best(penalty, (r2 if self.scoring in (None, "r2") else -mse).mean(axis=1), mse)
+        defined = not np.isnan(r2).any()
+        if self.scoring == "r2" and not defined:
+            raise DataError(
+                "R² is not defined on a fold of one row. Use fewer folds, or "
+                "scoring='neg_mean_squared_error'."
+            )
+        scores = r2 if self.scoring in (None, "r2") and defined else -mse
+        return self._best(penalty, scores.mean(axis=1), mse)
 
-    def leave_one_out(self, objective: Objective) -> tuple[Choice, Moments | None]:
+    def leave_one_out(self, objective: Objective) -> tuple[Choice, Scatter | None]:
         """Choose by the exact leave-one-out error. Also return the moments, if it took them."""
         shape, p, moments = objective.shape, objective.n_features, None
         if shape.is_wide(smooth=True):
             rows = wide.Rows.of(objective)
-            count, variation = rows.means.count, (rows.centred[:, p:] ** 2).sum(axis=0)
+            means, variation = rows.means, (rows.centred[:, p:] ** 2).sum(axis=0)
             squared = leave_one_out.from_rows(objective, rows, self.alphas)
         else:
             try:
                 shape.require(shape.direct_bytes(smooth=True, extra_copies=3))
             except DoesNotFit as error:
                 raise DataError(f"Leave-one-out needs XᵀX, so use cv=5. {error}") from None
-            moments = objective.moments()
-            require_rows(count := moments.means.count)
-            variation = moments.squares[p:]
-            squared = leave_one_out.from_moments(objective, moments, self.alphas)
-        mse = squared / count
-        scores = 1 - squared / max(variation.mean(), 1e-300) if self.scoring == "r2" else -mse
+            squared, moments = leave_one_out.from_moments(objective, self.alphas)
+            means, variation = moments.means, moments.squares[p:]
+        # As in scikit-learn, only a scoring that is named divides by the weights.
+        mse = squared.mean(axis=1) / (means.weight if self.scoring else means.count)
+        scores = r_squared(squared, variation) if self.scoring == "r2" else -mse
         return self._best(objective.penalty, scores, mse), moments
 
     def _best(self, penalty: Penalty, scores: Floats, mse: Floats) -> Choice:
@@ -98,18 +107,23 @@ Search = RidgeSearch | ElasticNetSearch
 
 
 def search_and_solve(
-    objective: Objective, search: Search, folds: list[Fold], settings: Settings, monitor: Monitor
+    objective: Objective,
+    search: Search,
+    folds: Iterator[Partition] | None,
+    settings: Settings,
+    monitor: Monitor,
 ) -> Solution:
     """Choose the penalty on `folds`, or by leave-one-out if there are none, and fit with it."""
     shape, smooth = objective.shape, objective.penalty.smooth
     monitor.begin("cross-validation" if folds else "leave-one-out", direct=True)
-    if not folds and isinstance(search, RidgeSearch):
+    if folds is None:
+        assert isinstance(search, RidgeSearch)
         (penalty, chosen), moments = search.leave_one_out(objective)
     else:
         validation: Validation
-        if settings.solver is Solver.NORMAL or shape.direct_pays(smooth, len(folds) + 1):
-            shape.require(shape.direct_bytes(smooth, len(folds) + 1))
-            validation = FromMoments(objective, folds)
+        if settings.solver is Solver.NORMAL or shape.direct_pays(smooth, VALIDATION_COPIES):
+            shape.require(shape.direct_bytes(smooth, VALIDATION_COPIES))
+            validation = FromMoments(objective, folds, monitor)
         else:
             validation = ByDescents(objective, folds, monitor)
         (penalty, chosen), moments = (

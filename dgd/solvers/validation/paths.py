@@ -1,0 +1,98 @@
+"""The fits of one training set for a sequence of penalties, judged together."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.rows import Floats
+from dgd.solvers.direct import normal
+from dgd.solvers.direct.equations import Equations, as_active_set
+from dgd.solvers.direct.factors import FAIR_CONDITION, MILD_CONDITION
+from dgd.solvers.objective import Objective
+from dgd.solvers.penalty import Penalty
+from dgd.stats.moments import Triangle
+
+_ENOUGH = 1e-9  # a tolerance for errors that only choose a penalty
+_BRISK_CONDITION = 1e4  # beyond which small moves do not show that the optimum is near
+
+
+def path(objective: Objective, equations: Equations, penalties: Sequence[Penalty]) -> Floats | None:
+    """Return the coefficients for each penalty and target, or None if that takes a triangle."""
+    coefs = np.zeros((len(penalties), *equations.cross.shape))
+    if not (left := _by_coordinates(equations, penalties, coefs)):
+        return coefs
+    weakest = min(penalties[at].l2 for at in left)  # it leaves the worst condition, so is judged
+    left.sort(key=lambda at: penalties[at].l2 > weakest)
+    found, factored = None, None
+    for at in left:
+        penalty, strengths = penalties[at], equations.strengths(penalties[at])
+        if found is None and not isinstance(equations.moments, Triangle):
+            if not (
+                found := normal.from_moments(objective, equations, strengths.l2, FAIR_CONDITION)
+            ):
+                return None
+        elif found is None or factored != (penalty.l2, penalty.smooth):
+            found = (equations.fit if penalty.smooth else equations.factorise)(strengths.l2)
+        factored, (factor, coef) = (penalty.l2, penalty.smooth), found
+        if penalty.smooth:  # held-out rows may tell apart what the training rows cannot
+            coefs[at] = factor.shortest(coef)
+        else:
+            active_set, start = as_active_set(factor, strengths), coefs[max(at - 1, 0)]
+            coefs[at] = equations.by_active_set(active_set, strengths.l2, start)
+    return coefs
+
+
+def _by_coordinates(equations: Equations, penalties: Sequence[Penalty], coefs: Floats) -> list[int]:
+    """Fill in `coefs` by coordinate descent, and return the places where that will not do."""
+    left = set(range(len(penalties)))
+    if all(penalty.smooth for penalty in penalties):
+        return sorted(left)
+    lasso, supports = equations.lasso(), {}
+    for at, penalty in enumerate(penalties):
+        if not penalty.smooth:
+            strengths, start = equations.strengths(penalty), _next_on_path(coefs, penalties, at)
+            coefs[at], supports[at], settled = equations.descend(lasso, strengths, start, _ENOUGH)
+            if not settled:  # nor will weaker penalties, after as long a time
+                del supports[at]
+                break
+    precise = isinstance(equations.moments, Triangle)
+    for at, condition in _conditions(equations, penalties, supports, list(supports)):
+        if precise or condition > _BRISK_CONDITION:
+            strengths = equations.strengths(penalties[at])
+            coefs[at], support, settled = equations.descend(lasso, strengths, coefs[at])
+            if condition > MILD_CONDITION:  # fewer columns are on the brink now, as wide data needs
+                condition = equations.condition(strengths.l2, support)
+            if not settled or condition > (MILD_CONDITION if precise else FAIR_CONDITION):
+                break
+        left.remove(at)
+    return sorted(left)
+
+
+def _conditions(
+    equations: Equations,
+    penalties: Sequence[Penalty],
+    supports: dict[int, NDArray[np.bool_]],
+    places: list[int],
+) -> Iterator[tuple[int, float]]:
+    """Yield each place with a bound on its support's condition. Mostly their union gives all."""
+    if not places:
+        return
+    weakest = min((penalties[at] for at in places), key=lambda penalty: penalty.l2)
+    union = np.logical_or.reduce([supports[at] for at in places])
+    condition = equations.condition(equations.strengths(weakest).l2, union)
+    if condition <= MILD_CONDITION or len(places) == 1:
+        yield from ((at, condition) for at in places)
+        return
+    for half in places[: len(places) // 2], places[len(places) // 2 :]:
+        yield from _conditions(equations, penalties, supports, half)
+
+
+def _next_on_path(coefs: Floats, penalties: Sequence[Penalty], at: int) -> Floats:
+    """Extrapolate a start: a lasso's path is linear until a coefficient reaches or leaves zero."""
+    last = coefs[max(at - 1, 0)]
+    if at < 2 or not penalties[at - 2].l1 > penalties[at - 1].l1 > penalties[at].l1:
+        return last
+    a, b, c = (penalty.l1 for penalty in penalties[at - 2 : at + 1])
+    guess = last + min((b - c) / (a - b), 2.0) * (last - coefs[at - 2])
+    return guess * (guess * last > 0)
