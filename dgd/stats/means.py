@@ -84,7 +84,7 @@ class Means:
 
     def spread(self, squares: Floats) -> Floats:
         """Return the standard deviations, with zero where a column varies by its rounding alone."""
-        spread, out_of_range = _spread(self.shift, self.remainder, squares / self.weight)
+        spread, out_of_range = _spread(self.shift, self.remainder, squares, self.weight)
         if out_of_range >= 0:
             raise DataError(
                 f"Column {out_of_range} of [X, y] has values beyond 1e±140, whose squares do not "
@@ -94,8 +94,9 @@ class Means:
 
     def inserted(self, at: int, values: Floats) -> Self:
         """Return the means with more columns, which have the means `values`."""
+        zeros = np.broadcast_to(0.0, len(values))
         shift = np.concatenate([self.shift[:at], values, self.shift[at:]])
-        remainder = np.concatenate([self.remainder[:at], 0 * values, self.remainder[at:]])
+        remainder = np.concatenate([self.remainder[:at], zeros, self.remainder[at:]])
         return type(self)(shift, remainder, self.weight, self.count)
 
 
@@ -134,11 +135,11 @@ class Centring:
 
 
 @strict_kernel
-def _spread(shift: Floats, remainder: Floats, variances: Floats) -> tuple[Floats, int]:
+def _spread(shift: Floats, remainder: Floats, squares: Floats, weight: float) -> tuple[Floats, int]:
     """Return the deviations, and the first column whose squares leave float64's range, or −1."""
     result = np.zeros(len(shift))
     for j in range(len(shift)):
-        spread = 0.0 if variances[j] < 0 else np.sqrt(variances[j])
+        spread = 0.0 if squares[j] < 0 else np.sqrt(squares[j] / weight)
         size = abs(shift[j] + remainder[j])
         underflow = spread < 1e-140 and size < 1e-120 and (size > 0 or remainder[j] != 0)
         if underflow or not (spread < 1e140 and size < 1e140):

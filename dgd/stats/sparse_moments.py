@@ -65,28 +65,34 @@ class SparseMoments:
             self.shift = other.shift
         self.sums += other.sums
         self.row_sums += other.row_sums
-        self.sums[:, 2 : 2 + len(self.shift)] += other.sums[:, :1] * (other.shift - self.shift)
+        _add_outer(self.sums[:, 2:], other.sums[:, 0], other.shift - self.shift)
         self.dense.merge(other.dense)  # type: ignore[arg-type]
 
     def centred(self, n_dense: int) -> Any:
-        """Return the `DiagonalMoments`, `Moments` or `Arrowhead` of all columns."""
+        """Return the `DiagonalMoments`, `Moments` or `Arrowhead` of all columns.
+
+        There may be millions of them, so each result is computed in the place where it stays.
+        """
         dense, d, q = self.dense, n_dense, len(self.shift)
-        totals, raw = self.sums[:, 0].copy(), self.sums[:, 1]
-        mean = totals / (dense.means.weight or 1.0)
+        totals, raw, sparse = self.sums[:, 0], self.sums[:, 1], slice(d, d + len(self.sums))
+        means = dense.means.inserted(d, totals / (dense.means.weight or 1.0))
+        all_squares = np.concatenate([dense.squares[:d], raw, dense.squares[d:]])
+        mean, squares = means.shift[sparse], all_squares[sparse]
+        with np.errstate(over="ignore", invalid="ignore"):  # `Means.spread` reports it
+            squares -= totals * mean
+            squares[constant := squares <= _CONSTANT * raw] = 0.0
+        # Two sums of the same weights differ, but a level that all rows have must not seem to.
+        mean[constant & (raw == totals) & (raw > 0)] = 1.0
         crossed = slice(len(dense.means.shift) - q, None)
         gap = (dense.means.shift[crossed] - self.shift) + dense.means.remainder[crossed]
-        with np.errstate(over="ignore", invalid="ignore"):  # `Means.spread` reports it
-            squares = raw - totals * mean
-            squares[constant := squares <= _CONSTANT * raw] = 0.0
-            # Two sums of the same weights differ, but a level that all rows have must not seem to.
-            mean[constant & (raw == totals) & (raw > 0)] = 1.0
-            cross = self.sums[:, 2 : 2 + q] - np.outer(totals, gap)
-        means = dense.means.inserted(d, mean)
         if isinstance(dense, DiagonalMoments):
-            squares = np.concatenate([dense.squares[:d], squares, dense.squares[d:]])
+            cross = np.hstack([dense.cross, self.sums[:, 2:].T])
+            _add_outer(cross[:, d:].T, totals, -gap)
             row_sums = self.row_sums - totals.sum() * mean.sum()
-            return DiagonalMoments(means, squares, np.hstack([dense.cross, cross.T]), row_sums)
+            return DiagonalMoments(means, all_squares, cross, row_sums)
 
+        cross = self.sums[:, 2 : 2 + q].copy()
+        _add_outer(cross, totals, -gap)
         products = self.sums[:, 2 + q :] - np.outer(totals, mean[: self.sums.shape[1] - 2 - q])
         h = products.shape[1]
         others, own, height = np.r_[:d, d + h : q + h], slice(d, d + h), len(dense.scatter)
@@ -100,7 +106,7 @@ class SparseMoments:
         if h == len(totals):
             return head
         border = np.hstack([cross[h:, :d], products[h:], cross[h:, d:]])
-        return Arrowhead(means, head, border, totals[h:], d + len(totals))
+        return Arrowhead(means, head, border, totals[h:].copy(), d + len(totals))
 
 
 def moments_reduction(schema: Schema, n_levels: int = 0) -> Reduction[Any, Any]:
@@ -137,6 +143,14 @@ def diagonal_reduction(schema: Schema) -> Reduction[Any, DiagonalMoments]:
     start = partial(SparseMoments.zero_diagonal, schema.n_dense, schema.n_sparse, k)
     finalize = partial(SparseMoments.centred, n_dense=schema.n_dense)
     return Reduction("diagonal", start, SparseMoments.add, nbytes, finalize)
+
+
+@kernel
+def _add_outer(matrix: Floats, column: Floats, row: Floats) -> None:
+    """Add column·rowᵀ to the first columns of `matrix`, with no temporary."""
+    for i in range(len(column)):
+        for j in range(len(row)):
+            matrix[i, j] += column[i] * row[j]
 
 
 @kernel

@@ -97,3 +97,6 @@ class Eliminated:
             return coef
         Q = qr(null.T, mode="economic", check_finite=False)[0]
         return coef - coef @ Q @ Q.T
+
+    def step(self, coef: Floats, downhill: Floats) -> Floats:
+        return self.shortest(self.solve(downhill))

@@ -67,9 +67,9 @@ class Equations:
         """Return the factor and a solution. It finds dependent columns as well as moments can."""
         factor: AnyFactor | None
         match self.moments:
-            case Triangle(means, rows):
-                noise = self.moments.noise if isinstance(self.moments, Factored) else 0.0
-                return factors.by_pivoted_qr(rows, means, self.fit_intercept, ridge, noise)
+            case Triangle():
+                factor, projected = self._by_qr(ridge)
+                return factor, factor.coefficients(projected, self.n_features)
             case Arrowhead():
                 factor = Eliminated.of(self.moments, self.fit_intercept, ridge)
             case Moments():
@@ -193,9 +193,15 @@ class Equations:
 
     @cached_property
     def _unpenalised(self) -> tuple[factors.Factor, Floats]:
-        factor, coef = self.factorise(np.zeros(self.n_features))
-        assert isinstance(factor, factors.Factor)
-        return factor, coef
+        return self._by_qr(np.zeros(self.n_features))
+
+    def _by_qr(self, ridge: Floats) -> tuple[factors.Factor, Floats]:
+        triangle = self.moments
+        assert isinstance(triangle, Triangle)
+        noise = triangle.noise if isinstance(triangle, Factored) else 0.0
+        return factors.by_pivoted_qr(
+            triangle.factor, triangle.means, self.fit_intercept, ridge, noise
+        )
 
     @cached_property
     def _uncentred(self) -> Floats:

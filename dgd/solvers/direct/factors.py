@@ -15,6 +15,7 @@ MILD_CONDITION = 1e6  # up to which XᵀX alone gives enough digits
 FAIR_CONDITION = 1e8  # the same, for errors that only choose a penalty
 WORST_CONDITION = 1e10  # for a Cholesky factor that is refined
 ROUNDING = 32 * EPSILON  # what is left of a dependent column, as a share of its stored values
+_MOST_CANCELLING = 1e8  # the terms of a prediction over their sum, which leaves it 8 digits
 _NEGLIGIBLE = 1e-11  # a share of a column's sum of squares that rounding error can make up
 
 
@@ -40,6 +41,12 @@ class Factor:
         if len(self.basis):
             scaled = (right_sides.take(self.basis, axis=1) / self.scale).T
             result[:, self.basis] = lapack.dpotrs(self.R, scaled)[0].T / self.scale
+        return result
+
+    def coefficients(self, projected: Floats, n_features: int) -> Floats:
+        """Return a least-squares solution for each column of Qᵀy, as a row."""
+        result = np.zeros((projected.shape[1], n_features))
+        result[:, self.basis] = solve_triangular(self.R, projected).T / self.scale
         return result
 
     @property
@@ -74,16 +81,32 @@ class Factor:
         return result
 
     def shortest(self, coef: Floats) -> Floats:
-        """Return the coefficients of least norm, in the user's units, that predict the same."""
+        """Return the coefficients of least norm, in the user's units, that predict the same.
+
+        A dependence holds only up to rounding. Where large columns would have to cancel beyond
+        that, their coefficients count for more in the norm, until they need not.
+        """
         if not (len(self.dependent) and (involved := self.combinations.any(axis=1)).any()):
             return coef
-        basis = self.basis[involved]
+        basis, scaled = self.basis[involved], coef[:, self.basis] * self.scale
         system = np.vstack([np.eye(len(basis)), self.combinations[involved].T])
+        sizes = np.linalg.norm(system * self.scale[involved], axis=1)
+        fitted = np.linalg.norm(scaled @ np.triu(self.R).T, axis=1)
+        allowed = np.maximum(_MOST_CANCELLING * fitted, 10 * np.abs(scaled).sum(axis=1))
+        largest, smallest = sizes.max(), sizes[sizes > 0].min()
+        while True:
+            weights = np.maximum(sizes / largest, 1.0)[:, None]
+            found = shortest_solution(system / weights, coef[:, basis].T) / weights
+            if largest <= smallest or (sizes @ np.abs(found) <= allowed).all():
+                break
+            largest /= 100
         result = coef.copy()
-        result[:, np.concatenate([basis, self.dependent])] = shortest_solution(
-            system, coef[:, basis].T
-        ).T
+        result[:, np.concatenate([basis, self.dependent])] = found.T
         return result
+
+    def step(self, coef: Floats, downhill: Floats) -> Floats:
+        """Return Newton's step from `coef`, where the gradient is minus `downhill`."""
+        return self.shortest(self.solve(downhill))
 
 
 def graded_qr(matrix: Floats, mode: str = "economic") -> tuple[Floats, Floats, Indices]:
@@ -174,7 +197,7 @@ def _condition(R: Floats, norm: float) -> float:
 def by_pivoted_qr(
     rows: Floats, means: Means, fit_intercept: bool, ridge: Floats, noise: float = 0.0
 ) -> tuple[Factor, Floats]:
-    """Return the factor and a solution, from any `rows` whose Gram matrix is the scatter of [X, y].
+    """Return the factor and Qᵀy, from any `rows` whose Gram matrix is the scatter of [X, y].
 
     A column counts as dependent if what the others leave of it is as small as the rounding of
     its stored values. So a timestamp is judged by its full size, not by its spread alone. So it
@@ -188,18 +211,16 @@ def by_pivoted_qr(
         size, stored = np.hypot(size, np.sqrt(ridge)), np.hypot(stored, np.sqrt(ridge))
     if not fit_intercept:
         rows = np.vstack([rows, np.sqrt(means.weight) * means.values])
-    coef = np.zeros((rows.shape[1] - p, p))
     if not len(usable):
-        return Factor(np.empty((0, 0)), usable, size[usable], 1, 0, usable, np.empty((0, 0))), coef
+        factor = Factor(np.empty((0, 0)), usable, size[usable], 1, 0, usable, np.empty((0, 0)))
+        return factor, np.empty((0, rows.shape[1] - p))
     scale = np.clip(stored, noise / ROUNDING * size, 1e8 * size)[usable]
     matrix = rows.T[usable].T
     matrix /= scale
     projected, R, pivots = qr_multiply(matrix, rows[:, p:].T, pivoting=True, overwrite_a=True)
     del matrix
     factor = _of_pivoted_qr(R, usable[pivots], scale[pivots], size)
-    solution = solve_triangular(factor.R, projected[:, : factor.rank].T)
-    coef[:, factor.basis] = solution.T / factor.scale
-    return factor, coef
+    return factor, projected[:, : factor.rank].T
 
 
 def null_vectors(matrix: Floats) -> Floats:
@@ -252,8 +273,8 @@ def _accuracy_of_qr(sensitivity: Floats) -> tuple[float, float]:
     return condition, 10 * EPSILON * np.sqrt(condition)
 
 
-def with_ridge(plain: Factor, coef: Floats, ridge: Floats) -> tuple[Factor, Floats]:
-    """Return the factor and the solution with a ridge, from those of QR without one.
+def with_ridge(plain: Factor, projected: Floats, ridge: Floats) -> tuple[Factor, Floats]:
+    """Return the factor and the solution with a ridge, from the factor and Qᵀy without one.
 
     Dependent columns share an effect at the least penalty, which leaves a penalty on the effects.
     Factoring all columns anew would let their rounding decide, wherever it rivals the ridge.
@@ -265,21 +286,19 @@ def with_ridge(plain: Factor, coef: Floats, ridge: Floats) -> tuple[Factor, Floa
     Q, R, pivots = graded_qr(system)
     on_effects = solve_triangular(R, np.eye(len(R))[pivots], trans="T")
 
-    triangle = np.zeros((r + 1, r + len(coef)), order="F")
     rows = np.diag(np.sqrt(ridge[plain.basis]))
     rows[np.ix_(involved, involved)] = on_effects
+    triangle = np.zeros((r + 1, r + projected.shape[1]), order="F")
     if r:
-        add_to_triangle(triangle, np.pad(rows, ((0, 0), (0, len(coef)))))
-        rows = np.triu(plain.R) * plain.scale
-        add_to_triangle(triangle, np.hstack([rows, rows @ coef[:, plain.basis].T]))
-    del rows
+        add_to_triangle(triangle, np.pad(rows, ((0, 0), (0, projected.shape[1]))))
+        add_to_triangle(triangle, np.hstack([np.triu(plain.R) * plain.scale, projected]))
     scale = np.linalg.norm(triangle[:r, :r], axis=0)
-    R, effects = np.asfortranarray(triangle[:r, :r] / scale), np.zeros(coef.shape)
-    effects[:, plain.basis] = solve_triangular(R, triangle[:r, r:]).T / scale
-    del triangle
+    R, projected = np.asfortranarray(triangle[:r, :r] / scale), triangle[:r, r:].copy()
+    del rows, triangle
     head = R, plain.basis, scale, *_accuracy_of_qr(_sensitivity(R))
-    factor = _Shared(*head, plain.dependent, plain.combinations, sharing, Q @ on_effects / roots)
-    return factor, factor.shared(effects)
+    shares = Q @ on_effects / roots
+    factor = _Shared(*head, plain.dependent, plain.combinations, sharing, shares, ridge)
+    return factor, factor.shared(factor.coefficients(projected, len(ridge)))
 
 
 @dataclass(frozen=True)
@@ -288,6 +307,7 @@ class _Shared(Factor):
 
     sharing: Indices  # the columns that take part in a dependence, with those of the basis first
     shares: Floats  # their coefficients, for a unit effect of each of those
+    ridge: Floats
 
     def shared(self, effects: Floats) -> Floats:
         """Replace each row of effects by its coefficients, and return them."""
@@ -305,3 +325,11 @@ class _Shared(Factor):
 
     def shortest(self, coef: Floats) -> Floats:
         return coef
+
+    def step(self, coef: Floats, downhill: Floats) -> Floats:
+        """Drop the part of `coef` that has no effect. The rest's gradient combines rows."""
+        effects = coef.copy()
+        effects[:, self.dependent] = 0.0
+        effects[:, self.basis] += coef[:, self.dependent] @ self.combinations.T
+        idle = coef - self.shared(effects)
+        return self.solve(downhill + self.ridge * idle) - idle

@@ -39,12 +39,10 @@ def gather(objective: Objective) -> Equations:
         ridge = equations.strengths(penalty).l2
         equations = normal.trusted_fit(objective, equations, ridge, factors.MILD_CONDITION)[0]
     moments, fits = equations.moments, objective.shape.qr_bytes <= objective.shape.memory
-    if penalty and fits and isinstance(moments, Moments):
-        return (
-            equations
-            if _factored(moments, equations.n_features)[1]
-            else normal.by_qr(objective, equations)
-        )
+    if penalty and fits and isinstance(moments, Moments):  # a union may outweigh the penalty
+        centred, factor = _centred(moments, equations.n_features)
+        if factor.condition > factors.MILD_CONDITION or not _is_faithful(centred, factor):
+            return normal.by_qr(objective, equations)
     return equations
 
 
@@ -85,20 +83,28 @@ def solve(
 
 
 def _factored(moments: Scatter, p: int) -> tuple[Triangle, bool]:
-    """Return the moments as a triangle, and whether that is faithful to the rows.
-
-    A direction v that XᵀX has lost still shows in Xᵀy, where a true dependence gives v·Xᵀy = 0.
-    """
+    """Return the moments as a triangle, and whether that is faithful to the rows."""
     if isinstance(moments, Triangle):
         return moments, True
-    centred = Equations(moments.whole(), p, fit_intercept=True)
-    factor, coef = centred.factorise(np.zeros(p))
-    assert isinstance(factor, factors.Factor)
-    X, null = factor.rows(p), factor.null_vectors(p)
-    y = X @ coef.T
+    centred, factor = _centred(moments, p)
+    X = factor.rows(p)
+    y = X @ factor.solve(centred.cross).T
     left = np.sqrt(np.maximum(centred.total_squares - np.einsum("ik,ik->k", y, y), 0.0))
-    X, y = np.pad(X, ((0, 1), (0, 0))), np.vstack([y, left])
-    rounding = _ROUNDING * np.outer(np.sqrt(centred.total_squares), np.abs(null) @ centred.sizes)
-    faithful = bool((np.abs(centred.cross @ null.T) <= rounding).all())
-    R, noise = Triangle.of_rows(moments.means, X, y, 0.0).factor, factor.error if len(null) else 0.0
-    return Factored(moments.means, R, moments.log_weight, min(noise, _MOST_NOISE)), faithful
+    R = Triangle.of_rows(moments.means, np.pad(X, ((0, 1), (0, 0))), np.vstack([y, left]), 0).factor
+    noise = min(factor.error, _MOST_NOISE) if len(factor.dependent) else 0.0
+    return Factored(moments.means, R, moments.log_weight, noise), _is_faithful(centred, factor)
+
+
+def _centred(moments: Scatter, p: int) -> tuple[Equations, factors.Factor]:
+    """Return the equations of the centred columns, and their factor without a penalty."""
+    equations = Equations(moments.whole(), p, fit_intercept=True)
+    factor = equations.factorise(np.zeros(p))[0]
+    assert isinstance(factor, factors.Factor)
+    return equations, factor
+
+
+def _is_faithful(equations: Equations, factor: factors.Factor) -> bool:
+    """Tell whether v·Xᵀy = 0 for the null vectors. A direction that XᵀX has lost shows there."""
+    null = factor.null_vectors(equations.n_features)
+    bounds = np.outer(np.sqrt(equations.total_squares), np.abs(null) @ equations.sizes)
+    return bool((np.abs(equations.cross @ null.T) <= _ROUNDING * bounds).all())

@@ -108,7 +108,7 @@ def from_moments(
             return factor, factor.solve(equations.cross)
     if sparse and not isinstance(moments, Triangle):
         pivoted, coef = equations.factorise(ridge)
-        if _dependence_is_exact(objective, equations, pivoted):
+        if _dependence_is_exact(objective, equations, pivoted, ridge):
             return pivoted, coef
     return None
 
@@ -129,12 +129,18 @@ def _needs_refining(equations: Equations, factor: AnyFactor, squares: Floats) ->
     return bool(hard or (squares < _NEAR_PERFECT * equations.total_squares).any())
 
 
-def _dependence_is_exact(objective: Objective, equations: Equations, factor: AnyFactor) -> bool:
-    """Tell whether X·v is rounding error, for a mixture v of the factor's null vectors."""
+def _dependence_is_exact(objective: Objective, equations: Equations, factor: AnyFactor, ridge: Floats) -> bool:
+    """Tell whether X·v is rounding error, for a mixture v of the factor's null vectors.
+
+    A ridge that is lost in XᵀX still decides how columns share an effect. Levels have one unit, so
+    for them the shortest solution does the same.
+    """
     p, means = objective.n_features, equations.moments.means
     null = factor.null_vectors(p)
     if not len(null):
         return True
+    if ridge.any() and null[:, : p - sum(objective.schema.category_sizes)].any():
+        return False
     stored = factors.column_sizes(means, equations.moments.squares, p, objective.fit_intercept)[1]
     sizes = np.abs(null) @ equations.sizes
     mixture = np.random.default_rng(0).normal(size=len(null)) / sizes @ null

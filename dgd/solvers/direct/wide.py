@@ -75,8 +75,8 @@ def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
             coef = factors.shortest_solution(X.T, y)[: len(ridge)].T
         coef /= np.sqrt(ridge)
     elif (coef := _by_cholesky(rows.X, rows.y, rows.null, 0.0)) is None:
-        factor, coef = factors.by_pivoted_qr(rows.centred, means, fit_intercept, ridge)
-        coef = factor.shortest(coef)
+        factor, projected = factors.by_pivoted_qr(rows.centred, means, fit_intercept, ridge)
+        coef = factor.shortest(factor.coefficients(projected, len(ridge)))
     residuals = rows.X @ coef.T - rows.y
     solution = Solution(
         Solver.NORMAL,

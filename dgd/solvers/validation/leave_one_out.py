@@ -22,7 +22,7 @@ from dgd.rows.reduction import require_rows
 from dgd.solvers.direct import factors, normal, wide
 from dgd.solvers.direct.equations import Equations
 from dgd.solvers.objective import Objective
-from dgd.stats.means import EPSILON, Centring
+from dgd.stats.means import EPSILON
 from dgd.stats.moments import Scatter, Triangle
 from dgd.stats.sparse_moments import triangle_reduction
 from dgd.storage.records import record
@@ -140,9 +140,9 @@ def _of_isolated(
     centre = means.shift if fit_intercept else 0.0
     rows, ones = wide.stacked(tile, centre), np.sqrt(tile.active(tile.weights)) * fit_intercept
     if rest.means.count:
-        factor, coef = factors.by_pivoted_qr(rest.factor, means, fit_intercept, np.zeros(p))
+        factor, y = factors.by_pivoted_qr(rest.factor, means, fit_intercept, np.zeros(p))
         X, root = factor.rows(p), np.sqrt(means.weight) * fit_intercept
-        rows = np.vstack([rows, root * means.remainder, np.hstack([X, X @ coef.T])])
+        rows = np.vstack([rows, root * means.remainder, np.hstack([X, y])])
         ones = np.concatenate([ones, [root], np.zeros(len(X))])
     X, y = rows[:, :p] * (equations.sizes > 0) / np.sqrt(unit), rows[:, -k:]
     return _by_qr(X, y, ones, alphas, slice(len(tile)))
@@ -171,13 +171,10 @@ class Ridges:
 
     @classmethod
     def of(cls, band: Band, equations: Equations) -> Self:
-        p, means, fit_intercept = (
-            equations.n_features,
-            equations.moments.means,
-            equations.fit_intercept,
-        )
+        p, means = equations.n_features, equations.moments.means
+        fit_intercept = equations.fit_intercept
         centre = means.values * fit_intercept  # what that rounds away is left in `mean`
-        mean = Centring.of(means, len(centre), fit_intercept, centre).centre
+        mean = ((means.shift - centre) + means.remainder) * fit_intercept
         # The last coordinate is the intercept's, which no penalty shrinks.
         directions = np.pad(band.root, (0, 1))
         directions[-1] = np.append(-mean[:p] @ band.root, fit_intercept / np.sqrt(means.weight))

@@ -71,11 +71,8 @@ class Consecutive(Partition):
         for fold in range(max(first, folds.start), min(last + 1, folds.stop)):
             yield fold, tile.within(self._span(fold))
         if first < folds.start or last >= folds.stop:
-            numbers, start, stop = (
-                tile.row_numbers(),
-                self.borders[folds.start],
-                self.borders[folds.stop],
-            )
+            start, stop = self.borders[folds.start], self.borders[folds.stop]
+            numbers = tile.row_numbers()
             yield REST, tile.select((numbers < start) | (numbers >= stop))
 
     def parts_at_once(self, folds: range) -> int:

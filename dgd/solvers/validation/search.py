@@ -126,10 +126,8 @@ def search_and_solve(
             validation = FromMoments(objective, folds, monitor)
         else:
             validation = ByDescents(objective, folds, monitor)
-        (penalty, chosen), moments = (
-            search.choose(objective.penalty, validation),
-            validation.moments,
-        )
+        penalty, chosen = search.choose(objective.penalty, validation)
+        moments = validation.moments
     objective = replace(objective, penalty=penalty)
     if moments is None or settings.solver not in (Solver.AUTO, Solver.NORMAL):
         return replace(solve(objective, settings, monitor), chosen=chosen)
