@@ -81,7 +81,8 @@ class Equations:
     def fit(self, ridge: Floats) -> tuple[AnyFactor, Floats]:
         """Do as `factorise`, for right sides that are combinations of the rows, as Xᵀy is."""
         if isinstance(self.moments, Triangle) and ridge.any():
-            return factors.with_ridge(*self._unpenalised, ridge)
+            factor, coef = factors.with_ridge(*self._unpenalised, ridge)
+            return factor, coef + factor.solve(self.downhill(coef, ridge))  # sharing loses digits
         return self.factorise(ridge)
 
     def lasso(self) -> Lasso:
@@ -137,7 +138,13 @@ class Equations:
 
     def downhill(self, coef: Floats, ridge: Floats) -> Floats:
         """Return minus the gradient of the loss and the ridge."""
-        return self.cross - self.times(coef) - ridge * coef
+        if not isinstance(self.moments, Triangle):
+            return self.cross - self.times(coef) - ridge * coef
+        result = -ridge * coef
+        for rows in self.moments.factor, self._uncentred[None]:  # residuals keep a factor's digits
+            X, y = np.hsplit(rows, [self.n_features])
+            result += (y.T - coef @ X.T) @ X
+        return result
 
     def solve(self, penalty: Penalty) -> Solution:
         """Solve without going back to the rows."""

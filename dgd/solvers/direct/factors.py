@@ -15,7 +15,7 @@ MILD_CONDITION = 1e6  # up to which XᵀX alone gives enough digits
 FAIR_CONDITION = 1e8  # the same, for errors that only choose a penalty
 WORST_CONDITION = 1e10  # for a Cholesky factor that is refined
 ROUNDING = 32 * EPSILON  # what is left of a dependent column, as a share of its stored values
-_MOST_CANCELLING = 1e8  # the terms of a prediction over their sum, which leaves it 8 digits
+_LONGEST_MOVE = 1e8  # along a dependence, in units of the fit, which then keeps about 8 digits
 _NEGLIGIBLE = 1e-11  # a share of a column's sum of squares that rounding error can make up
 
 
@@ -83,26 +83,33 @@ class Factor:
     def shortest(self, coef: Floats) -> Floats:
         """Return the coefficients of least norm, in the user's units, that predict the same.
 
-        A dependence holds only up to rounding. Where large columns would have to cancel beyond
-        that, their coefficients count for more in the norm, until they need not.
+        A dependence holds only up to rounding, so a move along it must not be far longer than the
+        fit. Until it is not, the coefficients of large columns count for more in the norm.
         """
-        if not (len(self.dependent) and (involved := self.combinations.any(axis=1)).any()):
+        if not self.combinations.any():
             return coef
-        basis, scaled = self.basis[involved], coef[:, self.basis] * self.scale
-        system = np.vstack([np.eye(len(basis)), self.combinations[involved].T])
-        sizes = np.linalg.norm(system * self.scale[involved], axis=1)
-        fitted = np.linalg.norm(scaled @ np.triu(self.R).T, axis=1)
-        allowed = np.maximum(_MOST_CANCELLING * fitted, 10 * np.abs(scaled).sum(axis=1))
-        largest, smallest = sizes.max(), sizes[sizes > 0].min()
-        while True:
-            weights = np.maximum(sizes / largest, 1.0)[:, None]
-            found = shortest_solution(system / weights, coef[:, basis].T) / weights
-            if largest <= smallest or (sizes @ np.abs(found) <= allowed).all():
+        involved, columns, system = self.dependences()
+        scaled, sizes = coef[:, self.basis] * self.scale, np.linalg.norm(system, axis=1)
+        allowed = _LONGEST_MOVE * np.linalg.norm(scaled @ np.triu(self.R).T, axis=1)
+        result, largest = coef.copy(), sizes.max()
+        while largest >= sizes[: len(involved)].min() / 100:
+            weights = np.maximum(sizes / largest, 1.0)
+            found = shortest_solution(system / weights[:, None], scaled[:, involved].T).T / weights
+            if (np.abs(found - coef[:, columns]) @ sizes <= allowed).all():
+                result[:, columns] = found
                 break
             largest /= 100
-        result = coef.copy()
-        result[:, np.concatenate([basis, self.dependent])] = found.T
         return result
+
+    def dependences(self) -> tuple[Indices, Indices, Floats]:
+        """Return the places in the basis that dependent columns involve, and both kinds of column.
+
+        The matrix has a row for each of those columns: its effects on the scaled basis there.
+        """
+        involved = np.flatnonzero(self.combinations.any(axis=1))
+        effects = np.vstack([np.eye(len(involved)), self.combinations[involved].T])
+        columns = np.concatenate([self.basis[involved], self.dependent])
+        return involved, columns, effects * self.scale[involved]
 
     def step(self, coef: Floats, downhill: Floats) -> Floats:
         """Return Newton's step from `coef`, where the gradient is minus `downhill`."""
@@ -279,12 +286,10 @@ def with_ridge(plain: Factor, projected: Floats, ridge: Floats) -> tuple[Factor,
     Dependent columns share an effect at the least penalty, which leaves a penalty on the effects.
     Factoring all columns anew would let their rounding decide, wherever it rivals the ridge.
     """
-    r, involved = plain.rank, np.flatnonzero(plain.combinations.any(axis=1))
-    sharing = np.concatenate([plain.basis[involved], plain.dependent])
+    r, (involved, sharing, system) = plain.rank, plain.dependences()
     roots = np.sqrt(ridge[sharing])[:, None]
-    system = np.vstack([np.eye(len(involved)), plain.combinations[involved].T]) / roots
-    Q, R, pivots = graded_qr(system)
-    on_effects = solve_triangular(R, np.eye(len(R))[pivots], trans="T")
+    Q, R, pivots = graded_qr(system / roots)
+    on_effects = solve_triangular(R, np.diag(plain.scale[involved])[pivots], trans="T")
 
     rows = np.diag(np.sqrt(ridge[plain.basis]))
     rows[np.ix_(involved, involved)] = on_effects

@@ -18,6 +18,8 @@ from dgd.solvers.settings import Solver
 from dgd.stats.means import Means
 from dgd.stats.moments import reciprocal
 
+_FAINT = 1e-6  # the share of a column's largest value below which none is typical
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -123,9 +125,10 @@ def row_space(X: Floats, null: Floats) -> tuple[Floats, Floats]:
     """
     scaled = np.column_stack([X, null])
     for columns in np.array_split(scaled, 16, axis=1):  # a typical size, which no outlier sets
-        sizes = np.abs(columns)
-        typical = np.maximum(np.median(sizes, axis=0), 1e-6 * sizes.max(axis=0))
-        columns *= reciprocal(typical)
+        sizes = np.sort(np.abs(columns), axis=0)
+        sizes[sizes < _FAINT * sizes[-1]] = 0.0
+        middle = len(sizes) - 1 - np.count_nonzero(sizes, axis=0) // 2
+        columns *= reciprocal(sizes[middle, np.arange(len(middle))])
     vanishing = factors.graded_qr(factors.null_vectors(scaled.T).T)[0]
     taken = np.column_stack([vanishing, null]) if null.any() else vanishing
     return factors.graded_qr(taken, "full")[0][:, taken.shape[1] :], vanishing

@@ -36,7 +36,7 @@ _FITS_AT_ONCE = 256
 class Band:
     """Penalties whose matrices have the inverses root·diag(shrinkage)·rootᵀ."""
 
-    places: Indices  # among all penalties
+    places: Indices  # among all penalties, with the weakest first
     root: Floats
     shrinkage: Floats  # (coordinates, penalties)
 
@@ -72,7 +72,7 @@ def from_moments(objective: Objective, alphas: Floats) -> tuple[Floats, Scatter]
 
     squared, bands = np.zeros((len(alphas), len(equations.cross))), _bands(root_at, unit, alphas)
     room = 1 + (shape.memory - shape.direct_bytes(True, extra_copies=3)) // shape.scatter_bytes
-    while some := [Ridges.of(band, equations) for band in islice(bands, room)]:
+    while some := [Ridges.of(band, equations, unit, alphas) for band in islice(bands, room)]:
         start, add = partial(LeftOut.zero, squared.shape), partial(LeftOut.add, bands=some)
         total = objective.reduce(Reduction("leave-one-out", start, add, squared.nbytes))
         squared += total.squared
@@ -160,30 +160,39 @@ def _require_two_rows(count: int) -> None:
 
 @dataclass(frozen=True)
 class Ridges:
-    """The fits of a band, in coordinates z = [x − centre, 1]·directions that all share."""
+    """The fits of a band, in coordinates z = [x − centre, 1]·directions that all share.
+
+    Each is the weakest ridge's θ, less what its `extra` penalty takes from that.
+    """
 
     places: Indices
     centre: Floats  # of [x, y]
-    directions: Floats
+    directions: Floats  # and then θ, a column for each target
     shrinkage: Floats  # (coordinates, penalties): a leverage is w·z²·shrinkage
     rounding: Floats  # the same for a leverage's rounding error
-    coefs: Floats  # (coordinates, targets), before they shrink
+    extra: Floats
+    pulls: Floats  # (coordinates, targets): a fit falls by extra·z·(shrinkage·pulls)
 
     @classmethod
-    def of(cls, band: Band, equations: Equations) -> Self:
+    def of(cls, band: Band, equations: Equations, unit: Floats, alphas: Floats) -> Self:
         p, means = equations.n_features, equations.moments.means
-        fit_intercept = equations.fit_intercept
+        fit_intercept, alphas = equations.fit_intercept, alphas[band.places]
         centre = means.values * fit_intercept  # what that rounds away is left in `mean`
         mean = ((means.shift - centre) + means.remainder) * fit_intercept
+        factor, coef = equations.fit(alphas[0] * unit)
+        coef = factor.shortest(coef)
+        del factor
         # The last coordinate is the intercept's, which no penalty shrinks.
         directions = np.pad(band.root, (0, 1))
         directions[-1] = np.append(-mean[:p] @ band.root, fit_intercept / np.sqrt(means.weight))
-        coefs = np.vstack([(equations.cross @ band.root).T, np.sqrt(means.weight) * mean[p:]])
+        theta = np.vstack([coef.T, mean[p:] - coef @ mean[:p]])
+        pulls = (coef * unit @ directions[:-1]).T
         shrinkage = np.pad(band.shrinkage, ((0, 1), (0, 0)), constant_values=1.0)
         condition = np.einsum("j,jr,jr->r", equations.sizes**2, directions[:-1], directions[:-1])
         lost = np.sqrt(condition) if isinstance(equations.moments, Triangle) else condition
         rounding = EPSILON * shrinkage * (lost[:, None] + 1 / shrinkage.min(axis=0))
-        return cls(band.places, centre, directions, shrinkage, rounding, coefs)
+        directions, extra = np.hstack([directions, theta]), alphas - alphas[0]
+        return cls(band.places, centre, directions, shrinkage, rounding, extra, pulls)
 
 
 @record("LeftOutErrors", "squared isolated")
@@ -201,22 +210,24 @@ class LeftOut:
     def add(self, tile: Tile, bands: Sequence[Ridges]) -> None:
         (n_penalties, k), p = self.squared.shape, tile.schema.n_features
         at_once = min(max(_FITS_AT_ONCE // k, 1), n_penalties)
-        for piece in tile.pieces(8 * (len(bands) * (p + 1) + n_penalties + at_once * k)):
+        for piece in tile.pieces(8 * (len(bands) * (p + 1 + k) + n_penalties + at_once * k)):
             w, isolated, found = piece.active(piece.weights), np.zeros(len(piece), bool), []
+            y = piece.active(piece.y) - bands[0].centre[p:]
             for band in bands:
-                Z = project(piece, band.centre[:p], band.directions)
+                Z, fitted = np.hsplit(project(piece, band.centre[:p], band.directions), [-k])
                 leverage = (squares := Z * Z) @ band.shrinkage  # for a weight of 1
                 high = np.flatnonzero(w * leverage[:, 0] > 0.5)
                 doubt = leverage[high] + _DIGITS * squares[high] @ band.rounding
                 isolated[high] |= (w[high, None] * doubt > 1).any(axis=1)
-                found.append((band, Z, leverage))
+                found.append((band, Z, y - fitted, leverage))
             self.isolated += piece.row_numbers()[isolated].tolist() if isolated.any() else []
-            y, w = piece.active(piece.y) - bands[0].centre[p:], np.where(isolated, 0.0, w)
-            for band, Z, leverage in found:
+            w = np.where(isolated, 0.0, w)
+            for band, Z, residuals, leverage in found:
                 for some in cut(range(len(band.places)), at_once):
-                    coefs = band.shrinkage[:, some, None] * band.coefs[:, None]
-                    fitted = (Z @ coefs.reshape(len(coefs), -1)).reshape(len(Z), -1, k)
-                    self.squared[band.places[some]] += _errors(fitted, y, w, leverage, some.start)
+                    pulls = (band.extra * band.shrinkage)[:, some, None] * band.pulls[:, None]
+                    falls = (Z @ pulls.reshape(len(pulls), -1)).reshape(len(Z), -1, k)
+                    errors = _errors(residuals, falls, w, leverage, some.start)
+                    self.squared[band.places[some]] += errors
 
     def merge(self, other: Self) -> None:
         self.squared += other.squared
@@ -224,15 +235,15 @@ class LeftOut:
 
 
 @kernel
-def _errors(fitted: Floats, y: Floats, w: Floats, leverage: Floats, first: int) -> Floats:
+def _errors(residuals: Floats, falls: Floats, w: Floats, leverage: Floats, first: int) -> Floats:
     """Return Σ w·error² for each penalty and target. `leverage` has them from column `first`."""
-    n, n_penalties, n_targets = fitted.shape
+    n, n_penalties, n_targets = falls.shape
     squared = np.empty((n_penalties, n_targets))
     for a in range(n_penalties):
         for k in range(n_targets):
             total = 0.0
             for i in range(n):
                 room = 1 - w[i] * leverage[i, first + a]
-                total += w[i] * ((fitted[i, a, k] - y[i, k]) / room) ** 2
+                total += w[i] * ((residuals[i, k] + falls[i, a, k]) / room) ** 2
             squared[a, k] = total
     return squared
