@@ -12,12 +12,13 @@ from dgd.solvers.direct import factors
 from dgd.solvers.direct.active_set import ActiveSet
 from dgd.solvers.direct.coordinate_descent import TOLERANCE, Lasso
 from dgd.solvers.direct.elimination import Eliminated
+from dgd.solvers.direct.ridge import Shared
 from dgd.solvers.objective import Solution
 from dgd.solvers.penalty import Penalty, Strengths
 from dgd.solvers.settings import Solver
 from dgd.stats.moments import Arrowhead, Factored, Moments, Scatter, Triangle
 
-AnyFactor = factors.Factor | Eliminated
+AnyFactor = factors.Factor | Eliminated | Shared
 
 
 def as_active_set(factor: AnyFactor, strengths: Strengths) -> ActiveSet:
@@ -81,8 +82,7 @@ class Equations:
     def fit(self, ridge: Floats) -> tuple[AnyFactor, Floats]:
         """Do as `factorise`, for right sides that are combinations of the rows, as Xᵀy is."""
         if isinstance(self.moments, Triangle) and ridge.any():
-            factor, coef = factors.with_ridge(*self._unpenalised, ridge)
-            return factor, coef + factor.solve(self.downhill(coef, ridge))  # sharing loses digits
+            return Shared.fit(*self._unpenalised, ridge)
         return self.factorise(ridge)
 
     def lasso(self) -> Lasso:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from scipy.linalg import lapack, qr, qr_multiply, solve_triangular
 
 from dgd.rows import Floats, Indices
-from dgd.stats.gram import add_gram, add_to_triangle
+from dgd.stats.gram import add_gram
 from dgd.stats.means import EPSILON, Means
 from dgd.stats.moments import Moments
 
@@ -34,6 +34,7 @@ class Factor:
     error: float  # the share of an error that a solve with R leaves
     dependent: Indices
     combinations: Floats
+    stored: Floats  # every column's norm before centring, which its rounding follows
 
     def solve(self, right_sides: Floats) -> Floats:
         """Return (XᵀX)⁻¹·b for each row b, with zero for the columns outside the basis."""
@@ -89,10 +90,10 @@ class Factor:
         if not self.combinations.any():
             return coef
         involved, columns, system = self.dependences()
-        scaled, sizes = coef[:, self.basis] * self.scale, np.linalg.norm(system, axis=1)
+        scaled, sizes = coef[:, self.basis] * self.scale, self.stored[columns]
         allowed = _LONGEST_MOVE * np.linalg.norm(scaled @ np.triu(self.R).T, axis=1)
         result, largest = coef.copy(), sizes.max()
-        while largest >= sizes[: len(involved)].min() / 100:
+        while largest >= sizes.min() / 100:
             weights = np.maximum(sizes / largest, 1.0)
             found = shortest_solution(system / weights[:, None], scaled[:, involved].T).T / weights
             if (np.abs(found - coef[:, columns]) @ sizes <= allowed).all():
@@ -156,10 +157,10 @@ def by_cholesky(
     from one that is.
     """
     means, p = moments.means, len(ridge)
-    size, _ = column_sizes(means, moments.squares, p, fit_intercept)
+    size, stored = column_sizes(means, moments.squares, p, fit_intercept)
     (basis,) = (size * among).nonzero()
     scale = np.hypot(size, np.sqrt(ridge))[basis]
-    nothing = np.empty(0, np.intp), np.empty((len(basis), 0))
+    nothing = np.empty(0, np.intp), np.empty((len(basis), 0)), stored
     if not len(basis):
         return Factor(np.empty((0, 0)), basis, scale, 1.0, 0.0, *nothing)
     if len(basis) == p:
@@ -175,14 +176,14 @@ def by_cholesky(
     matrix /= scale[:, None]
     norm = max(2 * lapack.dlange("1", matrix) - 1, 1)  # about right for the half that is stored
     if pivoting:
-        return _pivoted(matrix, basis, scale, norm)
+        return _pivoted(matrix, basis, scale, stored, norm)
     R, failed = lapack.dpotrf(matrix, overwrite_a=True)
     if failed or (condition := _condition(R, norm)) > WORST_CONDITION:
         return None
     return Factor(R, basis, scale, condition, 10 * EPSILON * condition, *nothing)
 
 
-def _pivoted(matrix: Floats, columns: Indices, scale: Floats, norm: float) -> Factor:
+def _pivoted(matrix: Floats, columns: Indices, scale: Floats, stored: Floats, norm: float) -> Factor:
     negligible = matrix.diagonal().max() <= _NEGLIGIBLE  # LAPACK always takes the first pivot
     R, pivots, rank, _ = lapack.dpstrf(matrix, tol=_NEGLIGIBLE, overwrite_a=True)
     rank, columns, scale = 0 if negligible else rank, columns[pivots - 1], scale[pivots - 1]
@@ -193,7 +194,7 @@ def _pivoted(matrix: Floats, columns: Indices, scale: Floats, norm: float) -> Fa
     combinations = _combinations(np.triu(head), R[:rank, rank:], np.full(rank, doubt), rounding)
     combinations *= scale[rank:] / scale[:rank, None]
     return Factor(
-        head, columns[:rank], scale[:rank], condition, error, columns[rank:], combinations
+        head, columns[:rank], scale[:rank], condition, error, columns[rank:], combinations, stored
     )
 
 
@@ -219,14 +220,15 @@ def by_pivoted_qr(
     if not fit_intercept:
         rows = np.vstack([rows, np.sqrt(means.weight) * means.values])
     if not len(usable):
-        factor = Factor(np.empty((0, 0)), usable, size[usable], 1, 0, usable, np.empty((0, 0)))
+        empty = np.empty((0, 0))
+        factor = Factor(empty, usable, size[usable], 1.0, 0.0, usable, empty, stored)
         return factor, np.empty((0, rows.shape[1] - p))
     scale = np.clip(stored, noise / ROUNDING * size, 1e8 * size)[usable]
     matrix = rows.T[usable].T
     matrix /= scale
     projected, R, pivots = qr_multiply(matrix, rows[:, p:].T, pivoting=True, overwrite_a=True)
     del matrix
-    factor = _of_pivoted_qr(R, usable[pivots], scale[pivots], size)
+    factor = _of_pivoted_qr(R, usable[pivots], scale[pivots], size, stored)
     return factor, projected[:, : factor.rank].T
 
 
@@ -236,19 +238,19 @@ def null_vectors(matrix: Floats) -> Floats:
     size[size == 0] = 1.0
     matrix /= size
     _, R, pivots = qr(matrix, overwrite_a=True, mode="raw", pivoting=True, check_finite=False)
-    return _of_pivoted_qr(R, pivots, size[pivots], size).null_vectors(len(size))
+    return _of_pivoted_qr(R, pivots, size[pivots], size, size).null_vectors(len(size))
 
 
-def _of_pivoted_qr(R: Floats, columns: Indices, scale: Floats, size: Floats) -> Factor:
+def _of_pivoted_qr(R: Floats, columns: Indices, scale: Floats, size: Floats, stored: Floats) -> Factor:
     """Find the rank. R is of `columns`, divided by `scale`, and `size` has every column's norm."""
     rounding = ROUNDING * np.sqrt(len(columns))
     rank = int(np.argmin(np.append(np.abs(R.diagonal()) > rounding, False)))
     basis, head = columns[:rank], np.asfortranarray(R[:rank, :rank])
-    sensitivity = _sensitivity(head)
+    sensitivity = np.linalg.norm(lapack.dtrtri(head)[0], axis=1) if rank else np.empty(0)
     combinations = _combinations(head, R[:rank, rank:], rounding * sensitivity, rounding)
     combinations *= scale[rank:] / scale[:rank, None]
-    accuracy = _accuracy_of_qr(sensitivity * size[basis] / scale[:rank])
-    return Factor(head, basis, scale[:rank], *accuracy, columns[rank:], combinations)
+    accuracy = accuracy_of_qr(sensitivity * size[basis] / scale[:rank])
+    return Factor(head, basis, scale[:rank], *accuracy, columns[rank:], combinations, stored)
 
 
 def _combinations(R: Floats, columns: Floats, doubt: Floats, rounding: float) -> Floats:
@@ -270,71 +272,7 @@ def _combinations(R: Floats, columns: Floats, doubt: Floats, rounding: float) ->
     return result
 
 
-def _sensitivity(R: Floats) -> Floats:
-    return np.linalg.norm(lapack.dtrtri(R)[0], axis=1) if len(R) else np.empty(0)
-
-
-def _accuracy_of_qr(sensitivity: Floats) -> tuple[float, float]:
+def accuracy_of_qr(sensitivity: Floats) -> tuple[float, float]:
     """Return a factor's condition and error, from the rows' norms of R⁻¹ for unit columns."""
     condition = float(sensitivity @ sensitivity) * len(sensitivity)
     return condition, 10 * EPSILON * np.sqrt(condition)
-
-
-def with_ridge(plain: Factor, projected: Floats, ridge: Floats) -> tuple[Factor, Floats]:
-    """Return the factor and the solution with a ridge, from the factor and Qᵀy without one.
-
-    Dependent columns share an effect at the least penalty, which leaves a penalty on the effects.
-    Factoring all columns anew would let their rounding decide, wherever it rivals the ridge.
-    """
-    r, (involved, sharing, system) = plain.rank, plain.dependences()
-    roots = np.sqrt(ridge[sharing])[:, None]
-    Q, R, pivots = graded_qr(system / roots)
-    on_effects = solve_triangular(R, np.diag(plain.scale[involved])[pivots], trans="T")
-
-    rows = np.diag(np.sqrt(ridge[plain.basis]))
-    rows[np.ix_(involved, involved)] = on_effects
-    triangle = np.zeros((r + 1, r + projected.shape[1]), order="F")
-    if r:
-        add_to_triangle(triangle, np.pad(rows, ((0, 0), (0, projected.shape[1]))))
-        add_to_triangle(triangle, np.hstack([np.triu(plain.R) * plain.scale, projected]))
-    scale = np.linalg.norm(triangle[:r, :r], axis=0)
-    R, projected = np.asfortranarray(triangle[:r, :r] / scale), triangle[:r, r:].copy()
-    del rows, triangle
-    head = R, plain.basis, scale, *_accuracy_of_qr(_sensitivity(R))
-    shares = Q @ on_effects / roots
-    factor = _Shared(*head, plain.dependent, plain.combinations, sharing, shares, ridge)
-    return factor, factor.shared(factor.coefficients(projected, len(ridge)))
-
-
-@dataclass(frozen=True)
-class _Shared(Factor):
-    """A ridge's factor for the effects of the basis. It solves for combinations of rows alone."""
-
-    sharing: Indices  # the columns that take part in a dependence, with those of the basis first
-    shares: Floats  # their coefficients, for a unit effect of each of those
-    ridge: Floats
-
-    def shared(self, effects: Floats) -> Floats:
-        """Replace each row of effects by its coefficients, and return them."""
-        effects[:, self.sharing] = effects[:, self.sharing[: self.shares.shape[1]]] @ self.shares.T
-        return effects
-
-    def solve(self, right_sides: Floats) -> Floats:
-        return self.shared(super().solve(right_sides))
-
-    def root(self, n_features: int) -> Floats:
-        return self.shared(super().root(n_features).T).T
-
-    def aliased(self, n_features: int) -> NDArray[np.bool_]:
-        return ~np.isin(np.arange(n_features), np.append(self.basis, self.dependent))
-
-    def shortest(self, coef: Floats) -> Floats:
-        return coef
-
-    def step(self, coef: Floats, downhill: Floats) -> Floats:
-        """Drop the part of `coef` that has no effect. The rest's gradient combines rows."""
-        effects = coef.copy()
-        effects[:, self.dependent] = 0.0
-        effects[:, self.basis] += coef[:, self.dependent] @ self.combinations.T
-        idle = coef - self.shared(effects)
-        return self.solve(downhill + self.ridge * idle) - idle
