@@ -5,7 +5,7 @@ and one last row that all targets share, in which each has what its own row woul
 diagonal. Version 1 stored a row for each target, and everything here reads that form too.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -110,12 +110,12 @@ class Triangle:
     def zero(cls, n_columns: int, n_targets: int = 1) -> Self:
         return cls(Means.zero(n_columns), _trapezoid(n_columns, n_targets))
 
-    @classmethod
-    def of_rows(cls, means: Means, X: Floats, y: Floats, log_weight: float) -> Self:
+    @staticmethod
+    def of_rows(means: Means, X: Floats, y: Floats, log_weight: float) -> "Triangle":
         """Factor any rows [X, y] whose Gram matrix is the scatter matrix."""
         factor = _trapezoid(len(means.shift), y.shape[1])
         add_to_triangle(factor, np.hstack([X, y]))
-        return cls(means, factor, log_weight)
+        return Triangle(means, factor, log_weight)
 
     def add(self, tile: Tile) -> None:
         for piece in tile.dense_pieces():
@@ -147,7 +147,7 @@ class Triangle:
         fitted = coef.reshape(-1, coef.shape[-1]) @ X.T
         return ((fitted.reshape(*coef.shape[:-1], -1) - y.T) ** 2).sum(axis=-1)
 
-    def transformed(self, means: Means, T: Any) -> Self:
+    def transformed(self, means: Means, T: Any) -> "Triangle":
         X, y = np.hsplit(self.factor, [T.shape[0]])
         return self.of_rows(means, X @ T, y, self.log_weight)
 
@@ -160,7 +160,14 @@ class Triangle:
 class Factored(Triangle):
     """A triangle that was in part made from XᵀX, where dependences hold to fewer digits."""
 
-    noise: float = 0.0  # what is left of a dependent column, as a share of it
+    noise: Floats = field(kw_only=True)  # what may be left of each feature, if it is dependent
+
+    def transformed(self, means: Means, T: Any) -> "Factored":
+        factor = super().transformed(means, T).factor
+        return Factored(means, factor, self.log_weight, noise=self.noise @ abs(T))
+
+    def has_shape(self, p: int, n_columns: int) -> bool:
+        return super().has_shape(p, n_columns) and self.noise.shape == (p,)
 
 
 @record("Arrow", "means head cross weights stop")

@@ -203,13 +203,13 @@ def _condition(R: Floats, norm: float) -> float:
 
 
 def by_pivoted_qr(
-    rows: Floats, means: Means, fit_intercept: bool, ridge: Floats, noise: float = 0.0
+    rows: Floats, means: Means, fit_intercept: bool, ridge: Floats, noise: Floats | float = 0.0
 ) -> tuple[Factor, Floats]:
     """Return the factor and Qᵀy, from any `rows` whose Gram matrix is the scatter of [X, y].
 
     A column counts as dependent if what the others leave of it is as small as the rounding of
     its stored values. So a timestamp is judged by its full size, not by its spread alone. So it
-    does if that is less than the share `noise` of it.
+    does if that is less than its `noise`.
     """
     p = len(ridge)
     size, stored = column_sizes(means, np.einsum("ij,ij->j", rows, rows), p, fit_intercept)
@@ -223,7 +223,7 @@ def by_pivoted_qr(
         empty = np.empty((0, 0))
         factor = Factor(empty, usable, size[usable], 1.0, 0.0, usable, empty, stored)
         return factor, np.empty((0, rows.shape[1] - p))
-    scale = np.clip(stored, noise / ROUNDING * size, 1e8 * size)[usable]
+    scale = np.clip(stored, noise / ROUNDING, 1e8 * size)[usable]
     matrix = rows.T[usable].T
     matrix /= scale
     projected, R, pivots = qr_multiply(matrix, rows[:, p:].T, pivoting=True, overwrite_a=True)
