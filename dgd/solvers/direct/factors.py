@@ -183,7 +183,9 @@ def by_cholesky(
     return Factor(R, basis, scale, condition, 10 * EPSILON * condition, *nothing)
 
 
-def _pivoted(matrix: Floats, columns: Indices, scale: Floats, stored: Floats, norm: float) -> Factor:
+def _pivoted(
+    matrix: Floats, columns: Indices, scale: Floats, stored: Floats, norm: float
+) -> Factor:
     negligible = matrix.diagonal().max() <= _NEGLIGIBLE  # LAPACK always takes the first pivot
     R, pivots, rank, _ = lapack.dpstrf(matrix, tol=_NEGLIGIBLE, overwrite_a=True)
     rank, columns, scale = 0 if negligible else rank, columns[pivots - 1], scale[pivots - 1]
@@ -241,7 +243,9 @@ def null_vectors(matrix: Floats) -> Floats:
     return _of_pivoted_qr(R, pivots, size[pivots], size, size).null_vectors(len(size))
 
 
-def _of_pivoted_qr(R: Floats, columns: Indices, scale: Floats, size: Floats, stored: Floats) -> Factor:
+def _of_pivoted_qr(
+    R: Floats, columns: Indices, scale: Floats, size: Floats, stored: Floats
+) -> Factor:
     """Find the rank. R is of `columns`, divided by `scale`, and `size` has every column's norm."""
     rounding = ROUNDING * np.sqrt(len(columns))
     rank = int(np.argmin(np.append(np.abs(R.diagonal()) > rounding, False)))

@@ -56,7 +56,9 @@ def solve(
         first.merge(second)  # type: ignore[arg-type]
         if noises := [total.noise for total in (first, second) if isinstance(total, Factored)]:
             assert isinstance(first, Triangle)
-            first = Factored(first.means, first.factor, first.log_weight, noise=np.hypot.reduce(noises))
+            first = Factored(
+                first.means, first.factor, first.log_weight, noise=np.hypot.reduce(noises)
+            )
         return equations_of(first)
 
     def from_moments() -> Equations:
@@ -92,7 +94,9 @@ def _factored(moments: Scatter, p: int) -> tuple[Triangle, bool]:
     left = np.sqrt(np.maximum(centred.total_squares - np.einsum("ik,ik->k", y, y), 0.0))
     R = Triangle.of_rows(moments.means, np.pad(X, ((0, 1), (0, 0))), np.vstack([y, left]), 0).factor
     noise = min(factor.error, _MOST_NOISE) * centred.sizes * bool(len(factor.dependent))
-    return Factored(moments.means, R, moments.log_weight, noise=noise), _is_faithful(centred, factor)
+    return Factored(moments.means, R, moments.log_weight, noise=noise), _is_faithful(
+        centred, factor
+    )
 
 
 def _centred(moments: Scatter, p: int) -> tuple[Equations, factors.Factor]:

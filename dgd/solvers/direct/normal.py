@@ -129,7 +129,9 @@ def _needs_refining(equations: Equations, factor: AnyFactor, squares: Floats) ->
     return bool(hard or (squares < _NEAR_PERFECT * equations.total_squares).any())
 
 
-def _dependence_is_exact(objective: Objective, equations: Equations, factor: AnyFactor, ridge: Floats) -> bool:
+def _dependence_is_exact(
+    objective: Objective, equations: Equations, factor: AnyFactor, ridge: Floats
+) -> bool:
     """Tell whether X·v is rounding error, for a mixture v of the factor's null vectors.
 
     A ridge that is lost in XᵀX still decides how columns share an effect. Levels have one unit, so
