@@ -38,7 +38,8 @@ class RidgeCV(MultiOutputMixin, _CrossValidated):
     Args:
         alphas: The strengths to try.
         cv: None is exact leave-one-out, in two passes. A number is that many consecutive folds,
-            in one pass. A scikit-learn splitter takes two passes for each split.
+            in one pass. So is a splitter whose folds partition the rows; any other takes a pass
+            for each split. A row that a split repeats counts as often.
         scoring: "r2" or "neg_mean_squared_error". By default the second for leave-one-out, and
             the first for folds.
         standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`

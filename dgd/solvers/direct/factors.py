@@ -15,7 +15,7 @@ MILD_CONDITION = 1e6  # up to which XᵀX alone gives enough digits
 FAIR_CONDITION = 1e8  # the same, for errors that only choose a penalty
 WORST_CONDITION = 1e10  # for a Cholesky factor that is refined
 ROUNDING = 32 * EPSILON  # what is left of a dependent column, as a share of its stored values
-_LONGEST_MOVE = 1e8  # along a dependence, in units of the fit, which then keeps about 8 digits
+_LONGEST_MOVE = 1e9  # along a dependence, in units of the fit, which then keeps about 7 digits
 _NEGLIGIBLE = 1e-11  # a share of a column's sum of squares that rounding error can make up
 
 
