@@ -25,6 +25,7 @@ class Lasso:
     def __init__(self, gram: Floats, size: Floats) -> None:
         self._size = size
         self._unit = reciprocal(size)
+        self._unit_squared = self._unit**2
         gram *= self._unit
         gram *= self._unit[:, None]
         self._H = np.ascontiguousarray(gram)
@@ -34,16 +35,15 @@ class Lasso:
         cross: Floats,
         norm: float,
         strengths: Strengths,
-        start: Floats | None = None,
+        start: Floats,
         tolerance: float = TOLERANCE,
     ) -> tuple[Floats, bool]:
         """Return the coefficients, and whether they settled to `tolerance` times y's `norm`."""
         unit, positive = self._unit, strengths.positive
-        b, l1, l2 = cross * unit, strengths.l1 * unit, strengths.l2 * unit**2
-        c = np.zeros(len(b)) if start is None else start * self._size
+        b, l1, l2 = cross * unit, strengths.l1 * unit, strengths.l2 * self._unit_squared
+        c = start * self._size
         for _ in range(_ROUNDS):
-            tol = tolerance * (norm + np.abs(c).max())
-            if settled := sweep(self._H, b, l1, l2, positive, c, tol, _SWEEPS):
+            if settled := sweep(self._H, b, l1, l2, positive, c, tolerance, norm):
                 break
             self._solve_active(b, l1, l2, positive, c)
         return c * unit, settled
@@ -51,13 +51,13 @@ class Lasso:
     def support(
         self,
         cross: Floats,
-        norm: float,
+        norm: Floats | float,
         strengths: Strengths,
         coef: Floats,
         tolerance: float = TOLERANCE,
     ) -> NDArray[np.bool_]:
         """Mark the coefficients that are not zero, or are on the brink of leaving it."""
-        pull = cross * self._unit - (coef * self._size) @ self._H
+        pull = cross * self._unit - np.tensordot(coef * self._size, self._H, 1)
         excess = (pull if strengths.positive else np.abs(pull)) - strengths.l1 * self._unit
         return (coef != 0) | (excess > -_NEAR * tolerance * norm)
 
@@ -78,15 +78,23 @@ class Lasso:
 
 @kernel
 def sweep(
-    H: Floats, b: Floats, l1: Floats, l2: Floats, positive: bool, c: Floats, tol: float, most: int
+    H: Floats,
+    b: Floats,
+    l1: Floats,
+    l2: Floats,
+    positive: bool,
+    c: Floats,
+    tolerance: float,
+    norm: float,
 ) -> bool:
-    """Sweep over `c` in place, up to `most` times. Return whether all moves fell to `tol`."""
-    residual = b.copy()  # b − H·c
+    """Sweep over `c` in place, some times. Return whether all moves fell to the tolerance."""
+    residual, tol = b.copy(), tolerance * norm  # b − H·c
     for j in range(len(c)):
         if c[j]:
+            tol = max(tol, tolerance * (norm + abs(c[j])))
             for k in range(len(c)):
                 residual[k] -= c[j] * H[j, k]
-    for _ in range(most):
+    for _ in range(_SWEEPS):
         largest = 0.0
         for j in range(len(c)):
             curvature = H[j, j] + l2[j]

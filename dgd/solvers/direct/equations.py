@@ -109,19 +109,30 @@ class Equations:
 
     def by_coordinates(self, strengths: Strengths) -> tuple[Floats, bool]:
         """Return what coordinate descent finds, and whether that can be trusted."""
-        coef, support, settled = self.descend(self.lasso(), strengths, np.zeros(self.cross.shape))
+        lasso, coef = self.lasso(), np.zeros(self.cross.shape)
+        settled = self.descend(lasso, strengths, coef)
+        support = self.support(lasso, strengths, coef)
+        del lasso
         return coef, settled and self.is_mild(strengths.l2, support)
 
     def descend(
-        self, lasso: Lasso, strengths: Strengths, start: Floats, tolerance: float = TOLERANCE
-    ) -> tuple[Floats, NDArray[np.bool_], bool]:
-        """Return each target's coefficients, the support of them all, and whether all settled."""
-        coef, support, all_settled = np.empty(start.shape), np.zeros(self.n_features, bool), True
-        for k, norm in enumerate(np.sqrt(self.total_squares)):
-            coef[k], settled = lasso.solve(self.cross[k], norm, strengths, start[k], tolerance)
-            support |= lasso.support(self.cross[k], norm, strengths, coef[k], tolerance)
+        self, lasso: Lasso, strengths: Strengths, coef: Floats, tolerance: float = TOLERANCE
+    ) -> bool:
+        """Move each target's `coef` to its optimum, in place. Return whether all settled."""
+        all_settled = True
+        for k in range(len(coef)):
+            coef[k], settled = lasso.solve(
+                self.cross[k], self._norms[k], strengths, coef[k], tolerance
+            )
             all_settled &= settled
-        return coef, support, all_settled
+        return all_settled
+
+    def support(
+        self, lasso: Lasso, strengths: Strengths, coef: Floats, tolerance: float = TOLERANCE
+    ) -> NDArray[np.bool_]:
+        """Mark the columns that any target uses. `coef` is (..., targets, features)."""
+        each = lasso.support(self.cross, self._norms[:, None], strengths, coef, tolerance)
+        return np.logical_or.reduce(each, axis=-2)
 
     def carries(self, penalty: Penalty) -> bool:
         """Tell whether XᵀX gives several digits of the fit, if it cannot be refined."""
@@ -197,6 +208,10 @@ class Equations:
             residual_squares=squares,
             gradient_norm=float(np.linalg.norm(gradient)) / means.weight,
         )
+
+    @cached_property
+    def _norms(self) -> Floats:
+        return np.sqrt(self.total_squares)
 
     @cached_property
     def _unpenalised(self) -> tuple[factors.Factor, Floats]:

@@ -1,6 +1,7 @@
 """The fits of one training set for a sequence of penalties, judged together."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,7 @@ from dgd.solvers.direct import normal
 from dgd.solvers.direct.equations import Equations, as_active_set
 from dgd.solvers.direct.factors import FAIR_CONDITION, MILD_CONDITION
 from dgd.solvers.objective import Objective
-from dgd.solvers.penalty import Penalty
+from dgd.solvers.penalty import Penalty, Strengths
 from dgd.stats.moments import Triangle
 
 _ENOUGH = 1e-9  # a tolerance for errors that only choose a penalty
@@ -45,23 +46,27 @@ def path(objective: Objective, equations: Equations, penalties: Sequence[Penalty
 
 def _by_coordinates(equations: Equations, penalties: Sequence[Penalty], coefs: Floats) -> list[int]:
     """Fill in `coefs` by coordinate descent, and return the places where that will not do."""
-    left = set(range(len(penalties)))
+    left, found = set(range(len(penalties))), dict[int, Strengths]()
     if all(penalty.smooth for penalty in penalties):
         return sorted(left)
-    lasso, supports = equations.lasso(), {}
+    lasso = equations.lasso()
     for at, penalty in enumerate(penalties):
         if not penalty.smooth:
-            strengths, start = equations.strengths(penalty), _next_on_path(coefs, penalties, at)
-            coefs[at], supports[at], settled = equations.descend(lasso, strengths, start, _ENOUGH)
-            if not settled:  # nor will weaker penalties, after as long a time
-                del supports[at]
-                break
+            strengths, coefs[at] = equations.strengths(penalty), _next_on_path(coefs, penalties, at)
+            if not equations.descend(lasso, strengths, coefs[at], _ENOUGH):
+                break  # nor will weaker penalties settle, after as long a time
+            found[at] = strengths
+    if not (places := list(found)):
+        return sorted(left)
+    stacked = replace(found[places[0]], l1=np.array([[each.l1] for each in found.values()]))
+    supports = equations.support(lasso, stacked, coefs[places], _ENOUGH)
     precise = isinstance(equations.moments, Triangle)
-    for at, condition in _conditions(equations, penalties, supports, list(supports)):
+    conditions = _conditions(equations, list(found.values()), supports)
+    for (at, strengths), condition in zip(found.items(), conditions, strict=True):
         if precise or condition > _BRISK_CONDITION:
-            strengths = equations.strengths(penalties[at])
-            coefs[at], support, settled = equations.descend(lasso, strengths, coefs[at])
+            settled = equations.descend(lasso, strengths, coefs[at])
             if condition > MILD_CONDITION:  # fewer columns are on the brink now, as wide data needs
+                support = equations.support(lasso, strengths, coefs[at])
                 condition = equations.condition(strengths.l2, support)
             if not settled or condition > (MILD_CONDITION if precise else FAIR_CONDITION):
                 break
@@ -70,29 +75,23 @@ def _by_coordinates(equations: Equations, penalties: Sequence[Penalty], coefs: F
 
 
 def _conditions(
-    equations: Equations,
-    penalties: Sequence[Penalty],
-    supports: dict[int, NDArray[np.bool_]],
-    places: list[int],
-) -> Iterator[tuple[int, float]]:
-    """Yield each place with a bound on its support's condition. Mostly their union gives all."""
-    if not places:
+    equations: Equations, strengths: Sequence[Strengths], supports: NDArray[np.bool_]
+) -> Iterator[float]:
+    """Yield a bound on the condition of each support. Mostly their union gives all."""
+    weakest = min(strengths, key=lambda each: each.l2[0]).l2
+    condition = equations.condition(weakest, np.logical_or.reduce(supports))
+    if condition <= MILD_CONDITION or len(supports) == 1:
+        yield from [condition] * len(supports)
         return
-    weakest = min((penalties[at] for at in places), key=lambda penalty: penalty.l2)
-    union = np.logical_or.reduce([supports[at] for at in places])
-    condition = equations.condition(equations.strengths(weakest).l2, union)
-    if condition <= MILD_CONDITION or len(places) == 1:
-        yield from ((at, condition) for at in places)
-        return
-    for half in places[: len(places) // 2], places[len(places) // 2 :]:
-        yield from _conditions(equations, penalties, supports, half)
+    for half in slice(len(supports) // 2), slice(len(supports) // 2, None):
+        yield from _conditions(equations, strengths[half], supports[half])
 
 
 def _next_on_path(coefs: Floats, penalties: Sequence[Penalty], at: int) -> Floats:
     """Extrapolate a start: a lasso's path is linear until a coefficient reaches or leaves zero."""
     last = coefs[max(at - 1, 0)]
-    if at < 2 or not penalties[at - 2].l1 > penalties[at - 1].l1 > penalties[at].l1:
+    a, b, c = penalties[max(at - 2, 0)].l1, penalties[max(at - 1, 0)].l1, penalties[at].l1
+    if not a > b > c:
         return last
-    a, b, c = (penalty.l1 for penalty in penalties[at - 2 : at + 1])
     guess = last + min((b - c) / (a - b), 2.0) * (last - coefs[at - 2])
     return guess * (guess * last > 0)
