@@ -183,3 +183,14 @@ def test_mild_columns_take_no_further_pass(model, n_passes):
     assert model.fit(X + 1e9, y).n_passes_ == n_passes
     if hasattr(model, "partial_fit"):
         assert model.partial_fit(X + 1e9, y).n_passes_ == 1
+
+
+def test_lasso_folds_where_a_column_stands_in_for_the_intercept():
+    X, y = noisy(30, 3)
+    X, y = X + np.array([5e7, 0, 0]), y + 1e6
+
+    def residuals(alpha, rows):
+        return y - dgd.Lasso(alpha, fit_intercept=False).fit(X[rows], y[rows]).predict(X)
+
+    model = dgd.LassoCV(alphas=[0.1, 0.01], cv=3, fit_intercept=False).fit(X, y)
+    assert_allclose(model.mse_path_, fold_errors(X, y, 3, [0.1, 0.01], residuals), 1e-5)

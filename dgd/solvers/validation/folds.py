@@ -108,13 +108,14 @@ def _held_out(
     equations = Equations(train, p, fit_intercept, training.schema.category_sizes)
     gap = test.means.beyond(train.means) if fit_intercept else test.means.values
     squares = test.squares
+    summed = squares + test.means.weight * gap**2
     for some in cut(range(len(penalties)), training.shape.penalties_at_once):
         if (coefs := path(training, equations, penalties[some.start : some.stop])) is None:
             return None
         squared = (
             test.residual_squares(coefs) + test.means.weight * (coefs @ gap[:p] - gap[p:]) ** 2
         )
-        behind = coefs**2 @ squares[:p] + squares[p:]
+        behind = coefs**2 @ summed[:p] + summed[p:]
         if isinstance(test, Moments) and (squared < _CANCELLED * behind).any():
             return None
         scores.append(_scores(squared, squares[p:], test.means))
