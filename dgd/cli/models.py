@@ -28,6 +28,8 @@ def register(commands: Any) -> None:
     group = parser.add_argument_group("results")
     add(group, "--cov-type", "of standard errors", choices=_COV_TYPES)
     add(group, "--groups COL", "cluster the standard errors by this column")
+    flag(group, "--frequency-weights", "for standard errors, a row stands for --weight rows")
+    add(group, "--scale", "estimate a Poisson model's dispersion", choices=["X2"])
     add(group, "--out MODEL", "save the model to this .npz file")
 
     predicting, scoring = command(commands, predict), command(commands, score)
@@ -48,6 +50,7 @@ def fit(args: Namespace) -> None:
     """Fit a model, and print its coefficients and score."""
     _require_distinct(args.out, args.report, args.checkpoint, *args.data)
     _require_distinct(args.report, *args.data)
+    options.require_writable(args.out, args.report)
     if args.groups and args.groups not in (args.categorical or ()):
         args.keep = [*(args.keep or ()), args.groups]
     with options.configured(args):
@@ -60,14 +63,14 @@ def fit(args: Namespace) -> None:
         summary = _summary(model, train, args)
         if test is not None:
             scores = _evaluate(model, test, "reference")
-        elif summary and summary.use_t and model.fit_intercept and math.isfinite(summary.r2):
+        elif summary and summary.f_df[0] and model.fit_intercept and math.isfinite(summary.r2):
             scores = {"r2": summary.r2, "rmse": (2 * model.history_["loss"][-1]) ** 0.5}  # no pass
         else:
             scores = model.evaluate(train, unknown="error")
         if args.report:
             model.report(train if test is None else test, args.report, summary=summary)
     if args.json:
-        print(json.dumps(_as_json(model, summary, scores)))
+        _print_json(_as_json(model, summary, scores))
     else:
         print(summary or model)
         print(f"\nOn the {'training' if test is None else 'held-out'} rows: {_scores_line(scores)}")
@@ -93,6 +96,7 @@ def predict(args: Namespace) -> None:
 def score(args: Namespace) -> None:
     """Print how well a model does on some rows."""
     _require_distinct(args.report, args.model, *args.data)
+    options.require_writable(args.report)
     model = dgd.load(args.model)
     with options.configured(args):
         data = options.open_data(args, like=model)
@@ -100,8 +104,10 @@ def score(args: Namespace) -> None:
         options.say_dropped(data)
         if args.report:
             model.report(data, args.report)
-    as_json = {"score": next(iter(scores.values())), **scores}
-    print(json.dumps(as_json) if args.json else _scores_line(scores))
+    if args.json:
+        _print_json({"score": next(iter(scores.values())), **scores})
+    else:
+        print(_scores_line(scores))
 
 
 def _require_distinct(output: str | None, *others: str | None) -> None:
@@ -116,7 +122,17 @@ def _evaluate(
     scores = model.evaluate(data, unknown=unknown)
     if unknown == "reference" and (unseen := model.count_unseen(data)):
         say(f"dgd: {unseen:,} scored rows have an unseen level, which counts as the reference.")
+    if model.separated_ and any(map(math.isinf, scores.values())):
+        say(
+            "dgd: some scored rows contradict the limit of a separated level, so the loss is "
+            "infinite. A penalty (--set alpha=...) keeps every prediction off its limit."
+        )
     return scores
+
+
+def _print_json(result: dict[str, Any]) -> None:
+    """Print `result`, with null for the numbers that JSON lacks: NaN and infinity."""
+    print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
 
 
 def _scores_line(scores: dict[str, float]) -> str:
@@ -126,8 +142,14 @@ def _scores_line(scores: dict[str, float]) -> str:
 
 def _summary(model: "LinearModel", train: "dgd.Dataset", args: Namespace) -> "Summary | None":
     """Return the summary that was asked for, or else the plain one if it is valid and cheap."""
-    if args.cov_type or args.groups:
-        return model.summary(train, cov_type=args.cov_type or "cluster", groups=args.groups)
+    if args.cov_type or args.groups or args.frequency_weights or args.scale:
+        return model.summary(
+            train,
+            cov_type=args.cov_type or ("cluster" if args.groups else "nonrobust"),
+            groups=args.groups,
+            weights="frequency" if args.frequency_weights else "precision",
+            scale=args.scale,
+        )
     if model.coef_.size > _MOST_TERMS_UNASKED or not model.converged_:
         return None
     try:
@@ -139,6 +161,10 @@ def _summary(model: "LinearModel", train: "dgd.Dataset", args: Namespace) -> "Su
 def _as_json(
     model: "LinearModel", summary: "Summary | None", scores: dict[str, float]
 ) -> dict[str, Any]:
+    from dgd.fitting.describe import strength
+
+    fitted, separated = model.fitted_model(), model.separated_
+    kind = {"standardize": fitted.penalty.standardize, "positive": fitted.penalty.positive}
     coef = model.coef_.reshape(-1, model.coef_.shape[-1])
     one = len(coef) == 1
     result = {
@@ -151,6 +177,12 @@ def _as_json(
         "n_iter": model.n_iter_,
         "n_passes": model.n_passes_,
         "converged": model.converged_,
+        "penalty": strength(fitted) | kind if fitted.penalty else None,
+        "separated": {
+            name: {"n_rows": count, "limit": separated.limits[name]}
+            for name, count in separated.items()
+        },
+        "n_set_aside": separated.n_rows,
     }
     result |= {n[:-1]: getattr(model, n) for n in ("alpha_", "l1_ratio_") if hasattr(model, n)}
     if hasattr(model, "classes_"):

@@ -99,6 +99,8 @@ def table(columns):
         rows[f"{prefix}amount"] = 3 + margin + rng.normal(0, 0.5, n)
         rows[f"{prefix}clicked"] = rng.binomial(1, expit(margin))
         rows[f"{prefix}visits"] = rng.poisson(np.exp(0.5 + margin))
+    if "shop" in columns.categories:  # two separated levels, of which one is the reference
+        rows.loc[shop % 22 == 0, ["clicked", "visits"]] = 0
     if columns.gaps:
         for name in "x2", columns.target, *columns.categories[:1]:
             rows[name] = rows[name].mask(rng.random(n) < 0.03)
@@ -238,10 +240,20 @@ class View:
     of_rows: Callable = lambda rows, columns: rows
     gaps: bool = False  # whether it needs a table with missing values
     random: bool = False  # whether only dgd can say which rows it holds
+    remembered: bool = False  # whether a model that is fitted through it refuses raw rows
+
+
+def _scaler(data, columns):
+    return dgd.StandardScaler(with_mean=not columns.sparse).fit(data)
 
 
 def _scaled_data(data, columns):
-    return dgd.StandardScaler(with_mean=not columns.sparse).fit(data).transform(data)
+    return _scaler(data, columns).transform(data)
+
+
+def _scaled_and_back(data, columns):
+    scaler = _scaler(data, columns)
+    return scaler.inverse_transform(scaler.transform(data.as_given())).dropna()
 
 
 def _scaled_rows(rows, columns):
@@ -267,6 +279,7 @@ VIEWS = {
     "split": View(lambda data, _: data.split(0.25, random_state=0)[0], random=True),
     "where": View(lambda data, _: data.where(CONDITION), lambda rows, _: rows.query(CONDITION)),
     "dropna": View(lambda data, _: data.dropna(), lambda rows, _: rows.dropna(), gaps=True),
-    "scaler": View(_scaled_data, _scaled_rows),
-    "map": View(lambda data, _: data.map(_square_last_column), _squared),
+    "scaler": View(_scaled_data, _scaled_rows, remembered=True),
+    "unscaled": View(_scaled_and_back, lambda rows, _: rows.dropna(), gaps=True),
+    "map": View(lambda data, _: data.map(_square_last_column), _squared, remembered=True),
 }
