@@ -56,7 +56,9 @@ def partial_fit(
 def merge(specification: Specification, first: FittedModel, second: FittedModel) -> FittedModel:
     """Return the exact fit on the rows of both models."""
     started, ids = time.perf_counter(), _joined(first.batch_ids, second.batch_ids)
+    transforms = first.columns.transforms.merged(second.columns.transforms)
     design, solution = _solve_jointly(specification, _part(first), _part(second))
+    design = replace(design, columns=design.columns.changed(transforms=transforms))
     history = direct_history(solution, time.perf_counter() - started)
     n_passes = max(first.n_passes, second.n_passes)
     return FittedModel(specification, design, solution, history, n_passes, first.fill_values, ids)

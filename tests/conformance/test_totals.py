@@ -62,6 +62,7 @@ def calls(stored, folder):
     with dask.config.set({"dgd.memory": "1kB"}):  # no room for XᵀX
         yield dgd.LinearRegression().fit(nested).summary(nested, columns=["x0"]).stderr
     yield dgd.RidgeCV().fit(dense).mse_path_
+    yield dgd.RidgeCV(cv=3).fit(dense).mse_path_
     yield dgd.Ridge().fit(stored(np.sin(np.outer(Y, range(300))), Y)).coef_
     gappy = stored(np.where(X > 51, np.nan, X), Y)
     yield gappy.fillna("mean").to_dask()[0].compute()

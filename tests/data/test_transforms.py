@@ -83,6 +83,17 @@ def test_which_views_a_model_takes(fitted_on, accepted):
                 model.predict(view())
 
 
+@pytest.mark.parametrize("view", [mapped, scaled])
+def test_a_merge_keeps_the_mark(view):
+    marked, raw, given = (dgd.Ridge().fit(d) for d in (view(RAW), RAW, view(RAW).as_given()))
+    for first, second in (marked, raw), (raw, marked):
+        with pytest.raises(dgd.DataError, match="different maps or scalers"):
+            first.merge(second)
+    for first, second in (marked, marked), (marked, given), (given, marked):
+        with pytest.raises(dgd.DataError, match=WAY_OUT):
+            first.merge(second).predict(RAW)
+
+
 @pytest.mark.parametrize("training", [(X, Y), (RAW,)])
 def test_a_pipeline_takes_arrays_and_datasets(training):
     pipeline = make_pipeline(dgd.StandardScaler(), dgd.Ridge()).fit(*training)

@@ -52,13 +52,12 @@ class Newton(LineSearchDescent):
             if descent.settled and hessian.is_mild(strengths.l2, descent.support):
                 return step
             del descent, self._model
-        _, factor, _ = normal.trusted_factor(local, hessian, strengths.l2)
+        trusted = normal.trusted_fit if local.penalty.smooth else normal.trusted_factor
+        _, factor, _ = trusted(local, hessian, strengths.l2)
         self._model = _Model(
             means,
             replace(columns, condition=factor.condition),
-            (lambda _, downhill: factor.shortest(factor.solve(downhill)))
-            if local.penalty.smooth
-            else as_active_set(factor, strengths).step,
+            factor.step if local.penalty.smooth else as_active_set(factor, strengths).step,
         )
         return self.estimate().step
 
