@@ -54,12 +54,14 @@ class Objective:
     def through(self, transform: Transform) -> Self:
         return replace(self, transforms=(*self.transforms, transform))
 
-    def near(self, theta: Floats) -> Self:
+    def near(self, theta: Floats, least_curvature: float = 0.0) -> Self:
         """Return a least-squares problem with the Hessian that this one has at θ."""
         if self.family.constant_hessian:
             return self
-        weighted = self.through(partial(weighted_by_curvature, family=self.family, theta=theta))
-        return replace(weighted, family=Gaussian())
+        weigh = partial(
+            weighted_by_curvature, family=self.family, theta=theta, least=least_curvature
+        )
+        return replace(self.through(weigh), family=Gaussian())
 
     def reduce(self, reduction: Reduction[Total, Result], rows: range | None = None) -> Result:
         """Run a reduction over the objective's rows, or over those with numbers in `rows`."""

@@ -13,11 +13,12 @@ from dgd.rows import Grid, Layout, Passes, Schema
 from dgd.rows.tile import fits_one_tile
 from dgd.solvers.penalty import Penalty
 from dgd.solvers.settings import Settings, Solver
+from dgd.stats.columns import dense_part
 from dgd.stats.sparse_moments import scatter_bytes
 
 # Copies that are held at once: of XᵀX, of the rows of wide data, and of θ.
 _CHOLESKY_COPIES, _FULL_COPIES, _QR_COPIES, _MERGING_COPIES = 2, 4, 5, 6
-_ROW_COPIES, _THETA_COPIES = 5, 64
+_ROW_COPIES, _THETA_COPIES = 5, 12
 _TARGET_COPIES = 8  # of θ, in a direct solve
 
 _OBJECT_BYTES = 1024  # what Python takes for a total, besides its numbers
@@ -28,6 +29,8 @@ _MOST_FILLED = 2**22  # values, if sparse rows have to be made dense
 _MOST_STREAMED_FEATURES = 1000
 _SMALL_BYTES = 2**26
 _MOST_SAMPLED_FEATURES, _MOST_SAMPLED_SPARSE = 4096, 1024
+_MOST_SAMPLED_FOR_L1 = 256  # its rotation is made anew for each step
+_FEW_PAIRS, _MOST_PAIRS = 10, 200  # that a descent remembers
 _NEGLIGIBLE = 2e7  # operations, which take as long as starting a few passes
 _OPERATIONS_PER_READ = 36  # by BLAS, in the time that a pass takes for one value
 _HEAD_SHARE, _HEAD_ROWS_PER_FEATURE = 16, 200
@@ -163,9 +166,26 @@ class Shape:
         dense = size > 0 and not self.schema.n_sparse
         return dense and operations > 10 * max(_OPERATIONS_PER_READ * n * p, _NEGLIGIBLE)
 
-    def room_for_pairs(self, nbytes: int) -> int:
-        """Return how many pairs of arrays of this size a descent may remember."""
-        return self.memory // 16 // (2 * nbytes)
+    @property
+    def dense(self) -> "Shape":
+        """The shape of the dense columns alone, if there are any."""
+        return replace(self, schema=dense_part(self.schema))
+
+    @property
+    def qr_is_cheap(self) -> bool:
+        """Whether a QR pass over all columns costs less than doubts about them."""
+        operations = (self.layout.n_rows + self.n_columns) * self.n_columns**2
+        return operations <= 10 * _NEGLIGIBLE and self.qr_bytes <= self.memory
+
+    @property
+    def theta_bytes(self) -> int:
+        return 8 * self.schema.n_targets * (self.schema.n_features + 1)
+
+    @property
+    def n_pairs(self) -> int:
+        """How many moves a descent remembers, with their changes of the gradient."""
+        room = self.memory // (2 * self.theta_bytes)  # the cache of rows has a claim to it too
+        return max(min(room // 16, _MOST_PAIRS), min(room // 2, _FEW_PAIRS), 1)
 
 
 @dataclass(frozen=True)
@@ -178,6 +198,7 @@ class Plan:
     keeps_rows: bool = False  # decoded rows are cached between passes
     resident: bool = False  # as one tile, so that a compiled loop can make many passes
     sample_size: int = 0  # rows whose correlations go into the preconditioner
+    samples_dense: bool = False  # and not the sparse columns
     defers_correlations: bool = False  # until the descent proves slow without them
     head: range | None = None  # rows on which to make the first iterations
     batches: Grid | None = None  # minibatches, if each is worth a parallel pass of its own
@@ -202,7 +223,7 @@ def plan(
 
     if solver is Solver.NORMAL and shape.is_wide(smooth):
         return Plan(Method.WIDE, settings, shape.wide_bytes)
-    vectors = _THETA_COPIES * 8 * schema.n_targets * (schema.n_features + 1)
+    vectors = (_THETA_COPIES + 2 * min(shape.n_pairs, _FEW_PAIRS)) * shape.theta_bytes
     if solver in (Solver.NORMAL, Solver.NEWTON):
         shape.require(nbytes := shape.direct_bytes(smooth))
         if solver is Solver.NEWTON:
@@ -217,16 +238,21 @@ def plan(
         method = Method.TEXTBOOK
     else:
         method = Method.CONJUGATE if family.constant_hessian and smooth else Method.QUASI_NEWTON
-    sample_size = shape.sample_size if smooth else 0
+    sampled = shape
+    if schema.n_dense and not (smooth and shape.sample_size):
+        sampled = shape.dense
+    usable = smooth or 0 < schema.n_dense <= _MOST_SAMPLED_FOR_L1
+    sample_size = sampled.sample_size if usable else 0
     full_batch = smooth and not settings.stochastic
     plain = full_batch and not (resident or settings.start or penalty.standardize)
     return Plan(
         method,
         settings,
-        vectors + (_FULL_COPIES * shape.scatter_bytes if sample_size else 0),
+        vectors + (_FULL_COPIES * sampled.scatter_bytes if sample_size else 0),
         keeps_rows=True,
         resident=resident,
         sample_size=sample_size,
+        samples_dense=sampled is not shape,
         defers_correlations=full_batch and shape.correlations_are_expensive,
         head=_head(shape) if plain and method is Method.QUASI_NEWTON else None,
         batches=_large_batches(shape.layout, settings, resident),

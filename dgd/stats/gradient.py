@@ -90,10 +90,12 @@ def derivatives(tile: Tile, family: Family, theta: Floats) -> Floats:
     return result
 
 
-def weighted_by_curvature(tile: Tile, family: Family, theta: Floats) -> Tile:
-    """Weight the rows by w·loss″, so that their XᵀX is the Hessian at θ."""
+def weighted_by_curvature(tile: Tile, family: Family, theta: Floats, least: float) -> Tile:
+    """Weight the rows by w·loss″, or at `least` so much, so that their XᵀX is the Hessian at θ."""
     weight, curvatures = np.array(tile.weights), derivatives(tile, family, theta)[2]
-    weight[tile.rows if len(tile) < len(weight) else ...] *= np.maximum(curvatures, _FLATTEST)
+    weight[tile.rows if len(tile) < len(weight) else ...] *= np.maximum(
+        curvatures, least + _FLATTEST
+    )
     return replace(tile, weight=weight)
 
 

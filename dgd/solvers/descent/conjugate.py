@@ -24,8 +24,9 @@ from dgd.solvers.descent.quadratic import (
     needs_precision,
     norms,
 )
-from dgd.solvers.descent.survey import ROUNDING, column_statistics, survey
+from dgd.solvers.descent.survey import column_statistics, survey
 from dgd.solvers.descent.svrg import epoch_step, takes_epoch
+from dgd.solvers.direct.factors import ROUNDING
 from dgd.solvers.monitor import Descent, Monitor, Steps
 from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.plan import Plan
@@ -34,7 +35,6 @@ from dgd.stats.means import EPSILON
 from dgd.stats.moments import reciprocal
 from dgd.storage.records import record
 
-_MOST_DIRECTIONS = 200
 # Where each of the first iterations leaves only this share, columns hardly correlate.
 _TRIAL, _BRISK = 8, 0.6
 # For standardised columns, a slope below this share of the margins is rounding error. Following it
@@ -109,8 +109,8 @@ class ConjugateDescent(Descent):
         moved = np.sqrt(2 * np.maximum(loss, quadratic.first_loss))
         deferring = refines and plan.defers_correlations
         self.state = ConjugateState(quadratic, deferring, coef, gradient, loss, moved)
-        room = objective.shape.room_for_pairs(coef.nbytes)
-        self._most_directions = max(1, min(room, _MOST_DIRECTIONS))
+        schema = objective.schema.changed(n_targets=len(coef))
+        self._most_directions = replace(objective.shape, schema=schema).n_pairs
 
     @classmethod
     def on_rows(cls, objective: Objective, plan: Plan) -> "ConjugateDescent":

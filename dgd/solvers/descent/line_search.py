@@ -164,7 +164,6 @@ class Columns:
     condition: float
 
 
-@record("SearchState", "point iteration last_move n_failures precise mark")
 @dataclass
 class SearchState:
     point: Point
@@ -244,16 +243,20 @@ class LineSearchDescent(Descent):
     def iterate(self) -> Iterate:
         return Iterate(self._uncentred(self.state.point.theta))
 
+    def rounding(self) -> float:
+        """Return how far the rounding of θ itself moves the margins, once that matters."""
+        if not self.state.precise:
+            return 0.0
+        columns = self.columns()
+        sizes = np.append(np.hypot(columns.mean, reciprocal(columns.scale)), 1.0)
+        return 2 * EPSILON * float(np.linalg.norm(self.state.point.theta * sizes))
+
     def _uncentred(self, theta: Floats) -> Floats:
         return self.problem.centring.uncentred(theta)
 
     def _distance(self, left: Estimate) -> float:
         """Return what is left in units of the tolerance, or of θ's own rounding if that is more."""
-        state, allowed = self.state, self.tolerance
-        if state.precise:
-            columns, theta = self.columns(), state.point.theta
-            terms = theta * np.append(np.hypot(columns.mean, reciprocal(columns.scale)), 1.0)
-            allowed = max(allowed, 2 * EPSILON * float(np.linalg.norm(terms)))
+        state, allowed = self.state, max(self.tolerance, self.rounding())
         if state.n_failures:  # rounding hides the way on, so only the bound has to hold
             return left.error / max(SLACK * Settings.tol * self.problem.unit, allowed)
         return max(left.size / allowed, left.error / max(SLACK * self.tolerance, allowed))

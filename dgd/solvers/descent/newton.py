@@ -10,7 +10,14 @@ from functools import partial
 import numpy as np
 
 from dgd.rows import Floats
-from dgd.solvers.descent.line_search import Columns, Estimate, LineSearchDescent, Problem
+from dgd.solvers.descent.line_search import (
+    Columns,
+    Estimate,
+    LineSearchDescent,
+    Point,
+    Problem,
+    SearchState,
+)
 from dgd.solvers.direct import normal
 from dgd.solvers.direct.equations import Equations, as_active_set
 from dgd.solvers.monitor import Monitor
@@ -19,6 +26,9 @@ from dgd.solvers.penalty import Strengths
 from dgd.solvers.plan import Plan
 from dgd.stats.means import Means
 from dgd.stats.moments import reciprocal
+from dgd.storage.records import record
+
+_LEAST_DAMPING = 1e-12  # of the mean curvature
 
 
 def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
@@ -26,28 +36,41 @@ def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
     return Newton(problem, plan, problem.start(plan.settings.start)).run(monitor)
 
 
+@record("NewtonState", "point iteration last_move n_failures precise mark damping")
+@dataclass
+class NewtonState(SearchState):
+    damping: float = 0.0  # the least curvature that a row counts with
+
+
 @dataclass(frozen=True)
 class _Model:
     """The latest Hessian."""
 
     means: Means
+    damped: bool
     columns: Columns
     step: Callable[[Floats, Floats], Floats]  # from the coefficients, for minus a summed gradient
 
 
 class Newton(LineSearchDescent):
+    state: NewtonState
     _model: _Model
+
+    def __init__(self, problem: Problem, plan: Plan, start: Point) -> None:
+        super().__init__(problem, plan, start)
+        self.state = NewtonState(**vars(self.state))
 
     def propose(self) -> Floats:
         vars(self).pop("_model", None)  # which frees XᵀX
         problem, point = self.problem, self.state.point
-        local, strengths = problem.near(point.theta), problem.strengths(point.weight)
+        local = problem.objective.near(self.iterate().theta, self.state.damping)
+        strengths = problem.strengths(point.weight)
         hessian = normal.gather(local)
         means, p = hessian.moments.means, local.n_features
         columns = Columns(means.values[:p], reciprocal(hessian.spread), 1.0)
         if not local.penalty.smooth:
             descent = _ByCoordinates(hessian, strengths)
-            self._model = _Model(means, columns, descent.step)
+            self._model = _Model(means, self.state.damping > 0, columns, descent.step)
             step = self.estimate().step
             if descent.settled and hessian.is_mild(strengths.l2, descent.support):
                 return step
@@ -56,6 +79,7 @@ class Newton(LineSearchDescent):
         _, factor, _ = trusted(local, hessian, strengths.l2)
         self._model = _Model(
             means,
+            self.state.damping > 0,
             replace(columns, condition=factor.condition),
             factor.step if local.penalty.smooth else as_active_set(factor, strengths).step,
         )
@@ -69,7 +93,16 @@ class Newton(LineSearchDescent):
             downhill, coef_step, means.weight
         )
         gain = abs(np.vdot(problem.subgradient(point), step)) * point.weight
-        return Estimate(step, size := float(np.sqrt(gain / means.weight)), size)
+        size = float(np.sqrt(gain / means.weight))
+        return Estimate(step, size, max(size, problem.unit) if self._model.damped else size)
+
+    def learn(self, before: Point, length: float) -> None:
+        """Damp the next step if this one overshot, as it does on rows that have no curvature."""
+        state, mean = self.state, self._model.means.weight / before.weight
+        if 0 < length < 0.1:
+            state.damping = min(max(100 * state.damping, _LEAST_DAMPING * mean), mean)
+        elif length == 1 or not length:
+            state.damping *= 0.1 if length and state.damping > _LEAST_DAMPING * mean else 0.0
 
     def columns(self) -> Columns:
         return self._model.columns

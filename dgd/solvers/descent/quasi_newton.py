@@ -114,8 +114,7 @@ class QuasiNewton(LineSearchDescent):
     def __init__(self, problem: Problem, plan: Plan, start: Point, metric: Metric) -> None:
         super().__init__(problem, plan, start)
         self.state = QuasiNewtonState(**vars(self.state), metric=metric)
-        room = problem.objective.shape.room_for_pairs(start.theta.nbytes)
-        self._most_pairs = max(1, min(room, _MOST_PAIRS))
+        self._most_pairs = min(problem.objective.shape.n_pairs, _MOST_PAIRS)
         only_scaled = metric.quadratic.preconditioner.n_rotated < len(problem.spread)
         only_scaled &= problem.objective.schema.n_sparse > 0
         self._far = _FAR_IF_SCALED if only_scaled or plan.defers_correlations else _FAR
@@ -232,8 +231,11 @@ class QuasiNewton(LineSearchDescent):
         gradient /= metric.curvature
         by_penalty = min(by_penalty, float(np.linalg.norm(quadratic.error(gradient, 0.0))))
         if not (weakest := quadratic.weakest):
-            noise = np.linalg.norm(gradient * quadratic.preconditioner.scale) / problem.unit
-            weakest = 1.0 if noise < _GRADIENT_NOISE or self.settings.stochastic else HIDDEN
+            noise = (
+                _GRADIENT_NOISE * problem.unit + self.rounding() * quadratic.preconditioner.exact
+            )
+            lost = np.linalg.norm(gradient * quadratic.preconditioner.scale) < noise
+            weakest = 1.0 if lost or self.settings.stochastic else HIDDEN
         quadratic = replace(quadratic, preconditioner=quadratic.preconditioner.among(free))
         return min(
             float(np.linalg.norm(quadratic.error(gradient, weakest))), by_penalty

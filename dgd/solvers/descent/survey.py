@@ -18,29 +18,23 @@ from dgd.rows.reduction import require_rows
 from dgd.solvers.descent.preconditioner import Preconditioner, sampled_share
 from dgd.solvers.descent.quadratic import SLACK, Quadratic
 from dgd.solvers.direct import factors
+from dgd.solvers.direct.factors import ROUNDING
 from dgd.solvers.objective import Objective
-from dgd.solvers.plan import Plan, Shape
-from dgd.stats.columns import ColumnStatistics, WithinLevels, dense_part
-from dgd.stats.means import EPSILON, Centring
+from dgd.solvers.plan import Plan
+from dgd.stats.columns import ColumnStatistics, WithinLevels
+from dgd.stats.means import Centring
 from dgd.stats.moments import Moments, Triangle, reciprocal
 
 _HARD_CONDITION = 1e8  # beyond it, a sample's rotation leaves weak directions weak
-# With zeros to keep, a rotation is made anew for each step. So it is only for a few columns.
-_HARD_FOR_L1, _MOST_FOR_L1 = 1e3, 256
+_HARD_FOR_L1 = 1e3  # which has no rotation but the exact one
 _CAUTION = 10  # a sample of pairs may overrate a variance by so much
-ROUNDING = 32 * EPSILON  # of a column's stored values
 
 
 def column_statistics(
     objective: Objective, plan: Plan, deferring: bool = False
 ) -> ColumnStatistics:
     """Make the first pass of a survey. While `deferring`, it leaves out the correlations."""
-    size, shape, schema = 0 if deferring else plan.sample_size, objective.shape, objective.schema
-    many = schema.n_dense > _MOST_FOR_L1 and not objective.penalty.smooth
-    if deferring or size or many or not schema.n_dense:
-        return objective.statistics(size)
-    dense = Shape(dense_part(schema), shape.layout, shape.memory)
-    return objective.statistics(dense.sample_size, True)
+    return objective.statistics(0 if deferring else plan.sample_size, plan.samples_dense)
 
 
 def survey(
@@ -82,15 +76,10 @@ def survey(
     if len(schema.category_sizes) > 1 and ridge.all():  # if they are nested, only the ridge curves
         weakest = 0.0
     doubtful = weakest < SLACK**-2 or (hard and schema.n_sparse)
-    if doubtful and objective.penalty.smooth and _qr_is_cheap(objective.shape):
+    if doubtful and objective.penalty.smooth and objective.shape.qr_is_cheap:
         (preconditioner, condition), weakest = whitened(p), 1.0
     findings = weakest, condition, typical
     return Quadratic.of(objective, statistics.diagonal, preconditioner, ridge, *findings)
-
-
-def _qr_is_cheap(shape: Shape) -> bool:
-    n, p = shape.layout.n_rows, shape.n_columns
-    return (n + p) * p**2 <= 2e8 and shape.qr_bytes <= shape.memory
 
 
 def _exact_factor(objective: Objective, ridge: Floats) -> factors.Factor:
