@@ -334,4 +334,5 @@ class LineSearchDescent(Descent):
         # No margin moves by more than √n times the root mean square.
         at_rest = done and size < 1e-4 and max(others) * math.sqrt(state.point.count) < 0.05
         if (due and steady) or (last and (self.settings.stochastic or not at_rest)):
-            require_optimum(problem.objective, np.vstack([*moves, theta]))
+            final = last and not self.settings.stochastic
+            require_optimum(problem.objective, np.vstack([*moves, theta]), final)

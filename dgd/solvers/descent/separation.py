@@ -27,6 +27,7 @@ from dgd.storage.records import record
 
 _PROMISING = 30  # times further than any margin moves the wrong way, some move their own
 _CLEANING = Settings(tol=1e-11, max_iter=200)
+_RESTLESS = 0.01  # a move of a margin that a descent's last step has no other reason for
 _MOST_CLEANINGS = 3
 _LEFT_BY_CLEANING = 1e-6  # of the moves that it takes out
 
@@ -59,16 +60,20 @@ def can_separate(objective: Objective) -> bool:
     return bool(objective.family.separation_message) and not objective.penalty
 
 
-def require_optimum(objective: Objective, directions: Floats) -> None:
+def require_optimum(objective: Objective, directions: Floats, final: bool = False) -> None:
     """Raise if the loss falls for ever along a row of `directions`, or one close to it.
 
-    It takes a pass, and some more if a direction looks like one.
+    It takes a pass, and some more if a direction looks like one. With `final`, the first row is a
+    descent's last move, which may also stir rows that are fitted too well to matter.
     """
     if not can_separate(objective):
         return
     found = _moves(objective, directions)
-    for direction, gain, harm in zip(directions[:, None], found.gain, found.harm, strict=True):
-        if (endless := _separating(objective, direction, gain, harm)) is not None:
+    candidates = list(zip(directions[:, None], found.gain, found.harm, strict=True))
+    if final and min(found.gain[0], found.harm[0]) > _RESTLESS:
+        candidates.append(_cleaned(objective, directions[:1], found.gain[0] / 100))
+    for candidate in candidates:
+        if (endless := _separating(objective, *candidate)) is not None:
             diagonal = objective.statistics().diagonal
             sizes = np.abs(endless[0, :-1]) * diagonal.means.spread(diagonal.squares)[:-1]
             raise NoOptimum(sizes >= 1e-3 * sizes.max())
@@ -81,17 +86,23 @@ def _separating(objective: Objective, direction: Floats, gain: float, harm: floa
             break
         if not harm:
             return direction
-        stirred = partial(_stirred, objective.family, direction, _PROMISING / 3 * harm)
-        rest = replace(objective.through(stirred), family=Gaussian())
-        cleaning = plan(rest.shape, rest.family, rest.penalty, _CLEANING, direct=False)
-        (descent := ConjugateDescent.on_rows(rest, cleaning)).finish()
-        found = _moves(objective, direction := direction - descent.iterate().theta)
-        if found.gain[0] > gain / 2 and found.harm[0] < _LEFT_BY_CLEANING * harm:
+        direction, kept, left = _cleaned(objective, direction, _PROMISING / 3 * harm)
+        if kept > gain / 2 and left < max(_LEFT_BY_CLEANING * harm, EPSILON * kept):
             return direction
-        if found.gain[0] < _PROMISING * harm:  # it was all stirring, as that of an outlier is
+        if kept < _PROMISING * harm:  # it was all stirring, as that of an outlier is
             break
-        gain, harm = found.gain[0], found.harm[0]
+        gain, harm = kept, left
     return None
+
+
+def _cleaned(objective: Objective, direction: Floats, limit: float) -> tuple[Floats, float, float]:
+    """Take out all that moves the rows which gain up to `limit`. Also return the gain and harm."""
+    rest = objective.through(partial(_stirred, objective.family, direction, limit))
+    rest = replace(rest, family=Gaussian())
+    cleaning = plan(rest.shape, rest.family, rest.penalty, _CLEANING, direct=False)
+    (descent := ConjugateDescent.on_rows(rest, cleaning)).finish()
+    found = _moves(objective, direction := direction - descent.iterate().theta)
+    return direction, found.gain[0], found.harm[0]
 
 
 def _moves(objective: Objective, directions: Floats) -> Moves:
