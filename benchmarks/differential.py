@@ -20,7 +20,8 @@ from benchmarks.problems import draw
 
 LONG, EPSILON = np.longdouble, np.finfo(float).eps
 TOLERANCE, STOCHASTIC_TOLERANCE = 1e-7, 1e-2  # as docs/accuracy.md has them
-DEPENDENT = 1e-13  # the share of a column that is left, if it is a combination of others
+# The share that others leave of a column which may be dependent on them, and of one that must be.
+DEPENDENT, SURELY_DEPENDENT = 1e-13, 1e-15
 RIGHT, NO_OPTIMUM, WARNED, REFUSED, WRONG = OUTCOMES = (
     "right",
     "refused, and has no optimum",
@@ -54,10 +55,10 @@ def check(problem):
     except ConvergenceWarning as warning:
         return WARNED, str(warning)[:60]
     except dgd.DataError as error:
-        return NO_OPTIMUM if Reference(problem).separable() else REFUSED, str(error)[:60]
+        return NO_OPTIMUM if Reference(problem).separable(DEPENDENT) else REFUSED, str(error)[:60]
     reference, stochastic = Reference(problem, model), model.solver_ in ("sgd", "minibatch")
     error, rounding, saturated = reference.error(np.append(model.coef_, model.intercept_))
-    if saturated and reference.separable():
+    if saturated and reference.separable(SURELY_DEPENDENT):
         return WRONG, "there is no optimum"
     allowed = (STOCHASTIC_TOLERANCE if stochastic else TOLERANCE) + rounding
     return RIGHT if error <= allowed else WRONG, f"{error:.1e} for {allowed:.1e}"
@@ -157,7 +158,7 @@ class Reference:
                 return step, share * moves
         return 0 * theta, 0 * margins
 
-    def separable(self):
+    def separable(self, dependent):
         """Whether some direction lowers the loss for ever, by linear programming."""
         if self.squares:
             return False
@@ -174,8 +175,19 @@ class Reference:
             lengths = np.maximum(np.linalg.norm(Z, axis=1, keepdims=True), 1e-3 / len(X))
         Z /= lengths
         own, fixed = (signs[:, None] * Z)[signs != 0], Z[signs == 0]
-        found = linprog(-own.sum(axis=0), -own, 0 * own[:, 0], fixed, 0 * fixed[:, 0], (-1, 1))
-        return bool(found.status == 0 and -found.fun > 1e-4)
+        program = -own.sum(axis=0), -own, 0 * own[:, 0], fixed, 0 * fixed[:, 0], (-1, 1)
+        found = linprog(*program)
+        found = found if found.success else linprog(*program, options={"presolve": False})
+        still = signs * (Z @ found.x) < 1e-4
+        if still.all() or not still.any():
+            return not still.any()
+        # The program has a tolerance, so check that the rows which stay leave a direction free.
+        size = np.maximum(np.linalg.norm(stored[still], axis=0), 1e-30 * stored.max(axis=0))
+        moved = X[~still] / np.maximum(np.linalg.norm(X[~still] / size, axis=1), 1)[:, None]
+        ranks = (
+            len(_factor(rows, size, dependent)[1]) for rows in (X[still], np.r_[X[still], moved])
+        )
+        return next(ranks) < next(ranks)
 
 
 def _design(X, fitted):
@@ -191,10 +203,10 @@ def _design(X, fitted):
     return np.array([terms[name] for name in names], float).T
 
 
-def _factor(rows, stored):
+def _factor(rows, stored, dependent=DEPENDENT):
     scale = np.maximum(stored, 1e-300)
     R, pivots = qr((rows / scale).astype(float), mode="r", pivoting=True)
-    rank = np.count_nonzero(np.abs(R.diagonal()) > DEPENDENT)
+    rank = np.count_nonzero(np.abs(R.diagonal()) > dependent)
     return R[:rank, :rank], pivots[:rank], scale[pivots[:rank]]
 
 

@@ -82,6 +82,21 @@ class Gradient:
         self.loss_at_zero += other.loss_at_zero
 
 
+@record("LargestMove", "value")
+@dataclass
+class LargestMove:
+    """The most that a step moves the margin of any row that still has curvature at θ."""
+
+    value: float = 0.0
+
+    def add(self, tile: Tile, family: Family, theta: Floats, step: Floats) -> None:
+        curved = derivatives(tile, family, theta)[2] > _FLATTEST
+        self.merge(type(self)(float(np.abs(margins(tile, step)[curved]).max(initial=0.0))))
+
+    def merge(self, other: Self) -> None:
+        self.value = max(self.value, other.value)
+
+
 def derivatives(tile: Tile, family: Family, theta: Floats) -> Floats:
     """Return the loss, its slope and its curvature for each active row, of the first target."""
     result = _derivatives(family.loss, margins(tile, theta)[:, 0], tile.active(tile.target(0)))

@@ -7,13 +7,13 @@ last iterations are on the stored columns, with gradients in twice the precision
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
 
 from dgd.errors import DataError
-from dgd.rows import Floats
+from dgd.rows import Floats, Reduction
 from dgd.rows.reduction import require_rows
 from dgd.solvers.descent.quadratic import SLACK, needs_precision
 from dgd.solvers.descent.separation import can_separate, require_optimum
@@ -23,12 +23,14 @@ from dgd.solvers.penalty import Strengths
 from dgd.solvers.plan import Plan
 from dgd.solvers.settings import Iterate, Settings
 from dgd.stats.columns import ColumnStatistics
+from dgd.stats.gradient import LargestMove
 from dgd.stats.means import EPSILON, Centring
 from dgd.stats.moments import reciprocal
 from dgd.storage.records import record
 
 _MOST_TRIALS = 60
 _ROUNDING = 1e-13  # of a loss
+_STEADY = 0.3  # a move of a margin that leaves its curvature about as it is
 
 
 @record("Point", "theta loss gradient weight count")
@@ -199,6 +201,10 @@ class LineSearchDescent(Descent):
     @abstractmethod
     def columns(self) -> Columns: ...
 
+    def newton_step(self, left: Estimate) -> Floats:
+        """Return the step that the latest Hessian alone gives."""
+        return left.step
+
     def learn(self, before: Point, length: float) -> None:
         """Take note of a move to `state.point`, by this share of the proposal."""
 
@@ -229,7 +235,7 @@ class LineSearchDescent(Descent):
             self.forget()
             left = self.estimate()
         distance, stalled = self._distance(left), state.n_failures > 1
-        if distance <= 1 and self._is_overshadowed(left.step):
+        if distance <= 1 and self._is_overshadowed(left):
             distance = math.e
         done = distance <= 1 and self.settings.tol > 0
         if self.watch_separation:
@@ -275,26 +281,22 @@ class LineSearchDescent(Descent):
         near = max(1000 * EPSILON * math.sqrt(condition) * problem.unit, self.tolerance)
         return left.size <= near and needs_precision(condition, self.settings)
 
-    def _is_overshadowed(self, step: Floats) -> bool:
-        """Tell whether a dense column loses most of its curvature a little further on.
+    def _is_overshadowed(self, left: Estimate) -> bool:
+        """Tell whether Newton's step would still change the curvature of some row.
 
-        An outlier on its way to a perfect fit makes steps short, however far the optimum is.
+        An outlier on its way to a perfect fit keeps steps short, however far the optimum is.
         """
-        problem, point, d = self.problem, self.state.point, self.problem.objective.schema.n_dense
-        furthest = np.abs(step[:, :d] * problem.spread[:d]).max(initial=0) * math.sqrt(point.count)
-        if furthest < 0.01 or problem.objective.family.constant_hessian or not self.settings.tol:
+        problem, family = self.problem, self.problem.objective.family
+        if family.constant_hessian or not self.settings.tol:
             return False
-        # Each column takes a few Newton steps of its own, which move its outlier by 1 each.
-        here, ridge = (
-            problem.near(point.theta).statistics().diagonal,
-            problem.strengths(point.weight).l2[:d],
-        )
-        centring = problem.centring_on(here.means.shift[:d], here.means.remainder[:d])
-        slope = centring.coef_gradient(problem.subgradient(point))[:, :d] * point.weight
-        ahead = np.zeros_like(step)
-        ahead[:, :d] = -4 * slope * reciprocal(here.squares[:d] + ridge)
-        there = problem.near(point.theta + centring.uncentred(ahead)).statistics().diagonal
-        return bool((2 * (there.squares[:d] + ridge) < here.squares[:d] + ridge).any())
+        step = self.newton_step(left)
+        # No margin moves by much more than √n times the root mean square.
+        spread = np.linalg.norm(step[:, :-1] * problem.spread)
+        if spread * math.sqrt(self.state.point.count) < _STEADY / 10:
+            return False
+        thetas = self.iterate().theta, self._uncentred(step)
+        add = partial(LargestMove.add, family=family, theta=thetas[0], step=thetas[1])
+        return problem.objective.reduce(Reduction("moves", LargestMove, add)).value > _STEADY
 
     def _search(self, step: Floats) -> tuple[Point, float]:
         """Return the first point along `step` that is low enough, and its share of the step."""

@@ -169,7 +169,7 @@ class QuasiNewton(LineSearchDescent):
         error, whatever_the_curvature = self._errors()
         # A row that dominates a column may have lost its curvature, without a trace in the mean.
         stale = not state.metric.quadratic.typical and state.metric.drift > 0
-        if stale and error <= SLACK * self.tolerance < whatever_the_curvature:
+        if stale and error <= max(SLACK * self.tolerance, self.rounding()) < whatever_the_curvature:
             del step
             self.renew_metric()
             (step, size), (error, _) = self._step(), self._errors()
@@ -179,6 +179,11 @@ class QuasiNewton(LineSearchDescent):
         quadratic = self.state.metric.quadratic
         condition = max(quadratic.condition, 1 / (quadratic.weakest or 1))
         return Columns(quadratic.x_mean, quadratic.preconditioner.scale, condition)
+
+    def newton_step(self, left: Estimate) -> Floats:
+        gradient = self.problem.subgradient(self.state.point)
+        preconditioner = self.state.metric.quadratic.preconditioner.among(self._free(gradient))
+        return -self._apply(preconditioner.inverse, gradient)
 
     def forget(self) -> None:
         self.state.moves, self.state.changes = [], []

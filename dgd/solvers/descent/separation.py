@@ -87,7 +87,8 @@ def _separating(objective: Objective, direction: Floats, gain: float, harm: floa
         if not harm:
             return direction
         direction, kept, left = _cleaned(objective, direction, _PROMISING / 3 * harm)
-        if kept > gain / 2 and left < max(_LEFT_BY_CLEANING * harm, EPSILON * kept):
+        # What a cleaning leaves by its own error can move an outlier too, but never twice alike.
+        if abs(kept - gain) < 1e-3 * gain and left < max(_LEFT_BY_CLEANING * harm, EPSILON * kept):
             return direction
         if kept < _PROMISING * harm:  # it was all stirring, as that of an outlier is
             break

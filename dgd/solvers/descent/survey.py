@@ -73,7 +73,8 @@ def survey(
     if schema.n_sparse and not objective.fit_intercept:  # their sum may all but cancel a large mean
         offsets = means.shift[:d] * reciprocal(spread[:d])
         weakest = min(weakest, 1 / (1 + float(offsets @ offsets)))
-    if len(schema.category_sizes) > 1 and ridge.all():  # if they are nested, only the ridge curves
+    # Where levels add up to each other or to the intercept, only a penalty decides among them.
+    if len(schema.category_sizes) > objective.penalty.smooth and objective.penalty:
         weakest = 0.0
     doubtful = weakest < SLACK**-2 or (hard and schema.n_sparse)
     if doubtful and objective.penalty.smooth and objective.shape.qr_is_cheap:
