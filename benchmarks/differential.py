@@ -162,6 +162,8 @@ class Reference:
         """Whether some direction lowers the loss for ever, by linear programming."""
         if self.squares:
             return False
+        if self.logistic and len(set(self.y)) == 1:  # the other class has no label
+            return True
         signs = np.asarray(2 * self.y - 1 if self.logistic else -1.0 * (self.y == 0), float)
         X = self.X[:, -1:] if self.l1.any() or self.l2.any() else self.X
         X = X - np.append(np.median(X[:, :-1], axis=0), 0) * self.intercept, np.abs(X)

@@ -72,7 +72,10 @@ class SparseRows(NamedTuple):
         return np.searchsorted(self.starts, entries, side="right") - 1
 
 
-def stack(parts: list[SparseRows]) -> SparseRows:
+def stack(parts: list[Any]) -> "SparseRows | Codes":
+    """Join rows that are all of one kind."""
+    if isinstance(parts[0], Codes):
+        return Codes(np.hstack([part.columns for part in parts]))
     lengths = np.concatenate([[0], *(np.diff(part.starts) for part in parts)])
     return SparseRows(
         lengths.cumsum().astype(np.uint32),

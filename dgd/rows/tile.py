@@ -213,7 +213,7 @@ def concatenate(tiles: Sequence[Tile]) -> Tile:
     y = np.concatenate([tile.y for tile in tiles])
     weight = np.concatenate([tile.weights for tile in tiles]) if schema.weighted else None
     numbers = np.concatenate([tile.row_numbers() for tile in tiles])
-    sparse = [tile.S.compressed() for tile in tiles if tile.S is not None]
+    sparse = [tile.S for tile in tiles if tile.S is not None]
     S = stack(sparse) if sparse else None
     frames = [tile.kept for tile in tiles if tile.kept is not None]
     kept = reduce(lambda a, b: a.vstack(b), frames) if frames else None

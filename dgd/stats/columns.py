@@ -69,7 +69,7 @@ class ColumnStatistics:
             moments = moments_reduction(sampled)
             add = partial(_add_sample, moments, fraction, dense_only)
             parts.append(replace(moments, add=add))
-        if fraction and schema.n_dense and schema.category_sizes:
+        if fraction and schema.n_dense and any(schema.category_sizes):
             start = partial(WithinLevels.zero, schema.n_dense, len(schema.category_sizes))
             nbytes = 8 * len(schema.category_sizes) * schema.n_dense**2
             parts.append(Reduction("within", start, partial(_add_pairs, fraction), nbytes))

@@ -27,7 +27,7 @@ from dgd.rows.tile import Sparse, zeros
 from dgd.storage.records import record
 
 _NARROW = 32  # below this many columns, a row costs less than the exp and log of its loss
-_FLATTEST = 1e-30  # rows keep some weight, so that every column keeps a scale
+_FLATTEST = 1e-60  # rows keep some weight, so that every column keeps a scale
 _SLAB = 1024  # narrow rows that stay in the cache from one stage to the next
 
 

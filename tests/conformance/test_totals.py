@@ -68,6 +68,11 @@ def calls(stored, folder):
     yield gappy.fillna("mean").to_dask()[0].compute()
     yield len(str(gaps(gappy.source)))
     yield dgd.StandardScaler().fit(gappy).scale_
+    yield (
+        dgd.LogisticRegression(solver="sgd", tol=0.1, random_state=0)
+        .fit(stored(X, Y.mean() < Y))
+        .coef_
+    )
     with pytest.raises(dgd.DataError, match="separable"):
         dgd.LogisticRegression(alpha=0).fit(stored(X, X[:, 0] > 0))
     with pytest.raises(dgd.DivergenceError):

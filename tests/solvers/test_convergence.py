@@ -13,6 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 import dgd
 from benchmarks import differential
 from benchmarks.problems import Problem, draw
+from dgd.stats.moments import Triangle
 
 extended = pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason="no extended precision")
 GENERALISED = [dgd.LogisticRegression, dgd.PoissonRegressor]
@@ -160,3 +161,22 @@ def test_the_search_can_tell_a_wrong_fit():
     loose = dgd.LogisticRegression(solver="lbfgs", tol=0, max_iter=2)
     problem = Problem(loose, X, outcome(dgd.LogisticRegression, X[:, 0], rng), None, "1GB", [])
     assert differential.check(problem)[0] == differential.WRONG
+
+
+@pytest.mark.parametrize("kind", [dgd.LinearRegression, dgd.PoissonRegressor])
+def test_a_descent_on_levels_from_several_chunks(kind, tmp_path):
+    rng = np.random.default_rng(0)
+    X, y = (
+        np.c_[rng.normal(size=(200, 2)), rng.integers(4, size=200), np.zeros(200)],
+        rng.poisson(2, 200),
+    )
+    data = dgd.Dataset(X, y, categorical=[2, 3]).to_zarr(tmp_path / "d", chunk_rows=30)
+    np.testing.assert_allclose(kind(solver="gd").fit(data).coef_, kind().fit(data).coef_, rtol=1e-6)
+
+
+def test_a_full_set_of_dummies_takes_no_qr(monkeypatch):
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.normal(size=(20_000, 5)), np.eye(12)[rng.integers(12, size=20_000)]]
+    monkeypatch.setattr(Triangle, "add", None)
+    y = outcome(dgd.PoissonRegressor, X[:, 0] + X[:, 5], rng)
+    assert dgd.PoissonRegressor(solver="lbfgs").fit(X, y).converged_

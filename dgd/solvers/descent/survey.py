@@ -27,6 +27,7 @@ from dgd.stats.moments import Moments, Triangle, reciprocal
 
 _HARD_CONDITION = 1e8  # beyond it, a sample's rotation leaves weak directions weak
 _HARD_FOR_L1 = 1e3  # which has no rotation but the exact one
+_MOST_CORRECTIONS = 4
 _CAUTION = 10  # a sample of pairs may overrate a variance by so much
 
 
@@ -50,7 +51,11 @@ def survey(
     spread = means.spread(statistics.diagonal.squares)[:p]
     if ridge is None:
         ridge = objective.penalty.strengths(means.weight, spread, per=means.weight).l2
-    typical, hard, weakest = False, False, float(not d or (d == 1 and not schema.category_sizes))
+    typical, hard, weakest = (
+        False,
+        False,
+        float(not d or (d == 1 and not any(schema.category_sizes))),
+    )
     if d and sample is not None and sample.means.count > d:
         missed = np.flatnonzero(sampled_share(sample, spread[:d]) < 0)
         typical = not len(missed) and 4 * sample.means.count <= means.count
@@ -117,9 +122,14 @@ def _is_mild(objective: Objective, sample: Moments, ridge: Floats, limit: float)
     mixture, centre = np.zeros((1, objective.n_features)), np.zeros(objective.n_features)
     mixture[0, :d] = np.random.default_rng(0).normal(size=len(null)) / (abs(null) @ sizes) @ null
     centre[:d] = Centring.of(means, d, objective.fit_intercept).centre
-    total = objective.gram_product(mixture, centre)
-    left = np.sqrt(2 * total.loss[0] * means.weight / total.weight / len(null))
-    return bool(left < ROUNDING * np.sqrt(factor.condition))
+    for _ in range(_MOST_CORRECTIONS):  # each takes out most of the null vectors' own error
+        total = objective.gram_product(mixture, centre)
+        share = means.weight / total.weight
+        left = np.sqrt(2 * total.loss[0] * share / len(null))
+        if not ROUNDING <= left < 1000 * ROUNDING:
+            break
+        mixture[:, :d] -= factor.solve(share * total.slope[:, :d])
+    return bool(left < ROUNDING)
 
 
 def _reduce_columns(objective: Objective, kind: Any, columns: Indices) -> Any:
