@@ -51,7 +51,9 @@ class Penalty:
         """Return the strengths for rows of this total weight and these deviations, over `per`."""
         factor = (weight if self.on_mean else 1.0) / per
         if not self.standardize:  # one number stands for all, and takes no memory
-            l1, l2 = np.broadcast_to([[factor * self.l1], [factor * self.l2]], (2, len(spread)))
+            both = np.array([factor * self.l1, factor * self.l2])
+            both.setflags(write=False)
+            l1, l2 = np.ndarray((2, len(spread)), buffer=both, strides=(8, 0))
             return Strengths(l1, l2, self.positive)
         size = np.where(spread > 0, spread, 1.0)
         return Strengths(factor * self.l1 * size, factor * self.l2 * size**2, self.positive)

@@ -141,7 +141,7 @@ class Preconditioner:
         """Return W's scaling, and an exact rotation of dense columns. Means then count as size."""
         offset, exact = (mean - self.centre) * self.scale, self.exact and self.n_rotated <= n_dense
         offset[: self.n_rotated * exact] = 0.0
-        scale = self.scale / np.hypot(1.0, offset)
+        scale = np.divide(self.scale, np.hypot(1.0, offset, out=offset), out=offset)
         return type(self)(self.centre, scale, self.rotation if exact else None, exact)
 
     def _corrected(self, rows: Floats) -> Floats:

@@ -87,17 +87,21 @@ def _cold(objective: Objective, plan: Plan) -> "QuasiNewton":
 def _from_the_head(objective: Objective, plan: Plan) -> "QuasiNewton | None":
     """Make the first iterations on the first rows, if those turn out to be like the rest."""
     head = replace(objective, rows=plan.head)
-    if not (plan.head and (statistics := column_statistics(head, plan)).diagonal.means.count):
+    # A sample of half of the rows can tell an outlier among them.
+    halved = replace(plan, sample_size=min(plan.sample_size, len(plan.head or ()) // 2))
+    if not (plan.head and (statistics := column_statistics(head, halved)).diagonal.means.count):
         return None
     problem = Problem.of(head, statistics)
     if not (problem.spread.all() and np.isfinite(problem.null_intercept).all()):
         return None
-    start, rough = problem.start(None), replace(plan, settings=replace(plan.settings, tol=1e-2))
-    trial = QuasiNewton(problem, rough, start, Metric.of_null_model(problem, statistics))
+    start, rough = problem.start(None), replace(halved, settings=replace(plan.settings, tol=1e-2))
+    first = Metric.of_null_model(problem, statistics)
+    trial = QuasiNewton(problem, rough, start, first)
     trial.watch_separation = False
     for _ in range(_HEAD_ITERATIONS):
         if trial.step(1).distance <= 1:
             break
+    trial.plan = plan
     # Columns that are dependent on the first rows need not be so on the rest.
     if trial.state.precise or (metric := trial.renew_metric()).quadratic.preconditioner.exact:
         return None
@@ -105,7 +109,8 @@ def _from_the_head(objective: Objective, plan: Plan) -> "QuasiNewton | None":
     point = whole.at(trial.state.point.theta)
     if not point.loss <= min(1.01 * start.loss, 1.25 * trial.state.point.loss):
         return None
-    return QuasiNewton(whole, plan, point, metric)
+    quadratic = replace(metric.quadratic, typical=first.quadratic.typical)
+    return QuasiNewton(whole, plan, point, replace(metric, quadratic=quadratic))
 
 
 class QuasiNewton(LineSearchDescent):
@@ -146,7 +151,7 @@ class QuasiNewton(LineSearchDescent):
             epoch = partial(
                 epoch_step, local, state.metric.quadratic, self.plan, epoch=state.iteration
             )
-            step = self._two_loops(-state.point.gradient, lambda gradient: -epoch(gradient))
+            step = self._two_loops(-state.point.gradient, epoch, -1.0)
             if np.vdot(step, state.point.gradient) < 0:
                 return step
         step, theta = self._step()[0], state.point.theta

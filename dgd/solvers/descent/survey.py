@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import svd
 
+from dgd.families.gaussian import Gaussian
 from dgd.rows import Floats, Indices, Reduction, Tile
 from dgd.rows.reduction import require_rows
 from dgd.solvers.descent.preconditioner import Preconditioner, sampled_share
@@ -27,7 +28,6 @@ from dgd.stats.moments import Moments, Triangle, reciprocal
 
 _HARD_CONDITION = 1e8  # beyond it, a sample's rotation leaves weak directions weak
 _HARD_FOR_L1 = 1e3  # which has no rotation but the exact one
-_MOST_CORRECTIONS = 4
 _CAUTION = 10  # a sample of pairs may overrate a variance by so much
 
 
@@ -57,8 +57,10 @@ def survey(
         float(not d or (d == 1 and not any(schema.category_sizes))),
     )
     if d and sample is not None and sample.means.count > d:
-        missed = np.flatnonzero(sampled_share(sample, spread[:d]) < 0)
-        typical = not len(missed) and 4 * sample.means.count <= means.count
+        share, drawn = sampled_share(sample, spread[:d]), sample.means.count / means.count
+        missed = np.flatnonzero(share < 0)
+        # A few rows that dominate a column are either missed, or put most of it into the sample.
+        typical = not len(missed) and bool(share.max() * drawn < 0.75)
         weakest = _least_among(objective, missed, ridge)
         limit = _HARD_CONDITION if objective.penalty.smooth else _HARD_FOR_L1
         hard = weakest * limit < 1 or not _is_mild(objective, sample, ridge[:d], limit)
@@ -122,14 +124,8 @@ def _is_mild(objective: Objective, sample: Moments, ridge: Floats, limit: float)
     mixture, centre = np.zeros((1, objective.n_features)), np.zeros(objective.n_features)
     mixture[0, :d] = np.random.default_rng(0).normal(size=len(null)) / (abs(null) @ sizes) @ null
     centre[:d] = Centring.of(means, d, objective.fit_intercept).centre
-    for _ in range(_MOST_CORRECTIONS):  # each takes out most of the null vectors' own error
-        total = objective.gram_product(mixture, centre)
-        share = means.weight / total.weight
-        left = np.sqrt(2 * total.loss[0] * share / len(null))
-        if not ROUNDING <= left < 1000 * ROUNDING:
-            break
-        mixture[:, :d] -= factor.solve(share * total.slope[:, :d])
-    return bool(left < ROUNDING)
+    total = replace(objective, family=Gaussian()).gram_product(mixture, centre)
+    return bool(2 * total.loss[0] * means.weight / total.weight < len(null) * ROUNDING**2)
 
 
 def _reduce_columns(objective: Objective, kind: Any, columns: Indices) -> Any:

@@ -54,7 +54,10 @@ def epoch_step(
         products = np.append(gradient @ offset, offset @ offset)
         add = partial(Chains.add_sparse, epoch=shared, offset=offset, products=products)
     total = objective.reduce(Reduction("epoch", start, add, 4 * gradient.nbytes))
-    delta = total.delta + total.lazy[:, :1] * gradient + total.lazy[:, 1:2] * offset
+    delta, lazy = np.multiply(gradient, total.lazy[:, :1], out=gradient), total.lazy
+    delta += total.delta
+    del total
+    delta += lazy[:, 1:2] * offset
     return preconditioner.restore(delta)
 
 
