@@ -50,10 +50,14 @@ class Penalty:
     def strengths(self, weight: float, spread: Floats, per: float = 1.0) -> Strengths:
         """Return the strengths for rows of this total weight and these deviations, over `per`."""
         factor = (weight if self.on_mean else 1.0) / per
-        if not self.standardize:  # one number stands for all, and takes no memory
-            both = np.array([factor * self.l1, factor * self.l2])
-            both.setflags(write=False)
-            l1, l2 = np.ndarray((2, len(spread)), buffer=both, strides=(8, 0))
-            return Strengths(l1, l2, self.positive)
-        size = np.where(spread > 0, spread, 1.0)
-        return Strengths(factor * self.l1 * size, factor * self.l2 * size**2, self.positive)
+        l1, l2 = (_repeated(factor * each, len(spread)) for each in (self.l1, self.l2))
+        if self.standardize:
+            size = np.where(spread > 0, spread, 1.0)
+            l1 = l1 * size if self.l1 else l1
+            l2 = np.multiply(np.square(size, out=size), l2, out=size) if self.l2 else l2
+        return Strengths(l1, l2, self.positive)
+
+
+def _repeated(value: float, count: int) -> Floats:
+    """Return a read-only array of one value, which takes no memory."""
+    return np.ndarray(count, buffer=np.float64(value).tobytes(), strides=0)

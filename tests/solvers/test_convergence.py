@@ -123,7 +123,14 @@ def test_advice_is_not_what_was_done_already(parameters, advice):
 
 
 @pytest.mark.parametrize(
-    "model", [dgd.LogisticRegression(), dgd.Ridge(), dgd.Lasso(1e-4)], ids=repr
+    "model",
+    [
+        dgd.LogisticRegression(),
+        dgd.LogisticRegression(fit_intercept=False),
+        dgd.Ridge(solver="sgd"),
+        dgd.Lasso(1e-4),
+    ],
+    ids=repr,
 )
 def test_a_descent_holds_twelve_vectors_besides_its_history(model):
     rng, n, p = np.random.default_rng(0), 2000, 2**19

@@ -20,7 +20,6 @@ from dgd.solvers.descent.quadratic import (
     Quadratic,
     allowance,
     distance,
-    first_gradient,
     needs_precision,
     norms,
 )
@@ -44,13 +43,15 @@ _GRADIENT_NOISE = 1e-14
 
 @record(
     "ConjugateState",
-    "quadratic deferring coef gradient loss moved iteration round flattest directions products",
+    "quadratic first_size deferring coef gradient loss moved iteration round flattest "
+    "directions products",
 )
 @dataclass
 class ConjugateState:
     """Arrays have one row per target. Directions are scaled to a curvature of 1."""
 
     quadratic: Quadratic
+    first_size: Floats  # of the whitened gradient at zero coefficients
     deferring: bool  # it is still without the correlations
     coef: Floats
     gradient: Floats
@@ -76,7 +77,7 @@ def solve_linear(
     """Return (XᵀX)⁻¹·b for each row b, or NaN where there is no solution."""
     gradient = -right_sides / quadratic.weight
     size = quadratic.size(gradient)
-    system = replace(quadratic, first_size=size, first_loss=size**2)
+    system = replace(quadratic, first_loss=size**2)
     descent = ConjugateDescent(objective, plan, system, gradient, refines=False)
     descent.finish()
     solved = quadratic.size(descent.state.gradient) <= 1e-6 * size
@@ -100,6 +101,7 @@ class ConjugateDescent(Descent):
         """Start from the `gradient` at zero. It `refines` only if that comes from the rows' y."""
         self._objective, self._plan, self._settings = objective, plan, plan.settings
         self._refines = refines
+        first_size = quadratic.size(gradient)
         coef, loss = np.zeros_like(gradient), quadratic.first_loss.copy()
         if start := plan.settings.start:
             coef = np.where(quadratic.preconditioner.scale > 0, start.theta[:, :-1], 0.0)
@@ -108,7 +110,7 @@ class ConjugateDescent(Descent):
             gradient += product
         moved = np.sqrt(2 * np.maximum(loss, quadratic.first_loss))
         deferring = refines and plan.defers_correlations
-        self.state = ConjugateState(quadratic, deferring, coef, gradient, loss, moved)
+        self.state = ConjugateState(quadratic, first_size, deferring, coef, gradient, loss, moved)
         schema = objective.schema.changed(n_targets=len(coef))
         self._most_directions = replace(objective.shape, schema=schema).n_pairs
 
@@ -116,7 +118,9 @@ class ConjugateDescent(Descent):
     def on_rows(cls, objective: Objective, plan: Plan) -> "ConjugateDescent":
         statistics = column_statistics(objective, plan, plan.defers_correlations)
         quadratic = survey(objective, statistics)
-        return cls(objective, plan, quadratic, first_gradient(objective, statistics.diagonal))
+        return cls(
+            objective, plan, quadratic, quadratic.first_gradient(objective, statistics.diagonal)
+        )
 
     def finish(self) -> None:
         """Iterate to the end without a monitor, for a solve on the way to another."""
@@ -159,7 +163,7 @@ class ConjugateDescent(Descent):
     @property
     def _allowed(self) -> Floats:
         quadratic, loss = self.state.quadratic, self.state.loss
-        return allowance(self._settings, loss, quadratic.first_size, quadratic.first_loss)
+        return allowance(self._settings, loss, self.state.first_size, quadratic.first_loss)
 
     @property
     def _weakest(self) -> float:
@@ -196,13 +200,16 @@ class ConjugateDescent(Descent):
 
     def _is_slow(self) -> bool:
         state, quadratic = self.state, self.state.quadratic
-        brisk = quadratic.first_size * max(_BRISK**state.iteration, _GRADIENT_NOISE)
+        brisk = state.first_size * max(_BRISK**state.iteration, _GRADIENT_NOISE)
         slow = state.iteration >= _TRIAL and (quadratic.size(state.gradient) > brisk).any()
         return bool(slow) or state.flattest < 1e-6
 
     def _take_in_correlations(self) -> None:
-        statistics = column_statistics(self._objective, self._plan)
-        self.state.quadratic, self.state.deferring = survey(self._objective, statistics), False
+        objective, state = self._objective, self.state
+        statistics = column_statistics(objective, self._plan)
+        state.quadratic = quadratic = survey(objective, statistics)
+        state.first_size = quadratic.size(quadratic.first_gradient(objective, statistics.diagonal))
+        state.deferring = False
 
     def _standardised(self, coef: Floats) -> Floats:
         scale = self.state.quadratic.preconditioner.scale

@@ -68,7 +68,7 @@ class Preconditioner:
         elif statistics.sample is not None and objective.penalty.smooth:
             plain = replace(plain, rotation=_decorrelate(statistics.sample, spread, scale))
         if not objective.fit_intercept:
-            offset = plain.whiten(mean)
+            offset = plain.rotate(np.multiply(mean, scale, out=mean))
             offset[: plain.n_rotated * plain.exact] = 0.0  # the factor has allowed for the mean
             length = np.sqrt(1 + offset @ offset)
             offset /= np.sqrt(length * (length + 1))
@@ -197,7 +197,7 @@ def _scale(spread: Floats, ridge: Floats, n_rows: int, mean: Floats | None) -> F
     if n_rows <= len(size) and size.max() < 100 * size.min(where=varies, initial=np.inf):
         size[varies] = size.max()  # wide data has many optima, and one scale leads to the shortest
     if mean is not None:  # a column of ones takes the intercept's place
-        size[~varies] = 1e-6 * np.abs(mean[~varies])
+        np.abs(np.multiply(mean, 1e-6, out=size, where=~varies), out=size)
     usable = size > 0
     np.add(np.square(size, out=size), ridge, out=size, where=usable)
     return np.power(size, -0.5, out=size, where=usable)

@@ -20,7 +20,7 @@ _ROUNDING_FLOOR = 1e-11  # of the target's spread: whitening magnifies rounding 
 
 @record(
     "Quadratic",
-    "preconditioner ridge weight n_rows x_mean mean_rounding y_mean first_loss first_size "
+    "preconditioner ridge weight n_rows x_mean mean_rounding y_mean first_loss "
     "weakest condition typical",
 )
 @dataclass(frozen=True)
@@ -34,8 +34,7 @@ class Quadratic:
     x_mean: Floats
     mean_rounding: Floats  # of the dense columns
     y_mean: Floats
-    first_loss: Floats  # these two are at zero coefficients, for each target
-    first_size: Floats
+    first_loss: Floats  # at zero coefficients, for each target
     weakest: float  # the least curvature in whitened coordinates, or 0 if that is unknown
     condition: float  # of the dense columns, if they are whitened exactly; else 1
     typical: bool  # no few rows dominate a dense column
@@ -47,18 +46,22 @@ class Quadratic:
         diagonal: DiagonalMoments,
         preconditioner: Preconditioner,
         ridge: Floats,
-        *findings: float,
+        findings: tuple[float, float, bool],
     ) -> Self:
         means, p, d = diagonal.means, objective.n_features, objective.schema.n_dense
         x_mean = preconditioner.centre if objective.fit_intercept else means.values[:p]
         y_mean, rounding = means.shift[p:] + means.remainder[p:], means.shift[:d] - x_mean[:d]
         loss = 0.5 * np.maximum(diagonal.squares[p:], 0) / means.weight
         loss += 0 if objective.fit_intercept else 0.5 * y_mean**2
-        gradient = first_gradient(objective, diagonal)
-        gradient = preconditioner.rotate(np.multiply(gradient, preconditioner.scale, out=gradient))
         centres = x_mean, rounding + means.remainder[:d], y_mean
-        first = loss, norms(gradient)
-        return cls(preconditioner, ridge, means.weight, means.count, *centres, *first, *findings)  # type: ignore[arg-type]
+        return cls(preconditioner, ridge, means.weight, means.count, *centres, loss, *findings)
+
+    def first_gradient(self, objective: Objective, diagonal: DiagonalMoments) -> Floats:
+        """Return the gradient at zero coefficients."""
+        gradient = diagonal.cross / -self.weight
+        if not objective.fit_intercept:
+            gradient -= np.outer(self.y_mean, self.x_mean)
+        return gradient
 
     def size(self, gradient: Floats) -> Floats:
         """Return the gradient's norm in whitened coordinates, for each target."""
@@ -111,14 +114,6 @@ class Quadratic:
 def norms(rows: Floats) -> Floats:
     """Return the length of each row, without a copy of them."""
     return np.sqrt(np.einsum("...j,...j->...", rows, rows))
-
-
-def first_gradient(objective: Objective, diagonal: DiagonalMoments) -> Floats:
-    """Return the gradient at zero coefficients."""
-    gradient, p = diagonal.cross / -diagonal.means.weight, objective.n_features
-    if not objective.fit_intercept:
-        gradient -= np.outer(diagonal.means.values[p:], diagonal.means.values[:p])
-    return gradient
 
 
 def needs_precision(condition: float, settings: Settings) -> bool:

@@ -134,7 +134,8 @@ class QuasiNewton(LineSearchDescent):
         local, whole = problem.near(state.point.theta), state.point.weight
         deferring = plan.defers_correlations and state.iteration < _PATIENCE
         statistics = column_statistics(local, plan, deferring)
-        weight = statistics.diagonal.means.weight
+        diagonal = replace(statistics.diagonal, cross=np.empty((0, 0)))  # which frees a vector
+        statistics, weight = replace(statistics, diagonal=diagonal), diagonal.means.weight
         quadratic = survey(local, statistics, problem.strengths(whole, per=weight).l2)
         anchor = self.iterate().theta if plan.settings.stochastic else None
         state.metric = Metric(quadratic, weight / whole, anchor)

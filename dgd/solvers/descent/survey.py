@@ -87,7 +87,7 @@ def survey(
     if doubtful and objective.penalty.smooth and objective.shape.qr_is_cheap:
         (preconditioner, condition), weakest = whitened(p), 1.0
     findings = weakest, condition, typical
-    return Quadratic.of(objective, statistics.diagonal, preconditioner, ridge, *findings)
+    return Quadratic.of(objective, statistics.diagonal, preconditioner, ridge, findings)
 
 
 def _exact_factor(objective: Objective, ridge: Floats) -> factors.Factor:

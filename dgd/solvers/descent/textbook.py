@@ -80,7 +80,8 @@ class TextbookDescent(Descent):
         self._batches = plan.batches
         self.gauge = None  # only to measure `tol` by
         if settings.tol:
-            self.gauge = survey(objective, column_statistics(objective, plan))
+            self.gauge = gauge = survey(objective, statistics := column_statistics(objective, plan))
+            self._first_size = gauge.size(gauge.first_gradient(objective, statistics.diagonal))
         self._ridge = self._find_ridge()
         sizes = {Solver.GD: FULL_BATCH, Solver.SGD: BY_ROW}
         size = sizes.get(settings.solver, settings.batch_size or 1)
@@ -204,7 +205,7 @@ class TextbookDescent(Descent):
             return Steps(losses.sum(axis=1), norms, math.inf)
         sizes = np.hypot(gauge.size(Centring(gauge.x_mean).coef_gradient(slopes)), slopes[..., -1])
         first_loss = gauge.first_loss + 1e-8 * gauge.y_mean**2  # a constant y has a size too
-        first_size = np.maximum(gauge.first_size, 1e-4 * np.abs(gauge.y_mean))
+        first_size = np.maximum(self._first_size, 1e-4 * np.abs(gauge.y_mean))
         distances = distance(sizes, allowance(self._settings, losses, first_size, first_loss))
         made = int(np.argmax(distances <= 1)) + 1 if (distances <= 1).any() else len(distances)
         return Steps(losses[:made].sum(axis=1), norms[:made], float(distances[made - 1]))
