@@ -177,7 +177,7 @@ class Reference:
             lengths = np.maximum(np.linalg.norm(Z, axis=1, keepdims=True), 1e-3 / len(X))
         Z /= lengths
         own, fixed = (signs[:, None] * Z)[signs != 0], Z[signs == 0]
-        program = -own.sum(axis=0), -own, 0 * own[:, 0], fixed, 0 * fixed[:, 0], (-1, 1)
+        program = -own.sum(axis=0), -own, np.full(len(own), 1e-9), fixed, 0 * fixed[:, 0], (-1, 1)
         found = linprog(*program)
         found = found if found.success else linprog(*program, options={"presolve": False})
         still = signs * (Z @ found.x) < 1e-4

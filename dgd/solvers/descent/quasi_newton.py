@@ -152,7 +152,7 @@ class QuasiNewton(LineSearchDescent):
             epoch = partial(
                 epoch_step, local, state.metric.quadratic, self.plan, epoch=state.iteration
             )
-            step = self._two_loops(-state.point.gradient, epoch, -1.0)
+            step = self._two_loops(-state.point.gradient, lambda g: epoch(np.negative(g, out=g)))
             if np.vdot(step, state.point.gradient) < 0:
                 return step
         step, theta = self._step()[0], state.point.theta

@@ -24,7 +24,7 @@ from dgd.solvers.objective import Objective
 from dgd.solvers.plan import Plan
 from dgd.stats.columns import ColumnStatistics, WithinLevels
 from dgd.stats.means import Centring
-from dgd.stats.moments import Moments, Triangle, reciprocal
+from dgd.stats.moments import Moments, Triangle
 
 _HARD_CONDITION = 1e8  # beyond it, a sample's rotation leaves weak directions weak
 _HARD_FOR_L1 = 1e3  # which has no rotation but the exact one
@@ -78,7 +78,7 @@ def survey(
     elif schema.n_sparse and not (schema.category_sizes or preconditioner.is_complete):
         weakest = 0.0
     if schema.n_sparse and not objective.fit_intercept:  # their sum may all but cancel a large mean
-        offsets = means.shift[:d] * reciprocal(spread[:d])
+        offsets = means.shift[:d] @ preconditioner.leading(d)
         weakest = min(weakest, 1 / (1 + float(offsets @ offsets)))
     # Where levels add up to each other or to the intercept, only a penalty decides among them.
     if len(schema.category_sizes) > objective.penalty.smooth and objective.penalty:
@@ -116,7 +116,7 @@ def _is_mild(objective: Objective, sample: Moments, ridge: Floats, limit: float)
         return factor.condition <= limit
     factor = factors.by_cholesky(sample, objective.fit_intercept, ridge, pivoting=True)
     assert factor is not None
-    if ridge.any() or factor.condition > limit:
+    if ridge.any() or centred != objective.fit_intercept or factor.condition > limit:
         return False
     if not len(null := factor.null_vectors(d)):
         return True
