@@ -137,8 +137,10 @@ class Iterated(Hessian):
         local.data.keep_rows(descent.resident)
         statistics = column_statistics(local, descent)
         super().__init__(model, statistics.diagonal.means, statistics.diagonal.squares)
-        self._solve = partial(solve_linear, local, survey(local, statistics), descent)
-        self._null = null_space(local, self.centre, self.sizes, self._solve)
+        quadratic = survey(local, statistics)
+        self._solve = partial(solve_linear, local, quadratic, descent)
+        blurred = quadratic.preconditioner.nearly_dependent()
+        self._null = null_space(local, self.centre, self.sizes, self._solve, blurred)
         self.rank = min(self._null.rank, self.means.count - self.fit_intercept)
         self.rank_is_exact = self._null.is_exact
 

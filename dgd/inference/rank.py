@@ -42,10 +42,17 @@ class NullSpace:
 
 
 def null_space(
-    local: Objective, centre: Floats, sizes: Floats, solve: Callable[[Floats], Floats]
+    local: Objective,
+    centre: Floats,
+    sizes: Floats,
+    solve: Callable[[Floats], Floats],
+    blurred: Indices,
 ) -> NullSpace:
-    """Find the rank of a least-squares problem, whose columns less `centre` have these norms."""
-    probes, paired = _Probes(local, centre, sizes, solve), _pairings(local)
+    """Find the rank of a least-squares problem, whose columns less `centre` have these norms.
+
+    The columns `blurred` are independent, but so nearly dependent that H·z cannot show it.
+    """
+    probes, paired = _Probes(local, centre, sizes, solve, blurred), _pairings(local)
     redundant = sum(pairing.n_redundant for pairing in paired)
     most = int(np.clip(probes.room, _ENOUGH_FOR_A_MEAN, _MOST_PROBES))
     wanted, found, is_exact = _FIRST_PROBES, 0, False
@@ -61,7 +68,7 @@ def null_space(
     nullity = (
         redundant + found if found < wanted else max(redundant + found, probes.least_nullity())
     )
-    samples = probes.vectors[: _FIRST_PROBES if nullity else 0].copy()
+    samples = probes.vectors[: _FIRST_PROBES if nullity else 0] * probes.seen
     return NullSpace(int(np.count_nonzero(sizes)) - nullity, is_exact, samples)
 
 
@@ -69,10 +76,17 @@ class _Probes:
     """Random vectors of the null space, for columns that are scaled to a norm of 1."""
 
     def __init__(
-        self, local: Objective, centre: Floats, sizes: Floats, solve: Callable[[Floats], Floats]
+        self,
+        local: Objective,
+        centre: Floats,
+        sizes: Floats,
+        solve: Callable[[Floats], Floats],
+        blurred: Indices,
     ) -> None:
         self._local, self._centre, self._solve = local, centre, solve
         self._sizes, self._unit = sizes, reciprocal(sizes)
+        self.seen = sizes > 0
+        self.seen[blurred] = False
         self._random = np.random.default_rng(0)
         self._traces: list[float] = []
         self.vectors = np.empty((0, len(sizes)))
@@ -81,7 +95,7 @@ class _Probes:
     def extend(self, count: int) -> bool:
         """Draw probes until there are `count`. Return False if the solver fails on one."""
         while missing := min(count - len(self.vectors), self.room):
-            z = self._random.normal(size=(missing, len(self._sizes))) * (self._sizes > 0)
+            z = self._random.normal(size=(missing, len(self._sizes))) * self.seen
             null = z - self._visible(z)
             if np.isnan(null).any():
                 return False
@@ -100,7 +114,9 @@ class _Probes:
         coef = self.vectors * self._unit
         for pairing in paired:
             pairing.eliminate(coef)
-        mixtures, lengths, _ = svd(coef * self._sizes, full_matrices=False, check_finite=False)
+        mixtures, lengths, _ = svd(
+            coef * (self._sizes * self.seen), full_matrices=False, check_finite=False
+        )
         if not (left := lengths > _SOLVED).any():
             return 0, 0
         basis = (mixtures[:, left] / lengths[left]).T @ self.vectors * self._unit

@@ -65,3 +65,23 @@ def test_too_many_dependences_to_count_give_a_safe_bound_that_is_stated():
     df = N - 1 - np.linalg.matrix_rank(hashed.toarray())
     assert 0.75 * df < summary.df_resid <= df
     assert f"at least {summary.df_resid} residual" in str(summary)
+
+
+@pytest.mark.parametrize("seconds", [3, 0.03])
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("cov_type", ["nonrobust", "cluster"])
+def test_start_and_end_times_are_not_aliased(cov_type, nested, seconds):
+    rng, n = np.random.default_rng(0), 4000
+    start, shop = 1.7e9 + rng.uniform(0, 3e7, n), rng.integers(100, size=n)
+    end, item = (
+        start + rng.exponential(seconds, n),
+        shop // 2 if nested else rng.integers(80, size=n),
+    )
+    X = pd.DataFrame({"start": start, "end": end, "shop": C(shop), "item": C(item)})
+    y, easy = (end - start) / seconds + rng.normal(size=n), X.assign(end=end - start)
+    asked = {"cov_type": cov_type, "groups": shop // 2 if cov_type == "cluster" else None}
+    expected = dgd.LinearRegression().fit(easy, y).summary((easy, y), columns=["end"], **asked)
+    with dask.config.set({"dgd.memory": "200kB"}):
+        found = dgd.LinearRegression().fit(X, y).summary((X, y), columns=["end"], **asked)
+    assert found.stderr[1] == pytest.approx(expected.stderr[1], rel=1e-4)
+    assert found.df_resid == expected.df_resid

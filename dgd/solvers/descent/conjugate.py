@@ -80,7 +80,10 @@ def solve_linear(
     system = replace(quadratic, first_loss=size**2)
     descent = ConjugateDescent(objective, plan, system, gradient, refines=False)
     descent.finish()
-    solved = quadratic.size(descent.state.gradient) <= 1e-6 * size
+    solved = (
+        quadratic.size(descent.state.gradient)
+        <= max(1e-6, 10 * _GRADIENT_NOISE * quadratic.condition**0.5) * size
+    )
     solved &= (size > 0) | ~right_sides.any(axis=1)
     return np.where(solved[:, None], descent.state.coef, np.nan)
 

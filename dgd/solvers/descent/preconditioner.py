@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import lapack, qr, solve_triangular
 
-from dgd.rows import Floats
-from dgd.solvers.direct.factors import Factor
+from dgd.rows import Floats, Indices
+from dgd.solvers.direct.factors import WORST_CONDITION, Factor
 from dgd.solvers.objective import Objective
 from dgd.stats.columns import ColumnStatistics
 from dgd.stats.moments import DiagonalMoments, Moments, reciprocal
@@ -89,6 +89,14 @@ class Preconditioner:
         if self.rotation is None or len(self.rotation) < len(self.scale):
             return False
         return bool(_RIDGE * np.vdot(self.rotation, self.rotation) < 0.5)
+
+    def nearly_dependent(self) -> Indices:
+        """Return the columns that only an exact rotation of full rank tells from the others."""
+        if self.rotation is None or not self.exact:
+            return np.empty(0, np.intp)
+        full = self.rotation.any(axis=0).sum() == np.count_nonzero(self.scale[: self.n_rotated])
+        inflation = np.einsum("ij,ij->i", self.rotation, self.rotation)
+        return np.flatnonzero(full & (inflation > WORST_CONDITION))
 
     def among(self, free: NDArray[np.bool_]) -> Self:
         """Return W with a rotation that mixes only the columns of `free` coefficients."""
