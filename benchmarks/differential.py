@@ -181,8 +181,8 @@ class Reference:
         found = linprog(*program)
         found = found if found.success else linprog(*program, options={"presolve": False})
         still = signs * (Z @ found.x) < 1e-4
-        if still.all() or not still.any():
-            return not still.any()
+        if still.all() or still.sum() < Z.shape[1]:
+            return not still.all()
         # The program has a tolerance, so check that the rows which stay leave a direction free.
         size = np.maximum(np.linalg.norm(stored[still], axis=0), 1e-30 * stored.max(axis=0))
         moved = X[~still] / np.maximum(np.linalg.norm(X[~still] / size, axis=1), 1)[:, None]
