@@ -38,6 +38,7 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
     ("name", "expected"),
     [("scaling", "0.7542932582"), ("three_descents", "batches of 20"), ("wide", "1.000000000")],
 )
+@pytest.mark.slow
 def test_an_example_prints_its_table_and_plots(name, expected, tmp_path):
     command = [sys.executable, ROOT / "examples" / f"{name}.py"]
     environment = {**os.environ, "PYTHONUTF8": "1"}

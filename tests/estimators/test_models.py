@@ -125,6 +125,7 @@ def test_splits_in_any_container_are_saved_by_name(tmp_path):
     assert dgd.load(tmp_path / "m").cv.text.startswith("dict_values")
 
 
+@pytest.mark.slow
 def test_levels_and_names_do_not_count_against_the_header(tmp_path, monkeypatch):
     monkeypatch.setattr("dgd.storage.archive.MAX_HEADER_BYTES", 40_000)
     levels = [f"{i}\0é𝄞" * (i % 50) + str(i) for i in range(400)]

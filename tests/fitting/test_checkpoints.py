@@ -183,6 +183,7 @@ def test_a_file_that_is_no_checkpoint_is_not_overwritten(tmp_path):
     assert dgd.load(tmp_path / "m").n_samples_ == 600
 
 
+@pytest.mark.slow
 def test_a_killed_process(tmp_path):
     data = dgd.make_regression(2000, 5, random_state=0).to_zarr(tmp_path / "d")
     settings = {"learning_rate": 1e-5, "tol": 0, "max_iter": 500_000}

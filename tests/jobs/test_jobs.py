@@ -55,6 +55,7 @@ def assert_finishes(job, undisturbed):
     assert (job.status().state, job.status().iteration) == ("done", 300)
 
 
+@pytest.mark.slow
 def test_views_and_several_jobs_on_one_cluster(cluster, data, tmp_path):
     train = data.dropna().fillna("mean").split(random_state=None)[0].split(0.1, shuffle=False)[0]
     stored = zarr.open_group(data.lineage.location.path, mode="r")
@@ -306,6 +307,7 @@ def test_racing_resumes_take_over_from_a_frozen_driver(cluster, data, undisturbe
 # These come last, because a new worker takes seconds to load its kernels.
 
 
+@pytest.mark.slow
 def test_a_worker_dies_and_another_joins(cluster, job, undisturbed):
     driver = cluster.names()[job.status().worker]
     cluster.kill(*cluster.workers.keys() - {driver})

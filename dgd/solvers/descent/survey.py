@@ -45,25 +45,11 @@ def survey(
 
     `ridge`, against the mean loss, takes the place of the objective's penalty.
     """
-    schema, means, sample = objective.schema, statistics.diagonal.means, statistics.sample
+    schema, means = objective.schema, statistics.diagonal.means
     require_rows(means.count)
-    p, d = schema.n_features, schema.n_dense
-    spread = means.spread(statistics.diagonal.squares)[:p]
+    spread = means.spread(statistics.diagonal.squares)[: schema.n_features]
     if ridge is None:
         ridge = objective.penalty.strengths(means.weight, spread, per=means.weight).l2
-    typical, hard, weakest = (
-        False,
-        False,
-        float(not d or (d == 1 and not any(schema.category_sizes))),
-    )
-    if d and sample is not None and sample.means.count > d:
-        share, drawn = sampled_share(sample, spread[:d]), sample.means.count / means.count
-        missed = np.flatnonzero(share < 0)
-        # A few rows that dominate a column are either missed, or put most of it into the sample.
-        typical = not len(missed) and bool(share.max() * drawn < 0.75)
-        weakest = _least_among(objective, missed, ridge)
-        limit = _HARD_CONDITION if objective.penalty.smooth else _HARD_FOR_L1
-        hard = weakest * limit < 1 or not _is_mild(objective, sample, ridge[:d], limit)
 
     def whitened(count: int) -> tuple[Preconditioner, float]:
         """Return the preconditioner that is exact for the first columns, and their condition."""
@@ -71,23 +57,59 @@ def survey(
         condition = exact[0].condition if exact else 1.0
         return Preconditioner.of(objective, statistics, spread, ridge, exact), condition
 
-    (preconditioner, condition), weakest = whitened(d * hard), 1.0 if hard else weakest
-    if statistics.within is not None:
-        stored = np.hypot(spread[:d], means.shift[:d])
-        weakest = min(weakest, _least_within(statistics.within, preconditioner, stored, ridge[:d]))
-    elif schema.n_sparse and not (schema.category_sizes or preconditioner.is_complete):
-        weakest = 0.0
-    if schema.n_sparse and not objective.fit_intercept:  # their sum may all but cancel a large mean
-        offsets = means.shift[:d] @ preconditioner.leading(d)
-        weakest = min(weakest, 1 / (1 + float(offsets @ offsets)))
-    # Where levels add up to each other or to the intercept, only a penalty decides among them.
-    if len(schema.category_sizes) > objective.penalty.smooth and objective.penalty:
-        weakest = 0.0
+    hard, weakest, typical = _judge_dense(objective, statistics, spread, ridge)
+    preconditioner, condition = whitened(schema.n_dense if hard else 0)
+    if schema.n_sparse and weakest:
+        weakest = min(
+            weakest, _least_if_sparse(objective, statistics, preconditioner, spread, ridge)
+        )
     doubtful = weakest < SLACK**-2 or (hard and schema.n_sparse)
     if doubtful and objective.penalty.smooth and objective.shape.qr_is_cheap:
-        (preconditioner, condition), weakest = whitened(p), 1.0
+        (preconditioner, condition), weakest = whitened(schema.n_features), 1.0
     findings = weakest, condition, typical
     return Quadratic.of(objective, statistics.diagonal, preconditioner, ridge, findings)
+
+
+def _judge_dense(
+    objective: Objective, statistics: ColumnStatistics, spread: Floats, ridge: Floats
+) -> tuple[bool, float, bool]:
+    """Tell whether the dense columns are hard, their least curvature, and whether they are typical.
+
+    The curvature is that after whitening, and 0 if it is unknown.
+    """
+    d, sample = objective.schema.n_dense, statistics.sample
+    if not d or sample is None or sample.means.count <= d:
+        return False, float(not d or objective.n_features == 1), False
+    share = sampled_share(sample, spread[:d])
+    missed, drawn = np.flatnonzero(share < 0), sample.means.count / statistics.diagonal.means.count
+    # A few rows that dominate a column are either missed, or put most of it into the sample.
+    typical = not len(missed) and bool(share.max() * drawn < 0.75)
+    weakest = _least_among(objective, missed, ridge)
+    limit = _HARD_CONDITION if objective.penalty.smooth else _HARD_FOR_L1
+    hard = weakest * limit < 1 or not _is_mild(objective, sample, ridge[:d], limit)
+    return hard, 1.0 if hard else weakest, typical
+
+
+def _least_if_sparse(
+    objective: Objective,
+    statistics: ColumnStatistics,
+    preconditioner: Preconditioner,
+    spread: Floats,
+    ridge: Floats,
+) -> float:
+    """Return the least curvature in which sparse columns take part, or 0 if it is unknown."""
+    schema, penalty, d = objective.schema, objective.penalty, objective.schema.n_dense
+    # Where levels add up to each other or to the intercept, only a penalty decides among them.
+    if penalty and len(schema.category_sizes) > penalty.smooth:
+        return 0.0
+    if not (schema.category_sizes or preconditioner.is_complete):
+        return 0.0
+    W, mean, least = preconditioner.leading(d), statistics.diagonal.means.shift[:d], 1.0
+    if statistics.within is not None:
+        least = _least_within(statistics.within, W, np.hypot(spread[:d], mean), ridge[:d])
+    if not objective.fit_intercept:  # the sparse columns' sum may all but cancel a large mean
+        least = min(least, 1 / (1 + float(np.sum((mean @ W) ** 2))))
+    return least
 
 
 def _exact_factor(objective: Objective, ridge: Floats) -> factors.Factor:
@@ -144,9 +166,7 @@ def _add_columns(
     add(total, tile)
 
 
-def _least_within(
-    within: WithinLevels, preconditioner: Preconditioner, stored: Floats, ridge: Floats
-) -> float:
+def _least_within(within: WithinLevels, W: Floats, stored: Floats, ridge: Floats) -> float:
     """Return the least variance within levels of any whitened mixture of the dense columns.
 
     A mixture that levels determine exactly does not count: no step along it changes the loss.
@@ -154,7 +174,6 @@ def _least_within(
     d, least = len(stored), 1.0
     if (within.counts < 2 * d).any():
         return 0.0
-    W = preconditioner.leading(d)
     for factor, weight in zip(within.factors, within.weights, strict=True):
         rows = np.vstack([factor / np.sqrt(weight), np.diag(np.sqrt(ridge))])
         _, sizes, mixtures = svd(rows @ W, full_matrices=False, check_finite=False)
