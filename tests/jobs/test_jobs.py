@@ -74,6 +74,7 @@ def test_views_and_several_jobs_on_one_cluster(cluster, data, tmp_path):
     assert len(list(dgd.Job.list(tmp_path))) == 3
 
 
+@pytest.mark.slow
 def test_every_model_as_a_job(cluster, tmp_path):
     path = ROOT / "data/california_housing.csv.gz"
     files = dgd.open_dataset(
