@@ -25,7 +25,7 @@ from dgd.fitting.identity import Identity
 from dgd.fitting.model import FittedModel, Specification
 from dgd.fitting.model_file import require_savable
 from dgd.rows import Passes
-from dgd.solvers.descent.separation import NoOptimum
+from dgd.solvers.descent.separation import NoOptimum, can_separate
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective
 from dgd.solvers.plan import streams
@@ -88,7 +88,7 @@ def learn_design(specification: Specification, passes: Passes, refuse_ids: bool 
     """Find the classes, the separated levels and the terms, and make `passes` yield them."""
     family = specification.family
     classes = find_classes(passes, specification.class_weight) if family.has_classes else None
-    if passes.schema.levels and specification.can_separate:
+    if passes.schema.levels and can_separate(family, specification.penalty):
         levels, separation = find_separation(passes, family, classes, refuse_ids)
     else:
         levels, separation = find_levels(passes, refuse_ids), None

@@ -44,11 +44,6 @@ class Specification:
         """Whether no level is the reference, because the penalised fit would depend on which."""
         return bool(self.penalty.l1 or self.penalty.l2)
 
-    @property
-    def can_separate(self) -> bool:
-        """Whether some rows may send a coefficient to infinity."""
-        return bool(self.family.separation_message) and not self.penalty
-
     def objective(self, passes: Passes) -> Objective:
         return Objective(passes, self.family, self.fit_intercept, self.penalty)
 

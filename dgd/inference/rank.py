@@ -12,14 +12,14 @@ has their number as its mean, which is Hutchinson's estimate of a trace.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, combinations, pairwise
+from itertools import combinations
 from typing import Any, Self
 
 import numpy as np
 from scipy.linalg import eigvalsh, svd
 
 from dgd.jit import inlined_kernel, kernel
-from dgd.rows import Floats, Indices, Reduction, Schema, Tile
+from dgd.rows import Floats, Indices, Reduction, Tile
 from dgd.rows.sparse import Codes
 from dgd.solvers.objective import Objective
 from dgd.stats.moments import reciprocal
@@ -135,8 +135,7 @@ class _Probes:
         return self._solve(self._times(z * self._unit)) * self._sizes
 
     def _times(self, coef: Floats) -> Floats:
-        theta = np.pad(coef, ((0, 0), (0, 1)))
-        return self._local.gram_product(theta, self._centre).slope[:, :-1] * (self._sizes > 0)
+        return self._local.gram_product(coef, self._centre).slope[:, :-1] * (self._sizes > 0)
 
 
 @dataclass(frozen=True)
@@ -163,18 +162,12 @@ class _Pairing:
         coef[:, self.partner_terms] += (moved - moved[:, :1])[:, 1:]
 
 
-def category_terms(schema: Schema) -> list[slice]:
-    """Return where each category's terms are among all terms. The largest is last."""
-    ends = accumulate(schema.category_sizes, initial=schema.n_dense)
-    return [slice(*pair) for pair in pairwise(ends)]
-
-
 def _pairings(objective: Objective) -> list[_Pairing]:
     """Pair each category with the larger one that makes most of its levels redundant.
 
     It takes a pass. The smallest category comes first, which is the order to `eliminate` in.
     """
-    terms, sizes = category_terms(objective.schema), objective.schema.category_sizes
+    terms, sizes = objective.schema.category_terms, objective.schema.category_sizes
     pairs = list(combinations(range(len(terms))[-_MOST_CATEGORIES:], 2))
     if not (pairs and objective.schema.n_sparse):
         return []
@@ -204,7 +197,7 @@ class Components:
     def add(self, tile: Tile, pairs: list[tuple[int, int]]) -> None:
         assert isinstance(tile.S, Codes)
         codes, sizes = tile.S.take(tile.rows).columns, tile.schema.category_sizes
-        firsts = np.array([terms.start for terms in category_terms(tile.schema)])
+        firsts = np.array([terms.start for terms in tile.schema.category_terms])
         levels = np.maximum(codes - firsts[:, None] + 1, 0)  # 0 is the reference
         for parents, (a, b) in zip(self.parents, pairs, strict=True):
             _join(parents, levels[a], levels[b] + sizes[a] + 1)

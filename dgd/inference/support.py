@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.inference.hessian import Hessian
-from dgd.inference.rank import category_terms
 from dgd.jit import inlined_kernel, kernel
 from dgd.rows import Array, Floats, Positions, Schema, SparseRows, Tile
 from dgd.rows.sparse import Codes
@@ -51,7 +50,7 @@ class Support:
 
     def confined(self, schema: Schema, hessian: Hessian, n_groups: int | None) -> Floats:
         """Return a θ whose margins are a random mixture of the columns that have one key."""
-        p, d, categories = schema.n_features, schema.n_dense, category_terms(schema)
+        p, d, categories = schema.n_features, schema.n_dense, schema.category_terms
         factors = np.random.default_rng(0).uniform(1, 2, len(self.lowest))
         factors[:p] *= reciprocal(np.hypot(hessian.means.values[:p], hessian.spread))
         own, complements, references = np.split(factors * (self.lowest == self.highest), [p, p + d])

@@ -4,6 +4,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -69,6 +70,10 @@ class Schema:
     @property
     def n_dense(self) -> int:
         return self.n_features - self.n_sparse
+
+    @property
+    def category_terms(self) -> list[slice]:
+        return category_terms(self.n_features, self.category_sizes)
 
     @property
     def row_bytes(self) -> int:
@@ -138,3 +143,8 @@ def tile_dtype(*stored: np.dtype[Any]) -> np.dtype[Any]:
     """Return the narrowest type that kernels take and that holds these types' values."""
     narrow = all(np.can_cast(dtype, np.float32) for dtype in stored)
     return np.dtype(np.float32 if narrow else np.float64)
+
+
+def category_terms(n_terms: int, sizes: Sequence[int]) -> list[slice]:
+    """Return where each category's terms are. They are the last ones, and the largest is last."""
+    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=n_terms - sum(sizes)))]

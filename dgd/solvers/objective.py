@@ -88,7 +88,7 @@ class Objective:
         """Return XᵀX·direction as a slope, for X centred on `centre` and margins plus `offset`."""
         d, p = self.schema.n_dense, self.n_features
         # Centring would fill sparse columns, so the intercept does it.
-        theta = np.column_stack([direction[:, :p], offset - direction[:, d:p] @ centre[d:]])
+        theta = np.column_stack([direction, offset - direction[:, d:] @ centre[d:]])
         total = self.gradient(theta, rows, centre[:d], fit_y=False)
         np.copyto(theta, total.slope)
         theta[:, d:p] -= theta[:, p:] * centre[d:]

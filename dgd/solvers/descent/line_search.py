@@ -184,7 +184,8 @@ class LineSearchDescent(Descent):
     def __init__(self, problem: Problem, plan: Plan, start: Point) -> None:
         self._problem, self.plan, self.settings = problem, plan, plan.settings
         self.state = SearchState(start, plan.settings.start.n_iter if plan.settings.start else 0)
-        self.watch_separation = can_separate(problem.objective) and self.settings.tol > 0
+        family, penalty = problem.objective.family, problem.objective.penalty
+        self.watch_separation = can_separate(family, penalty) and self.settings.tol > 0
         self.tolerance = max(self.settings.tol, 1e-14) * problem.unit
 
     @property

@@ -75,8 +75,7 @@ class Newton(LineSearchDescent):
             if descent.settled and hessian.is_mild(strengths.l2, descent.support):
                 return step
             del descent, self._model
-        trusted = normal.trusted_fit if local.penalty.smooth else normal.trusted_factor
-        _, factor, _ = trusted(local, hessian, strengths.l2)
+        _, factor, _ = normal.trusted_factor(local, hessian, strengths.l2)
         self._model = _Model(
             means,
             self.state.damping > 0,

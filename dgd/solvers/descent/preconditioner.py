@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
 from typing import Self
 
 import numpy as np
@@ -76,7 +75,7 @@ class Preconditioner:
         if plain.n_rotated > schema.n_dense or not (schema.n_sparse and objective.penalty.smooth):
             return plain
         if schema.category_sizes:
-            return _corrected_for_levels(plain, ridge, schema.category_sizes)
+            return _corrected_for_levels(plain, ridge, schema.category_terms)
         return _corrected_for_sum(plain, ridge, schema.n_dense, diagonal)
 
     @property
@@ -173,15 +172,15 @@ def _exactly(
 
 
 def _corrected_for_levels(
-    plain: Preconditioner, ridge: Floats, category_sizes: tuple[int, ...]
+    plain: Preconditioner, ridge: Floats, categories: list[slice]
 ) -> Preconditioner:
     """Correct each category. Shares f give diag(f + ridge) − f·fᵀ, which scales to I − u·uᵀ."""
     scale, corrections = plain.scale, []
-    for ends in pairwise(accumulate(category_sizes, initial=len(scale) - sum(category_sizes))):
-        share, own = plain.centre[slice(*ends)], scale[slice(*ends)]
-        own[own > 0] = (share + ridge[slice(*ends)])[own > 0] ** -0.5
+    for terms in categories:
+        share, own = plain.centre[terms], scale[terms]
+        own[own > 0] = (share + ridge[terms])[own > 0] ** -0.5
         root = np.sqrt(max(1 - float(np.sum((share * own) ** 2)), 1e-10))
-        corrections.append((ends[0], share * own / np.sqrt(root * (1 + root))))
+        corrections.append((terms.start, share * own / np.sqrt(root * (1 + root))))
     return replace(plain, corrections=tuple(corrections))
 
 

@@ -20,6 +20,7 @@ from dgd.rows.products import dot_rows, margins
 from dgd.rows.sparse import SparseRows
 from dgd.solvers.descent.conjugate import ConjugateDescent
 from dgd.solvers.objective import Objective
+from dgd.solvers.penalty import Penalty
 from dgd.solvers.plan import plan
 from dgd.solvers.settings import Settings
 from dgd.stats.means import EPSILON
@@ -56,8 +57,9 @@ class Moves:
         self.gain, self.harm = np.maximum(self.gain, other.gain), np.maximum(self.harm, other.harm)
 
 
-def can_separate(objective: Objective) -> bool:
-    return bool(objective.family.separation_message) and not objective.penalty
+def can_separate(family: Family, penalty: Penalty) -> bool:
+    """Tell whether some rows may send a coefficient to infinity."""
+    return bool(family.separation_message) and not penalty
 
 
 def require_optimum(objective: Objective, directions: Floats, final: bool = False) -> None:
@@ -66,7 +68,7 @@ def require_optimum(objective: Objective, directions: Floats, final: bool = Fals
     It takes a pass, and some more if a direction looks like one. With `final`, the first row is a
     descent's last move, which may also stir rows that are fitted too well to matter.
     """
-    if not can_separate(objective):
+    if not can_separate(objective.family, objective.penalty):
         return
     found = _moves(objective, directions)
     candidates = list(zip(directions[:, None], found.gain, found.harm, strict=True))

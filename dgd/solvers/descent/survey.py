@@ -136,9 +136,11 @@ def _is_mild(objective: Objective, sample: Moments, ridge: Floats, limit: float)
     centred = objective.fit_intercept or objective.schema.n_sparse > 0
     if factor := factors.by_cholesky(sample, centred, means.weight * ridge):
         return factor.condition <= limit
-    factor = factors.by_cholesky(sample, objective.fit_intercept, ridge, pivoting=True)
+    if ridge.any() or centred != objective.fit_intercept:
+        return False
+    factor = factors.by_cholesky(sample, centred, ridge, pivoting=True)
     assert factor is not None
-    if ridge.any() or centred != objective.fit_intercept or factor.condition > limit:
+    if factor.condition > limit:
         return False
     if not len(null := factor.null_vectors(d)):
         return True

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dgd.rows import Floats
+from dgd.rows.schema import category_terms
 from dgd.solvers.direct import factors
 from dgd.solvers.direct.active_set import ActiveSet
 from dgd.solvers.direct.coordinate_descent import TOLERANCE, Lasso
@@ -100,10 +100,10 @@ class Equations:
         """Return the condition of XᵀX + ridge on the columns `support`, or infinity."""
         support = np.full(self.n_features, support)
         sizes = self.category_sizes if self.fit_intercept else ()
-        for ends in pairwise(accumulate(sizes, initial=self.n_features - sum(sizes))):
-            shares = (self.moments.means.values[: self.n_features] * support)[slice(*ends)]
+        for terms in category_terms(self.n_features, sizes):
+            shares = (self.moments.means.values[: self.n_features] * support)[terms]
             if shares.sum() > 1 - 1e-12:  # all levels add up to the intercept, with no rounding
-                support[ends[0] + shares.argmax()] = False
+                support[terms.start + shares.argmax()] = False
         factor = factors.by_cholesky(self.moments.whole(), self.fit_intercept, ridge, among=support)
         return factor.condition if factor else np.inf
 

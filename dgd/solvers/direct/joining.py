@@ -37,7 +37,7 @@ def gather(objective: Objective) -> Equations:
     equations, penalty = normal.gather(objective), objective.penalty
     if penalty.smooth:
         ridge = equations.strengths(penalty).l2
-        equations = normal.trusted_fit(objective, equations, ridge, factors.MILD_CONDITION)[0]
+        equations = normal.trusted_factor(objective, equations, ridge, factors.MILD_CONDITION)[0]
     moments, fits = equations.moments, objective.shape.qr_bytes <= objective.shape.memory
     if penalty and fits and isinstance(moments, Moments):  # a union may outweigh the penalty
         centred, factor = _centred(moments, equations.n_features)

@@ -43,7 +43,7 @@ def from_equations(objective: Objective, equations: Equations) -> Solution:
     if not objective.penalty.smooth:
         return _lasso(objective, equations)
     ridge = equations.strengths(objective.penalty).l2
-    equations, factor, coef = trusted_fit(objective, equations, ridge)
+    equations, factor, coef = trusted_factor(objective, equations, ridge)
     theta, squares = equations.completed(coef)
     if _needs_refining(equations, factor, squares):
         theta, squares = refine(
@@ -68,26 +68,17 @@ def _lasso(objective: Objective, equations: Equations) -> Solution:
 
 
 def trusted_factor(
-    objective: Objective, equations: Equations, ridge: Floats
-) -> tuple[Equations, AnyFactor, Floats]:
-    """Return equations with enough digits, their factor, and a solution."""
-    if found := from_moments(objective, equations, ridge):
-        return equations, *found
-    equations = by_qr(objective, equations)
-    return equations, *equations.factorise(ridge)
-
-
-def trusted_fit(
     objective: Objective,
     equations: Equations,
     ridge: Floats,
     worst: float = factors.WORST_CONDITION,
 ) -> tuple[Equations, AnyFactor, Floats]:
-    """Do the same for least squares itself, whose factor need not serve any other right side."""
+    """Return equations with enough digits, their factor, and a solution."""
     if found := from_moments(objective, equations, ridge, worst):
         return equations, *found
     equations = by_qr(objective, equations)
-    return equations, *equations.fit(ridge)
+    # An L1 penalty adds right sides that are no combinations of the rows.
+    return equations, *(equations.fit if objective.penalty.smooth else equations.factorise)(ridge)
 
 
 def from_moments(
@@ -147,7 +138,7 @@ def _dependence_is_exact(
     sizes = np.abs(null) @ equations.sizes
     mixture = np.random.default_rng(0).normal(size=len(null)) / sizes @ null
     centre = Centring.of(means, p, objective.fit_intercept).centre
-    product = objective.gram_product(np.append(mixture, 0.0)[None], centre)
+    product = objective.gram_product(mixture[None], centre)
     squares, slope = 2 * product.loss[0], product.slope[:, :-1]
     if np.sqrt(squares / len(null)) >= 1000 * EPSILON * np.sqrt(factor.condition):
         return False

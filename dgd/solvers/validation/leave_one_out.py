@@ -64,7 +64,7 @@ def from_moments(objective: Objective, alphas: Floats) -> tuple[Floats, Scatter]
     _require_two_rows(equations.moments.means.count)
     unit = equations.strengths(replace(objective.penalty, l2=1.0)).l2
     weakest = alphas.min() * unit
-    equations = normal.trusted_fit(objective, equations, weakest, factors.FAIR_CONDITION)[0]
+    equations = normal.trusted_factor(objective, equations, weakest, factors.FAIR_CONDITION)[0]
 
     def root_at(alpha: float) -> Floats:
         factor = equations.fit(alpha * unit)[0]
