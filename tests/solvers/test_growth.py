@@ -27,6 +27,11 @@ def peak_of(function, *arguments):
         tracemalloc.stop()
 
 
+def own_peak_of(function, *arguments):
+    """tracemalloc also counts other threads, such as a cluster's, which only ever add."""
+    return min(peak_of(function, *arguments) for _ in range(5))
+
+
 @pytest.mark.parametrize(
     "run",
     [
@@ -58,7 +63,7 @@ def test_the_diagonal_of_sparse_columns_takes_few_vectors():
         total = passes.reduce(replace(reduction, finalize=lambda total: total))
     diagonal = reduction.finalize(total)
     assert_allclose(diagonal.cross[0], (y - y.mean()) @ X, atol=1e-12)
-    assert peak_of(reduction.start) < 3.1 * 8 * p
-    assert peak_of(reduction.start().merge, total) < 0.1 * 8 * p
-    assert peak_of(reduction.finalize, total) < 5 * 8 * p
-    assert peak_of(diagonal.means.spread, diagonal.squares) < 1.1 * 8 * p
+    assert own_peak_of(reduction.start) < 3.1 * 8 * p
+    assert own_peak_of(reduction.start().merge, total) < 0.1 * 8 * p
+    assert own_peak_of(reduction.finalize, total) < 5 * 8 * p
+    assert own_peak_of(diagonal.means.spread, diagonal.squares) < 1.1 * 8 * p
