@@ -19,6 +19,8 @@ from dgd.rows import Floats, Schema, Source
 from dgd.rows.randomness import RandomState, as_seed
 from dgd.storage.location import Location, StorageOptions
 
+_RECORDED = "target", "features", "weight", "categorical", "keep"
+
 Names = str | Sequence[str] | None
 
 
@@ -91,7 +93,7 @@ def open_dataset(
     # Columns of numbers get their levels from a step, which a job records with what it found.
     coded = [*map(schema.name, schema.levels), *(schema.target_names or ())]
     recorded = replace(roles, categorical=[name for name in roles.categorical if name in coded])
-    arguments = {k: v for k, v in vars(recorded).items() if k != "target_is_optional"}
+    arguments = {k: v for k, v in vars(recorded).items() if k in _RECORDED}
     lineage = Lineage.opened(location, **arguments, missing_chunks=missing_chunks)
     data = Dataset.from_source(table, lineage if like is None else replace(lineage, origin=None))
     if schema.n_sparse and features is not None:

@@ -11,7 +11,7 @@ from dgd.errors import DataError
 from dgd.formats import dask_frames, frames
 from dgd.formats.columns import Columns, Computed, InMemory
 from dgd.formats.frames import is_a
-from dgd.formats.table import Stamps, Table, require_equal_rows, require_numbers
+from dgd.formats.side_by_side import SideBySide, Stamps, require_equal_rows, require_numbers
 from dgd.rows import Levels, Schema
 from dgd.rows.schema import plain_name, tile_dtype
 
@@ -38,7 +38,7 @@ def table_of(
     feature_names: Sequence[str] | None,
     fill_missing: bool,
     categorical: Collection[str | int] = (),
-) -> Table:
+) -> SideBySide:
     """Return the table of X, y and the weights. `categorical` columns of text get their levels."""
     given = {
         "X": _rows_first(X, y),
@@ -87,7 +87,7 @@ def table_of(
     stamps = features.stamps + targets.stamps + weights.stamps
     reopen = partial(table_of, X, y, weight, feature_names, fill_missing, categorical)
     columns = features.columns, targets.columns, weights.columns
-    return Table(schema, *columns, stamps, reopen if stamps else None)
+    return SideBySide(schema, *columns, stamps, reopen if stamps else None)
 
 
 def is_lazy(value: Any) -> bool:

@@ -17,6 +17,7 @@ class Roles:
     categorical: Sequence[str] = ()
     keep: Sequence[str] = ()
     target_is_optional: bool = False
+    stored_times: bool = False  # a time in zarr is the number stored, as for a model of version 1
 
     @property
     def named(self) -> list[str]:

@@ -33,6 +33,8 @@ class Schema:
     # A categorical column, by its position, holds the index of a label in its levels.
     levels: Mapping[int, Levels] = field(default_factory=dict)
     every_level_occurs: bool = False
+    # What each feature was before it became a float, such as "timestamp". None without a record.
+    types: Mapping[int, str] | None = field(default_factory=dict)
     target_levels: Levels | None = None
     label_type: str | None = None  # the target's numpy type as it was given, if that is known
     # The last `n_sparse` features are stored as CSR, with about `row_entries` values in a row.

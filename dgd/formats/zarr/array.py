@@ -15,7 +15,7 @@ from zarr.storage import FsspecStore, LocalStore, MemoryStore, ZipStore
 
 from dgd.errors import DataError
 from dgd.formats.columns import Columns, Converted
-from dgd.formats.table import Stamps, require_numbers
+from dgd.formats.side_by_side import Stamps, require_numbers
 from dgd.formats.zarr.general import DecodedChunks
 from dgd.formats.zarr.plain import ChunkPolicy, PlainChunks
 from dgd.rows import Array, Levels, Reading

@@ -13,7 +13,7 @@ import zarr
 from dgd.errors import DataError, listing
 from dgd.formats.columns import Columns, Converted, pick
 from dgd.formats.roles import Roles
-from dgd.formats.table import Table, require_equal_rows
+from dgd.formats.side_by_side import SideBySide, require_equal_rows
 from dgd.formats.zarr.array import (
     as_times,
     coded_text,
@@ -135,7 +135,7 @@ class _Members:
         return labels_in(coordinate)
 
 
-def open_group(location: Location, roles: Roles, fill_missing: bool) -> Table:
+def open_group(location: Location, roles: Roles, fill_missing: bool) -> SideBySide:
     """Open a zarr group as a table whose columns have `roles`."""
     recover(location)
     if not location.exists() and not (location / "zarr.json").exists():
@@ -154,7 +154,7 @@ class _Group:
         self._kept_kinds = self._manifest.kept if self._manifest else {}
         self._many, self._frame = True, dict[str, int]()  # `table` settles these
 
-    def table(self, roles: Roles) -> Table:
+    def table(self, roles: Roles) -> SideBySide:
         matrix = self._members.group.get("X")
         sparse = None
         if isinstance(matrix, zarr.Group):
@@ -210,7 +210,7 @@ class _Group:
         watched = {reference.array_name for reference in features + targets + weights}
         watched |= {f"X/{name}" for name in PARTS if sparse}
         stamps = sum((stamps_of(self._array(name)) for name in sorted(watched)), ())
-        return Table(schema, X, y, weight, stamps, kept=tuple(kept.values()))
+        return SideBySide(schema, X, y, weight, stamps, kept=tuple(kept.values()))
 
     def _kept(self, names: Sequence[str]) -> dict[str, Columns]:
         """Return the named kept columns, or else all that dgd stored. Features need no keeping."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from dgd import thresholds
 from dgd.errors import DataError, format_bytes, listing
 from dgd.formats.roles import Roles
-from dgd.formats.table import Table
+from dgd.formats.side_by_side import SideBySide
 from dgd.formats.zarr.group import open_group
 from dgd.formats.zarr.manifest import Manifest
 from dgd.formats.zarr.plain import MAX_CHUNK_BYTES, PlainChunks
@@ -26,7 +26,7 @@ class Transaction:
 
     location: Location
     staging: Staging | None
-    existing: Table | None
+    existing: SideBySide | None
     replaces: bool
 
     @property
@@ -100,7 +100,7 @@ def begin_transaction(location: Location, mode: str) -> Iterator[Transaction]:
         yield Transaction(location, staging, existing, occupied)
 
 
-def _open_for_append(location: Location) -> Table:
+def _open_for_append(location: Location) -> SideBySide:
     if Manifest.read(location) is None:
         raise DataError(
             f"{location} was not written by dgd, so dgd cannot append to it safely. "

@@ -22,7 +22,7 @@ Stamps = tuple[tuple[Location, object], ...]
 
 
 @dataclass(frozen=True)
-class Table(Source):
+class SideBySide(Source):
     schema: Schema
     features: tuple[Columns, ...]
     targets: tuple[Columns, ...]
