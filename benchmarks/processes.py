@@ -1,10 +1,12 @@
-"""Real scheduler, worker and S3 processes on loopback, for the benchmarks and the tests."""
+"""Real scheduler, worker, S3 and Azure processes on loopback, for the benchmarks and the tests."""
 
+import base64
 import json
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
 from itertools import count
@@ -117,6 +119,31 @@ def s3_server(command, port, **environment):
         try:
             until(lambda: is_listening(port))
             fsspec.filesystem("s3", **options).call_s3("create_bucket", Bucket="test")
+            yield options
+        finally:
+            server.kill()
+
+
+@contextmanager
+def azure_server(program):
+    """Run Azurite, make the container "test", and yield the storage options that reach it."""
+    account, key, port = "dgdtest", base64.b64encode(b"test-key-value").decode(), free_port()
+    command = [program, "--blobHost", LOOPBACK, "--blobPort", str(port), "--silent"]
+    command += ["--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck"]
+    options = {
+        "connection_string": f"DefaultEndpointsProtocol=http;AccountName={account};"
+        f"AccountKey={key};BlobEndpoint=http://{LOOPBACK}:{port}/{account};"
+    }
+    environment = {**os.environ, "AZURITE_ACCOUNTS": f"{account}:{key}"}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL) as server,
+    ):
+        try:
+            until(lambda: server.poll() is not None or is_listening(port))
+            if server.poll() is not None:
+                raise RuntimeError(f"{program} ended with status {server.returncode}")
+            fsspec.filesystem("az", **options).mkdir("test")
             yield options
         finally:
             server.kill()

@@ -12,7 +12,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def let_ctrl_c_end_waits() -> None:
-    """Let SIGINT interrupt system calls, as Python does until polars is imported."""
+    """Let SIGINT interrupt system calls, as Python does unless polars is imported."""
     if hasattr(signal, "siginterrupt"):
         signal.siginterrupt(signal.SIGINT, True)
 

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import sys
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from distributed import Client
 from hypothesis import HealthCheck, settings
 
 import dgd
-from benchmarks.processes import LOOPBACK, free_port, s3_server
+from benchmarks.processes import LOOPBACK, azure_server, free_port, s3_server
 from dgd import thresholds
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # S3 clients get explicit test credentials
@@ -37,6 +38,15 @@ def s3():
     port = free_port()
     command = [sys.executable, "-m", "moto.server", "-H", LOOPBACK, "-p", str(port)]
     with s3_server(command, port) as options:
+        yield options
+
+
+@pytest.fixture(scope="session")
+def azure():
+    """The storage options of an Azurite server on loopback, which has the container "test"."""
+    if not (program := shutil.which("azurite-blob")):
+        pytest.skip("azurite-blob, of the npm package azurite, is not on PATH")
+    with azure_server(program) as options:
         yield options
 
 

@@ -1,16 +1,20 @@
-"""Steps that turn numbers into category codes, and codes into a store's codes."""
+"""Steps on the codes of categories: make them from numbers, renumber them, and fill their gaps."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from dgd.engine.runner import Runner
-from dgd.errors import DataError
+from dgd.errors import DataError, unknown_name
 from dgd.rows import Floats, Levels, Reduction, Schema, Source, Step, Tile
-from dgd.rows.schema import MAX_LEVELS, label_of, too_many_levels
+from dgd.rows.schema import plain_name
+from dgd.values.fields import TIMES, Kind, Spelling
+from dgd.values.labels import MAX_LEVELS, in_order, label_of, read_values, too_many_levels
+from dgd.values.vocabulary import Known
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,16 @@ class Categorise(Step):
             raise DataError("A sparse matrix cannot have categorical columns. Encode them first.")
         start = partial(_Distinct, [np.empty(0)] * len(positions))
         add = partial(_Distinct.add, positions=positions)
-        with Runner(source.keeping(())) as runner:
-            return cls(positions, runner.reduce(Reduction("levels", start, add, 2**20)).values)
+        with Runner(source) as runner:
+            found = runner.reduce(Reduction("levels", start, add, 2**20)).values
+        for j, values in zip(positions, found, strict=True):
+            if source.schema.type_of(j) == Kind.INTEGER and np.abs(values).max(initial=0) >= 2**53:
+                raise DataError(
+                    f"Column {source.schema.name(j)!r} is held as float64, which rounds its long "
+                    "integers, so its levels would merge. Name it in categorical when you open its "
+                    "source, as a file, a frame or an array of its own."
+                )
+        return cls(positions, found)
 
     def __call__(self, tile: Tile) -> Tile:
         tile, X = tile.compact(), np.array(tile.active(tile.X))
@@ -49,12 +61,14 @@ class Categorise(Step):
         return replace(tile, schema=self.schema_after(tile.schema), X=X)
 
     def schema_after(self, schema: Schema) -> Schema:
+        if not self._levels:
+            labels = map(_labels, self.values, map(schema.type_of, self.positions))
+            self._levels.update(zip(self.positions, labels, strict=True))
         return schema.changed(levels={**schema.levels, **self._levels})
 
     @cached_property
     def _levels(self) -> dict[int, Levels]:
-        labels = (tuple(map(label_of, values.tolist())) for values in self.values)
-        return dict(zip(self.positions, labels, strict=True))
+        return {}
 
     @cached_property
     def _tables(self) -> list[np.ndarray | None]:
@@ -68,6 +82,19 @@ class Categorise(Step):
 
     def identity(self) -> object:
         return list(self.positions)
+
+
+def _labels(values: Floats, type: str) -> Levels:
+    """Return the labels of a feature's values, by the type that they had."""
+    if type in TIMES:
+        import pyarrow as pa
+
+        from dgd.values import times
+
+        kind = pa.timestamp if type == Kind.TIMESTAMP else pa.duration
+        return tuple(times.time_labels(times.from_days(values, kind)).to_pylist())
+    own = {"float32": np.float32, Kind.BOOLEAN: bool}.get(type, np.float64)
+    return tuple(map(label_of, values.tolist() if own is np.float64 else values.astype(own)))
 
 
 @dataclass
@@ -86,34 +113,140 @@ class _Distinct:
         self.values = [values[np.diff(values, prepend=-np.inf) > 0] for values in joined]
 
 
-@dataclass(frozen=True)
-class Recode(Step):
-    """Replace codes by those of a store. New levels go after the store's."""
+TARGET = -1  # in place of a feature's position
+Renumbering = tuple[Levels, Floats]  # new levels; and the new code of each old one, then of a gap
 
-    levels: Mapping[int, Levels]
-    target_levels: Levels | None
-    tables: Mapping[int | None, Floats] = field(repr=False)  # by position; None is the target
 
-    @classmethod
-    def of(cls, given: Schema, stored: Schema) -> Self:
-        pairs: dict[int | None, tuple[Levels, Levels]]
-        pairs = {j: (levels, given.levels[j]) for j, levels in stored.levels.items()}
-        if stored.target_levels is not None and given.target_levels is not None:
-            pairs[None] = stored.target_levels, given.target_levels
-        joined, tables = {}, {}
-        for j, (old, new) in pairs.items():
-            code_of = {label: code for code, label in enumerate(dict.fromkeys(old + new))}
-            joined[j] = tuple(code_of)
-            tables[j] = np.array([*map(code_of.__getitem__, new), np.nan])
-        return cls({j: joined[j] for j in stored.levels}, joined.get(None), tables)
+def all_levels(schema: Schema) -> dict[int, Levels]:
+    """Return the levels of each categorical feature, and of a `TARGET` that holds labels."""
+    labels = schema.target_levels
+    return {**schema.levels, **({} if labels is None else {TARGET: labels})}
+
+
+def renumbered(tile: Tile, plan: Mapping[int, Renumbering]) -> Tile:
+    """Return the tile with other levels and codes."""
+    tile = tile.compact()
+    X, y = tile.X.copy(), tile.y.copy()
+    for j, (_, table) in plan.items():
+        column = y[:, 0] if j == TARGET else X[:, j]
+        column[:] = table[np.nan_to_num(column, nan=-1).astype(np.intp)]
+    return replace(tile, schema=_with_levels(tile.schema, plan), X=X, y=y)
+
+
+def _with_levels(schema: Schema, plan: Mapping[int, Renumbering]) -> Schema:
+    levels = all_levels(schema) | {j: own for j, (own, _) in plan.items()}
+    return schema.changed(target_levels=levels.pop(TARGET, None), levels=levels)
+
+
+class _Renumber(Step):
+    """Changes codes by a plan, which is made once for each set of levels that tiles have."""
+
+    _latest: tuple[Any, Any, dict[int, Renumbering]] = None, None, {}
+
+    @abstractmethod
+    def plan(self, schema: Schema) -> dict[int, Renumbering]: ...
 
     def __call__(self, tile: Tile) -> Tile:
-        tile = tile.compact()
-        X, y = tile.X.copy(), tile.y.copy()
-        for j, table in self.tables.items():
-            column = y[:, 0] if j is None else X[:, j]
-            column[:] = table[np.nan_to_num(column, nan=len(table) - 1).astype(np.intp)]
-        return replace(tile, schema=self.schema_after(tile.schema), X=X, y=y)
+        plan = self._plan(tile.schema)
+        return replace(
+            renumbered(tile, plan) if plan else tile, schema=self.schema_after(tile.schema)
+        )
 
     def schema_after(self, schema: Schema) -> Schema:
-        return schema.changed(levels=self.levels, target_levels=self.target_levels)
+        return _with_levels(schema, self._plan(schema))
+
+    def _plan(self, schema: Schema) -> dict[int, Renumbering]:
+        levels, labels, plan = self._latest
+        if (levels, labels) != (schema.levels, schema.target_levels):
+            plan = self.plan(schema)
+            vars(self)["_latest"] = schema.levels, schema.target_levels, plan
+        return plan
+
+
+@dataclass(frozen=True)
+class Recode(_Renumber):
+    """Give the levels `first` the first codes, and put the others after them in level order."""
+
+    first: Mapping[int, Levels] = field(default_factory=dict)
+    needs_all_levels = True
+
+    def plan(self, schema: Schema) -> dict[int, Renumbering]:
+        plan = {}
+        for j, own in all_levels(schema).items():
+            known = Known(self.first.get(j, ()))
+            labels = known.spell(own)
+            new = in_order(set(labels) - known.position.keys(), schema.leading.get(j, ()))
+            if (levels := (*known.levels, *new)) != own:
+                plan[j] = levels, np.array([*map(Known(levels).position.get, labels), np.nan])
+        return plan
+
+    def schema_after(self, schema: Schema) -> Schema:
+        after = super().schema_after(schema)
+        return after.changed(every_level_occurs=False) if self.first else after
+
+    def identity(self) -> object:
+        return None
+
+
+@dataclass(frozen=True)
+class FillLabels(_Renumber):
+    """Give the gaps in categorical columns a level, which may be a new one."""
+
+    positions: Sequence[int]
+    labels: Sequence[str]
+    changes_values = True
+
+    def plan(self, schema: Schema) -> dict[int, Renumbering]:
+        plan, before = {}, all_levels(schema)
+        for j, label in zip(self.positions, self.labels, strict=True):
+            (label,) = Known(own := before[j]).spell([label])
+            levels = own if label in own else (*own, label)
+            plan[j] = levels, np.append(np.arange(float(len(own))), levels.index(label))
+        return plan
+
+    def schema_after(self, schema: Schema) -> Schema:
+        fills = {
+            j: label for j, label in zip(self.positions, self.labels, strict=True) if j != TARGET
+        }
+        return (
+            super()
+            .schema_after(schema)
+            .changed(fills={**fills, **schema.fills}, every_level_occurs=False)
+        )
+
+    def identity(self) -> object:
+        return [list(self.positions), list(self.labels)]
+
+
+@dataclass(frozen=True)
+class Lead(Step):
+    """Put some levels before the others: a reference, or the order that another dataset has."""
+
+    names: Sequence[str]
+    levels: Sequence[Levels]  # for each column. Those that it lacks do not count.
+    reads_values, costly, any_columns = False, False, True
+
+    def __call__(self, tile: Tile) -> Tile:
+        return replace(tile, schema=self.schema_after(tile.schema))
+
+    def schema_after(self, schema: Schema) -> Schema:
+        leading, given = (
+            dict(schema.leading),
+            dict(zip(map(plain_name, self.names), self.levels, strict=True)),
+        )
+        for j in schema.levels:
+            if first := given.get(plain_name(schema.name(j))):
+                leading[j] = tuple(dict.fromkeys([*first, *leading.get(j, ())]))
+        return schema.changed(leading=leading)
+
+    @classmethod
+    def of_references(cls, schema: Schema, references: Mapping[int, Any]) -> Self:
+        """Make each feature's reference lead, be it spelt as text or as a value."""
+        spellings = []
+        for j, reference in references.items():
+            label = label_of(reference)
+            own = tuple(dict.fromkeys([label, *read_values([label], Spelling())[1]]))
+            if (order := schema.leading.get(j)) and not set(own) & set(order):
+                raise unknown_name(label, order, f"the levels of {schema.name(j)!r}")
+            spellings.append(own)
+        return cls(list(map(schema.name, references)), spellings)

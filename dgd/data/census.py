@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -14,35 +14,33 @@ from dgd.data.present import Present
 from dgd.data.steps import PositiveWeights
 from dgd.engine.runner import Runner
 from dgd.errors import DataError
-from dgd.formats.files.stream import NamedColumns, Stream
 from dgd.rows import Floats, Grid, Read, Reduction, Source, Tile, View
 from dgd.rows.reduction import require_rows
 from dgd.rows.source import digest_of_tile
-from dgd.rows.views import parts_of
 from dgd.stats.counts import Gaps
+from dgd.values.fields import Need
 
 PerTile = Callable[[Tile], Any]
 
 
-def is_stream(source: Source) -> bool:
-    """Whether the rows come from files that must be parsed."""
-    return isinstance(parts_of(source)[0], Stream)
-
-
 def in_sequence(source: Source, function: PerTile = Tile.compact) -> Iterator[Any]:
-    """Yield `function` of each tile that has rows, in order. Files are parsed without spilling."""
-    if tiles := source.unparsed_tiles():
+    """Yield `function` of each tile that has rows, in order. Files are read without an index."""
+    if tiles := source.scan():
         yield from map(function, filter(len, tiles))
         return
-    with Runner(source.refreshed()) as runner:
+    with Runner(source.indexed()) as runner:
         blocks, size = runner.layout.blocks, runner.threads
         for first in range(0, len(blocks), size):
             yield from _map_tiles(runner, "read", function, blocks.part(first, first + size))
 
 
+def with_kept(source: Source) -> Source:
+    """Return the source with its kept columns in its tiles."""
+    return source.carrying(list(map(Need, source.schema.kept))) if source.schema.kept else source
+
+
 def weighed(source: Source) -> Source:
-    """Return the rows that a fit or score uses: those of positive weight, without kept columns."""
-    source = source.keeping(())
+    """Return the rows that a fit or score uses: those of positive weight."""
     return View.of(source, PositiveWeights()) if source.schema.weighted else source
 
 
@@ -51,7 +49,6 @@ def count_rows(source: Source) -> NDArray[np.int64]:
     layout = source.layout()
     if layout.unfiltered:
         return np.fromiter(map(len, layout.blocks), np.int64)
-    source = source.keeping(())
     with Runner(source.for_counting() if isinstance(source, View) else source) as runner:
         parts = runner.divide("count", layout.blocks)
         counts = runner.run("count", [(partial(_count, part), part) for part in parts])
@@ -75,16 +72,19 @@ def first_rows(source: Source) -> Tile:
     return tiles[0]
 
 
-def gaps(source: Source) -> Gaps:
-    """Count the rows that have missing values, in all and by column."""
-    if isinstance(source, NamedColumns) and source.gaps is not None:  # counted while parsing
-        return source.gaps
-    with Runner(source.refreshed().keeping(())) as runner:
-        return runner.reduce(Reduction("gaps", Gaps, Gaps.add))
+def gaps(source: Source, masks: Callable[[Tile], Mapping[str, Any]] | None = None) -> Gaps:
+    """Count the rows that have missing values, in all and by column: those of a fit, or `masks`."""
+    if masks is None and (counted := getattr(source, "gaps", None)):  # during a scan
+        return counted
+    with Runner(source.indexed()) as runner:
+        return runner.reduce(
+            Reduction("gaps", Gaps, partial(Gaps.add_masks, masks=masks) if masks else Gaps.add)
+        )
 
 
 def fingerprint(source: Source) -> str:
     """Return a digest that tells whether a checkpoint was made from these rows."""
+    source = with_kept(source)
     schema, layout = source.schema, source.layout()
     facts = [
         [schema.n_features, schema.names, schema.n_targets, schema.weighted, schema.dtype.name],
@@ -106,13 +106,12 @@ def _sample_rows(source: Source) -> list[Tile]:
         return _map_tiles(runner, "head", _head, [blocks[index] for index in chosen], most=1)
 
 
-def means_of_present(source: Source) -> Floats:
-    """Return each feature's weighted mean over the rows that have it. NaN for a category."""
+def means_of_present(source: Source, wanted: NDArray[np.bool_]) -> Floats:
+    """Return each wanted feature's weighted mean over the rows that have it. NaN for the others."""
     p = source.schema.n_features
     with Runner(weighed(source)) as runner:
         total = runner.reduce(Reduction("means", partial(Present.zero, p), Present.add, 32 * p))
-    categories = list(source.schema.levels)
-    total.weight[categories], total.mean[categories] = 1.0, np.nan
+    total.weight[~wanted], total.mean[~wanted] = 1.0, np.nan
     if not total.weight.all():
         name = source.schema.feature_names[int(np.argmin(total.weight))]
         raise DataError(f"Column {name!r} has no values to take a mean of. Leave it out.")

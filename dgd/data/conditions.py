@@ -1,31 +1,37 @@
-"""The step behind `where`: compare columns with numbers, text or dates."""
+"""The step behind `where`: compare columns with numbers, text, dates or each other, exactly."""
 
-import operator
+import math
+import unicodedata
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from fractions import Fraction
 from functools import cached_property, reduce
 from typing import Any
 
-import polars as pl
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from dgd.data import named
-from dgd.data.census import in_sequence
+from dgd.data.named import ByName, Named, kind_of_text, locate
 from dgd.errors import DataError
 from dgd.expressions import parser
-from dgd.expressions.parser import Column, Comparison, Literal, Node
-from dgd.formats.files import cells
-from dgd.formats.files.csv_options import MISSING_LABELS, ReadOptions
-from dgd.formats.files.stream import NamedColumns
-from dgd.rows import Source, Step, Tile
-from dgd.rows.views import parts_of
+from dgd.expressions.parser import Comparison, IsNull, Literal, Moment, Node
+from dgd.formats.tables.uses import date_format_of
+from dgd.rows import Source, Tile
+from dgd.values.column import Column
+from dgd.values.fields import NUMBERS, TIMES, BadCell, Form, Kind, Need
+from dgd.values.labels import number_label
+from dgd.values.times import in_ticks
+from dgd.values.vocabulary import folded
 
 _NUMBERS = "numbers"
+_KERNELS = {"eq": pc.equal, "ne": pc.not_equal, "lt": pc.less, "le": pc.less_equal}
+_KERNELS |= {"gt": pc.greater, "ge": pc.greater_equal}
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
 @dataclass(frozen=True)
-class Where(Step):
+class Where(ByName):
     """Keep the rows for which a condition is true.
 
     A comparison with a missing value is not true, and neither is its negation.
@@ -33,16 +39,25 @@ class Where(Step):
 
     condition: str
     holds: bool  # if not, the rows for which it is not true
-    columns: Mapping[str, str]  # how the data spells each name
     readings: Mapping[str, str]  # of text that stands for something else: a date format, or numbers
-    drops_rows = any_columns = True
 
     def __call__(self, tile: Tile) -> Tile:
-        true = self._evaluate(self._tree, _Columns(self, tile)).fill_null(False).to_numpy()
-        return tile.select(true == self.holds)
+        true = self._evaluate(self._tree, tile, {})
+        true = true.fill_null(False) if true.null_count else true
+        if true.true_count == (len(tile) if self.holds else 0):
+            return tile
+        chosen = true.to_numpy(zero_copy_only=False)
+        return tile.select(chosen if self.holds else ~chosen)
 
-    def kept_needed(self) -> Iterable[str]:
-        return self.columns.values()
+    @property
+    def columns(self) -> dict[str, str]:
+        """How the data spells each name."""
+        return {name: each.name for name, each in self.named.items()}
+
+    def needs(self) -> Iterable[Need]:
+        for leaf in parser.leaves(self._tree):
+            for name in parser.columns_in(leaf):
+                yield from self.named[name].needs(*self._form(leaf, name))
 
     def identity(self) -> Any:
         return [self.condition, self.holds, sorted(self.readings.items())]
@@ -51,143 +66,158 @@ class Where(Step):
     def _tree(self) -> Node:
         return parser.parse(self.condition)
 
-    def _evaluate(self, node: Node, columns: "_Columns") -> pl.Series:
+    def _domain(self, leaf: Comparison) -> Form:
+        """Return as what the two sides are compared, or raise if a literal cannot be that."""
+        names = parser.columns_in(leaf)
+        columns, readings = [self.named[n] for n in names], [self.readings.get(n) for n in names]
+        literal = next(
+            (side for side in (leaf.left, leaf.right) if isinstance(side, Literal)), None
+        )
+        if literal is None:
+            if any(c.kind is Kind.TIMESTAMP for c in columns) or set(readings) - {None, _NUMBERS}:
+                return Form.TIME
+            return (
+                Form.NUMBER if any(readings) or not all(c.is_text for c in columns) else Form.TEXT
+            )
+        column, value = columns[0], literal.value
+        if isinstance(value, Moment) and column.kind is not Kind.DURATION:
+            return Form.TIME
+        if isinstance(value, str) and column.is_text:
+            equality = leaf.operator in ("eq", "ne")
+            if column.kind in NUMBERS and number_label(value) is not None:
+                return Form.LABEL if equality else Form.NUMBER
+            if column.kind not in NUMBERS or equality or parser.number_in(value) is not None:
+                return Form.TEXT  # so '007' is not 7
+        if column.kind is not Kind.TIMESTAMP and parser.number_in(literal.text) is not None:
+            return Form.NUMBER
+        if column.kind is not Kind.TIMESTAMP and isinstance(value, Fraction):  # true or false
+            return Form.NUMBER
+        wanted = "a date, written as 2024-01-31" if column.kind is Kind.TIMESTAMP else "a number"
+        raise DataError(f"In {self.condition!r}, {literal.text!r} must be {wanted}.")
+
+    def _form(self, leaf: Comparison | IsNull, name: str) -> tuple[Form, str | None]:
+        """Return the form in which a test needs a column, with the format of its dates."""
+        if isinstance(leaf, IsNull):
+            return Form.AS_IS, None
+        if (domain := self._domain(leaf)) is Form.TIME:
+            reading = self.readings.get(name, _NUMBERS)
+            return domain, "%Y-%m-%d" if reading == _NUMBERS else reading
+        return Form.TIME if domain is Form.NUMBER and self.named[
+            name
+        ].kind in TIMES else domain, None
+
+    def _evaluate(self, node: Node, tile: Tile, known: dict[Any, pa.Array]) -> pa.Array:
+        if isinstance(node, IsNull):
+            return pa.array(self.named[node.column.name].missing(tile))
         if isinstance(node, Comparison):
-            return getattr(operator, node.operator)(*columns.operands(node))
-        parts = [self._evaluate(part, columns) for part in node.parts]
+            return self._compare(node, tile, known)
+        parts = [self._evaluate(part, tile, known) for part in node.parts]
         if node.word == "not":
-            return ~parts[0]
-        return reduce(operator.and_ if node.word == "and" else operator.or_, parts)
+            return pc.invert(parts[0])
+        return reduce(pc.and_kleene if node.word == "and" else pc.or_kleene, parts)
+
+    def _compare(self, leaf: Comparison, tile: Tile, known: dict[Any, pa.Array]) -> pa.Array:
+        left, right, operator, domain = leaf.left, leaf.right, leaf.operator, self._domain(leaf)
+        if isinstance(left, Literal):
+            left, right, operator = right, left, _MIRRORED.get(operator, operator)
+        assert not isinstance(left, Literal)
+        values = self._values(leaf, left.name, tile, known)
+        if not isinstance(right, Literal):
+            return _KERNELS[operator](
+                *_comparable(values, self._values(leaf, right.name, tile, known))
+            )
+        if isinstance(right.value, Moment):
+            ticks, tick = in_ticks(values)
+            return _compare_integers(ticks, operator, Fraction(right.value.nanoseconds, tick))
+        if domain is Form.NUMBER:
+            number = (
+                right.value if isinstance(right.value, Fraction) else Fraction(right.text.strip())
+            )
+            if not pa.types.is_floating(values.type):
+                return _compare_integers(values, operator, number)
+            with np.errstate(over="ignore"):  # 0.1 is the column's own 0.1, also in float32
+                return _KERNELS[operator](values, values.type.to_pandas_dtype()(float(number)))
+        text = number_label(right.text) if domain is Form.LABEL else right.text
+        text = unicodedata.normalize("NFC", text or "")
+        return _KERNELS[operator](values, folded(text) if self._ignores_case(left.name) else text)
+
+    def _values(
+        self, leaf: Comparison, name: str, tile: Tile, known: dict[Any, pa.Array]
+    ) -> pa.Array:
+        """Return a column as the comparison needs it. `known` has those that others needed."""
+        named, domain, form = self.named[name], self._domain(leaf), self._form(leaf, name)
+        if (name, domain) not in known:
+            try:
+                column = named.column(tile, *form)
+            except BadCell as bad:
+                advice = f"The condition {self.condition!r} needs that, so correct one of the two"
+                raise named.error(bad, tile, advice) from None
+            values = column.numbers() if domain is Form.NUMBER else column.values
+            if domain in (Form.TEXT, Form.LABEL) and self._ignores_case(name):
+                encoded = values.dictionary_encode()
+                plain = pa.array(map(folded, encoded.dictionary.to_pylist()), pa.string())
+                values = plain.take(encoded.indices)
+            known[name, domain] = values
+        return known[name, domain]
+
+    def _ignores_case(self, name: str) -> bool:
+        return getattr(self.named[name].spelling, "match_case", None) is False
 
 
-def settle(source: Source, condition: str) -> tuple[Source, Where]:
+def settle(
+    source: Source, condition: str, readings: Mapping[str, str] | None = None
+) -> tuple[Source, Where]:
     """Return a source that has the condition's columns, and the step that applies it.
 
     Which columns of text hold dates or numbers, and in which form, is decided here, once.
     """
     tree = parser.parse(condition)
-    names = parser.columns_in(tree)
-    source, spelt = named.offering(source, names)
-    columns, readings = dict(zip(names, spelt, strict=True)), dict[str, str]()
-    for each in parser.comparisons(tree):
-        for side, other in (each.left, each.right), (each.right, each.left):
-            dated = isinstance(other, Literal) and isinstance(other.value, datetime)
-            if isinstance(side, Column) and (dated or isinstance(other, Column)):
-                reading = readings.get(side.name) or _reading(source, columns[side.name], dated)
-                readings |= {side.name: reading} if reading else {}
-    return source, Where(condition, True, columns, readings)
+    source, named = locate(source, parser.columns_in(tree), keep=[Kind.TEXT, *TIMES])
+    if readings is None:
+        readings = {}
+        for leaf in parser.leaves(tree):
+            sides = () if isinstance(leaf, IsNull) else (leaf.left, leaf.right)
+            dated = any(isinstance(getattr(side, "value", None), Moment) for side in sides)
+            for name in (
+                parser.columns_in(leaf) if dated or len(parser.columns_in(leaf)) > 1 else ()
+            ):
+                if named[name].is_text and readings.get(name, _NUMBERS) == _NUMBERS:
+                    reading = _reading(source, named[name], dated)
+                    readings |= {name: reading} if reading else {}
+    return source, Where(named, condition, True, readings)
 
 
-def _reading(source: Source, name: str, dated: bool) -> str | None:
-    """Return a text column's date format, or `_NUMBERS`, or None if it stays text.
-
-    Rows are read until only one date format fits them.
-    """
-    given, example = source.schema.date_format, None
-    candidates = [given] if given else list(cells.DATE_FORMATS)
-    if isinstance(files := parts_of(source)[0], NamedColumns) and not files.parsed:
-        source = files.without_text([name]) or source  # a model may know how to read that text
-    for tile in in_sequence(source):
-        text = named.column_of(tile, name)[tile.rows]
-        if text.dtype not in (pl.String, pl.Categorical):
-            return None
-        if not len(text := _present(text).drop_nulls()):
-            continue
-        if not dated and not text.str.replace(",", ".").cast(pl.Float64, strict=False).null_count():
-            return _NUMBERS
-        fitting, example = cells.formats_that_fit(text, candidates), text[0]
-        if not fitting:  # the cells that do not fit the likeliest are reported when they are used
-            best = min(candidates, key=lambda each: cells.as_times(text[:200], each).null_count())
-            fitting = [best] if dated and cells.as_times(text[:200], best).count() else []
-        if len(candidates := fitting) <= 1:
-            break
-    if example is None or len(candidates) == 1 or not dated:
-        return candidates[0] if len(candidates) == 1 else None
-    if candidates:
-        raise DataError(
-            f"The dates in column {name!r}, such as {example!r}, may have the day or the month "
-            f"first. Say which with the read option date_format={candidates[0]!r} or "
-            f"{candidates[1]!r}."
-        )
-    raise DataError(
-        f"Column {name!r} has {example!r}, which is not a date that dgd knows. Give its form "
-        "with the read option date_format, such as '%d/%m/%y'."
-    )
+def _reading(source: Source, named: Named, dated: bool) -> str | None:
+    """Return a text column's date format, or `_NUMBERS`, or None if it stays text."""
+    kind = named.kind if named.spelling or dated else kind_of_text(source, named)
+    if dated or kind is Kind.TIMESTAMP:
+        return date_format_of(named.name, named.spelling, named.pieces(source))
+    return None if kind is Kind.TEXT else _NUMBERS
 
 
-def _present(text: pl.Series) -> pl.Series:
-    text = text.cast(pl.String).str.strip_chars()
-    return text.set(text.str.to_lowercase().is_in(list(MISSING_LABELS)).fill_null(False), None)
+def _compare_integers(values: pa.Array, operator: str, number: Fraction) -> pa.Array:
+    """Compare integers with any number, without rounding either."""
+    whole = math.ceil(number) if operator in ("lt", "ge") else math.floor(number)
+    if operator not in ("eq", "ne") or number.denominator == 1:
+        try:
+            return _KERNELS[operator](values, pa.scalar(str(whole)).cast(values.type))
+        except pa.ArrowInvalid:  # the number lies beyond all values of this type
+            pass
+    always = operator == "ne" or operator in (("lt", "le") if whole > 0 else ("gt", "ge"))
+    return pc.equal(values, values) if always else pc.not_equal(values, values)
 
 
-class _Columns:
-    """Converts a tile's columns to the types that they are compared with, each once."""
-
-    def __init__(self, step: Where, tile: Tile) -> None:
-        self._step, self._tile = step, tile
-        self._known: dict[tuple[str, type], pl.Series] = {}
-
-    def operands(self, comparison: Comparison) -> list[Any]:
-        sides = comparison.left, comparison.right
-        kinds = [self._kind(side) for side in sides]
-        kind = datetime if datetime in kinds else float if float in kinds else str
-        return [
-            self._column(s.name, kind) if isinstance(s, Column) else self._value(s, kind)
-            for s in sides
-        ]
-
-    def _kind(self, side: Column | Literal) -> type:
-        if isinstance(side, Literal):
-            return float if isinstance(side.value, int) else type(side.value)
-        if reading := self._step.readings.get(side.name):
-            return float if reading == _NUMBERS else datetime
-        dtype = self._raw(side.name).dtype
-        if dtype.is_temporal():
-            return datetime
-        return float if dtype.is_numeric() or dtype == pl.Boolean else str
-
-    def _value(self, literal: Literal, kind: type) -> Any:
-        value = literal.value
-        with suppress(ValueError):
-            if kind is not datetime or isinstance(value, datetime):
-                return float(value) if kind is float and isinstance(value, str) else value
-        wanted = "a number" if kind is float else "a date, written as 2024-01-31"
-        raise DataError(f"In {self._step.condition!r}, {literal.text!r} must be {wanted}.")
-
-    def _raw(self, name: str) -> pl.Series:
-        if (name, object) not in self._known:
-            column = named.column_of(self._tile, self._step.columns[name])
-            self._known[name, object] = column[self._tile.rows]
-        return self._known[name, object]
-
-    def _column(self, name: str, kind: type) -> pl.Series:
-        if (name, kind) not in self._known:
-            try:
-                self._known[name, kind] = self._converted(name, self._raw(name), kind)
-            except cells.BadCell as bad:
-                place = self._tile.schema.place(self._tile.row_numbers()[bad.row])
-                wanted = "a number" if kind is float else "a date like the others"
-                raise DataError(
-                    f"Column {name!r} has {bad.value!r:.80} at {place}, which is not {wanted}, as "
-                    f"{self._step.condition!r} needs. Correct the cell or the condition."
-                ) from None
-        return self._known[name, kind]
-
-    def _converted(self, name: str, column: pl.Series, kind: type) -> pl.Series:
-        if kind is str:
-            return column.cast(pl.String).str.strip_chars().str.normalize("NFC")
-        if kind is float:
-            if column.dtype.is_numeric():
-                return column.fill_nan(None) if column.dtype.is_float() else column
-            kept = self._step.columns[name] in self._tile.schema.kept
-            options = ReadOptions(decimal=self._tile.schema.decimal if kept else ".")
-            return cells.as_numbers(column.to_frame(), options).to_series().fill_nan(None)
-        if column.dtype in (pl.Date, pl.Datetime):
-            if getattr(column.dtype, "time_zone", None):
-                column = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
-            return column.cast(pl.Datetime("us"))
-        text = _present(column)
-        times = cells.as_times(text, self._step.readings.get(name, cells.ISO))
-        if (bad := (times.is_null() & text.is_not_null()).arg_true()).len():
-            raise cells.BadCell(name, bad[0], text[bad[0]])
-        return times
+def _comparable(first: pa.Array, second: pa.Array) -> list[pa.Array]:
+    """Return two columns in one type that holds both."""
+    pair = [first, second]
+    if first.type == second.type or Column(first).kind is Kind.TEXT:
+        return pair
+    if any(pa.types.is_floating(each.type) for each in pair):
+        return [each.cast(pa.float64(), safe=False) for each in pair]
+    if Column(first).kind not in TIMES:
+        return [each.cast(pa.decimal256(76, 0)) for each in pair]
+    wide = pa.decimal256(20, 0)
+    return [
+        pc.multiply(ticks.cast(wide), pa.scalar(tick).cast(wide))
+        for ticks, tick in map(in_ticks, pair)
+    ]

@@ -1,26 +1,29 @@
 """`Dataset`: rows that are read only when something needs them."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
 from dgd.data import census, steps
-from dgd.data.categories import Categorise
-from dgd.data.census import is_stream
+from dgd.data.categories import TARGET, Categorise, FillLabels, Lead, Recode, all_levels
 from dgd.data.description import describe
+from dgd.data.filling import filling
 from dgd.engine.lazy import lazy_array
 from dgd.engine.runner import Runner
 from dgd.errors import DataError
-from dgd.formats.arrays import table_of
-from dgd.rows import Floats, Schema, Source, Step, Tile, View
+from dgd.formats.arrays import CODES, side_by_side
+from dgd.rows import Floats, Levels, Schema, Source, Step, Tile, View
 from dgd.rows.randomness import RandomState, as_seed, scramble
+from dgd.rows.schema import plain_name
 from dgd.rows.views import parts_of
 from dgd.stats.counts import Gaps
 from dgd.storage.location import Location, PathLike, StorageOptions
+from dgd.values.fields import TIMES, Kind
 
 if TYPE_CHECKING:
     from dgd.data.conditions import Where
@@ -37,6 +40,7 @@ class Lineage:
     fill_values: Floats | None = None  # in the units of the current features
     origin: Mapping[str, Any] | None = None  # how to open the source again, as JSON
     location: Location | None = None
+    first_levels: Mapping[str, Levels] = field(default_factory=dict)  # another's, by plain name
 
     @classmethod
     def opened(cls, location: Location, **options: Any) -> Self:
@@ -52,10 +56,9 @@ class Lineage:
     def after(self, step: Step) -> Self:
         """Return the lineage of the view through `step`."""
         match step:
-            case steps.RandomShare():
-                return replace(self, random_splits=self.random_splits + 1)
-            case steps.FillMissing() if self.fill_values is None:
-                return replace(self, fill_values=step.values)
+            case steps.FillMissing():
+                earlier = step.values if self.fill_values is None else self.fill_values
+                return replace(self, fill_values=np.where(np.isnan(earlier), step.values, earlier))
             case steps.Standardise() if self.fill_values is not None:
                 return replace(self, fill_values=(self.fill_values - step.centre) / step.scale)
             case steps.Reorder() if self.fill_values is not None:
@@ -70,12 +73,13 @@ class Dataset:
 
     Args:
         X: A 2-D numpy, scipy.sparse, zarr, dask or xarray array, chunked in any way, or a
-            pandas, polars or dask data frame.
+            data frame of any library. A timestamp counts days since 1970.
         y: One value per row, or one column per target. A single target may hold labels.
         sample_weight: One weight per row. A weight acts as repeated rows.
         feature_names: By default a data frame's column names, else x0, x1, ...
         categorical: The names or positions of columns that hold labels. A data frame's category
-            columns need no naming. Finding the levels of a column of numbers takes a pass.
+            columns need no naming. Finding the levels of a column of numbers takes a pass. A
+            dict gives each column's reference level, or None.
         missing_chunks: "fill" reads an absent zarr chunk as the array's fill value.
 
     Raises:
@@ -95,12 +99,12 @@ class Dataset:
         sample_weight: Any = None,
         *,
         feature_names: Sequence[str] | None = None,
-        categorical: str | Sequence[str | int] | None = None,
+        categorical: str | Sequence[str | int] | Mapping[Any, Any] | None = None,
         missing_chunks: MissingChunks = "error",
     ) -> None:
         declared = [c if isinstance(c, str) else int(c) for c in listed(categorical) or ()]
         fill = fills_missing(missing_chunks)
-        table = table_of(X, y, sample_weight, feature_names, fill, declared)
+        table = side_by_side(X, y, sample_weight, feature_names, fill, declared)
         self._source: Source = table
         self.lineage = Lineage()
         given = X, y, sample_weight
@@ -110,7 +114,7 @@ class Dataset:
             names = table.schema.names
             arrays = {"paths": paths, "feature_names": names, "missing_chunks": missing_chunks}
             self.lineage = Lineage(origin={"arrays": arrays}, location=table.stamps[0][0])
-        self._source = self.categorised(declared)._source  # noqa: SLF001
+        self._source = self.categorised(declared).referenced(categorical)._source  # noqa: SLF001
 
     @classmethod
     def from_source(cls, source: Source, lineage: Lineage | None = None) -> Self:
@@ -121,15 +125,14 @@ class Dataset:
 
     @property
     def unread(self) -> Source:
-        """The source, without parsing CSV or Parquet files. For dgd's own use."""
-        if not is_stream(self._source):
-            self._source = self._source.refreshed()
+        """The source as it is stored now. It may have no index yet. For dgd's own use."""
+        self._source = self._source.refreshed()
         return self._source
 
     @property
     def source(self) -> Source:
-        """The source as it is stored now, ready for passes. For dgd's own use."""
-        return self._source.refreshed() if is_stream(self._source) else self.unread
+        """The source with its index, ready for passes. For dgd's own use."""
+        return self.unread.indexed()
 
     @property
     def schema(self) -> Schema:
@@ -154,8 +157,8 @@ class Dataset:
 
     @property
     def levels(self) -> dict[str, list[str]]:
-        """The labels of each categorical column. Its values in X are indices into them."""
-        schema = self.source.schema
+        """The labels of each categorical column, in order. Its codes are indices into them."""
+        schema = self.in_level_order().source.schema
         return {schema.name(j): list(levels) for j, levels in sorted(schema.levels.items())}
 
     def split(
@@ -165,6 +168,7 @@ class Dataset:
         random_state: RandomState = None,
         shuffle: bool = True,
         test_where: str | None = None,
+        by: str | None = None,
     ) -> tuple["Dataset", "Dataset"]:
         """Split the rows into a training view and a test view.
 
@@ -175,6 +179,8 @@ class Dataset:
             shuffle: If False, exactly the last rows are held out.
             test_where: A condition as for `where`, in place of the other arguments. The test
                 rows are those for which it is true, and all others are for training.
+            by: A column whose values each stay on one side, whatever rows are added later.
+                `test_size` is then a share of the values, and the seed is 0 unless it is given.
 
         Returns:
             The views (train, test).
@@ -185,6 +191,8 @@ class Dataset:
             >>> train.n_samples, test.n_samples
             (75, 25)
         """
+        if by is not None and (test_where is not None or not shuffle):
+            raise ValueError("by cannot be used with test_where or shuffle=False. Choose one.")
         if test_where is not None:
             data, step = self._condition(test_where)
             return data.through(replace(step, holds=False)), data.through(step)
@@ -192,15 +200,18 @@ class Dataset:
             raise ValueError(
                 f"test_size must be a fraction between 0 and 1 or a row count, not {test_size!r}."
             )
+        if by is not None:
+            return self._split_by(by, test_size, 0 if random_state is None else random_state)
+        parts_of(self._source)[0].pin_order()
         if shuffle and test_size < 1:
-            return self._random_split(test_size, random_state)
+            return self._shares(steps.RandomShare, test_size, random_state)
         counts = census.count_rows(self.source)
         n_rows = int(counts.sum())
         n_test = int(test_size) if test_size >= 1 else math.ceil(round(test_size * n_rows, 9))
         if n_test >= n_rows:
             raise DataError(f"test_size={test_size} leaves none of {n_rows:,} rows to train on.")
         if shuffle:
-            return self._random_split(n_test / n_rows, random_state)
+            return self._shares(steps.RandomShare, n_test / n_rows, random_state)
         border = census.number_of_row(self.source, n_rows - n_test, counts)
         train, test = steps.RowRange(0, border), steps.RowRange(border, _NO_END)
         return self.through(train), self.through(test)
@@ -209,8 +220,9 @@ class Dataset:
         """Select the rows for which a condition is true.
 
         Args:
-            condition: Comparisons of columns with numbers, text or dates, joined by and, or,
-                not, such as "town == 'Oslo' and rooms > 2". It is parsed, never run as code.
+            condition: Comparisons of columns with numbers, text or dates, and "x is null",
+                joined by and, or, not, such as "town == 'Oslo' and rooms > 2". It is parsed,
+                never run as code.
 
         Returns:
             A view of those rows.
@@ -224,8 +236,11 @@ class Dataset:
         data, step = self._condition(condition)
         return data.through(step)
 
-    def dropna(self) -> "Dataset":
-        """Leave out the rows that have NaN or infinity in X, y or the weight.
+    def dropna(self, subset: str | Sequence[str] | None = None) -> "Dataset":
+        """Leave out the rows that have a missing value or infinity in X, y or the weight.
+
+        Args:
+            subset: The columns to look at in their place, whatever their roles.
 
         Returns:
             A view of the other rows.
@@ -235,7 +250,13 @@ class Dataset:
             >>> dgd.Dataset([[1], [None], [3]], [5, 6, 7]).dropna().n_samples
             2
         """
-        return self.through(steps.DropMissing())
+        if subset is None:
+            return self.through(steps.DropMissing())
+
+        from dgd.data.named import DropMissingIn, locate
+
+        source, named = locate(self.unread, listed(subset) or (), keep=[Kind.TEXT])
+        return self.on(source).through(DropMissingIn(named, list(named)))
 
     def dropped(self) -> Gaps:
         """Count the rows that `dropna` leaves out of this view.
@@ -249,20 +270,20 @@ class Dataset:
             1 of 3 rows have missing values: 'x0' in 1
         """
         base, earlier = parts_of(self.unread)
-        if steps.DropMissing() not in earlier:
-            return Gaps()
-        return census.gaps(View.of(base, *earlier[: earlier.index(steps.DropMissing())]))
+        for at, step in enumerate(earlier):
+            if isinstance(step, steps.DropMissing) or hasattr(step, "gaps"):
+                return census.gaps(View.of(base, *earlier[:at]), getattr(step, "gaps", None))
+        return Gaps()
 
-    def fillna(self, value: Literal["mean"] = "mean") -> "Dataset":
-        """Replace each feature's NaNs by its mean, which takes one pass to find.
-
-        A model fitted on the view fills new data with the same means.
+    def fillna(self, value: Literal["mean"] | float | Mapping[str, Any] = "mean") -> "Dataset":
+        """Fill missing values. A model fitted on the view fills the features of new rows alike.
 
         Args:
-            value: Only "mean". For other values use `map`.
+            value: "mean", which takes a pass, or a number, for every feature that is no category.
+                Or a dict by column, in which a label fills a category.
 
         Returns:
-            A view with the gaps filled, except in categorical columns.
+            A view with the gaps filled.
 
         Examples:
             >>> import dgd
@@ -270,9 +291,7 @@ class Dataset:
             >>> X.compute().tolist()
             [[1.0], [2.0], [3.0]]
         """
-        if value != "mean":
-            raise ValueError(f"fillna takes 'mean', not {value!r}. For other values use map().")
-        return self.through(steps.FillMissing(census.means_of_present(self.source)))
+        return reduce(Dataset.through, filling(self.unread, value), self)
 
     def filter(self, fn: steps.UserFunction) -> "Dataset":
         """Select rows with a function.
@@ -289,7 +308,7 @@ class Dataset:
             >>> dgd.Dataset([[1], [2], [3]], [5, 6, 7]).filter(lambda X, y: y > 5).n_samples
             2
         """
-        return self.through(steps.Filter(fn))
+        return self.in_level_order().through(steps.Filter(fn))
 
     def map(self, fn: steps.UserFunction, feature_names: Sequence[str] | None = None) -> "Dataset":
         """Transform rows with a function. A model fitted on the view needs new rows mapped too.
@@ -309,7 +328,9 @@ class Dataset:
             >>> data.map(lambda X, y: (X ** [1, 2], y), ["x", "x²"]).feature_names
             ['x', 'x²']
         """
-        return self.through(steps.Map.probe(fn, census.first_rows(self.unread), feature_names))
+        data = self.in_level_order()
+        first = census.first_rows(data.unread if data is self else data.source)
+        return data.through(steps.Map.probe(fn, first, feature_names))
 
     def as_given(self) -> "Dataset":
         """Declare that the rows are transformed already, so that they are taken as arrays are.
@@ -343,6 +364,24 @@ class Dataset:
         numbers = sorted(set(found) - set(schema.levels))
         return self.through(Categorise.of(self.source, numbers)) if numbers else self
 
+    def referenced(self, categorical: Any) -> "Dataset":
+        """Return a view with the reference levels that a dict names. For dgd's own use."""
+        given = categorical.items() if isinstance(categorical, Mapping) else ()
+        if not (named := {name: level for name, level in given if level is not None}):
+            return self
+        found = [self.schema.positions([c])[0] if isinstance(c, str) else int(c) for c in named]
+        return self.through(
+            Lead.of_references(self.schema, dict(zip(found, named.values(), strict=True)))
+        )
+
+    def in_level_order(self) -> "Dataset":
+        """Return the view whose codes a user may see. For dgd's own use."""
+        schema, first = self.schema, self.lineage.first_levels
+        if not (coded := all_levels(schema)):
+            return self
+        names = {j: "" if j == TARGET else plain_name(schema.name(j)) for j in coded}
+        return self.through(Recode({j: first[name] for j, name in names.items() if name in first}))
+
     def persist(self) -> "Dataset":
         """Read the rows into memory: the workers' on a cluster, else this process's.
 
@@ -354,11 +393,13 @@ class Dataset:
             >>> dgd.make_regression(100, 2).persist().n_samples
             100
         """
-        with Runner(self.source) as runner:
+        with Runner(census.with_kept(self.source)) as runner:
             return Dataset.from_source(runner.persist(), replace(self.lineage, origin=None))
 
     def to_dask(self) -> tuple[Any, Any]:
-        """Convert the rows to dask arrays. Labels are given as codes.
+        """Convert the rows to dask arrays. Labels are given as codes, which `levels` explains.
+
+        dgd's models and `Dataset` know the codes in this very X for what they are.
 
         Returns:
             (X, y), where y is None if there is no target.
@@ -369,10 +410,11 @@ class Dataset:
             >>> X.shape, y.shape
             ((100, 2), (100,))
         """
-        source = self.source.keeping(())
+        source = self.in_level_order().source
         schema, counts = source.schema, census.count_rows(source)
         shape, sparse = (schema.n_features,), bool(schema.n_sparse)
         X = lazy_array("X", source, counts, Tile.matrix, shape, schema.dtype, sparse)
+        setattr(X, CODES, (X.name, schema))
         if not schema.n_targets:
             return X, None
         y_shape = () if schema.flat_target else (schema.n_targets,)
@@ -413,13 +455,15 @@ class Dataset:
             200
         """
         from dgd.data.writing import write_zarr
-        from dgd.formats.roles import Roles
         from dgd.formats.zarr.group import open_group
+        from dgd.rows.roles import Roles
 
         location = Location.of(path, storage_options)
         write_zarr(self.unread, location, mode, chunk_rows, compress)
         lineage = Lineage.opened(location).filled(None if mode == "a" else self.lineage.fill_values)
-        return Dataset.from_source(open_group(location, Roles(), fill_missing=False), lineage)
+        stored = Dataset.from_source(open_group(location, Roles(), fill_missing=False), lineage)
+        fills = {} if mode == "a" else self.schema.fills
+        return stored.through(FillLabels(list(fills), list(fills.values()))) if fills else stored
 
     def describe(self) -> str:
         """Describe the columns and their storage, reading files to count rows and gaps.
@@ -444,13 +488,28 @@ class Dataset:
         from dgd.data.conditions import settle
 
         source, step = settle(self.unread, condition)
-        return Dataset.from_source(source, self.lineage), step
+        return self.on(source), step
 
-    def _random_split(self, share: float, random_state: RandomState) -> tuple["Dataset", "Dataset"]:
+    def on(self, source: Source) -> "Dataset":
+        """Return a dataset with the same past, and another source. For dgd's own use."""
+        return Dataset.from_source(source, self.lineage)
+
+    def _split_by(self, by: str, share: float, seed: RandomState) -> tuple["Dataset", "Dataset"]:
+        from dgd.data.named import ShareBy, locate
+
+        if share >= 1:
+            raise ValueError(f"With by, test_size must be a fraction of the values, not {share!r}.")
+        source, named = locate(self.unread, [by], keep=[Kind.TEXT, *TIMES])
+        return self.on(source)._shares(partial(ShareBy, named, by), share, seed)  # noqa: SLF001
+
+    def _shares(
+        self, step: Callable[[int, float, float], Step], share: float, random_state: RandomState
+    ) -> tuple["Dataset", "Dataset"]:
         # A split of a split must not reuse the numbers that chose its rows.
-        seed = scramble(as_seed(random_state), self.lineage.random_splits)
-        train, test = steps.RandomShare(seed, share, 1.0), steps.RandomShare(seed, 0.0, share)
-        return self.through(train), self.through(test)
+        earlier = self.lineage.random_splits
+        seed = int(scramble(as_seed(random_state), earlier))
+        data = Dataset.from_source(self._source, replace(self.lineage, random_splits=earlier + 1))
+        return data.through(step(seed, share, 1.0)), data.through(step(seed, 0.0, share))
 
 
 def listed(names: Any) -> list[Any] | None:

@@ -7,42 +7,93 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from dgd.data import census, named, steps
+from dgd.data import census, steps
+from dgd.data.categories import Recode
 from dgd.data.dataset import Dataset
+from dgd.data.opening import is_path, open_dataset
 from dgd.engine.lazy import lazy_array
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, listing
-from dgd.formats.arrays import is_frame, is_lazy
-from dgd.formats.files.stream import NamedColumns
-from dgd.formats.roles import Roles
-from dgd.rows import Array, Collected, Reduction, Schema, Tile, View
-from dgd.rows.schema import plain_name, positions
+from dgd.formats.arrays import side_by_side
+from dgd.formats.libraries import is_a, is_frame, is_lazy, is_query
+from dgd.formats.side_by_side import SideBySide
+from dgd.rows import Array, Collected, Reading, Reduction, Schema, Source, Tile, View
+from dgd.rows.roles import Roles
+from dgd.rows.schema import plain_name, positions, whole_columns
 from dgd.rows.transforms import GIVEN
 from dgd.rows.views import parts_of
 from dgd.storage.location import Location
+from dgd.values.fields import TIMES, Kind
+
+_EXACT_FLOATS = 2**53
 
 
 def as_dataset(
     X: Any, y: Any = None, sample_weight: Any = None, like: Schema | None = None
 ) -> Dataset:
     """Return X and y as a `Dataset`. `like` says which columns to take, and which hold labels."""
-    if not isinstance(X, Dataset):
-        own = list(X.columns) if is_frame(X) else list(getattr(X, "data_vars", ()))
-        if like and like.names and own and all(isinstance(name, str) for name in own):
-            X = (
-                X
-                if tuple(own) == like.names
-                else X[[own[j] for j in positions(like.names, own, "X")]]
+    if isinstance(X, Dataset):
+        if y is not None or sample_weight is not None:
+            raise ValueError(
+                "A Dataset carries its own target and weights, so y and sample_weight must be "
+                "None. Give them to dgd.Dataset or dgd.open_dataset."
             )
-        fits = like and like.levels and _width(X) == like.n_features and not hasattr(X, "nnz")
-        categorical = list(like.levels) if like and fits else None
-        return _as_given(Dataset(X, y, sample_weight, categorical=categorical))
-    if y is not None or sample_weight is not None:
-        raise ValueError(
-            "A Dataset carries its own target and weights, so y and sample_weight must be None. "
-            "Give them to dgd.Dataset or dgd.open_dataset."
-        )
-    return X
+        return X
+    if isinstance(X, np.ndarray) or not _is_table(X, y, sample_weight, like):
+        return _as_given(_of_arrays(X, y, sample_weight, like))
+    if not all(isinstance(name, str | None) for name in (y, sample_weight)):
+        raise ValueError("With a path, y and sample_weight must be the names of columns, or None.")
+    data = open_dataset(X, target=y, weight=sample_weight, like=like)
+    return data if is_path(X) else data.as_given()
+
+
+def as_table(X: Any, like: Schema) -> Dataset:
+    """Do what `as_dataset` does, but leave a frame all of its columns."""
+    names = X.column_names if is_a(X, "pyarrow", "Table") else X.columns if is_frame(X) else [None]
+    if like.names and all(isinstance(name, str) for name in names):
+        return open_dataset(X, like=like).as_given()
+    return as_dataset(X, like=like)
+
+
+def _is_table(X: Any, y: Any, weight: Any, like: Schema | None) -> bool:
+    """Tell whether X is to be opened as a table, with the target among its columns."""
+    if is_path(X):
+        return X not in ([], ())
+    if not (is_frame(X) or is_query(X)) or not isinstance(weight, str | None):
+        return False
+    if isinstance(y, str) or y is not None:
+        return isinstance(y, str)
+    if like is None or like.names is None:
+        return is_query(X)
+    names = X.column_names if is_a(X, "pyarrow", "Table") else () if is_query(X) else X.columns
+    plain = all(isinstance(name, str) for name in names)
+    return plain and (bool(like.n_targets) or is_query(X) or not set(like.names) <= set(names))
+
+
+def _of_arrays(X: Any, y: Any, weight: Any, like: Schema | None) -> Dataset:
+    if is_query(X):
+        from dgd.formats.tables.queries import collected
+
+        X = collected(X)
+    own = X.column_names if is_a(X, "pyarrow", "Table") else X.columns if is_frame(X) else ()
+    own = list(getattr(X, "data_vars", own) if is_a(X, "xarray", "Dataset") else own)
+    if (
+        like
+        and like.names
+        and own
+        and tuple(own) != like.names
+        and all(isinstance(n, str) for n in own)
+    ):
+        wanted = like.names if is_a(X, "xarray", "Dataset") else whole_columns(like.names, own)
+        names = [own[j] for j in positions(wanted, own, "X")]
+        X = X.select(names) if is_a(X, "pyarrow", "Table") else X[names]
+    if like is None or not (like.levels or like.types):
+        return Dataset(X, y, weight)
+    fits = like.levels and _width(X) == like.n_features and not hasattr(X, "nnz")
+    coded = list(like.levels) if fits else []
+    names = [like.name(j) for j in like.levels] if own and like.names and not coded else []
+    source = side_by_side(X, y, weight, None, False, [*coded, *names], like)
+    return Dataset.from_source(source).categorised(coded)
 
 
 def _as_given(arrays: Dataset) -> Dataset:
@@ -50,7 +101,7 @@ def _as_given(arrays: Dataset) -> Dataset:
     table: Any
     table, views = parts_of(arrays.unread)
     table = replace(table, schema=table.schema.changed(transforms=GIVEN))
-    return Dataset.from_source(View.of(table, *views), arrays.lineage)
+    return arrays.on(View.of(table, *views))
 
 
 def _width(X: Any) -> int | None:
@@ -65,11 +116,38 @@ def passes_over(data: Dataset) -> Runner:
     return Runner(census.weighed(data.source))
 
 
-def unparsed_bytes(data: Dataset) -> int:
-    """Return the size of the files that await parsing, unless a view leaves rows for later use."""
-    files, views = parts_of(data.unread)
+def unindexed_bytes(data: Dataset) -> int:
+    """Return the size of the files that await an index, unless a view leaves rows for later use."""
+    base, views = parts_of(data.unread)
     whole = all(isinstance(view, steps.DropMissing | steps.AsGiven) for view in views)
-    return files.size if isinstance(files, NamedColumns) and whole and not files.parsed else 0
+    return base.unindexed_bytes() if whole else 0
+
+
+def with_exact_classes(data: Dataset) -> Dataset:
+    """Return `data` with its target as labels, if it holds integers that float64 would round."""
+    schema = data.schema
+    if schema.target_levels is not None or schema.label_type not in ("int64", "uint64"):
+        return data
+    (base, views), rows = parts_of(data.unread), parts_of(data.source)[0]
+    layout, head = rows.layout(), range(1)
+    (name,) = schema.target_names or ["y"]
+    if not (
+        layout.n_rows
+        and (layout.in_process or (base.roles and not rows.graph() and name in base.fields()))
+    ):
+        return data
+    with rows.reader(Reading([head])) as read:
+        if not abs(next(read(head)).y[0, 0]) >= _EXACT_FLOATS:
+            return data
+    if roles := base.roles:
+        declared = [*roles.categorical, name]
+        exact = base.with_roles(replace(roles, categorical=declared))
+    else:
+        exact = (
+            isinstance(base, SideBySide) and base.catalogue and base.catalogue.with_classes()
+        ) or base
+        exact = replace(exact, schema=exact.schema.changed(transforms=base.schema.transforms))  # type: ignore[type-var]
+    return data.on(View.of(exact, *views))
 
 
 def feature_attributes(schema: Schema) -> dict[str, Any]:
@@ -78,15 +156,13 @@ def feature_attributes(schema: Schema) -> dict[str, Any]:
     return {"n_features_in_": schema.n_features, **names}
 
 
-def with_features(data: Dataset, wanted: Schema, user: str, keep: Sequence[str] = ()) -> Dataset:
-    """Return `data` with the features that `user` was fitted on: by name if both have names.
+def with_features(data: Dataset, wanted: Schema, user: str) -> Dataset:
+    """Return `data` with the features that `user` was fitted on: by name if both have names."""
+    return reordered(reopened(data, wanted), wanted, user)
 
-    Its kept columns are then `keep`, which may be any of the columns that it has now.
-    """
-    data = _reopened(data, wanted, keep)
-    if keep:
-        source, names = named.offering(data.unread, keep)
-        data = Dataset.from_source(source, data.lineage).through(named.Carry(names))
+
+def reordered(data: Dataset, wanted: Schema, user: str) -> Dataset:
+    """Pick the wanted features from those that `data` has."""
     schema = data.schema
     if wanted.names and schema.names:
         if wanted.names != schema.names:
@@ -107,36 +183,72 @@ def with_features(data: Dataset, wanted: Schema, user: str, keep: Sequence[str] 
     return data.categorised(list(wanted.levels))
 
 
-def _reopened(data: Dataset, wanted: Schema, keep: Sequence[str]) -> Dataset:
-    """Open files again for just the columns that are wanted, and in the wanted way."""
-    (files, views), schema = parts_of(data.unread), data.schema
-    if not (isinstance(files, NamedColumns) and wanted.names and all(v.any_columns for v in views)):
-        return data
-    declared = {plain_name(schema.name(j)) for j in schema.levels}
-    usable = not files.text_columns and all(
-        plain_name(wanted.name(j)) in declared for j in wanted.levels
+def reopened(data: Dataset, wanted: Schema) -> Dataset:
+    """Open a table again for the columns that are wanted, and read its cells in the wanted way."""
+    (base, views), schema = parts_of(data.unread), data.schema
+    if wanted.mapped_levels:
+        views = _coded_as_before(base, views, wanted)
+    roles, times = base.roles, any(type in TIMES for type in (base.schema.types or {}).values())
+    if wanted.types is None and times and roles is None:
+        raise DataError(
+            "The model was fitted on the numbers that a store holds for its times, not on days "
+            "since 1970. Open the new rows' store with open_dataset, or fit it again."
+        )
+    if roles is None or not wanted.names or any(isinstance(view, steps.Map) for view in views):
+        return data if not wanted.mapped_levels else data.on(View.of(base, *views))
+    have = (
+        {plain_name(schema.name(j)): j for j in range(schema.n_features)}
+        if wanted.names != schema.names
+        else None
     )
+    at = (
+        range(schema.n_features)
+        if have is None
+        else [have.get(plain_name(n)) for n in wanted.names]
+    )
+    usable = None not in at and not base.undeclared_text()
     usable = usable and bool(schema.n_targets or not wanted.target_names)
+    if isinstance(base, SideBySide):  # its features can be picked and categorised as they are
+        types = {schema.type_of(at[j] or 0) for j in wanted.levels} if usable else ()
+        rounded = not {Kind.INTEGER, *TIMES}.isdisjoint(types)
+        if (usable := usable and not rounded) and not (wanted.types is None and times):
+            return data
+    else:
+        usable = usable and all(at[j] in schema.levels for j in wanted.levels)
     # Other columns would change which rows dropna leaves, and would mean parsing again.
-    if usable and (views or wanted.names == schema.names):
-        return data
-    needed = list(dict.fromkeys([*keep, *(name for view in views for name in view.kept_needed())]))
-    target, weight = (schema.target_names, schema.weight_name) if wanted.n_targets else (None, None)
-    source = files.with_roles(Roles(target, weight=weight, keep=needed).like(wanted))
-    return Dataset.from_source(View.of(source, *views), data.lineage)
+    if (usable and (views or have is None)) or not all(view.any_columns for view in views):
+        roles = replace(roles, other=wanted, stored_times=wanted.types is None)
+    else:
+        target, weight = (
+            (schema.target_names, schema.weight_name) if wanted.n_targets else (None, None)
+        )
+        roles = Roles(target, weight=weight, keep=list(schema.kept)).like(wanted)
+    return data.on(View.of(base.with_roles(roles), *views))
+
+
+def _coded_as_before(base: Source, views: Sequence[Any], wanted: Schema) -> Any:
+    """Return the views with the codes that a model's map saw, whichever levels these rows have."""
+    at = next((at for at, view in enumerate(views) if isinstance(view, steps.Map)), 0)
+    if not (at and isinstance(recode := views[at - 1], Recode)):
+        return views
+    schema = View.of(base, *views[: at - 1]).schema
+    theirs = {plain_name(name): levels for name, levels in wanted.mapped_levels.items()}
+    first = {
+        j: theirs[name] for j in schema.levels if (name := plain_name(schema.name(j))) in theirs
+    }
+    return (*views[: at - 1], Recode({**recode.first, **first}), *views[at:])
 
 
 def per_row(
     name: str,
     given: Any,
-    data: Dataset,
+    source: Source,
     function: Callable[[Tile], Array],
     row_shape: tuple[int, ...],
     dtype: DTypeLike = np.float64,
 ) -> Any:
     """Return `function` of every row: a dask array if `given` is lazy, else a numpy array."""
-    source = data.source.keeping(())
-    if isinstance(given, Dataset) or is_lazy(given):
+    if isinstance(given, Dataset) or is_lazy(given) or is_query(given) or is_path(given):
         return lazy_array(name, source, census.count_rows(source), function, row_shape, dtype)
     result = np.empty((source.layout().n_rows, *row_shape), dtype)
 
@@ -148,13 +260,8 @@ def per_row(
     return result
 
 
-def write_frames(data: Dataset, frames: Any, location: Location) -> None:
-    """Write what was made from `data`, but never over it."""
-    from dgd.formats import predictions
-
-    base: Any = parts_of(data.unread)[0]
-    inputs = [file.location for file in getattr(base, "files", ())]
-    inputs += [metadata.parent for metadata, _ in getattr(base, "stamps", ())]
-    if any(map(location.overlaps, [*inputs, *filter(None, [data.lineage.location])])):
+def require_other_place(data: Dataset, location: Location) -> None:
+    """Raise if writing to `location` would damage what `data` is read from."""
+    inputs = [*parts_of(data.unread)[0].locations(), *filter(None, [data.lineage.location])]
+    if any(map(location.overlaps, inputs)):
         raise DataError(f"{location} is the input, or part of it. Write to another path.")
-    predictions.write_frames(location, frames)

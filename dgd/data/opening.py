@@ -9,14 +9,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from dgd.data.categories import Lead
 from dgd.data.dataset import Dataset, Lineage, MissingChunks, fills_missing, listed
 from dgd.data.steps import Reorder
 from dgd.formats.files.csv_options import ReadOptions
-from dgd.formats.files.listing import File, Paths, find_files
-from dgd.formats.roles import Roles
+from dgd.formats.files.file import File
+from dgd.formats.files.listing import find_files
+from dgd.formats.libraries import is_frame, is_query
 from dgd.formats.synthetic import FEATURE_KINDS, Synthetic
 from dgd.rows import Floats, Schema, Source
 from dgd.rows.randomness import RandomState, as_seed
+from dgd.rows.roles import Roles
+from dgd.rows.schema import plain_name
 from dgd.storage.location import Location, StorageOptions
 
 _RECORDED = "target", "features", "weight", "categorical", "keep"
@@ -32,11 +36,11 @@ class HasSchema(Protocol):
 
 
 def open_dataset(
-    path: Paths,
+    path: Any,
     *,
     target: Names = None,
     features: Names = None,
-    categorical: Names = None,
+    categorical: Names | Mapping[str, Any] = None,
     weight: str | None = None,
     keep: Names = None,
     missing_chunks: MissingChunks = "error",
@@ -44,13 +48,15 @@ def open_dataset(
     storage_options: StorageOptions = None,
     like: HasSchema | Schema | None = None,
 ) -> Dataset:
-    """Open data on disk or at any fsspec URL. Its rows are read when something needs them.
+    """Open a table or a store. Its columns are read when, and if, something needs them.
 
     Args:
-        path: A zarr group; or CSV, Parquet or svmlight: a file, a list, a glob or a folder.
+        path: A zarr group; or CSV, Parquet or svmlight: a file, a list, a glob or a folder; or a
+            Delta table: on disk or at any fsspec URL. Or a pandas, polars or dask frame, a DuckDB
+            relation or any Arrow stream.
         target: What to predict. In a zarr group, `y` by default.
         features: What to predict from. By default `X`, or all columns that have no other use.
-        categorical: The columns that hold labels.
+        categorical: The columns that hold labels. A dict gives each one's reference, or None.
         weight: The column of row weights. In a zarr group, `sample_weight` by default.
         keep: Columns to carry along without fitting them, such as ids and dates.
         missing_chunks: "fill" reads an absent zarr chunk as the array's fill value.
@@ -58,7 +64,8 @@ def open_dataset(
             skip, total_row, encoding, na_values, match_case, date_format, format, zero_based
             and n_features.
         storage_options: Passed to fsspec, for credentials and endpoints.
-        like: A fitted model or a dataset, whose columns take the place of the defaults.
+        like: A fitted model or a dataset, whose columns take the place of the defaults, and
+            whose levels have the same codes here.
 
     Returns:
         The dataset.
@@ -73,44 +80,93 @@ def open_dataset(
         ...     path = pathlib.Path(folder, "houses.csv")
         ...     _ = path.write_text("town,rooms,price\\nOslo,2,5\\nAlta,3,4\\n")
         ...     dgd.open_dataset(path, target="price", categorical="town").levels
-        {'town': ['Oslo', 'Alta']}
+        {'town': ['Alta', 'Oslo']}
     """
     roles = Roles(
         listed(target), listed(features), weight, listed(categorical) or (), listed(keep) or ()
     )
-    if like is not None:
-        roles = roles.like(like if isinstance(like, Schema) else like.schema)
+    other: Any = like.source.schema if isinstance(like, Dataset) else getattr(like, "schema", like)
+    roles = roles if other is None else roles.like(other)
     options, fill = ReadOptions.of(read_options), fills_missing(missing_chunks)
-    if files := find_files(path, storage_options):
-        return Dataset.from_source(_stream(files, roles, options))
+    if not is_path(path):
+        data = Dataset.from_source(_in_memory(path, roles))
+    elif files := find_files(path, storage_options):
+        data = Dataset.from_source(_files(files, roles, options))
+    else:
+        location = Location.of(
+            path if isinstance(path, str | os.PathLike) else path[0], storage_options
+        )
+        data = open_store(location, roles, fill, features is not None, listed(categorical) or ())
+    if other is not None:
+        data = _coded_like(
+            data, like.in_level_order().source.schema if isinstance(like, Dataset) else other
+        )
+    return data.referenced(categorical)
 
+
+def is_path(value: Any) -> bool:
+    """Whether `value` is a path, or a list of them."""
+    paths = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(each, str | os.PathLike) for each in paths)
+
+
+def open_store(
+    location: Location, roles: Roles, fill: bool, chosen: bool, categorical: Sequence[str]
+) -> Dataset:
+    """Open a zarr group. The user has `chosen` its features, and declared `categorical`."""
     from dgd.formats.zarr.group import open_group
+    from dgd.formats.zarr.members import names_a_matrix
 
-    path = path if isinstance(path, str | os.PathLike) else path[0]
-    location = Location.of(path, storage_options)
     table = open_group(location, roles, fill)
     schema = table.schema
     # Columns of numbers get their levels from a step, which a job records with what it found.
     coded = [*map(schema.name, schema.levels), *(schema.target_names or ())]
     recorded = replace(roles, categorical=[name for name in roles.categorical if name in coded])
-    arguments = {k: v for k, v in vars(recorded).items() if k in _RECORDED}
-    lineage = Lineage.opened(location, **arguments, missing_chunks=missing_chunks)
-    data = Dataset.from_source(table, lineage if like is None else replace(lineage, origin=None))
-    if schema.n_sparse and features is not None:
-        names = tuple(roles.features or ())
+    arguments = {name: getattr(recorded, name) for name in _RECORDED}
+    lineage = Lineage.opened(location, **arguments, missing_chunks="fill" if fill else "error")
+    data = Dataset.from_source(table, replace(lineage, origin=None) if roles.other else lineage)
+    names = tuple(roles.features or ())
+    if schema.n_sparse and chosen and not names_a_matrix(names):
         data = data.through(Reorder(schema.positions(names), names))
-    return data.categorised([name for name in listed(categorical) or () if name not in coded])
+    return data.categorised([name for name in categorical if name not in coded])
 
 
-def _stream(files: list[File], roles: Roles, options: ReadOptions) -> Source:
+def _coded_like(data: Dataset, other: Schema) -> Dataset:
+    """Give `data` the other's codes and references."""
+    first = {other.name(j): levels for j, levels in other.levels.items()} | dict(
+        other.mapped_levels
+    )
+    first = {plain_name(name): levels for name, levels in first.items()}
+    first |= {} if other.target_levels is None else {"": other.target_levels}
+    data = Dataset.from_source(data.unread, replace(data.lineage, first_levels=first))
+    if not other.leading:
+        return data
+    return data.through(Lead(list(map(other.name, other.leading)), list(other.leading.values())))
+
+
+def _files(files: list[File], roles: Roles, options: ReadOptions) -> Source:
+    from dgd.formats.files.file_table import FileTable
     from dgd.formats.files.svmlight import Svmlight
+    from dgd.formats.tables.scanning import Scanned
 
     if (options.format or files[0].format()) == "svmlight":
         return Svmlight(files, options)
+    return Scanned(FileTable(files, options, roles.named), roles)
 
-    from dgd.formats.files.tabular import Tabular
 
-    return Tabular(files, roles, options)
+def _in_memory(value: Any, roles: Roles) -> Source:
+    from dgd.formats.tables.held import FrameRows, frame_of
+    from dgd.formats.tables.queries import query_of
+    from dgd.formats.tables.scanning import Scanned
+
+    if is_frame(value):
+        return FrameRows(frame_of(value), roles)
+    if is_query(value):
+        return Scanned(query_of(value), roles)
+    raise TypeError(
+        f"open_dataset takes a path, a data frame or an Arrow stream, not {type(value).__name__}. "
+        "For arrays, use dgd.Dataset(X, y)."
+    )
 
 
 class GeneratedDataset(Dataset):

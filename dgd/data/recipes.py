@@ -1,19 +1,21 @@
 """Datasets as JSON, so that a job folder can say what to fit without holding code or secrets."""
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from dgd.data import steps
-from dgd.data.categories import Categorise
-from dgd.data.census import is_stream
-from dgd.data.conditions import Where
-from dgd.data.dataset import Dataset
-from dgd.data.opening import make_regression, open_dataset
+from dgd.data.categories import Categorise, FillLabels, Lead
+from dgd.data.conditions import Where, settle
+from dgd.data.dataset import Dataset, listed
+from dgd.data.named import ByName, DropMissingIn, ShareBy, locate
+from dgd.data.opening import make_regression, open_store
 from dgd.errors import DataError
-from dgd.rows import Step, View
+from dgd.rows import Source, Step, View
+from dgd.rows.roles import Roles
 from dgd.rows.views import parts_of
 from dgd.storage.location import Location, StorageOptions
 
@@ -25,7 +27,12 @@ _STEPS: dict[str, tuple[type[Step], str]] = {
     "categorise": (Categorise, "positions values"),
     "where": (Where, "condition holds columns readings"),
     "dropna": (steps.DropMissing, ""),
+    "dropna in": (DropMissingIn, "subset"),
     "fillna": (steps.FillMissing, "values"),
+    "fill labels": (FillLabels, "positions labels"),
+    "fill outcomes": (steps.FillOutcomes, "values"),
+    "lead": (Lead, "names levels"),
+    "share by": (ShareBy, "by seed low high"),
     "random share": (steps.RandomShare, "seed low high"),
     "reorder": (steps.Reorder, "positions names"),
     "row range": (steps.RowRange, "start stop"),
@@ -37,7 +44,7 @@ _WAY_OUT = "Write the rows with to_zarr(), and submit what it returns."
 def recipe_of(data: Dataset) -> Recipe:
     """Return how to open `data` again, and all the steps of its view."""
     origin, source = data.lineage.origin, data.unread
-    if is_stream(source):
+    if origin is None and parts_of(source)[0].locations() and not data.lineage.location:
         raise DataError(
             "A cluster's workers do not parse CSV or Parquet. Write the rows with `dgd ingest` or "
             "to_zarr(), and submit that store."
@@ -48,6 +55,7 @@ def recipe_of(data: Dataset) -> Recipe:
             f"{_WAY_OUT}"
         )
     views = list(map(_encode_step, parts_of(source)[1]))
+    origin = {**origin, "times": "days"} if "open" in origin else origin
     return {**origin, "views": views, "fill_values": _plain(data.lineage.fill_values)}
 
 
@@ -57,7 +65,13 @@ def follow(recipe: Recipe, storage_options: StorageOptions) -> Dataset:
     if "generate" in recipe:
         data = make_regression(**recipe["generate"])
     elif "open" in recipe:
-        data = open_dataset(**recipe["open"], storage_options=storage_options)
+        given = dict(recipe["open"])
+        location, fill = (
+            Location.of(given.pop("path"), storage_options),
+            given.pop("missing_chunks", "") == "fill",
+        )
+        roles = Roles(**given, stored_times="times" not in recipe)
+        data = open_store(location, roles, fill, False, ())
     else:
         from dgd.formats.zarr.array import open_array
 
@@ -68,21 +82,32 @@ def follow(recipe: Recipe, storage_options: StorageOptions) -> Dataset:
         ]
         data = Dataset(*arrays, **arguments)
     base, _ = parts_of(data.source)  # the steps that opening adds are among the recipe's
-    source = View.of(base, *map(_decode_step, recipe["views"]))
+    source = reduce(_through, recipe["views"], base)
     return Dataset.from_source(source, data.lineage.filled(_typed(recipe["fill_values"])))
 
 
 def _encode_step(step: Step) -> dict[str, Any]:
     for tag, (kind, field_tags) in _STEPS.items():
         if type(step) is kind:
-            values = (_plain(getattr(step, field.name)) for field in fields(step))  # type: ignore[arg-type]
-            return {"view": tag, **dict(zip(field_tags.split(), values, strict=True))}
+            tags = field_tags.split()
+            names = tags if isinstance(step, ByName) else [field.name for field in fields(step)]  # type: ignore[arg-type]
+            values = (_plain(getattr(step, name)) for name in names)
+            return {"view": tag, **dict(zip(tags, values, strict=True))}
     raise DataError(f"A job holds no code, so it cannot use filter() or map(). {_WAY_OUT}")
 
 
-def _decode_step(view: Recipe) -> Step:
+def _through(source: Source, view: Recipe) -> Source:
+    """Return the view through a recorded step. One that names columns finds them again."""
     kind, field_tags = _STEPS[view["view"]]
-    return kind(*(_typed(view[tag]) for tag in field_tags.split()))
+    values = [_typed(view[tag]) for tag in field_tags.split()]
+    if kind is Where:
+        condition, holds, _, readings = values
+        source, step = settle(source, condition, readings)
+        return View.of(source, replace(step, holds=holds))
+    if issubclass(kind, ByName):
+        source, named = locate(source, listed(values[0]) or ())
+        values.insert(0, named)
+    return View.of(source, kind(*values))
 
 
 def _plain(value: Any) -> Any:

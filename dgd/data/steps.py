@@ -17,7 +17,9 @@ from dgd.rows.tile import every_row
 from dgd.rows.transforms import GIVEN, MAP, Transform
 from dgd.stats.counts import complete
 
-_UNMAPPED = "kept", "date_format", "decimal", "weight_name", "place_of_row"
+_UNMAPPED = "kept", "carried", "weight_name", "place_of_row"
+
+_MOST_PROBED = 1000
 
 UserFunction = Callable[[Any, Floats | None], Any]
 
@@ -85,6 +87,7 @@ class FillMissing(Step):
     """Replace each feature's NaNs by its entry in `values`."""
 
     values: Floats
+    changes_values = True
 
     def __call__(self, tile: Tile) -> Tile:
         X, S = np.where(np.isnan(tile.X), self.values[: tile.X.shape[1]], tile.X), tile.csr
@@ -97,11 +100,26 @@ class FillMissing(Step):
 
 
 @dataclass(frozen=True)
+class FillOutcomes(Step):
+    """Replace the NaNs in each target, and in the weights, by their entry in `values`."""
+
+    values: Floats  # the weight's is last
+    changes_values = True
+
+    def __call__(self, tile: Tile) -> Tile:
+        y, w = np.where(np.isnan(tile.y), self.values[:-1], tile.y), tile.weight
+        return replace(
+            tile, y=y, weight=None if w is None else np.where(np.isnan(w), self.values[-1], w)
+        )
+
+
+@dataclass(frozen=True)
 class Standardise(Step):
     """Subtract `centre` from dense features, and divide all by `scale`."""
 
     centre: Floats
     scale: Floats
+    changes_values = True
 
     def __call__(self, tile: Tile) -> Tile:
         schema = self.schema_after(tile.schema)
@@ -116,7 +134,7 @@ class Standardise(Step):
         before = schema.transforms
         undoes = before.steps and before.steps[-1].matches(undone)
         after = replace(before, steps=before.steps[:-1]) if undoes else before.then(own)
-        return schema.changed(dtype=DOUBLE, transforms=after)
+        return schema.changed(dtype=DOUBLE, transforms=after, types=schema.types and {})
 
     def identity(self) -> object:
         return [digest_of_array(self.centre), digest_of_array(self.scale)]
@@ -157,11 +175,8 @@ class Reorder(Step):
         return replace(tile, schema=schema, X=tile.X.take(self.positions, axis=1))
 
     def schema_after(self, schema: Schema) -> Schema:
-        p, levels = len(self.names), schema.levels
-        if levels:
-            levels = {at: levels[j] for at, j in enumerate(self.positions) if j in levels}
-        n_sparse = p if schema.n_sparse else 0
-        return schema.changed(n_features=p, names=self.names, levels=levels, n_sparse=n_sparse)
+        p, schema = len(self.names), schema.rearranged(self.positions)
+        return schema.changed(n_features=p, names=self.names, n_sparse=p if schema.n_sparse else 0)
 
 
 @dataclass(frozen=True)
@@ -206,12 +221,16 @@ class Map(Step):
 
     function: UserFunction
     result: Schema
+    origins: Sequence[int | None] = ()  # of the features that hold the codes of a category
+    keeps_labels: bool = False  # y still holds the codes of its labels
+    changes_values = True
 
     @classmethod
     def probe(cls, function: UserFunction, tile: Tile, names: Sequence[str] | None) -> "Map":
         """Learn the shape of the result from one call."""
-        X, y = _mapped(function, tile)
-        before = tile.schema
+        before, tile = tile.schema, _with_every_code(tile)
+        X, y, truths = _mapped(function, tile)
+        keeps_labels = _same_labels(tile, y) and not truths
         n_targets = 0 if y is None else y.reshape(len(y), -1).shape[1]
         same_features = before.names if X.shape[1] == before.n_features else None
         result = Schema(
@@ -224,10 +243,18 @@ class Map(Step):
         )
         if hasattr(X, "nnz"):
             result = result.changed(n_sparse=X.shape[1], row_entries=X.nnz // len(tile) + 1)
-        return cls(function, result)
+            return cls(function, result, (), keeps_labels)
+        by_name, origins = {before.name(j): j for j in before.levels}, []
+        for at, name in enumerate(result.feature_names if by_name else ()):
+            # Without names, a category is known by its place.
+            in_place = (
+                not result.names and at in before.levels and (X[:, at] == tile.X[:, at]).all()
+            )
+            origins.append(at if in_place else by_name.get(name))
+        return cls(function, result, origins, keeps_labels)
 
     def __call__(self, tile: Tile) -> Tile:
-        X, y = _mapped(self.function, tile)
+        X, y, _ = _mapped(self.function, tile)
         y = np.empty((len(tile), 0)) if y is None else y.reshape(len(tile), -1)
         if (X.shape[1], y.shape[1]) != (self.result.n_features, self.result.n_targets):
             raise DataError(
@@ -235,18 +262,46 @@ class Map(Step):
                 f"and {y.shape[1]} targets at row {tile.row_numbers()[0]}, but "
                 f"{self.result.n_features} and {self.result.n_targets} at the start."
             )
+        if self.keeps_labels and not _same_labels(tile, y):
+            raise DataError(
+                f"The map changes y near row {tile.row_numbers()[0]}, but left its codes alone at "
+                "the start, so the labels would be wrong. Let y's result depend on y alone."
+            )
         return replace(tile.with_matrix(self.schema_after(tile.schema), X), y=y)
+
+    def identity(self) -> Any:
+        return super().identity()[:2]
 
     def schema_after(self, schema: Schema) -> Schema:
         """Return the result's schema. A categorical column stays one if it keeps its name."""
-        result, by_name = self.result, {schema.name(j): own for j, own in schema.levels.items()}
-        names = enumerate(result.feature_names if by_name and not result.n_sparse else ())
-        return result.changed(
-            levels={j: by_name[name] for j, name in names if name in by_name},
-            target_levels=schema.target_levels if result.n_targets == 1 else None,
+        coded = schema.rearranged(self.origins)
+        return self.result.changed(
+            levels=coded.levels,
+            leading=coded.leading,
+            fills=coded.fills,
+            types=schema.types and {},
+            target_levels=schema.target_levels if self.keeps_labels else None,
+            label_type=schema.label_type if self.keeps_labels else None,
             transforms=schema.transforms.then(MAP),
+            mapped_levels=schema.mapped_levels
+            or {schema.name(j): own for j, own in schema.levels.items()},
             **{name: getattr(schema, name) for name in _UNMAPPED},
         )
+
+
+def _with_every_code(tile: Tile) -> Tile:
+    """Return rows in which y takes each of its codes, to see whether a map leaves them alone."""
+    if not (labels := tile.schema.target_levels):
+        return tile
+    count = max(len(tile), min(len(labels), _MOST_PROBED))
+    tile = replace(tile, rows=np.resize(tile.rows, count + (count == len(tile.X)))).compact()
+    return replace(tile, y=np.resize(np.arange(float(len(labels))), len(tile))[:, None])
+
+
+def _same_labels(tile: Tile, y: Array | None) -> bool:
+    if tile.schema.target_levels is None or y is None:
+        return False
+    return np.array_equal(y.reshape(len(y), -1), tile.active(tile.y), equal_nan=True)
 
 
 def _arguments(tile: Tile) -> tuple[Any, Floats | None]:
@@ -257,8 +312,8 @@ def _arguments(tile: Tile) -> tuple[Any, Floats | None]:
     return X, y[:, 0] if tile.schema.flat_target else y
 
 
-def _mapped(function: UserFunction, tile: Tile) -> tuple[Any, Array | None]:
-    """Call a map's function, and check its result."""
+def _mapped(function: UserFunction, tile: Tile) -> tuple[Any, Array | None, bool]:
+    """Call a map's function, and check its result. The last is whether y holds truth values."""
     result = function(*_arguments(tile))
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise DataError(f"A map must return the pair (X, y), not {type(result).__name__}.")
@@ -270,4 +325,4 @@ def _mapped(function: UserFunction, tile: Tile) -> tuple[Any, Array | None]:
             f"X of shape {X.shape}" + ("" if y is None else f" and y of shape {y.shape}") + ". "
             "To leave rows out, use filter()."
         )
-    return X, y
+    return X, y, getattr(result[1], "dtype", None) == np.bool_

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from numbers import Integral
@@ -11,22 +13,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd import thresholds
-from dgd.data.categories import Recode
-from dgd.data.census import count_rows, in_sequence, is_stream
-from dgd.data.steps import Renumber, Reorder
+from dgd.data.categories import Recode, all_levels
+from dgd.data.census import count_rows, in_sequence
+from dgd.data.named import Named, locate
+from dgd.data.steps import Map, Renumber, Reorder
 from dgd.engine.assignment import Work
 from dgd.engine.lazy import require_same_count
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, listing
-from dgd.formats.files.stream import Stream
+from dgd.formats.tables.uses import date_format_of
+from dgd.formats.zarr.kept import Kept
 from dgd.formats.zarr.transaction import Transaction, begin_transaction
 from dgd.formats.zarr.writer import Destination
 from dgd.rows import Grid, Layout, Read, Schema, Source, Step, Tile, View
 from dgd.rows.schema import plain_name
-from dgd.rows.views import parts_of, through
+from dgd.rows.views import parts_of
 from dgd.storage.location import Location
+from dgd.values.fields import TIMES, Form, Kind, Need
+from dgd.values.times import ISO
 
 Written = tuple[Destination, tuple[int, int], Schema]  # with its rows and entries, and last levels
+Begin = Callable[[Schema, int], Destination]  # takes about how many rows there are
 
 
 def write_zarr(
@@ -38,67 +45,114 @@ def write_zarr(
     files = _digests(source)
     with begin_transaction(location, mode) as transaction:
         transaction.require_new(files)
-        write = _in_sequence if is_stream(source) or source.schema.n_sparse else _in_parallel
-        chunk_rows = chunk_rows and int(chunk_rows)
-        destination, ends, schema = write(source, transaction, chunk_rows, compress)
+        stored = transaction.existing.schema if transaction.existing else None
+        source = _aligned(source, stored) if stored else source
+        kept, formats = _kept_columns(source, transaction)
+        dates = (Need(name, Form.TIME, date_format) for name, date_format in formats.items())
+        source = source.carrying([*map(Need, kept), *dates])
+
+        def begin(schema: Schema, n_rows: int) -> Destination:
+            options = chunk_rows and int(chunk_rows), compress, kept
+            return replace(transaction.destination(schema, n_rows, *options), date_formats=formats)
+
         occurs = source.schema.every_level_occurs
-        if existing := transaction.existing:
-            same_type = schema.label_type == existing.schema.label_type
-            occurs &= existing.schema.every_level_occurs
-            schema = existing.schema.changed(
-                levels=schema.levels,
-                target_levels=schema.target_levels,
-                label_type=schema.label_type if same_type else None,
+        if all_levels(source.schema):
+            source = View.of(source, Recode(all_levels(stored) if stored else {}))
+        write = _in_sequence if source.scan() or source.schema.n_sparse else _in_parallel
+        destination, ends, schema = write(source, transaction, begin)
+        schema = schema.changed(every_level_occurs=occurs)
+        transaction.commit(
+            destination, ends, _extended(stored, schema) if stored else schema, files
+        )
+
+
+def _extended(stored: Schema, added: Schema) -> Schema:
+    """Return a store's schema after an append."""
+    own, theirs = stored.types, added.types or {}
+    # A condition must know of long integers, even if only some rows had them.
+    wide = {j: type for j, type in {**theirs, **(own or {})}.items() if type == Kind.INTEGER}
+    return stored.changed(
+        levels=added.levels,
+        target_levels=added.target_levels,
+        every_level_occurs=stored.every_level_occurs and added.every_level_occurs,
+        label_type=stored.label_type if stored.label_type == added.label_type else None,
+        types=None if own is None else wide | {j: t for j, t in own.items() if theirs.get(j) == t},
+    )
+
+
+def _kept_columns(
+    source: Source, transaction: Transaction
+) -> tuple[dict[str, Kept], dict[str, str]]:
+    """Return how the store holds each kept column, and the format of the new rows' dates."""
+    kept = transaction.manifest.kept_columns() if transaction.manifest else {}
+    formats = {}
+    for name, named in locate(source, source.schema.kept)[1].items():
+        stored = kept.get(name)
+        dated = named.kind is Kind.TIMESTAMP
+        timed = stored and stored.holds_times and not str(stored.type).startswith("duration")
+        if named.is_text and (timed or dated) and (found := _date_format(source, named, stored)):
+            formats[name] = found
+        if stored is None:
+            kept[name] = Kept.of(source.schema.kept[name], formats.get(name))
+        elif dated and not stored.holds_times and transaction.existing:
+            _require_same_dates(
+                transaction.existing, named, formats.pop(name, None if named.is_text else ISO)
             )
-        transaction.commit(destination, ends, schema.changed(every_level_occurs=occurs), files)
+    return kept, formats
+
+
+def _date_format(source: Source, named: Named, stored: Kept | None) -> str | None:
+    """Return the format of the new dates. If they leave it open, it is that of the store's."""
+    try:
+        return date_format_of(named.name, named.spelling, named.pieces(source))
+    except DataError:
+        earlier = stored and stored.spelling and stored.spelling.date_format
+        if stored and stored.holds_times and earlier in (None, ISO):
+            raise
+        return earlier or None
+
+
+def _require_same_dates(store: Source, new: Named, date_format: str | None) -> None:
+    """Raise if dates that are held only as text would then be in two formats."""
+    earlier, old = None, locate(store, [new.name])[1][new.name]
+    with suppress(DataError):
+        earlier = date_format_of(old.name, old.spelling, old.pieces(store))
+    given = new.spelling and new.spelling.date_format
+    if date_format and date_format != earlier and (earlier or given) and old.kind is Kind.TIMESTAMP:
+        raise DataError(
+            f"The new dates in {new.name!r} have the format {date_format!r}, and those in the "
+            f"store {repr(earlier) if earlier else 'may have another'}. Write the store again, "
+            "with the read option date_format."
+        )
 
 
 def _digests(source: Source) -> dict[str, str]:
     """Return each file's name by a digest of it and its filters, to detect a repeated append."""
     base, steps = parts_of(source)
-    if not isinstance(base, Stream):
-        return {}
+    files = getattr(getattr(base, "table", base), "files", ())
     views = [step.identity() for step in steps if step.drops_rows and step.identity()]
-    texts = ((json.dumps([file.digest(), views]), str(file)) for file in base.files)
+    texts = ((json.dumps([file.digest(), views]), str(file)) for file in files)
     return {hashlib.sha256(text.encode()).hexdigest()[:32]: name for text, name in texts}
 
 
-def _in_sequence(
-    source: Source, transaction: Transaction, chunk_rows: int | None, compress: bool
-) -> Written:
-    """Write the tiles one after another, as files and sparse rows require."""
-    existing = transaction.existing
-    steps = _alignment(source.schema, existing.schema) if existing else []
-    last = View.of(source, *steps).schema
-
-    def aligned() -> Iterator[Tile]:
-        nonlocal last, steps
-        levels = None
-        for tile in in_sequence(source):
-            if existing and levels != (levels := (tile.schema.levels, tile.schema.target_levels)):
-                steps = _alignment(tile.schema, existing.schema)
-            tile = through(steps, tile)
-            last = tile.schema
-            yield tile
-
-    tiles, first = aligned(), list[Tile]()
+def _in_sequence(source: Source, transaction: Transaction, begin: Begin) -> Written:
+    """Write the tiles one after another, as a scan and sparse rows require."""
+    tiles, first = in_sequence(source), list[Tile]()
     for tile in tiles:  # enough to tell whether all is less than a chunk
         first.append(tile)
         if sum(each.nbytes for each in first) > 2 * thresholds.CHUNK_BYTES:
             break
-    destination = transaction.destination(source.schema, sum(map(len, first)), chunk_rows, compress)
-    return destination, destination.write_rows(transaction.old_rows, chain(first, tiles)), last
+    schema = first[0].schema if first else source.schema
+    destination = begin(schema, sum(map(len, first)))
+    return destination, destination.write_rows(transaction.old_rows, chain(first, tiles)), schema
 
 
-def _in_parallel(
-    source: Source, transaction: Transaction, chunk_rows: int | None, compress: bool
-) -> Written:
+def _in_parallel(source: Source, transaction: Transaction, begin: Begin) -> Written:
     """Write the chunks side by side, each by one task."""
-    if transaction.existing:
-        source = View.of(source, *_alignment(source.schema, transaction.existing.schema))
+    source = source.indexed()
     counts = count_rows(source)
     n_rows, old_rows = int(counts.sum()), transaction.old_rows
-    destination = transaction.destination(source.schema, n_rows, chunk_rows, compress)
+    destination = begin(source.schema, n_rows)
     if n_rows:
         total = Grid.even(old_rows + n_rows, destination.chunk_rows)
         chunks = total.part(old_rows // destination.chunk_rows, len(total))
@@ -139,8 +193,13 @@ def _rows(spans: Grid, wanted: range, expected: int, read: Read) -> Iterator[Til
     require_same_count(seen, expected)
 
 
-def _alignment(given: Schema, stored: Schema) -> list[Step]:
-    """Return the steps that give rows the store's order of columns and its codes, or raise."""
+def _aligned(source: Source, stored: Schema) -> Source:
+    """Return rows with the store's order of columns and its names for levels, or raise."""
+    base, views = parts_of(source)
+    if base.roles and not any(isinstance(view, Map) for view in views):
+        roles = replace(base.roles, other=stored, stored_times=stored.types is None)
+        source = View.of(base.with_roles(roles), *views)
+    given = source.schema
     stored.transforms.require_in(given.transforms, "The store holds")
     steps: list[Step] = []
     if given.names and stored.names and given.names != stored.names:
@@ -172,8 +231,7 @@ def _alignment(given: Schema, stored: Schema) -> list[Step]:
         raise DataError(
             f"The store's target is {listing(ours)}, but that of the new rows is {listing(theirs)}."
         )
-    coded = stored.levels or stored.target_levels is not None
-    return [*steps, Recode.of(given, stored)] if coded else steps
+    return View.of(source, *steps)
 
 
 def _must_match(schema: Schema) -> dict[str, str]:
@@ -183,6 +241,10 @@ def _must_match(schema: Schema) -> dict[str, str]:
     return {
         "shape": f"{features}, {schema.n_targets} targets and {weights}",
         "categorical columns": listing(map(schema.name, sorted(schema.levels)), 100) or "none",
+        "times": listing(
+            schema.name(j) for j, type in sorted((schema.types or {}).items()) if type in TIMES
+        )
+        or "none",
         "kept columns": listing(sorted(schema.kept), 100) or "none",
         "target": "numbers" if schema.target_levels is None else "labels",
     }

@@ -23,7 +23,11 @@ class Encoder:
 
     def __init__(self, terms: Terms, given: Schema, separation: Separation | None = None) -> None:
         self._dense, self._given = terms.dense, given
-        self._limits = Limits(separation, given) if separation else None
+        self._limits = (
+            Limits(separation, given, {c.position: c.levels for c in terms.categories})
+            if separation
+            else None
+        )
         self._positions = np.array([c.position for c in terms.categories], np.intp)
         n_sparse = terms.count - len(self._dense)
         entries = len(terms.categories) or given.row_entries or n_sparse
@@ -98,8 +102,9 @@ def _term_numbers(category: Category, labels: Sequence[str], first: int) -> NDAr
         numbers = np.insert(numbers, 0, _REFERENCE)
     if list(labels) == category.levels:
         return numbers
-    number_of = dict(zip(category.levels, numbers.tolist(), strict=True))
-    return np.array([number_of.get(label, _UNKNOWN) for label in labels], np.int32)
+    position = category.known.position
+    found = [position.get(label, -1) for label in category.known.spell(labels)]
+    return np.append(numbers, np.int32(_UNKNOWN))[np.array(found, np.intp)]
 
 
 @kernel

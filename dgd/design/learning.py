@@ -14,14 +14,17 @@ from dgd.design.encoding import Encode, Encoder
 from dgd.design.separation import Limits, Separation, SetAside
 from dgd.design.target import Classes, ClassWeight, InRange
 from dgd.design.terms import Terms
-from dgd.errors import DataError, listing
+from dgd.errors import DataError, listing, unknown_name
 from dgd.families.base import Family
 from dgd.rows import Levels, Passes, Reduction, Schema, Step, Tile
 from dgd.rows.reduction import require_rows
 from dgd.rows.views import through
 from dgd.stats.counts import Tally
 
-_REMEMBERED = "names", "n_targets", "target_names", "flat_target", "first_index", "transforms"
+_REMEMBERED = (
+    *("names", "n_targets", "target_names", "flat_target", "first_index", "transforms"),
+    *("types", "leading", "fills", "mapped_levels"),
+)
 _SAMPLED_ROWS = 256
 _FEWEST_IDS, _ID_SHARE = 50, 0.8
 _GROWTH = 4  # of the rows that are counted, from one look at the counts to the next
@@ -53,8 +56,17 @@ class Design:
         categories = sorted(terms.categories, key=lambda category: category.position)
         levels = {category.position: tuple(category.levels) for category in categories}
         kept = {name: getattr(schema, name) for name in _REMEMBERED}
-        columns = Schema(schema.n_features).changed(levels=levels, **kept)
+        labels = tuple(classes.labels) if classes and classes.labels.dtype == object else None
+        columns = Schema(schema.n_features).changed(levels=levels, target_levels=labels, **kept)
         return cls(family, columns, terms, classes, separation or Separation())
+
+    def require_references(self) -> None:
+        """Raise if a level that was named as a reference is in no row."""
+        for j, leading in self.columns.leading.items():
+            levels = self.columns.levels.get(j, leading)
+            if set(leading).isdisjoint([*levels, *self.separation.levels]):
+                place = f"the rows' levels of {self.columns.name(j)!r}, to be the reference"
+                raise unknown_name(leading[0], levels, place)
 
     def apply(self, passes: Passes, training: bool = True, allowed: int = 0) -> None:
         """Make `passes` yield terms, and y as the loss takes it.
@@ -65,7 +77,7 @@ class Design:
         """
         passes.through(_target_steps(self.family, self.classes, passes.schema, weighted=training))
         if training:
-            passes.through(_setting_aside(self.separation, passes.schema))
+            passes.through(_setting_aside(self.separation, passes.schema, self.columns.levels))
         if self.terms.categories or (training and not self.terms.are_columns_of(passes.schema)):
             encoder = Encoder(self.terms, passes.schema, None if training else self.separation)
             passes.through([Encode(encoder, allowed)])
@@ -145,7 +157,7 @@ def find_terms(
     schema = passes.schema
     if schema.n_sparse:
         return Terms(schema.n_features, full=_shifted_columns(passes))
-    return Terms.of_levels(schema.n_features, levels, fit_intercept, every_level)
+    return Terms.of_levels(schema, levels, fit_intercept, every_level)
 
 
 def _target_steps(
@@ -156,8 +168,10 @@ def _target_steps(
     return [InRange(family)] if family.lowest_y > -math.inf else []
 
 
-def _setting_aside(separation: Separation | None, schema: Schema) -> list[Step]:
-    return [SetAside(Limits(separation, schema))] if separation else []
+def _setting_aside(
+    separation: Separation | None, schema: Schema, known: Mapping[int, Levels] | None = None
+) -> list[Step]:
+    return [SetAside(Limits(separation, schema, known or {}))] if separation else []
 
 
 def _add_through(steps: Sequence[Step], add: Add, total: Tally, tile: Tile) -> None:

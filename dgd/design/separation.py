@@ -3,7 +3,7 @@
 Their rows are set aside, and such a level has no term. It predicts its limit, a margin of ±∞.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from dgd.jit import kernel
 from dgd.rows import Indices, Positions, Schema, Step, Tile
 from dgd.storage.records import record
+from dgd.values.vocabulary import Known
 
 Signs = NDArray[np.int8]
 LIMIT = "limit"  # a tile's extra: the sign of each row's infinite margin, or 0
@@ -63,12 +64,16 @@ class Separation:
 class Limits:
     """Finds the rows of one schema that are in a separated level."""
 
-    def __init__(self, separation: Separation, given: Schema) -> None:
+    def __init__(
+        self, separation: Separation, given: Schema, known: Mapping[int, Sequence[str]]
+    ) -> None:
+        """`known` are the other levels of each column."""
         self._signs, self._ranks = np.append(separation.signs, np.int8(0)), {}
         for j in np.unique(separation.positions).tolist():
             own = np.flatnonzero(separation.positions == j).tolist()
             rank_of = {separation.levels[rank]: rank for rank in own}
-            ranks = [rank_of.get(label, len(separation)) for label in given.levels[j]]
+            labels = Known([*known.get(j, ()), *rank_of]).spell(given.levels[j])
+            ranks = [rank_of.get(label, len(separation)) for label in labels]
             self._ranks[j] = np.array(ranks, np.int32)
 
     def __call__(self, tile: Tile) -> Signs:

@@ -11,7 +11,9 @@ import numpy as np
 from dgd.errors import DataError, listing, require
 from dgd.families.base import Family
 from dgd.rows import Array, Floats, Schema, Step, Tile
-from dgd.rows.schema import label_of
+from dgd.values.fields import Kind, Spelling
+from dgd.values.labels import label_of, read_values
+from dgd.values.vocabulary import Known
 
 ClassWeight = Mapping[Any, float] | str | None
 
@@ -28,15 +30,16 @@ class Classes:
         """Make the classes from the total weight of each value of y."""
         weight_of = {_label(schema, value): weight for value, weight in totals.items()}
         found = sorted(weight_of)
+        if schema.label_type in ("int64", "uint64") and not schema.target_levels:
+            _require_exact(found)
         if len(found) == 1:
             raise DataError(
                 f"y has only one class, {found[0]!r}, in the rows to fit. It needs two."
             )
         if len(found) > 2:
             raise _too_many(found)
-        labels = np.array(found, object if schema.target_levels else schema.label_type)
-        if schema.label_type is None and not schema.target_levels and not (labels % 1).any():
-            labels = labels.astype(np.int64)
+        labels = _typed(found, schema)
+        found, labels = [found[at] for at in labels.argsort()], np.sort(labels)
         if class_weight == "balanced":
             sums = np.array([weight_of[label] for label in found])
             return cls(labels, sums.sum() / (2 * sums))
@@ -46,9 +49,12 @@ class Classes:
         """Return the step that makes y 0 and 1, and, if `weighted`, weights rows by their class."""
         labels, levels = self.labels.tolist(), schema.target_levels
         if levels is None:
+            _require_exact(labels if self.labels.dtype.kind in "iu" else [])
             values = list(map(_as_number, labels))
         else:
-            values = [levels.index(n) if n in levels else math.nan for n in map(label_of, labels)]
+            names = list(map(label_of, labels))
+            code_of = Known(Known(names).spell(levels)).position
+            values = [code_of.get(name, math.nan) for name in names]
         return _Binary(labels, values, self.weights.tolist() if weighted else [1, 1])
 
     def likelier(self, margins: Floats) -> Array:
@@ -110,13 +116,40 @@ def _given_weights(labels: Array, class_weight: Any) -> Floats:
     return weights
 
 
+def _typed(found: list[Any], schema: Schema) -> Array:
+    """Return labels in the type that y had, if that holds them."""
+    if schema.target_levels:
+        kind, values = read_values(found, Spelling())
+        if (
+            schema.label_type is None
+            or list(values) != found
+            or kind not in (Kind.INTEGER, Kind.BOOLEAN)
+        ):
+            return np.array(found, object)
+        return np.array(
+            [label == "True" if kind is Kind.BOOLEAN else int(label) for label in found]
+        )
+    numbers = np.array(found)
+    with np.errstate(invalid="ignore"):
+        typed = numbers.astype(schema.label_type or np.int64)
+    return typed if (typed == numbers).all() else numbers
+
+
+def _require_exact(integers: list[Any]) -> None:
+    if any(abs(label) >= 2**53 for label in integers):
+        raise DataError(
+            "The classes are integers too long for float64, in which y is held here. Name the "
+            "target in categorical when you open its source, or give it as text."
+        )
+
+
 def _label(schema: Schema, value: float) -> Any:
     return value if schema.target_levels is None else schema.target_levels[int(value)]
 
 
 def _as_number(label: Any) -> float:
     try:
-        return float(label)
+        return float({"True": 1, "False": 0}.get(label, label))
     except ValueError:
         return math.nan
 

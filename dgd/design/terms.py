@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 
 from dgd.rows import Floats, Indices, Schema
 from dgd.storage.records import record
+from dgd.values.labels import in_order
+from dgd.values.vocabulary import Known
 
 
 @record("Category", "position levels has_reference")
@@ -28,19 +30,9 @@ class Category:
     def terms(self) -> list[str]:
         return self.levels[1:] if self.has_reference else self.levels
 
-
-def in_order(labels: Any) -> list[str]:
-    """Sort labels: as numbers if all are numbers, else by code point."""
-    labels = list(labels)
-    try:
-        numbers = np.fromiter(map(float, labels), np.float64, len(labels))
-    except ValueError:
-        return sorted(labels)
-    if (numbers[1:] > numbers[:-1]).all():
-        return labels
-    if np.isnan(numbers).any():
-        return sorted(labels)
-    return [label for _, label in sorted(zip(numbers.tolist(), labels, strict=True))]
+    @cached_property
+    def known(self) -> Known:
+        return Known(self.levels)
 
 
 @record("Terms", "n_features categories full")
@@ -55,14 +47,18 @@ class Terms:
 
     @classmethod
     def of_levels(
-        cls, n_features: int, levels: dict[int, Any], fit_intercept: bool, every_level: bool
+        cls, schema: Schema, levels: dict[int, Any], fit_intercept: bool, every_level: bool
     ) -> Self:
         """Make the terms for these levels of each categorical column, by its position."""
         categories = [
-            Category(j, in_order(levels[j]), not every_level and (fit_intercept or j > min(levels)))
+            Category(
+                j,
+                list(in_order(levels[j], schema.leading.get(j, ()))),
+                not every_level and (fit_intercept or j > min(levels)),
+            )
             for j in sorted(levels)
         ]
-        return cls(n_features, sorted(categories, key=lambda category: len(category.terms)))
+        return cls(schema.n_features, sorted(categories, key=lambda category: len(category.terms)))
 
     @property
     def count(self) -> int:

@@ -38,12 +38,11 @@ class Runner:
     A few megabytes in memory are reduced in the calling thread, and nothing of dask is set up.
 
     Args:
-        source: The rows.
+        source: The rows. If they have no index yet, the first pass is a scan. Any other pass, and
+            `layout`, makes the index.
         in_process: Keep the tasks in this process, for work whose result lives here.
         memory: Replaces the setting `dgd.memory`, for a fit that goes on from a checkpoint.
         cache: Replaces the setting `dgd.cache`, likewise.
-        stream: Make the first pass over unparsed files while they are parsed. Any other pass,
-            and `layout`, parses them into a spill file first.
     """
 
     def __init__(
@@ -53,18 +52,17 @@ class Runner:
         in_process: bool = False,
         memory: int | None = None,
         cache: bool | None = None,
-        stream: bool = False,
     ) -> None:
         self._source = self._opened = source
-        self._layout = None if stream else source.layout()
+        self._layout: Layout | None = None
         self._in_process, self._memory, self._cache = in_process, memory or 0, cache
-        self._streamed = False
+        self._scanned = False
         self._count = PassCount()
         self._journal: Journal | None = None
         self._resident: Tile | None = None
         self._started: Dispatcher | None = None
-        if stream and source.unparsed_tiles() is None:
-            self._parse()
+        if source.scan() is None:
+            self._index()
 
     def __enter__(self) -> Self:
         let_ctrl_c_end_waits()
@@ -85,7 +83,7 @@ class Runner:
 
     @property
     def layout(self) -> Layout:
-        return self._layout or self._parse()
+        return self._layout or self._index()
 
     @property
     def n_rows(self) -> float:
@@ -133,8 +131,8 @@ class Runner:
         return self._resident
 
     def reduce(self, reduction: Reduction[Total, Result], rows: range | None = None) -> Result:
-        if self._layout is None and rows is None and not self._streamed:
-            self._streamed, tiles = True, self._source.unparsed_tiles() or self._tiles_here()
+        if self._layout is None and rows is None and not self._scanned:
+            self._scanned, tiles = True, self._source.scan() or self._tiles_here()
             total = self._reduce_here(reduction, tiles)
             self._count.add(1)
         elif self._resident is not None or (self._small and self._journal is None):
@@ -192,8 +190,8 @@ class Runner:
             self._started.close()
         self._started = None
 
-    def _parse(self) -> Layout:
-        self._source = self._source.refreshed()
+    def _index(self) -> Layout:
+        self._source = self._source.indexed()
         self._layout = self._source.layout()
         return self._layout
 

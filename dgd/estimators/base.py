@@ -127,9 +127,10 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         """Fit the model, and return it.
 
         Args:
-            X: A `Dataset`, or features in any form that `Dataset` takes.
-            y: The target, unless X is a `Dataset`.
-            sample_weight: A weight for each row, unless X is a `Dataset`.
+            X: A `Dataset`; features in any form that `Dataset` takes; or a path or a table that
+                `open_dataset` takes.
+            y: The target, or the name of its column. A `Dataset` has its own.
+            sample_weight: Likewise, a weight for each row.
             coef_init: Where a descent starts. By default, at zero.
             intercept_init: The same for the intercept.
             checkpoint: The path of a file, from which a fit that was killed goes on.
@@ -166,8 +167,10 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         It has the columns `keep` (by default the data's kept ones) and `prediction`, which is
         empty where a feature is missing.
         """
+        from dgd.fitting.writing import write
+
         location = Location.of(path, storage_options)
-        return predict.write(self.fitted_model(), data, location, keep, unknown)
+        return write(self.fitted_model(), data, location, keep, unknown)
 
     def count_unseen(self, data: Dataset) -> int:
         """Count the rows with a level that the model was not fitted on."""

@@ -7,10 +7,14 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from dgd.data import matching
+from dgd.data.categories import Recode
 from dgd.data.dataset import Dataset
+from dgd.data.opening import is_path
 from dgd.data.present import feature_moments, require_no_infinity
 from dgd.data.steps import Standardise
 from dgd.errors import DataError
+from dgd.formats.arrays import CODES
+from dgd.formats.libraries import is_a, is_frame
 from dgd.rows import Schema, Tile
 from dgd.rows.reduction import require_rows
 from dgd.stats.means import Means
@@ -47,7 +51,8 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Find each feature's mean and deviation, in one pass. y is ignored."""
-        with matching.passes_over(matching.as_dataset(X, None, sample_weight)) as passes:
+        data = matching.as_dataset(X, None, sample_weight).in_level_order()
+        with matching.passes_over(data) as passes:
             schema = passes.schema
             found, n_rows = passes.reduce(feature_moments(schema))
         require_rows(n_rows)
@@ -60,23 +65,25 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.mean_[categorical], self.scale_[categorical] = 0.0, 1.0
         self.with_mean_ = bool(self.with_mean) and not schema.n_sparse
         self.n_samples_seen_ = n_rows if (found.count == n_rows).all() else found.count
-        levels = dict.fromkeys(categorical, ())
-        self._columns = Schema(schema.n_features).changed(names=schema.names, levels=levels)
+        known = {name: getattr(schema, name) for name in ("names", "levels", "leading", "types")}
+        self._columns = Schema(schema.n_features).changed(**known)
         self.__dict__.pop("feature_names_in_", None)
         self.__dict__.update(matching.feature_attributes(schema))
         return self
 
     def transform(self, X: Any) -> Any:
-        """Return a scaled view of a `Dataset`, or for other input a scaled array."""
+        """Return a scaled view of a `Dataset`, or for other input a scaled array.
+
+        A frame with categories stays a frame, and they stay categories.
+        """
         return self._apply(self._step(), X, self._columns)
 
     def inverse_transform(self, X: Any) -> Any:
         """Undo `transform`: as a view of a `Dataset`, or for other input as an array."""
         step, columns = self._step().inverse(), self._columns
         # In an array from `transform`, the labels are codes already.
-        return self._apply(
-            step, X, columns if isinstance(X, Dataset) else columns.changed(levels={})
-        )
+        labelled = isinstance(X, Dataset) or is_frame(X)
+        return self._apply(step, X, columns if labelled else columns.changed(levels={}))
 
     def _step(self) -> Standardise:
         check_is_fitted(self)
@@ -87,12 +94,18 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         if data.schema.n_sparse and self.with_mean_:
             raise DataError("Centring would fill this sparse X. Fit the scaler on sparse data too.")
         data = data.through(step)
-        if isinstance(X, Dataset):
+        if isinstance(X, Dataset) or is_path(X):
             return data
         if data.schema.n_sparse:
             lazy = data.to_dask()[0]
             return lazy if hasattr(X, "dask") else lazy.compute()
-        return matching.per_row("scale", X, data, _features, (self.n_features_in_,))
+        source = (data.through(Recode(wanted.levels)) if wanted.levels else data).source
+        scaled = matching.per_row("scale", X, source, _features, (self.n_features_in_,))
+        if not isinstance(scaled, np.ndarray):
+            setattr(scaled, CODES, (scaled.name, source.schema))
+        elif wanted.levels and is_frame(X):
+            return _like_frame(X, scaled, source.schema)
+        return scaled
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -103,3 +116,19 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 def _features(tile: Tile) -> Any:
     require_no_infinity(tile)
     return tile.active(tile.X)
+
+
+def _like_frame(frame: Any, values: Any, schema: Schema) -> Any:
+    """Return the columns in a frame of the same library, with categories in place of codes."""
+    import pyarrow as pa
+
+    columns = [pa.array(column, from_pandas=True) for column in values.T]
+    for j, levels in schema.levels.items():
+        codes, ordered = columns[j].cast(pa.int32()), j in schema.leading
+        columns[j] = pa.DictionaryArray.from_arrays(codes, pa.array(levels), ordered=ordered)
+    table = pa.table(columns, schema.feature_names)
+    if hasattr(frame, "iloc"):
+        return (
+            table.to_pandas().set_axis(frame.index).set_axis(schema.names or frame.columns, axis=1)
+        )
+    return table if is_a(frame, "pyarrow", "Table") else type(frame)(table)

@@ -4,12 +4,16 @@ condition  = conjunction {"or" conjunction}
 conjunction = negation {"and" negation}
 negation   = "not" negation | "(" condition ")" | comparison
 comparison = operand {operator operand} | operand ["not"] "in" "(" operand {"," operand} ")"
+           | column "is" ["not"] "null"
 """
 
+import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+from fractions import Fraction
 
 _DATE = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[-+]\d\d:\d\d)?)?"
 _TOKEN = re.compile(
@@ -33,8 +37,13 @@ class Column:
 
 
 @dataclass(frozen=True)
+class Moment:
+    nanoseconds: int  # since 1970, in UTC
+
+
+@dataclass(frozen=True)
 class Literal:
-    value: int | float | str | datetime
+    value: Fraction | str | Moment
     text: str
 
 
@@ -46,12 +55,17 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class IsNull:
+    column: Column
+
+
+@dataclass(frozen=True)
 class Logic:
     word: str  # "and", "or" or "not"
     parts: "list[Node]"
 
 
-Node = Comparison | Logic
+Node = Comparison | IsNull | Logic
 
 
 def parse(text: str) -> Node:
@@ -59,19 +73,27 @@ def parse(text: str) -> Node:
     return _Parser(text).whole()
 
 
-def comparisons(node: Node) -> Iterator[Comparison]:
-    """Yield the leaves of a tree, from left to right."""
-    if isinstance(node, Comparison):
-        yield node
-    else:
+def leaves(node: Node) -> Iterator[Comparison | IsNull]:
+    """Yield the tests in a tree, from left to right."""
+    if isinstance(node, Logic):
         for part in node.parts:
-            yield from comparisons(part)
+            yield from leaves(part)
+    else:
+        yield node
 
 
 def columns_in(node: Node) -> list[str]:
     """Return the names of the columns in a tree, each once."""
-    operands = (side for each in comparisons(node) for side in (each.left, each.right))
+    operands = (side for leaf in leaves(node) for side in vars(leaf).values())
     return list(dict.fromkeys(side.name for side in operands if isinstance(side, Column)))
+
+
+def number_in(text: str) -> Fraction | None:
+    """Return the exact number that `text` spells, if it is one that float64 comes near."""
+    with suppress(ValueError):
+        if math.isfinite(near := float(text)):
+            return Fraction(text.strip()) if near else Fraction(0)
+    return None
 
 
 class _Parser:
@@ -109,6 +131,10 @@ class _Parser:
 
     def _comparison(self) -> Node:
         left = self._operand()
+        if isinstance(left, Column) and self._take("is"):
+            negated = self._take("not")
+            self._require("null")
+            return Logic("not", [IsNull(left)]) if negated else IsNull(left)
         if word := self._take("in", "not"):
             if word == "not":
                 self._require("in")
@@ -138,19 +164,22 @@ class _Parser:
         if kind in ("text", "quoted"):
             text = text[1:-1].replace(text[0] * 2, text[0])
         if kind == "word" and text.lower() in ("true", "false"):
-            return Literal(int(text.lower() == "true"), text)
+            return Literal(Fraction(text.lower() == "true"), text)
         if kind in ("word", "quoted"):
             return Column(text)
         if kind == "number":
-            return Literal(int(text) if text.lstrip("+-").isdigit() else float(text), text)
+            if (number := number_in(text)) is None:
+                raise self._error("a number within the range of float64 before this point")
+            return Literal(number, text)
         if not re.fullmatch(_DATE, text):
             return Literal(text, text)
         try:
             moment = datetime.fromisoformat(text)
         except ValueError as error:
             raise self._error(f"a real date before this point ({error})") from None
-        moment = moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
-        return Literal(moment, text)
+        since = moment.replace(tzinfo=moment.tzinfo or UTC) - datetime(1970, 1, 1, tzinfo=UTC)
+        finer = found[1].ljust(3, "0") if (found := re.search(r"\.\d{6}(\d{1,3})", text)) else 0
+        return Literal(Moment(since // timedelta(microseconds=1) * 1000 + int(finer)), text)
 
     def _take(self, *wanted: str) -> str:
         token = _TOKEN.match(self._text, self._at)

@@ -55,8 +55,11 @@ def fit(
     """
     if training.checkpoint and isinstance(specification.cv, Iterator):  # it is read twice
         specification = replace(specification, cv=list(specification.cv))
+    if specification.family.has_classes:
+        data = matching.with_exact_classes(data)
     with _session(specification, data, training, parameters) as (passes, settings, monitor):
         design = learn_design(specification, passes)
+        design.require_references()
         objective, terms = specification.objective(passes), design.terms
         start = monitor.origin or _given_start(training, terms, objective)
         if start and start.theta.shape != (objective.schema.n_targets, terms.count + 1):
@@ -110,7 +113,7 @@ def _session(
     """Yield the passes over the data, the settings as a checkpoint has them, and the monitor."""
     settings, file, watch = specification.settings, training.checkpoint, training.watch
     saved = file.read() if file else None
-    size = 0 if file or specification.search else matching.unparsed_bytes(data)
+    size = 0 if file or specification.search else matching.unindexed_bytes(data)
     asked = specification.family, settings.solver
     stream = size > 0 and streams(data.schema, size, config.memory(), *asked)
     source = census.weighed(data.unread if stream else data.source)
@@ -118,7 +121,7 @@ def _session(
     with ExitStack() as stack:
         if watch is None and config.progress_enabled():
             watch = stack.enter_context(closing(ProgressBar()))
-        passes = stack.enter_context(Runner(source, memory=memory, cache=cache, stream=stream))
+        passes = stack.enter_context(Runner(source, memory=memory, cache=cache))
         monitor = Monitor(passes, watch)
         if file:
             identity = _identity(specification, data, training, parameters)

@@ -20,7 +20,7 @@ def folds_of(data: Dataset, cv: Any) -> Iterator[Partition] | None:
     """Return the folds of `cv`, or None for None. A number is as in scikit-learn's KFold."""
     if cv is None:
         return None
-    source = data.source.keeping(())
+    source = data.source
     counts = census.count_rows(source)
     n, stop = int(counts.sum()), source.layout().n_rows
     require_rows(n)

@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from dgd.rows.schema import label_of
 from dgd.rows.source import digest_of_array
 from dgd.solvers.settings import Schedule, rates
+from dgd.values.labels import label_of
 
 _FEWEST_RATES = 1000  # that are compared, however soon a fit stopped
 _EVERY_RATE_BELOW, _RATES_PER_DOUBLING = 2**20, 2**16

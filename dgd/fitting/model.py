@@ -1,6 +1,6 @@
 """What is to be fitted, and what was fitted: two frozen values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dgd.data import matching
+from dgd.data.categories import FillLabels
 from dgd.data.dataset import Dataset
 from dgd.data.steps import FillMissing
 from dgd.design.learning import Design
@@ -179,13 +180,21 @@ class FittedModel:
         sample_weight: Any = None,
         *,
         target: bool = True,
-        keep: Sequence[str] = (),
+        before: Callable[[Dataset], Dataset] | None = None,
     ) -> Dataset:
-        """Return new data with the columns that the training data had, and its gaps filled."""
+        """Return new data with the columns that the training data had, and its gaps filled.
+
+        `before` makes a view while all of the data's own columns are still there.
+        """
         wanted = self.columns if target else self.columns.changed(n_targets=0, target_names=None)
         data = matching.as_dataset(X, y, sample_weight, like=wanted)
         wanted.transforms.require_in(data.schema.transforms, "The model was fitted on")
-        data = matching.with_features(data, wanted, self.specification.name, keep)
+        data = matching.reopened(data, wanted)
+        if target and self.family.has_classes:
+            data = matching.with_exact_classes(data)
+        data = matching.reordered(before(data) if before else data, wanted, self.specification.name)
+        if wanted.fills:
+            data = data.through(FillLabels(list(wanted.fills), list(wanted.fills.values())))
         if target:
             self.specification.require_target(data.schema)
             if (found := data.schema.n_targets) != wanted.n_targets:

@@ -17,17 +17,18 @@ from dgd.design.target import Classes
 from dgd.errors import DataError, format_bytes
 from dgd.fitting.model import FittedModel, Specification
 from dgd.rows import Schema
-from dgd.rows.schema import label_of
 from dgd.rows.transforms import Transforms
 from dgd.solvers.objective import Solution
 from dgd.solvers.settings import Solver
 from dgd.storage import archive, texts
 from dgd.storage.location import Location
 from dgd.storage.records import Arrays, decode, encode, record
+from dgd.values.labels import label_of
 
 FORMAT_VERSION = 2
 _OTHER_HEADER_BYTES = 2**15  # enough for all but the categories
 _ATTRIBUTE = re.compile(r"[a-z][a-z0-9_]*_")
+_COLUMNS = "types", "leading", "fills", "mapped_levels"  # frozen tags, too
 _PRIVATE = "_terms", "_first_index", "_moments", "_residual_squares"  # frozen tags
 
 
@@ -110,6 +111,9 @@ def write(
         "model": model.specification.name,
         "parameters": encode(storable(parameters), arrays, "parameters"),
         "fitted": texts.extract(encode(fitted, arrays), names),
+        "columns": texts.extract(
+            encode({name: getattr(model.columns, name) for name in _COLUMNS}), names
+        ),
     }
     arrays |= texts.as_arrays(names)
     archive.write_archive(location, "model", FORMAT_VERSION, header, arrays, once)
@@ -122,13 +126,16 @@ def read(
     with archive.read_archive(location, "model", FORMAT_VERSION) as (header, arrays):
         parameters = decode(header["parameters"], arrays)
         specification = specify(header["model"], parameters)
-        transforms = Transforms.from_json(header.get("transforms"))
-        fitted = decode(texts.restore(header["fitted"], texts.from_arrays(arrays)), arrays)
-        return _model(specification, fitted, transforms), parameters
+        names = texts.from_arrays(arrays)
+        fitted = decode(texts.restore(header["fitted"], names), arrays)
+        stored = decode(texts.restore(header.get("columns"), names)) or {"types": None}
+        columns = {name: stored[name] for name in _COLUMNS if name in stored}
+        columns["transforms"] = Transforms.from_json(header.get("transforms"))
+        return _model(specification, fitted, columns), parameters
 
 
 def _model(
-    specification: Specification, fitted: dict[str, Any], transforms: Transforms
+    specification: Specification, fitted: dict[str, Any], columns: dict[str, Any]
 ) -> FittedModel:
     """Undo `FittedModel.attributes`. Kernels do not check bounds, so this checks every size."""
     if {name for name in fitted if not _ATTRIBUTE.fullmatch(name)} != set(_PRIVATE):
@@ -159,7 +166,7 @@ def _model(
         target_names=tuple(take("target_names_") or ()) or None,
         flat_target=(coef.ndim, np.ndim(intercept)) == (1, 0) or family.has_classes,
         first_index=first_index,
-        transforms=transforms,
+        **columns,
     )
     history, n_passes, batch_ids, _ = map(take, ("history_", "n_passes_", "batch_ids_", "n_iter_"))
     solver, n_rows, converged = Solver(take("solver_")), take("n_samples_"), take("converged_")

@@ -1,28 +1,24 @@
 """A fitted model's outputs for new rows: as an array, as scores, or streamed to a file."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from dgd.data import matching
-from dgd.data.census import in_sequence
-from dgd.data.dataset import Dataset, listed
+from dgd.data.dataset import Dataset
 from dgd.design.encoding import MISSING, UNSEEN, Encoder
 from dgd.design.separation import limits_of
-from dgd.errors import DataError, require
+from dgd.errors import require
 from dgd.families.base import Family
 from dgd.fitting.model import FittedModel
 from dgd.rows import Array, Floats, Reduction, Schema, Tile
 from dgd.rows.products import margins
+from dgd.rows.tile import EMPTY
 from dgd.stats import metrics
-from dgd.storage.location import Location
-
-if TYPE_CHECKING:
-    from polars import DataFrame
 
 Result = TypeVar("Result")
 Unknown = Literal["error", "reference", "nan"]
@@ -90,22 +86,30 @@ class Predictor:
         self.leaves_gaps = "nan" in (unknown, missing)
 
     def __call__(self, tile: Tile) -> tuple[Floats, Counts]:
+        allowed = self._allowed
+        if EMPTY in tile.extras and not allowed & MISSING:
+            if len(others := tile.select(~tile.active(tile.extras[EMPTY]))):
+                self._predict(others, allowed)  # it raises if one of them has a gap
+            allowed |= MISSING
+        return self._predict(tile, allowed)
+
+    def _predict(self, tile: Tile, allowed: int) -> tuple[Floats, Counts]:
         counts = Counts(len(tile))
         if self._terms.categories:
-            encoded, faults = self._encoder(tile.schema)(tile, self._allowed)
+            encoded, faults = self._encoder(tile.schema)(tile, allowed)
             values = self._function(encoded)
             values[faults & self._blanking > 0] = np.nan
             counts.n_missing = int(np.count_nonzero(faults & MISSING))
             counts.n_unseen = int(np.count_nonzero(faults & UNSEEN))
         elif not np.isfinite(values := self._function(tile)).all():
-            if not self._allowed & MISSING:
+            if not allowed & MISSING:
                 tile.require_finite_features("Or predict NaN there, with missing='nan'.")
             values[blank := ~np.isfinite(values).all(axis=1)] = np.nan
             counts.n_missing = int(blank.sum())
         return values, counts
 
     def _encoder(self, schema: Schema) -> Encoder:
-        """Return the encoder for a tile's levels, which grow while a file is read."""
+        """Return the encoder for a tile's levels, which in a scan are those of its piece."""
         known = self._known
         if known is None or (known[0] is not schema.levels and known[0] != schema.levels):
             known = self._known = schema.levels, Encoder(self._terms, schema, self._separation)
@@ -148,9 +152,14 @@ def _add_scores(add_finite: Callable[[Any, Tile], None], total: Any, tile: Tile)
 def per_row(model: FittedModel, X: Any, output: Output, predictor: Predictor) -> Any:
     """Return `output` for each row: a dask array for a `Dataset` or lazy input, else numpy."""
     function = partial(_converted, predictor, output.convert)
-    dtype = output.dtype_with_gaps if predictor.leaves_gaps else output.dtype
-    data = model.prepare(X, target=False)
-    return matching.per_row("predict", X, data, function, output.row_shape, dtype)
+    source = model.prepare(X, target=False).unread
+    indexed = source.indexed()
+    if (every_row := source.with_empty_rows()) is not source:
+        indexed = every_row.indexed()
+    dtype = (
+        output.dtype_with_gaps if predictor.leaves_gaps or every_row is not source else output.dtype
+    )
+    return matching.per_row("predict", X, indexed, function, output.row_shape, dtype)
 
 
 def reduce_scored(
@@ -176,62 +185,6 @@ def count_unseen(model: FittedModel, data: Dataset) -> int:
             return 0
         add = partial(_count, Predictor(model, "reference", "nan"))
         return passes.reduce(Reduction("unseen", Counts, add)).n_unseen
-
-
-def write(
-    model: FittedModel, X: Any, location: Location, keep: Sequence[str] | None, unknown: str
-) -> Counts:
-    """Stream the columns `keep` and the predictions to a file."""
-    import polars as pl
-
-    given = matching.as_dataset(X, like=model.columns)
-    keep = list(dict.fromkeys(given.schema.kept if keep is None else listed(keep) or ()))
-    data, total = model.prepare(given, target=False, keep=keep), Counts()
-    outputs = {"prediction": prediction(model)}
-    if model.design.classes:
-        outputs["probability"] = Output(model.family.mean)
-    if taken := set(keep) & set(outputs):
-        raise DataError(
-            f"The output has a column {taken.pop()!r} of its own, so it cannot be kept."
-        )
-    predictor = Predictor(model, unknown, "nan")
-    frame_of = partial(_frame, predictor, outputs, keep, model.columns.target_names)
-
-    def frames() -> Iterator["DataFrame"]:
-        for frame, counts in in_sequence(data.unread.keeping(()), frame_of):
-            total.merge(counts)
-            yield frame
-        if not total.n_rows:
-            columns = dict.fromkeys(keep, pl.String) | dict.fromkeys(outputs, pl.Float64)
-            yield pl.DataFrame(schema=columns)
-
-    matching.write_frames(data, frames(), location)
-    return total
-
-
-def _frame(
-    predictor: Predictor,
-    outputs: dict[str, Output],
-    keep: list[str],
-    targets: Sequence[str] | None,
-    tile: Tile,
-) -> tuple["DataFrame", Counts]:
-    import polars as pl
-
-    values, counts = predictor(tile)
-    gaps = np.isnan(values[:, 0])
-    columns = (
-        [c.alias(name) for name, c in zip(keep, tile.active_kept(), strict=True)] if keep else []
-    )
-    for name, output in outputs.items():
-        converted = output.convert(np.where(gaps[:, None], 0.0, values)).reshape(len(values), -1)
-        suffixes = [f"_{each}" for each in targets or range(converted.shape[1])]
-        for suffix, column in zip(
-            suffixes if len(suffixes) > 1 else [""], converted.T, strict=True
-        ):
-            series = pl.Series(name + suffix, column.tolist() if column.dtype == object else column)
-            columns.append(series.scatter(np.flatnonzero(gaps), None) if gaps.any() else series)
-    return pl.DataFrame(columns), counts
 
 
 def _converted(predictor: Predictor, convert: Callable[[Floats], Array], tile: Tile) -> Array:

@@ -27,6 +27,7 @@ from dgd.solvers.monitor import direct_history
 from dgd.solvers.objective import Solution
 from dgd.solvers.plan import merging_bytes
 from dgd.stats.moments import Scatter
+from dgd.values.vocabulary import Known
 
 Part = tuple[Design, Scatter]  # what is known of some rows
 
@@ -78,9 +79,11 @@ def _solve_jointly(
 ) -> tuple[Design, Solution]:
     own, theirs, terms = first[0].columns, second[0].columns, first[0].terms
     columns = _matching_columns(own, theirs)
+    second = _spelt_like(own, second[0], columns), second[1]
+    theirs = second[0].columns
     if levels := {j: {*each, *theirs.levels[columns[j]]} for j, each in own.levels.items()}:
         every_level = specification.keeps_every_level
-        terms = Terms.of_levels(terms.n_features, levels, specification.fit_intercept, every_level)
+        terms = Terms.of_levels(own, levels, specification.fit_intercept, every_level)
     if (needed := merging_bytes(terms.count, own.n_targets)) > config.memory():
         raise DataError(
             f"Merging the moments of {terms.count:,} terms needs {format_bytes(needed)}. "
@@ -98,6 +101,15 @@ def _solve_jointly(
     )
     solution = joining.solve(parts, equations_of, specification.penalty)
     return Design.of(specification.family, own, terms), solution
+
+
+def _spelt_like(first: Schema, second: Design, columns: Sequence[int]) -> Design:
+    """Return the second design with the first's names for the levels that both have."""
+    known = {columns[j]: Known(levels) for j, levels in first.levels.items()}
+    categories = [
+        replace(c, levels=list(known[c.position].spell(c.levels))) for c in second.terms.categories
+    ]
+    return Design.of(second.family, second.columns, replace(second.terms, categories=categories))
 
 
 def _restated(

@@ -168,7 +168,7 @@ class Computed(Columns):
 
 @dataclass(frozen=True)
 class Converted(Columns):
-    """The rows of a zarr array, passed through `convert`."""
+    """The rows of a zarr array, passed through `convert`. Masks are kept."""
 
     inner: Columns
     convert: Callable[[Array], Array]
@@ -185,9 +185,34 @@ class Converted(Columns):
         # A few columns of a wide array make a tall tile, which is too much to read at once.
         step = max(1, 2**22 // (self.inner.shape[1] * self.inner.dtype.itemsize))
         with self.inner.reader(reading) as read:
-            yield lambda span: np.concatenate(
-                [self.convert(read(span[at : at + step])) for at in range(0, len(span), step)]
-            )
+
+            def converted(span: range) -> Array:
+                starts = range(0, max(len(span), 1), step)
+                parts = [self.convert(read(span[at : at + step])) for at in starts]
+                if len(parts) == 1:
+                    return parts[0]
+                masked = any(map(np.ma.isMaskedArray, parts))
+                return np.ma.concatenate(parts) if masked else np.concatenate(parts)
+
+            yield converted
+
+
+@dataclass(frozen=True)
+class Combined(Columns):
+    """The rows of two zarr arrays of one shape, passed together through `combine`."""
+
+    first: Columns
+    second: Columns
+    combine: Callable[[Array, Array], Array]
+
+    def storage(self) -> Storage:
+        first, second = self.first.storage(), self.second.storage()
+        return replace(first, working_bytes=first.working_bytes + second.working_bytes, costly=True)
+
+    @contextmanager
+    def reader(self, reading: Reading) -> Iterator[ReadRows]:
+        with self.first.reader(reading) as first, self.second.reader(reading) as second:
+            yield lambda span: self.combine(first(span), second(span))
 
 
 def pick(columns: Columns, positions: Sequence[int]) -> Columns:

@@ -1,6 +1,6 @@
-"""Write frames of predictions as CSV, Parquet or zarr. The file appears whole, or not at all."""
+"""Write predictions as CSV, Parquet or zarr. The file appears whole, or not at all."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import chain
@@ -8,74 +8,117 @@ from typing import Any
 from urllib.parse import quote
 
 import numpy as np
-import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
 from fsspec.compression import compr
 
 from dgd.errors import DataError
-from dgd.formats.files.listing import File
-from dgd.formats.kept_columns import to_text
+from dgd.formats.files.file import File
 from dgd.formats.zarr.writer import TEXT, ArrayWriter, read_group, write_group
+from dgd.read_ahead import ReadAhead
 from dgd.storage.location import Location
 from dgd.storage.staging import Staging
+from dgd.values.column import Column
+from dgd.values.fields import BadCell, Kind
+from dgd.values.texts import as_text, as_type
+
+Columns = Mapping[str, Column]
 
 _MARK, _ROWS_AT_ONCE = {"dgd predictions": {"format_version": 1}}, 2**17
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"
 _NUMBER = r"^\s*[-+]([\d.,]+([eE][-+]?\d+)?)?\s*$"
 
 
-def write_frames(location: Location, frames: Iterable[pl.DataFrame]) -> None:
-    """Write one or more frames as one table, in the format that the path's ending names."""
+def write_columns(location: Location, pieces: Iterable[Columns]) -> None:
+    """Write one or more pieces as one table, in the format that the path's ending names."""
     file = File(location)
     writers = {"csv": _csv, "tsv": _csv, "parquet": _parquet, "pq": _parquet, "zarr": _zarr}
     write = writers.get(file.suffix)
-    if write is None or (file.compression and write is not _csv):
+    if write is None or (file.compression and (write is not _csv or file.compression not in compr)):
         raise ValueError(f"{location} must end in .csv (or .csv.gz), .tsv, .parquet or .zarr.")
-    write(file, _joined(frames))
+    write(file, _joined(pieces))
 
 
-def _joined(frames: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    """Join frames into larger ones, with the types that the first has."""
-    waiting: list[pl.DataFrame] = []
-    schema = None
-    for frame in frames:
-        schema = schema or frame.schema
-        try:
-            waiting.append(frame if frame.schema == schema else frame.cast(schema))
-        except pl.exceptions.PolarsError as error:
-            raise DataError(f"A kept column has different types in two files: {error}") from None
+def _joined(pieces: Iterable[Columns]) -> Iterator[pa.Table]:
+    """Join pieces into larger ones, with the types that the first has."""
+    waiting: list[pa.Table] = []
+    types: dict[str, pa.DataType] = {}
+    for piece in pieces:
+        types = types or {name: column.values.type for name, column in piece.items()}
+        waiting.append(
+            pa.table({name: _cast(name, column, types[name]) for name, column in piece.items()})
+        )
         if sum(map(len, waiting)) >= _ROWS_AT_ONCE:
-            yield pl.concat(waiting)
+            yield pa.concat_tables(waiting).combine_chunks()
             waiting = []
     if waiting:
-        yield pl.concat(waiting)
+        yield pa.concat_tables(waiting).combine_chunks()
 
 
-def _csv(file: File, frames: Iterator[pl.DataFrame]) -> None:
+def _cast(name: str, column: Column, type: pa.DataType) -> pa.Array:
+    try:
+        values = as_type(column, type)
+    except BadCell as bad:
+        raise DataError(
+            f"The kept column {name!r} has {bad.value!r:.80} in a later file, which {bad.fault}. "
+            "Give it one type in all files."
+        ) from None
+    empty = column.spelling and pa.types.is_string(type) and pc.equal(pc.binary_length(values), 0)
+    return pc.if_else(empty, None, values) if empty and empty.true_count else values
+
+
+def _csv(file: File, tables: Iterator[pa.Table]) -> None:
     separator = "\t" if file.suffix == "tsv" else ","
     compressing = partial(compr[file.compression], mode="wb") if file.compression else nullcontext
-    with file.location.replacing() as raw, compressing(raw) as out:
-        for index, frame in enumerate(frames):
-            names = _inert(pl.Series(frame.columns))
-            frame = pl.DataFrame(list(map(pl.Series.alias, map(_inert, frame), names)))
-            # A line with nothing on it would be read as no row.
-            gap = '""' if frame.width == 1 else ""
-            text = frame.write_csv(include_header=not index, separator=separator, null_value=gap)
-            out.write(text.encode())
+    first = next(tables)
+    header = pa.table({name: [name] for name in first.column_names})
+    with (
+        ReadAhead(partial(_lines, separator), chain([header, first], tables), depth=2) as pieces,
+        file.location.replacing() as raw,
+        compressing(raw) as out,
+    ):
+        for lines in pieces:
+            out.write(lines)
 
 
-def _inert(column: pl.Series) -> pl.Series:
+def _lines(separator: str, table: pa.Table) -> Any:
+    """Return rows as CSV. Unlike Arrow's writer, it quotes only the text that needs it."""
+    cells = []
+    for name, chunks in zip(table.column_names, table.columns, strict=True):
+        text = _text(name, column := Column.of(chunks))
+        if column.kind is Kind.TEXT:
+            text = _quoted(_inert(text), separator)
+        # A line with nothing on it would be read as no row.
+        cells.append(text.fill_null('""' if table.num_columns == 1 else ""))
+    lines = pc.binary_join_element_wise(pc.binary_join_element_wise(*cells, separator), "", "\n")
+    return pc.binary_join(pa.ListArray.from_arrays([0, len(lines)], lines), "")[0].as_buffer()
+
+
+def _inert(text: pa.Array) -> pa.Array:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    if column.dtype not in (pl.String, pl.Categorical, pl.Enum):
-        return column
-    text = column.cast(pl.String)
-    active = (text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)).fill_null(False)
-    return ("'" + text).zip_with(active, text) if active.any() else text
+    if not (active := pc.match_substring_regex(text, _FORMULA)).true_count:
+        return text
+    active = pc.and_not(active, pc.match_substring_regex(text, _NUMBER))
+    return pc.if_else(active, pc.binary_join_element_wise("'", text, ""), text)
 
 
-def _parquet(file: File, frames: Iterator[pl.DataFrame]) -> None:
+def _quoted(text: pa.Array, separator: str) -> pa.Array:
+    if not (special := pc.match_substring_regex(text, f'["\r\n{separator}]')).true_count:
+        return text
+    inner = pc.replace_substring(text, '"', '""')
+    return pc.if_else(special, pc.binary_join_element_wise('"', inner, '"', ""), text)
+
+
+def _text(name: str, column: Column) -> pa.Array:
+    try:
+        return as_text(column)
+    except BadCell:
+        raise DataError(f"The kept column {name!r} holds lists. Write a .parquet file.") from None
+
+
+def _parquet(file: File, tables: Iterator[pa.Table]) -> None:
     import pyarrow.parquet as pq
 
-    tables = (frame.to_arrow() for frame in frames)
     first = next(tables)
     with (
         file.location.replacing() as out,
@@ -85,32 +128,37 @@ def _parquet(file: File, frames: Iterator[pl.DataFrame]) -> None:
             writer.write_table(table)
 
 
-def _zarr(file: File, frames: Iterator[pl.DataFrame]) -> None:
-    first, n_rows = next(frames), 0
+def _zarr(file: File, tables: Iterator[pa.Table]) -> None:
+    first, n_rows = next(tables), 0
     with _new_group(file.location) as location:
         arrays, chunk_rows = [], min(max(len(first), 1), _ROWS_AT_ONCE)
-        for column in first:
-            name = quote(column.name, safe=" ").replace(".", "%2E")  # it must not act as a path
-            dtype = _values(column).dtype
+        for name in first.column_names:
+            key = quote(name, safe=" ").replace(".", "%2E")  # it must not act as a path
+            dtype = _values(name, first[:1]).dtype
             arrays.append(
-                ArrayWriter(location / name, dtype, chunk_rows, compress=False, durable=True)
+                ArrayWriter(location / key, dtype, chunk_rows, compress=False, durable=True)
             )
         with ExitStack() as stack:
             appenders = [stack.enter_context(array.writing(0)) for array in arrays]
-            for frame in chain([first], frames):
-                for appender, column in zip(appenders, frame, strict=True):
-                    appender.write(_values(column))
-                n_rows += len(frame)
+            for table in chain([first], tables):
+                for appender, name in zip(appenders, table.column_names, strict=True):
+                    appender.write(_values(name, table))
+                n_rows += len(table)
         for array in arrays:
             array.write_metadata(n_rows)
         write_group(location, _MARK)
 
 
-def _values(column: pl.Series) -> Any:
+def _values(name: str, table: pa.Table) -> Any:
     """Convert a column for zarr: to floats with NaN for gaps, or to text, which keeps digits."""
-    if column.dtype.is_float() or (column.name == "prediction" and column.dtype != pl.String):
-        return column.cast(pl.Float64).to_numpy()
-    return np.asarray(to_text(column), TEXT)
+    column = Column.of(table[name])
+    if pa.types.is_floating(column.values.type) or (
+        name == "prediction" and column.kind is not Kind.TEXT
+    ):
+        values = column.floats().to_numpy(zero_copy_only=False)
+        if column.kind is Kind.FLOAT or not (np.abs(values) >= 2**53).any():
+            return values
+    return np.asarray(_text(name, column).fill_null("").to_numpy(zero_copy_only=False), TEXT)
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """A source made of arrays side by side, each chunked in its own way."""
 
+from abc import ABC, abstractmethod
 from collections import ChainMap
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -15,10 +15,32 @@ from dgd.errors import DataError
 from dgd.formats.columns import Columns, ReadRows, Storage
 from dgd.rows import Array, Grid, Layout, Read, Reading, Schema, Source, Tile
 from dgd.rows.grid import cut
+from dgd.rows.roles import Roles
 from dgd.rows.tile import tile_rows
 from dgd.storage.location import Location
+from dgd.values.fields import Field, Need
 
 Stamps = tuple[tuple[Location, object], ...]
+
+
+class Catalogue(ABC):
+    """The named columns of the same rows, with their own types."""
+
+    roles: Roles | None = None  # if other columns can take them
+
+    @abstractmethod
+    def fields(self) -> Mapping[str, Field]: ...
+
+    @abstractmethod
+    def open(self, need: Need) -> Columns:
+        """Return a column whose reader gives a `Column`."""
+
+    def with_roles(self, roles: Roles) -> "SideBySide":
+        raise NotImplementedError
+
+    def with_classes(self) -> "SideBySide | None":
+        """Return the rows with their target as labels, if they have no `roles` to say so by."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -29,7 +51,8 @@ class SideBySide(Source):
     weights: tuple[Columns, ...]  # none or one
     stamps: Stamps = ()  # metadata files, as they were when the arrays were opened
     reopen: Callable[[], Source] | None = None
-    kept: tuple[Columns, ...] = ()  # in the order of `schema.kept`
+    catalogue: Catalogue | None = None
+    carried: tuple[Columns, ...] = ()  # in the order of `schema.carried`
 
     def layout(self) -> Layout:
         return self._layout
@@ -64,9 +87,9 @@ class SideBySide(Source):
     @contextmanager
     def reader(self, reading: Reading) -> Iterator[Read]:
         with ExitStack() as stack:
-            features, targets, weights, kept = (
+            features, targets, weights, carried = (
                 [stack.enter_context(array.reader(reading)) for array in group]
-                for group in (self.features, self.targets, self.weights, self.kept)
+                for group in (self.features, self.targets, self.weights, self.carried)
             )
 
             def read(span: range) -> Iterator[Tile]:
@@ -78,21 +101,42 @@ class SideBySide(Source):
                         X = _side_by_side(features, rows, schema.n_features, schema.dtype)
                     y = _side_by_side(targets, rows, schema.n_targets, np.float64)
                     weight = _side_by_side(weights, rows, 1, np.float64)[:, 0] if weights else None
-                    frame = self._frame(kept, rows) if kept else None
-                    yield Tile.whole(schema, X, y, weight, rows.start, frame)
+                    others = {
+                        need: of(rows) for need, of in zip(schema.carried, carried, strict=True)
+                    }
+                    yield Tile.whole(schema, X, y, weight, rows.start, others)
 
             yield read
 
     def part(self, spans: Sequence[range] | Grid) -> Self:
-        features, targets, weights = (
-            tuple(array.part(spans) for array in group)
-            for group in (self.features, self.targets, self.weights)
-        )
-        return replace(self, features=features, targets=targets, weights=weights, reopen=None)
+        groups = "features", "targets", "weights", "carried"
+        parts: Any = {
+            name: tuple(each.part(spans) for each in getattr(self, name)) for name in groups
+        }
+        return replace(self, reopen=None, catalogue=None, **parts)
 
-    def keeping(self, names: Collection[str]) -> Self:
-        kept = tuple(compress(self.kept, (name in names for name in self.schema.kept)))
-        return replace(self, schema=self.schema.keeping(names), kept=kept) if self.kept else self
+    @property
+    def roles(self) -> Roles | None:
+        return self.catalogue.roles if self.catalogue else None
+
+    def with_roles(self, roles: Roles) -> Source:
+        return self.catalogue.with_roles(roles) if self.catalogue else self
+
+    def fields(self) -> Mapping[str, Field]:
+        return self.catalogue.fields() if self.catalogue else {}
+
+    def carrying(self, needs: Sequence[Need]) -> Self:
+        if self.catalogue is None or tuple(needs) == self.schema.carried:
+            return self
+        carried = tuple(map(self.catalogue.open, needs))
+        return replace(self, schema=self.schema.changed(carried=tuple(needs)), carried=carried)
+
+    def pieces_of(self, name: str) -> Iterator[Any] | None:
+        column = self.catalogue.open(Need(name)) if self.catalogue else None
+        return None if column is None or column.graph() else pieces_of(column)
+
+    def locations(self) -> list[Location]:
+        return [metadata.parent for metadata, _ in self.stamps]
 
     def graph(self) -> Mapping[Hashable, Any]:
         graphs = [graph for array in self._arrays if (graph := array.graph())]
@@ -103,26 +147,26 @@ class SideBySide(Source):
 
     def identity(self) -> Any:
         folders = [location.parent.digest() for location, _ in self.stamps]
-        return [folders, [array.identity() for array in self._arrays], self.schema.target_names]
+        arrays = [array.identity() for array in self.features + self.targets + self.weights]
+        return [folders, arrays + [None] * len(self.schema.kept), self.schema.target_names]
 
     def changed(self) -> bool:
         return any(location.stamp() != stamp for location, stamp in self.stamps)
 
     def refreshed(self) -> Source:
-        return self.reopen() if self.reopen and self.changed() else self
+        if self.reopen and self.changed():
+            return self.reopen().carrying(self.schema.carried)
+        return self
 
     @property
     def _arrays(self) -> tuple[Columns, ...]:
-        return self.features + self.targets + self.weights + self.kept
+        return self.features + self.targets + self.weights + self.carried
 
-    def _frame(self, readers: list[ReadRows], rows: range) -> Any:
-        """Read the kept columns as a polars frame."""
-        import polars as pl
 
-        from dgd.formats.kept_columns import from_stored
-
-        columns = zip(self.schema.kept.items(), readers, strict=True)
-        return pl.DataFrame({k: from_stored(read(rows)[:, 0], kind) for (k, kind), read in columns})
+def pieces_of(array: Columns) -> Iterator[Any]:
+    """Read an array from front to back, in this thread."""
+    with array.reader(Reading()) as read:
+        yield from map(read, cut(range(array.shape[0]), thresholds.TILE_ROWS))
 
 
 def require_equal_rows(arrays: Sequence[tuple[str, Columns]]) -> None:

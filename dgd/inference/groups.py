@@ -1,6 +1,7 @@
 """Steps that give each row the key of its cluster, as the extra "group"."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -8,29 +9,51 @@ from numpy.typing import NDArray
 
 from dgd.data.census import in_sequence
 from dgd.data.dataset import Dataset
+from dgd.data.named import Named
+from dgd.engine.runner import Runner
 from dgd.errors import DataError
-from dgd.formats.dask_frames import in_memory
-from dgd.formats.frames import codes_of
-from dgd.rows import Step, Tile
+from dgd.formats.dask_plans import in_memory
+from dgd.rows import Collected, Reduction, Step, Tile
+from dgd.values.column import Column
+from dgd.values.fields import Kind
+from dgd.values.keys import keys_of
 
 
 @dataclass(frozen=True)
-class KeyFromKept(Step):
-    """Hashes the kept column to 64 bits. Among a million clusters, a clash has odds under 1e-7."""
+class KeyFromColumn(Step):
+    """Hashes each row's value. `by_value` is for text that spells numbers or dates."""
 
+    named: Named
+    by_value: bool
     costly = False
 
+    @classmethod
+    def of(cls, data: Dataset, named: Named) -> Self:
+        """Text from a file stands for values only if all of it does, which takes a pass to see."""
+        if named.spelling is None or named.kind is Kind.TEXT:
+            return cls(named, False)
+        add = partial(Collected.add, function=partial(_spells_values, named))
+        with Runner(data.source) as runner:
+            return cls(named, all(runner.reduce(Reduction("groups", Collected, add)).items))
+
     def __call__(self, tile: Tile) -> Tile:
-        assert tile.kept is not None
-        column = tile.kept.to_series()
-        if column.null_count() and (gaps := tile.active(column.is_null().to_numpy())).any():
-            raise DataError(
-                f"The groups column {column.name!r} is empty at "
-                f"{tile.schema.place(tile.row_numbers()[gaps.argmax()])}. Every row needs a group."
+        keys, labels = self.named.keys(tile, self.by_value)
+        if labels.null_count:
+            row = tile.row_numbers()[np.argmax(labels.is_null())]
+            advice = (
+                " If NA is one, use the read option na_values=''." if self.named.spelling else ""
             )
-        # As text, because files may differ in the type of a column.
-        keys = column.cast(str).str.strip_chars().hash().to_numpy()
-        return replace(tile, kept=None).with_extra("group", keys)
+            raise DataError(
+                f"The groups column {self.named.name!r} is empty at {tile.schema.place(row)}. "
+                f"Every row needs a group.{advice}"
+            )
+        stored = np.zeros(len(tile.X), np.uint64)
+        stored[tile.rows] = keys
+        return replace(tile, carried={}).with_extra("group", stored)
+
+
+def _spells_values(named: Named, tile: Tile) -> bool:
+    return named.column(tile).spells_values()
 
 
 @dataclass(frozen=True)
@@ -46,13 +69,12 @@ class KeyByNumber(Step):
         values = groups if hasattr(groups, "iloc") else np.asarray(groups)
         if values.ndim != 1:
             raise DataError("groups must be a column's name, or have one entry for each row.")
-        if hasattr(values, "iloc") or values.dtype.kind == "O":
-            values = codes_of(values)[0]
-        if values.dtype.kind == "f" and np.isnan(values).any():
-            raise DataError(
-                f"groups is empty at row {np.isnan(values).argmax()}. Every row needs a group."
-            )
-        keys = np.unique(values, return_inverse=True)[1].astype(np.uint32)
+        distinct, indices = Column.of(values).distinct()
+        if (gaps := np.append(distinct.missing(), True)[indices]).any():
+            raise DataError(f"groups is empty at row {gaps.argmax()}. Every row needs a group.")
+        keys = np.unique(keys_of(distinct.labels()), return_inverse=True)[1].astype(np.uint32)[
+            indices
+        ]
         layout = data.source.layout()
         if len(keys) == layout.n_rows:
             return cls(keys)

@@ -10,9 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from dgd.data import matching
+from dgd.data.named import Carried
 from dgd.errors import DataError, UnseenLevel
 from dgd.fitting.model import FittedModel
-from dgd.inference.groups import KeyByNumber, KeyFromKept
+from dgd.inference.groups import KeyByNumber, KeyFromColumn
 from dgd.inference.hessian import Hessian
 from dgd.inference.scores import Evidence
 from dgd.rows import Floats
@@ -29,10 +30,12 @@ _DESCENT_ERROR = 1e-9  # of the margins, as a share of their spread
 @contextmanager
 def training_rows(model: FittedModel, data: Any, groups: Any) -> Iterator[Objective]:
     """Yield the model's objective on `data`, whose rows carry the keys of their `groups`."""
-    keep = [groups] if isinstance(groups, str) else []
-    data = model.prepare(*(data if isinstance(data, tuple) else [data]), keep=keep)
-    if groups is not None:
-        data = data.through(KeyFromKept() if keep else KeyByNumber.of(data, groups))
+    column = Carried([groups] if isinstance(groups, str) else [])
+    data = model.prepare(*(data if isinstance(data, tuple) else [data]), before=column.view)
+    if column.named:
+        data = data.through(KeyFromColumn.of(data, column.named[groups]))
+    elif groups is not None:
+        data = data.through(KeyByNumber.of(data, groups))
     with matching.passes_over(data) as passes:
         model.design.apply(passes)
         try:

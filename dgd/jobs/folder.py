@@ -22,7 +22,10 @@ from dgd.storage.location import Location
 from dgd.storage.records import require_version
 
 FORMAT_VERSION = 2
-_SINCE_VERSION = {"as given": 2}  # the views that version 1 lacks
+# The views that version 1 lacks.
+_SINCE_VERSION = dict.fromkeys(
+    ["as given", "dropna in", "fill labels", "fill outcomes", "lead", "share by"], 2
+)
 LOST_AFTER_SECONDS = 40.0
 
 

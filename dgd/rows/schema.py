@@ -1,5 +1,6 @@
 """What the columns of a dataset are."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,12 +12,12 @@ import numpy as np
 
 from dgd.errors import DataError, listing, unknown_name
 from dgd.rows.transforms import RAW, Transforms
+from dgd.values.fields import Field, Levels, Need
 
-MAX_COLUMNS, MAX_LEVELS = 50_000_000, 2_000_000
+MAX_COLUMNS = 50_000_000
 DOUBLE = np.dtype(np.float64)
 _KEPT_BYTES = 48
-
-Levels = tuple[str, ...]
+_ENTRY = re.compile(r"(.+)\[\d+\]", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Schema:
     weighted: bool = False
     # A categorical column, by its position, holds the index of a label in its levels.
     levels: Mapping[int, Levels] = field(default_factory=dict)
+    leading: Mapping[int, Levels] = field(default_factory=dict)  # come first: a reference, an order
+    fills: Mapping[int, str] = field(default_factory=dict)  # the level that `fillna` gave to gaps
     every_level_occurs: bool = False
     # What each feature was before it became a float, such as "timestamp". None without a record.
     types: Mapping[int, str] | None = field(default_factory=dict)
@@ -42,11 +45,11 @@ class Schema:
     row_entries: int = field(default=0, compare=False)
     category_sizes: tuple[int, ...] = ()  # if the sparse features are the levels of categories
     first_index: int | None = None  # what an svmlight file calls column 0
-    kept: Mapping[str, str] = field(default_factory=dict)  # name → polars type, of other columns
-    date_format: str | None = None  # these two are how kept text is written
-    decimal: str = "."
+    kept: Mapping[str, Field] = field(default_factory=dict)  # for stores and predictions
+    carried: tuple[Need, ...] = ()  # the other columns that tiles have now
     weight_name: str | None = None
     transforms: Transforms = RAW
+    mapped_levels: Mapping[str, Levels] = field(default_factory=dict)  # whose codes a map was given
     place_of_row: Callable[[int], str] | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
@@ -80,7 +83,8 @@ class Schema:
     @property
     def row_bytes(self) -> int:
         features = (self.n_dense + self.row_entries) * self.dtype.itemsize + 4 * self.row_entries
-        return features + 8 * (self.n_targets + self.weighted) + _KEPT_BYTES * len(self.kept)
+        kept = len({need.name for need in self.carried} & self.kept.keys()) if self.carried else 0
+        return features + 8 * (self.n_targets + self.weighted) + _KEPT_BYTES * kept
 
     def name(self, position: int) -> str:
         return self.names[position] if self.names else f"x{position}"
@@ -88,9 +92,19 @@ class Schema:
     def place(self, row: int) -> str:
         return self.place_of_row(row) if self.place_of_row else f"row {row}"
 
-    def keeping(self, names: Iterable[str]) -> Self:
-        wanted = set(names)
-        return self.changed(kept={k: kind for k, kind in self.kept.items() if k in wanted})
+    def type_of(self, position: int) -> str:
+        """Return what a feature was before it became a float."""
+        return (self.types or {}).get(position, self.dtype.name)
+
+    def rearranged(self, old_positions: Sequence[int | None]) -> Self:
+        """Return the schema with what it knows of each feature in a new place, or none for None."""
+        facts = {name: getattr(self, name) for name in ("levels", "leading", "fills", "types")}
+        moved = {
+            name: {at: own[j] for at, j in enumerate(old_positions) if j in own}
+            for name, own in facts.items()
+            if own
+        }
+        return self.changed(**moved)
 
     def changed(self, **fields: Any) -> Self:
         """Return a copy with other fields. Unlike `dataclasses.replace`, it checks nothing."""
@@ -119,26 +133,16 @@ def positions(names: Iterable[str], known: Sequence[str], place: str) -> list[in
     return found
 
 
-def too_many_levels(column: str) -> DataError:
-    return DataError(
-        f"Column {column!r} has over {MAX_LEVELS:,} levels, which is the limit. If it is an id, "
-        "name it in keep, not in categorical."
-    )
+def whole_columns(features: Iterable[str], known: Iterable[str]) -> list[str]:
+    """Return the columns that features come from: `emb` for `emb[3]`, unless that is `known`."""
+    own = set(map(plain_name, known))
+    entries = ((name, _ENTRY.fullmatch(name)) for name in features)
+    whole = (e[1] if e and plain_name(name) not in own else name for name, e in entries)
+    return list(dict.fromkeys(whole))
 
 
 def plain_name(name: str) -> str:
     return unicodedata.normalize("NFC", str(name)).strip().casefold()
-
-
-def label_of(value: Any) -> str:
-    """Return a level's name. 2 and 2.0 are the same level."""
-    if (
-        isinstance(value, float | np.floating)
-        and float(value).is_integer()
-        and abs(float(value)) < 2**53
-    ):
-        return str(int(value))
-    return value.decode() if isinstance(value, bytes) else str(value)
 
 
 def tile_dtype(*stored: np.dtype[Any]) -> np.dtype[Any]:

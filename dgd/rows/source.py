@@ -2,15 +2,21 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from dgd.rows.arrays import Array
 from dgd.rows.grid import Grid, cut
+from dgd.rows.roles import Roles
 from dgd.rows.schema import Schema
 from dgd.rows.tile import Tile
+from dgd.values.fields import Field, Need
+
+if TYPE_CHECKING:
+    from dgd.storage.location import Location
+    from dgd.values.column import Column
 
 Read = Callable[[range], Iterator[Tile]]
 Inputs = Mapping[Hashable, Any]
@@ -46,6 +52,11 @@ class Source(ABC):
 
     schema: Schema
 
+    @property
+    def roles(self) -> Roles | None:
+        """The columns that were chosen by name, if others can be."""
+        return None
+
     @abstractmethod
     def layout(self) -> Layout: ...
 
@@ -69,20 +80,62 @@ class Source(ABC):
         """Return the keys of `graph()` that reading needs."""
         return []
 
-    def unparsed_tiles(self) -> Iterator[Tile] | None:
-        """Return the tiles as they are parsed, front to back. None unless files await parsing."""
+    def indexed(self) -> "Source":
+        """Return the source ready for passes: with its rows counted, and its levels known."""
+        return self
+
+    def scan(self, all_levels: bool = False) -> Iterator[Tile] | None:
+        """Return the tiles in order, if that saves making an index.
+
+        Each has levels of its own, unless `all_levels` asks for those to be found first.
+        """
         return None
 
-    def keeping(self, names: Collection[str]) -> "Source":
-        """Return the same rows without the other kept columns, which are then not read."""
+    def unindexed_bytes(self) -> int:
+        """Return the size of the files that an index would have to read."""
+        return 0
+
+    def fields(self) -> Mapping[str, Field]:
+        """Return the named columns that tiles can be asked to carry."""
+        return {
+            name: self.schema.kept[name]
+            for name, *_ in self.schema.carried
+            if name in self.schema.kept
+        }
+
+    def carrying(self, needs: Sequence[Need]) -> "Source":
+        """Return the same rows, with these of its `fields` in their tiles."""
         return self
+
+    def pieces_of(self, name: str) -> Iterator["Column"] | None:
+        """Return one of its `fields` piece by piece, if that can be read without the others."""
+        return None
+
+    def with_roles(self, roles: Roles) -> "Source":
+        """Return the same rows with other columns in each role, if it has `roles`."""
+        return self
+
+    def undeclared_text(self) -> list[str]:
+        """Return the features that hold text and are not categorical, so cannot be read."""
+        return []
+
+    def with_empty_rows(self) -> "Source":
+        """Return the source with a text file's rows of empty cells, which fits leave out."""
+        return self
+
+    def pin_order(self) -> None:
+        """Note that a view chooses rows by their numbers, so their order must not change."""
+
+    def locations(self) -> list["Location"]:
+        """Return the files and folders that the rows are read from."""
+        return []
 
     def changed(self) -> bool:
         """Return whether the store was rewritten since it was opened."""
         return False
 
     def refreshed(self) -> "Source":
-        """Return this source, ready to be read: opened again if its store was rewritten."""
+        """Return this source, opened again if its store was rewritten."""
         return self
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -13,11 +12,14 @@ from dgd.errors import DataError
 from dgd.rows.arrays import Array, Floats, Positions
 from dgd.rows.schema import Schema
 from dgd.rows.sparse import Codes, SparseRows, stack
+from dgd.values.fields import Need
 
 if TYPE_CHECKING:
-    from polars import DataFrame
+    from dgd.values.column import Column
 
 Sparse = SparseRows | Codes
+
+EMPTY = "empty"  # an extra: which rows are lines of empty cells, which only predictions have
 
 _MOST_ROWS = 2**16
 _EVERY_ROW = np.arange(_MOST_ROWS, dtype=np.uint32)
@@ -53,16 +55,23 @@ class Tile:
     numbers: range | NDArray[np.int64]  # each stored row's number in the source
     rows: Positions
     S: Sparse | None = None  # the other features
-    kept: "DataFrame | None" = None  # the columns that are carried along
+    carried: Mapping[Need, "Column"] = field(default_factory=dict)  # other columns
     extras: Mapping[str, Array] = field(default_factory=dict)  # by role, such as "group"
 
     @classmethod
     def whole(
-        cls, schema: Schema, X: Any, y: Floats, weight: Floats | None, first: int, kept: Any = None
+        cls,
+        schema: Schema,
+        X: Any,
+        y: Floats,
+        weight: Floats | None,
+        first: int,
+        carried: Any = None,
     ) -> Self:
         """Return a tile of active rows, numbered from `first`. X may be `SparseRows`."""
         X, S = (np.empty((len(y), 0), schema.dtype), X) if isinstance(X, SparseRows) else (X, None)
-        return cls(schema, X, y, weight, range(first, first + len(X)), every_row(len(X)), S, kept)
+        numbers = range(first, first + len(X))
+        return cls(schema, X, y, weight, numbers, every_row(len(X)), S, carried or {})
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -87,12 +96,11 @@ class Tile:
     def target(self, index: int) -> Floats:
         return np.ascontiguousarray(self.y[:, index])
 
-    def active(self, stored: Array) -> Array:
-        """Return the entries of a per-row array that belong to the active rows."""
-        return stored if len(self.rows) == len(self.X) else stored.take(self.rows, axis=0)
-
-    def active_kept(self) -> Any:
-        return self.kept if self.kept is None or len(self) == len(self.X) else self.kept[self.rows]
+    def active(self, stored: Any) -> Any:
+        """Return the entries of a per-row array or `Column` that belong to the active rows."""
+        if len(self.rows) == len(self.X):
+            return stored
+        return stored.take(self.rows, 0) if isinstance(stored, np.ndarray) else stored[self.rows]
 
     def with_extra(self, role: str, values: Array) -> Self:
         """Return the tile with one more array that has an entry for each stored row."""
@@ -123,7 +131,8 @@ class Tile:
         S = None if self.S is None else self.S.take(self.rows)
         numbers, rows = self.row_numbers(), every_row(len(X))
         extras = {role: self.active(values) for role, values in self.extras.items()}
-        return type(self)(self.schema, X, y, weight, numbers, rows, S, self.active_kept(), extras)
+        carried = {need: self.active(column) for need, column in self.carried.items()}
+        return type(self)(self.schema, X, y, weight, numbers, rows, S, carried, extras)
 
     def matrix(self) -> Any:
         """Return the active rows' features: a numpy array, or a scipy one if any are sparse."""
@@ -170,7 +179,6 @@ class Tile:
         self._require_finite("y", self.active(self.y), self.schema.target_names, "")
 
     def require_finite_features(self, advice: str = "") -> None:
-        advice = f" Or fill the gaps with fillna('mean'). {advice}".rstrip()
         self._require_finite("X", self.active(self.X), self.schema.names, advice)
         if (
             isinstance(self.S, SparseRows)
@@ -196,15 +204,22 @@ class Tile:
         else:
             place += f", column {j}" if label == "X" or self.y.shape[1] > 1 else ""
             place += (f" ({names[j]!r})" if names else "") + ", counting from 0"
+        if label == "X" and j in self.schema.levels:
+            advice = (
+                f" Or give them a level with fillna({{{self.schema.name(j)!r}: 'none'}}). If NA in "
+                f"a text file is a level, use the read option na_values=''. {advice}"
+            )
+        elif label == "X":
+            advice = f" Or fill the gaps with fillna('mean'). {advice}"
         what = "NaN (a missing value)" if np.isnan(value) else "infinity"
         return DataError(
             f"{label} has {what} at {place}. Leave such rows out with dropna(), which is "
-            f"--dropna on the command line.{advice}"
+            f"--dropna on the command line.{advice.rstrip()}"
         )
 
 
 def concatenate(tiles: Sequence[Tile]) -> Tile:
-    """Join the active rows of tiles into one."""
+    """Join the active rows of tiles into one, for a solver: it need not carry other columns."""
     if len(tiles) == 1:
         return tiles[0]
     tiles = [tile.compact() for tile in tiles]
@@ -215,10 +230,8 @@ def concatenate(tiles: Sequence[Tile]) -> Tile:
     numbers = np.concatenate([tile.row_numbers() for tile in tiles])
     sparse = [tile.S for tile in tiles if tile.S is not None]
     S = stack(sparse) if sparse else None
-    frames = [tile.kept for tile in tiles if tile.kept is not None]
-    kept = reduce(lambda a, b: a.vstack(b), frames) if frames else None
     extras = {role: np.concatenate([t.extras[role] for t in tiles]) for role in tiles[0].extras}
-    return Tile(schema, X, y, weight, numbers, every_row(len(X)), S, kept, extras)
+    return Tile(schema, X, y, weight, numbers, every_row(len(X)), S, {}, extras)
 
 
 def fits_one_tile(n_rows: float, schema: Schema) -> bool:

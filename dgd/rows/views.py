@@ -1,7 +1,7 @@
 """A source seen through steps that select or transform its rows, tile by tile."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from operator import attrgetter
@@ -15,6 +15,7 @@ from dgd.rows.grid import Grid, cut
 from dgd.rows.schema import Schema
 from dgd.rows.source import Layout, Read, Reading, Source, digest_of_array
 from dgd.rows.tile import Tile, tile_rows
+from dgd.values.fields import Need
 
 
 class Step(ABC):
@@ -23,7 +24,9 @@ class Step(ABC):
     drops_rows: ClassVar[bool] = False
     reads_values: ClassVar[bool] = True  # not just row numbers
     costly: ClassVar[bool] = True
-    any_columns: ClassVar[bool] = False  # it does not depend on where the features are
+    any_columns: ClassVar[bool] = False  # it does not depend on which the features are
+    changes_values: ClassVar[bool] = False  # features are no longer what their columns hold
+    needs_all_levels: ClassVar[bool] = False  # and not just those of its tile
 
     @abstractmethod
     def __call__(self, tile: Tile) -> Tile: ...
@@ -31,8 +34,8 @@ class Step(ABC):
     def schema_after(self, schema: Schema) -> Schema:
         return schema
 
-    def kept_needed(self) -> Iterable[str]:
-        """Return the names of the columns that it reads, which may be kept ones."""
+    def needs(self) -> Iterable[Need]:
+        """Return the columns that tiles must carry for it."""
         return ()
 
     def identity(self) -> Any:
@@ -54,12 +57,14 @@ class View(Source):
 
     @classmethod
     def of(cls, source: Source, *steps: Step) -> Source:
-        schema = source.schema
+        (base, earlier), schema = parts_of(source), source.schema
+        if needs := [need for step in steps for need in step.needs()]:
+            base = base.carrying(list(dict.fromkeys([*base.schema.carried, *needs])))
+            schema = schema.changed(carried=base.schema.carried)
         for step in steps:
             schema = step.schema_after(schema)
             if step.drops_rows and schema.every_level_occurs:
                 schema = schema.changed(every_level_occurs=False)
-        base, earlier = parts_of(source)
         return cls(schema, base, (*earlier, *steps)) if steps else source
 
     def layout(self) -> Layout:
@@ -99,15 +104,21 @@ class View(Source):
     def changed(self) -> bool:
         return self.base.changed()
 
-    def unparsed_tiles(self) -> Iterator[Tile] | None:
-        tiles = self.base.unparsed_tiles()
+    def indexed(self) -> Source:
+        return self._on(self.base.indexed())
+
+    def scan(self, all_levels: bool = False) -> Iterator[Tile] | None:
+        tiles = self.base.scan(all_levels or any(step.needs_all_levels for step in self.steps))
         return None if tiles is None else (through(self.steps, tile) for tile in tiles)
 
-    def keeping(self, names: Collection[str]) -> Source:
-        needed = [name for step in self.steps for name in step.kept_needed()]
-        base = self.base.keeping(
-            [*names, *(name for name in needed if name in self.base.schema.kept)]
-        )
+    def carrying(self, needs: Sequence[Need]) -> Source:
+        return self._on(self.base.carrying(needs))
+
+    def with_empty_rows(self) -> Source:
+        dropping = any(step.drops_rows for step in self.steps)
+        return self if dropping else self._on(self.base.with_empty_rows())
+
+    def _on(self, base: Source) -> Source:
         return self if base is self.base else View.of(base, *self.steps)
 
     def refreshed(self) -> Source:

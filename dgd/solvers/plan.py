@@ -36,7 +36,7 @@ _OPERATIONS_PER_READ = 36  # by BLAS, in the time that a pass takes for one valu
 _HEAD_SHARE, _HEAD_ROWS_PER_FEATURE = 16, 200
 _MOST_BATCHES = 64
 
-# Files that are not parsed yet count as one endless block.
+# Files without an index count as one endless block.
 _UNPARSED = Layout(Grid([0], sys.maxsize), Grid([0], sys.maxsize))
 
 

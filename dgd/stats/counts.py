@@ -1,7 +1,7 @@
 """Counts over rows: of levels and labels, of shifted sparse columns, and of missing values."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -123,6 +123,12 @@ class Gaps:
         others = np.column_stack([broken.active(tile.y), broken.active(tile.weights)])
         for name, count in zip(names, (~np.isfinite(others)).sum(axis=0).tolist(), strict=True):
             self.by_column += Counter({name: count})
+
+    def add_masks(self, tile: Tile, masks: Callable[[Tile], Mapping[str, Array]]) -> None:
+        """Count in the columns whose gaps `masks` finds."""
+        found = masks(tile)
+        counts = Counter({name: int(mask.sum()) for name, mask in found.items()})
+        self.merge(type(self)(len(tile), int(np.any(list(found.values()), axis=0).sum()), counts))
 
     def merge(self, other: Self) -> None:
         self.n_rows += other.n_rows

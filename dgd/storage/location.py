@@ -8,17 +8,20 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Self
 
 from fsspec import AbstractFileSystem
 from fsspec.core import split_protocol, url_to_fs
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFile
 
 PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
 _IDENTITY = "size", "ino", "mtime", "ETag", "etag", "LastModified", "generation"
+_OBJECT_STORAGE = frozenset({"s3", "gcs", "abfs", "memory"})
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,15 @@ class Location:
         return paths[0].is_relative_to(paths[1]) or paths[1].is_relative_to(paths[0])
 
     def shares_protocol(self, path: PathLike) -> bool:
-        own = [self.fs.protocol] if isinstance(self.fs.protocol, str) else self.fs.protocol
-        return split_protocol(os.fspath(path))[0] in own
+        return split_protocol(os.fspath(path))[0] in self._protocols
+
+    @property
+    def _protocols(self) -> set[str]:
+        return {self.fs.protocol} if isinstance(self.fs.protocol, str) else set(self.fs.protocol)
+
+    @property
+    def _is_object_storage(self) -> bool:
+        return bool(self._protocols & _OBJECT_STORAGE)
 
     @property
     def is_local(self) -> bool:
@@ -72,13 +82,34 @@ class Location:
         return self.fs.protocol == "memory"
 
     def exists(self) -> bool:
+        """Whether anything is here. On object storage, markers of empty folders do not count."""
         self.fs.invalidate_cache()
-        return bool(self.fs.exists(self.path))
+        if not self._is_object_storage or "/" not in self.path:  # a bucket exists while empty
+            return bool(self.fs.exists(self.path))
+        try:
+            return self.fs.info(self.path)["type"] == "file" or self._holds_a_file()
+        except FileNotFoundError:
+            return False
+
+    def _holds_a_file(self) -> bool:
+        entries = self._entries()
+        return any(entries.values()) or any(Location._holds_a_file(self / name) for name in entries)
 
     def names(self) -> list[str]:
+        return sorted(self._entries())
+
+    def _entries(self) -> dict[str, bool]:
+        """Return whether each entry of this folder is a file, by its name."""
         self.fs.invalidate_cache()
-        entries = (entry.rstrip("/") for entry in self.fs.ls(self.path, detail=False))
-        return sorted(entry.rpartition("/")[2] for entry in entries if entry != self.path)
+        listed = self.fs.ls(self.path, detail=True)
+        is_file = {each["name"].rstrip("/"): each["type"] == "file" for each in listed}
+        if "abfs" in self._protocols and is_file == {self.path: True}:
+            # adlfs takes a folder's marker for a file, and then lists and remembers nothing else.
+            self.fs.invalidate_cache()
+            depth = self.path.count("/") + 2
+            paths = {"/".join(path.split("/")[:depth]) for path in self.fs.find(self.path)}
+            is_file = {path: bool(self.fs.isfile(path)) for path in paths}
+        return {path.rpartition("/")[2]: is_file[path] for path in is_file.keys() - {self.path}}
 
     def stamp(self) -> tuple[str, ...] | None:
         """Return a value that changes when the file is replaced. None if there is no file."""
@@ -87,7 +118,8 @@ class Location:
             info = self.fs.info(self.path)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        return tuple(str(info.get(key)) for key in _IDENTITY)
+        keys = ("created",) if self.in_process else _IDENTITY
+        return tuple(str(info.get(key)) for key in keys)
 
     def digest(self) -> str:
         """Return a value that changes when any file in this folder does, the same on every host."""
@@ -95,6 +127,7 @@ class Location:
         digest = hashlib.sha256()
         for name, info in self._files():
             changed = info.get("ETag") or info.get("etag") or info.get("mtime")
+            changed = info["created"] if self.in_process else changed
             digest.update(f"{name.removeprefix(self.path)} {info['size']} {changed}\n".encode())
         return digest.hexdigest()
 
@@ -131,7 +164,13 @@ class Location:
             self.fs.rm_file(self.path)
 
     def create(self, content: bytes) -> bool:
-        """Write a file unless it exists. Of several writers that race, exactly one gets True."""
+        """Write a file unless it exists.
+
+        On a disk or on object storage, exactly one of several writers that race gets True.
+        """
+        if self.in_process:  # whose pipe_file looks first, and then writes
+            new = MemoryFile(self.fs, self.path, content)
+            return self.fs.store.setdefault(self.path, new) is new
         try:
             if self.is_local:
                 with self._drafting(True, lambda draft, target: target.hardlink_to(draft)) as file:
@@ -151,18 +190,41 @@ class Location:
 
     def replacing(self, durable: bool = True) -> AbstractContextManager[BinaryIO]:
         """Open a file that takes this name only once it is whole. `durable` waits for the disk."""
-        return self._drafting(durable, Path.replace) if self.is_local else self._uploading()
+        if self.is_local:
+            return self._drafting(durable, Path.replace)
+        return self._uploading() if self._is_object_storage else self._moving()
 
     @contextmanager
     def _uploading(self) -> Iterator[BinaryIO]:
-        upload = self.fs.open(self.path, "wb", autocommit=False)
+        upload = self._open_upload()
         try:
             with upload:
                 yield upload
+            upload.commit()
         except BaseException:
-            upload.discard()
+            with suppress(OSError):  # the first error is the one to report
+                upload.discard()
             raise
-        upload.commit()
+
+    def _open_upload(self) -> Any:
+        """Open a file that only `commit` publishes. Azure and memory:// ignore `autocommit`."""
+        if self.in_process:
+            return MemoryFile(self.fs, self.path)
+        if "abfs" in self._protocols:
+            return _azure_upload()(self.fs, self.path, "wb", block_size=self.fs.blocksize)
+        return self.fs.open(self.path, "wb", autocommit=False)
+
+    @contextmanager
+    def _moving(self) -> Iterator[BinaryIO]:
+        draft = self.parent / f".{secrets.token_hex(8)}.partial"
+        try:
+            with self.fs.open(draft.path, "wb") as file:
+                yield file
+            self.fs.mv(draft.path, self.path)
+        except BaseException:
+            with suppress(Exception):  # each protocol has errors of its own
+                draft.remove()
+            raise
 
     @contextmanager
     def _drafting(self, durable: bool, publish: Callable[[Path, Path], Any]) -> Iterator[BinaryIO]:
@@ -178,6 +240,21 @@ class Location:
             publish(draft, target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+@cache
+def _azure_upload() -> type:
+    """Return a kind of Azure file that closing, or collecting it as garbage, does not publish."""
+    from adlfs import AzureBlobFile
+
+    class Upload(AzureBlobFile):
+        def close(self) -> None:
+            """Leave the blocks uncommitted. Azure hides them, and drops them in a week."""
+
+        def commit(self) -> None:
+            super().close()
+
+    return Upload
 
 
 def _try_writing(path: Path) -> None:

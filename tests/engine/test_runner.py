@@ -43,23 +43,23 @@ def test_few_rows_need_nothing_of_dask(monkeypatch):
 
 
 class Unparsed(Source):
-    """Stands for files of ten pieces whose x is 0 to 999. `refreshed` parses them."""
+    """Stands for files of ten pieces whose x is 0 to 999. `indexed` parses them."""
 
     def __init__(self):
         self.rows = dgd.Dataset(np.arange(1000.0)[:, None]).source
         self.schema, self.parsed = self.rows.schema, False
 
     def layout(self):
-        return self.refreshed().layout()
+        return self.indexed().layout()
 
     def reader(self, reading):
-        return self.refreshed().reader(reading)
+        return self.indexed().reader(reading)
 
-    def refreshed(self):
+    def indexed(self):
         self.parsed = True
         return self.rows
 
-    def unparsed_tiles(self):
+    def scan(self, all_levels=False):
         return None if self.parsed else self._pieces()
 
     def _pieces(self):
@@ -79,7 +79,7 @@ def parsed(source):
 
 def test_the_first_pass_is_made_while_parsing(source):
     heard = []
-    with Runner(source, stream=True) as runner:
+    with Runner(source) as runner:
         runner.observe(heard.append, None)
         runner.through([RowRange(0, 900)])
         assert (runner.n_rows, runner.resident(), runner.schema.n_features) == (math.inf, None, 1)
@@ -103,16 +103,16 @@ def test_the_first_pass_is_made_while_parsing(source):
     ids=["layout", "keep_rows", "some rows", "walk"],
 )
 def test_anything_else_parses_first(source, need):
-    with Runner(source, stream=True) as runner:
+    with Runner(source) as runner:
         need(runner)
         assert (runner.n_rows, parsed(source)) == (1000, True)
         assert runner.reduce(SUM) == sum(range(1000))
 
 
 def test_parsed_rows_are_not_streamed(source):
-    source.refreshed()
+    source.indexed()
     for each in source, dgd.Dataset(np.arange(1000.0)[:, None]).source:
-        with Runner(each, stream=True) as runner:
+        with Runner(each) as runner:
             assert (runner.n_rows, runner.reduce(SUM)) == (1000, sum(range(1000)))
 
 
@@ -120,7 +120,7 @@ def test_an_observer_stops_the_parsing(source):
     def stop(n_passes):
         raise KeyboardInterrupt
 
-    with Runner(source, stream=True) as runner:
+    with Runner(source) as runner:
         runner.observe(stop, None)
         with pytest.raises(KeyboardInterrupt):
             runner.reduce(SUM)

@@ -51,9 +51,9 @@ def test_a_column_without_values_and_infinity():
             call([[1, np.nan], [np.inf, 1]])
 
 
-def test_the_inverse_leaves_codes_as_they_are():
-    frame = pd.DataFrame({"x": [1.0, 2, 6], "g": pd.Categorical(list("abc"))})
+def test_a_frames_categories_stay_categories():
+    frame = pd.DataFrame({"x": [1.0, 2, 6], "g": pd.Categorical(list("cba"))})
     scaler = dgd.StandardScaler().fit(frame)
     assert scaler.n_samples_seen_ == 3
     back = scaler.inverse_transform(scaler.transform(frame)[1:])
-    np.testing.assert_allclose(back, [[2, 1], [6, 2]])
+    assert back.to_dict("list") == {"x": pytest.approx([2, 6]), "g": ["b", "a"]}

@@ -141,7 +141,7 @@ def test_na_may_be_namibia():
     content = CLEAN.replace("Oslo", "NA").replace("Tromsø", "NO").replace("Bergen", "DE")
     with pytest.raises(dgd.DataError, match="na_values"):
         dgd.LinearRegression().fit(opened(content).dropna())
-    assert opened(content, read_options={"na_values": ""}).levels == {"town": ["NA", "NO", "DE"]}
+    assert opened(content, read_options={"na_values": ""}).levels == {"town": ["DE", "NA", "NO"]}
     assert opened(content, read_options={"na_values": "NA"}).dropna().n_samples == 26
 
 

@@ -8,7 +8,7 @@ import pytest
 from cases import rows_of
 
 import dgd
-from dgd.formats.dask_frames import in_memory
+from dgd.formats.dask_plans import in_memory
 
 N = 600
 rng = np.random.default_rng(0)

@@ -13,7 +13,7 @@ from cases import case_b, rows_of
 from sklearn.datasets import dump_svmlight_file
 
 import dgd
-from dgd.formats.files.listing import File
+from dgd.formats.files.file import File
 from dgd.storage.location import Location
 
 X, Y = case_b()

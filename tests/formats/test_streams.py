@@ -56,7 +56,7 @@ def test_parquet_plain_partitioned_and_remote():
 
 def test_text_is_parsed_once_and_leaves_nothing(pieces, monkeypatch, tmp_path):
     parse, lines = csv_file._Parser.parse, []
-    monkeypatch.setattr(csv_file._Parser, "parse", lambda *a: lines.append(a[-1]) or parse(*a))
+    monkeypatch.setattr(csv_file._Parser, "parse", lambda *a: lines.append(a[-2]) or parse(*a))
     (scratch := tmp_path / "scratch").mkdir()
     with dask.config.set({"temporary-directory": str(scratch)}):
         train, test = opened().split(test_where="rooms == 2")
@@ -75,7 +75,7 @@ def test_a_one_pass_fit_keeps_no_rows(noise, spooled, pieces, monkeypatch):
     frame.to_csv("f.csv", index=False)
     data = dgd.open_dataset("f.csv", target="y", weight="w").dropna()
     model, frame = dgd.LinearRegression().fit(data), frame.dropna()
-    assert (data.dropped().n_incomplete, data.unread.base.parsed) == (1, spooled)
+    assert (data.dropped().n_incomplete, data.unread.scan() is None) == (1, spooled)
     expected = dgd.LinearRegression().fit(frame[["a"]], frame.y, frame.w)
     assert (model.n_samples_, model.coef_) == (898, pytest.approx(expected.coef_, rel=1e-12))
 
@@ -85,12 +85,9 @@ def test_files_under_a_client(client, pieces):
     np.testing.assert_allclose(assert_truth(data).predict(data).compute(), HOUSES.price)
 
 
-def test_unparsed_tiles_come_without_spilling(small_pieces):
+def test_a_scan_makes_no_index(small_pieces):
     files = opened().unread
-    assert (
-        np.concatenate([tile.y[:, 0] for tile in files.unparsed_tiles()]).tolist()
-        == HOUSES.price.tolist()
-    )
-    assert not files.parsed
-    files.refreshed()
-    assert files.unparsed_tiles() is None
+    assert np.concatenate([tile.y[:, 0] for tile in files.scan()]).tolist() == HOUSES.price.tolist()
+    assert files.unindexed_bytes()
+    files.indexed()
+    assert (files.scan(), files.unindexed_bytes()) == (None, 0)

@@ -1,9 +1,9 @@
-"""A CSV file, cut into pieces of whole rows that polars parses side by side."""
+"""A CSV file, cut into pieces of whole rows that Arrow parses side by side."""
 
 import codecs
 import io
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -11,18 +11,26 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pyarrow import csv
 
 from dgd import thresholds
 from dgd.errors import DataError
-from dgd.formats.files.cells import Batch
-from dgd.formats.files.csv_options import ReadOptions, records, sniff
-from dgd.formats.files.listing import File, explaining_errors, whole_lines
+from dgd.formats.files.csv_options import BLANKS, ReadOptions, records, single_spaced, sniff
+from dgd.formats.files.file import File, explaining_errors, whole_lines
+from dgd.formats.tables.table import Batch, Request, Work
+from dgd.values.column import Column
+from dgd.values.fields import MISSING_NUMBERS, Field, Spelling
+from dgd.values.numbers import reads_plainly
 
 _START_BYTES = 2**18
+_BLOCK_BYTES = 2**18  # Arrow converts this much while it is in the processor's cache
 _MOST_LINES_IN_A_CELL = 1000
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
-_EMPTY_LINE = re.compile(rb'(?:\A|\n)(?:[ \t\r",;|]*\n|[ \t\r",;|]+\Z)')
+_GAPS = sorted({case(word) for word in MISSING_NUMBERS for case in (str, str.upper, str.title)})
+_QUOTE = ord('"')
 
 
 class CsvFile:
@@ -33,53 +41,54 @@ class CsvFile:
             start = whole_lines(text, _START_BYTES, file).removeprefix("\ufeff")
             self._dialect = sniff(start, options, wanted, file)
         newlines = text.newlines if isinstance(text.newlines, tuple) else (text.newlines,)
-        # What polars can take as it is need not be decoded here.
+        # What Arrow can take as it is need not be decoded here.
         self._as_bytes = codecs.lookup(options.encoding).name == "utf-8" and "\r" not in newlines
-        self.names, self.categories = self._dialect.names, list[str]()
+        self._delimiter = self._dialect.options.delimiter or ","
+        self.names = self._dialect.names
 
-    def holds_labels(self, column: int) -> bool:
-        return self._dialect.holds_labels(column)
+    def field(self, position: int) -> Field:
+        return self._dialect.field(position)
 
-    def holds_classes(self, column: int) -> bool:
-        return self.holds_labels(column) and not self._dialect.holds_amounts(column)
-
-    def kind(self, column: int) -> str:
-        return "text"
-
-    def batches(
-        self, columns: Mapping[str, int], numbers: Sequence[str], text: Sequence[str]
-    ) -> Iterator[Callable[[], Batch]]:
-        options, gap = self._dialect.for_numbers([columns[name] for name in numbers], self._file)
-        typed = {columns[name] for name in numbers} - {columns[name] for name in text}
-        parser = _Parser(self._file, options, len(self.names), columns, frozenset(typed), gap)
+    def pieces(self, columns: Mapping[str, int], request: Request) -> Iterator[Work]:
+        options, wanted = self._dialect.options, set(columns.values()) or {0}
+        as_text = {j for name, j in columns.items() if name not in request.numbers}
+        spellings = {j: self._dialect.spelling(j) for j in wanted}
+        numbers = frozenset(columns.values()) - as_text
+        shape = self._delimiter, len(self.names), request.empty_rows
+        parser = _Parser(self._file, options.encoding, *shape, columns, spellings, numbers)
         with explaining_errors(self._file, options.encoding), self._file.open() as raw:
-            as_text = partial(io.TextIOWrapper, encoding=options.encoding)
-            stream = io.BufferedReader(raw) if self._as_bytes else as_text(raw)  # type: ignore[type-var]
+            stream = raw if self._as_bytes else io.TextIOWrapper(raw, options.encoding)
             line = self._dialect.first_line
             for _ in range(line):
                 stream.readline()
-            piece = self._next_piece(stream).removeprefix(codecs.BOM_UTF8)
+            piece = self._next_piece(stream, line).removeprefix(codecs.BOM_UTF8)
             while piece:
-                following, n_lines = self._next_piece(stream), _count(piece, "\n")
-                if not following:
-                    piece = self._without_total(piece)
+                n_lines = _count(piece, "\n")
+                if not (following := self._next_piece(stream, line + n_lines)):
+                    piece = self._without_total(piece).rstrip(b"\r\n")
+                    n_lines = _count(piece, "\n") + 1
                 if piece:
-                    yield partial(parser.parse, piece, line)
+                    yield partial(parser.parse, piece, line, n_lines)
                 piece, line = following, line + n_lines
 
-    def _next_piece(self, stream: Any) -> bytes:
-        """Read the next few megabytes, up to the end of a row."""
+    def _next_piece(self, stream: Any, line: int) -> bytes:
+        """Read the next few megabytes, which start at `line`, up to the end of a row."""
 
         def more(size: int) -> bytes:
             lines = whole_lines(stream, size, self._file)
             return lines if self._as_bytes else lines.encode()
 
-        parts = [more(thresholds.CSV_PIECE_BYTES)]
-        quotes = _count(parts[0], '"') if b'"' in parts[0] else 0
-        while quotes % 2 and parts[-1] and len(parts) < _MOST_LINES_IN_A_CELL:
-            parts.append(more(0))
-            quotes += parts[-1].count(b'"')
-        return b"".join(parts)
+        piece, start = more(thresholds.CSV_PIECE_BYTES), 0
+        while (opened := _unclosed_quote(piece, start, self._delimiter)) is not None:
+            start = opened
+            if piece.count(b"\n", start) > _MOST_LINES_IN_A_CELL or not (rest := more(0)):
+                at = line + piece.count(b"\n", 0, start) + 1
+                raise DataError(
+                    f"Line {at} of {self._file} opens a quote that is never closed, so the rows "
+                    "after it would be lost. Close it, or write the mark twice inside quotes."
+                )
+            piece += rest
+        return piece
 
     def _without_total(self, piece: bytes) -> bytes:
         """Remove a last row of totals, or raise if there may be one and the options do not say."""
@@ -99,101 +108,157 @@ class CsvFile:
         return piece
 
 
+def _unclosed_quote(piece: bytes, start: int, delimiter: str) -> int | None:
+    """Return where a quoted cell begins that does not end in `piece`, looking from `start` on.
+
+    A quote inside a cell, as in 7" disk, opens nothing.
+    """
+    if piece.find(b'"', start) < 0:
+        return None
+    text = np.frombuffer(piece, np.uint8)
+    quotes = start + np.flatnonzero(text[start:] == _QUOTE)
+    borders = list(f'{delimiter}\r\n"'.encode())
+    opening, closing = quotes[::2], quotes[1::2]
+    around = np.append(opening[opening > 0] - 1, closing[closing < len(text) - 1] + 1)
+    if not len(quotes) % 2 and np.isin(text[around], borders).all():
+        return None
+    mark = rb"[ \t]" if delimiter == BLANKS else re.escape(delimiter.encode())
+    cell = re.compile(
+        rb'(?:^|(?<=%b)|(?<=\A\xef\xbb\xbf)) *("(?:[^"]+|"")*+("?))' % mark, re.MULTILINE
+    )
+    ends = re.compile(rb" *(%b|\r|\n|\Z)" % mark)
+    for found in cell.finditer(piece, max(piece.rfind(b"\n", 0, start), 0)):
+        if not found[2] or (b"\n" in found[1] and not ends.match(piece, found.end())):
+            return found.start(1)
+    return None
+
+
 @dataclass(frozen=True)
 class _Parser:
     file: File
-    options: ReadOptions
+    encoding: str
+    delimiter: str
     width: int
+    empty_rows: bool
     columns: Mapping[str, int]
+    spellings: Mapping[int, Spelling]
     numbers: frozenset[int]
-    gap: str  # the usual spelling of a missing number
 
-    @property
-    def delimiter(self) -> str:
-        return self.options.delimiter or ","
-
-    def parse(self, piece: bytes, line: int) -> Batch:
-        """Parse a piece with polars, or if it is irregular with `csv`, which locates the fault."""
-        options = self.options
-        # With a decimal comma polars takes a point too, and it has no thousands separator.
-        typed = not (
-            options.thousands or options.na_values or (options.decimal == "," and b"." in piece)
+    def parse(self, piece: bytes, line: int, n_lines: int) -> Batch:
+        """Parse a piece with Arrow, or if it is irregular with `csv`, which locates the fault."""
+        with explaining_errors(self.file, self.encoding):
+            if self.delimiter == BLANKS:
+                piece = single_spaced(piece.decode()).encode()
+            cells, empty = self._by_arrow(piece) or self._by_python(piece, line)
+        rows: Any = range(len(next(iter(cells.values()))))
+        one_line_each = len(rows) == n_lines
+        if empty is not None and not self.empty_rows:
+            rows = np.flatnonzero(~empty)
+            cells = {j: values.take(rows) for j, values in cells.items()}
+        columns = {name: Column(cells[j], self.spellings[j]) for name, j in self.columns.items()}
+        lasting = partial(_lasting_place, self.file, line, one_line_each, rows)
+        return Batch(
+            columns, len(rows), partial(self._place, piece, line, rows), lasting, empty=empty
         )
-        with explaining_errors(self.file, options.encoding):
-            frame = self._by_polars(piece, self.numbers) if typed else None
-            if frame is None:
-                frame = self._by_polars(piece, frozenset())
-            one_line_each = frame is not None and (
-                b'"' not in piece or len(frame) == _count(piece, "\n") + (piece[-1:] != b"\n")
-            )
-            if frame is None:
-                frame = self._by_python(piece, line)
-        frame = pl.DataFrame({name: frame[str(j)] for name, j in self.columns.items()})
-        lasting = partial(_lasting_place, self.file, line, one_line_each)
-        return Batch(frame, partial(self._place, piece, line), lasting, options)
 
-    def _by_polars(self, piece: bytes, numbers: frozenset[int]) -> pl.DataFrame | None:
-        """Parse a piece, or return None if polars may have misread it."""
-        if (
-            b'"' in piece and f'{self.delimiter} "'.encode() in piece
-        ):  # polars would keep these quotes
+    def _by_arrow(
+        self, piece: bytes
+    ) -> tuple[dict[int, pa.Array], NDArray[np.bool_] | None] | None:
+        """Return the wanted columns, and which rows are empty. None if Arrow cannot say."""
+        if b'"' in piece and f'{self.delimiter} "'.encode() in piece:  # it would keep these quotes
             return None
-        # polars notices a row that is too long only if it reads every column.
-        some = b'"' not in piece and len(set(self.columns.values())) < self.width
-        types = {str(j): pl.Float64 if j in numbers else pl.String for j in range(self.width)}
-        gaps = dict.fromkeys(map(str, numbers), self.gap) if self.gap and numbers else None
-        with suppress(pl.exceptions.PolarsError):
-            frame = pl.read_csv(
-                piece,
-                has_header=False,
-                separator=self.delimiter,
-                schema=types,
-                columns=sorted(set(self.columns.values())) if some else None,
-                null_values=gaps,
-                decimal_comma=self.options.decimal == ",",
-            )
-            if some or frame[:, -1].null_count():  # a short or empty row leaves nulls at its end
-                between_cells = _count(piece, self.delimiter) - self._quoted(frame, piece)
-                if between_cells != len(frame) * (self.width - 1):
-                    return None
-            if not (_may_have_empty_row(frame) and _EMPTY_LINE.search(piece)):
-                return frame
+        decimal, typed = self._typed(piece)
+        for numbers in typed, set[int]():
+            with suppress(pa.ArrowInvalid):
+                cells = self._read(piece, sorted(self.spellings), numbers, decimal)
+                empty = _blank(list(cells.values()))
+                if empty is not None:  # a word such as NA is missing, but no empty cell
+                    empty = _blank(list(self._read(piece, range(self.width), set(), ".").values()))
+                return cells, empty
         return None
 
-    def _quoted(self, frame: pl.DataFrame, piece: bytes) -> int:
-        """Count the delimiters that are inside cells."""
-        if b'"' not in piece:
-            return 0
-        text = (column.str for column in frame if column.dtype == pl.String)
-        return sum(int(each.count_matches(self.delimiter, literal=True).sum()) for each in text)
+    def _typed(self, piece: bytes) -> tuple[str, set[int]]:
+        """Return a decimal mark, and the columns that Arrow can read as numbers with it."""
+        spellings = {j: self.spellings[j] for j in self.numbers}
+        if typed := {j for j, spelling in spellings.items() if reads_plainly(spelling)}:
+            return ".", typed
+        # Without a mark of their own, they may only be whole numbers.
+        marks = (",", None) if b"," not in piece or self.delimiter == "," else (",",)
+        simple = {j: s for j, s in spellings.items() if not (s.thousands or s.na_values)}
+        return ",", {
+            j for j, s in simple.items() if s.decimal in marks and (s.decimal or s.semicolons)
+        }
 
-    def _by_python(self, piece: bytes, line: int) -> pl.DataFrame:
-        rows = []
-        for first, _, row in records(piece.decode(), self.delimiter):
-            if len(row) < self.width or any(map(str.strip, row[self.width :])):
+    def _read(
+        self, piece: bytes, wanted: Sequence[int], numbers: set[int], decimal: str
+    ) -> dict[int, pa.Array]:
+        table = csv.read_csv(
+            pa.BufferReader(piece),
+            csv.ReadOptions(
+                column_names=list(map(str, range(self.width))),
+                use_threads=False,
+                block_size=max(_BLOCK_BYTES, 2**12 * self.width, 2 * piece.find(b"\n")),
+            ),
+            csv.ParseOptions(
+                delimiter=self.delimiter,
+                newlines_in_values=b'"' in piece,
+                ignore_empty_lines=self.width > 1,  # else a blank line is all there is of a gap
+            ),
+            csv.ConvertOptions(
+                column_types={
+                    str(j): pa.float64() if j in numbers else pa.string() for j in wanted
+                },
+                include_columns=list(map(str, wanted)),
+                null_values=_GAPS,
+                decimal_point=decimal,
+            ),
+        )
+        return dict(zip(wanted, (column.combine_chunks() for column in table.columns), strict=True))
+
+    def _by_python(
+        self, piece: bytes, line: int
+    ) -> tuple[dict[int, pa.Array], NDArray[np.bool_] | None]:
+        rows, empty = [], []
+        for first, _, row in records(piece.decode(), self.delimiter, empty=True):
+            empty.append(not any(map(str.strip, row)))
+            if not empty[-1] and (len(row) < self.width or any(map(str.strip, row[self.width :]))):
                 raise DataError(
                     f"Line {line + first + 1} of {self.file} has {len(row)} cells, but the header "
                     f"has {self.width}: {self.delimiter.join(row)!r:.200}. Correct the "
                     "line, or the read options delimiter and skip."
                 )
-            rows.append(row)
-        cells = {str(j): [row[j] or None for row in rows] for j in set(self.columns.values())}
-        return pl.DataFrame(cells, dict.fromkeys(cells, pl.String))
+            rows.append([""] * self.width if empty[-1] else row)
+        cells = {j: pa.array([row[j] for row in rows], pa.string()) for j in self.spellings}
+        return cells, np.array(empty) if any(empty) else None
 
-    def _place(self, piece: bytes, line: int, row: int) -> str:
-        rows = records(piece.decode(errors="replace"), self.delimiter)
-        return f"line {line + next(islice(rows, row, None))[0] + 1} of {self.file}"
-
-
-def _may_have_empty_row(frame: pl.DataFrame) -> bool:
-    numbers = [column for column in frame if column.dtype != pl.String]
-    if numbers:
-        return all(column.null_count() for column in numbers)
-    return not (frame[:, 0].str.strip_chars().str.len_bytes().fill_null(0) > 0).all()
+    def _place(self, piece: bytes, line: int, rows: Sequence[int], row: int) -> str:
+        found = records(piece.decode(errors="replace"), self.delimiter, empty=True)
+        at = rows[row] if self.width == 1 else next(islice(found, int(rows[row]), None))[0]
+        return f"line {line + at + 1} of {self.file}"
 
 
-def _lasting_place(file: File, line: int, one_line_each: bool, row: int) -> str:
-    return f"{'line' if one_line_each else 'or soon after line'} {line + row + 1} of {file}"
+def _blank(columns: list[pa.Array]) -> NDArray[np.bool_] | None:
+    """Return the rows that have nothing in any of these columns. None if there are none."""
+    rows = None
+    for values in sorted(
+        columns, key=lambda each: (pa.types.is_string(each.type), each.null_count)
+    ):
+        if pa.types.is_string(values.type):
+            blank = pc.or_(pc.equal(pc.binary_length(values), 0), pc.ascii_is_space(values))
+        elif values.null_count:
+            blank = values.is_null()
+        else:
+            return None
+        rows = blank if rows is None else pc.and_(rows, blank)
+        if not rows.true_count:
+            return None
+    return None if rows is None else rows.to_numpy(zero_copy_only=False)
+
+
+def _lasting_place(
+    file: File, line: int, one_line_each: bool, rows: Sequence[int], row: int
+) -> str:
+    return f"{'line' if one_line_each else 'or soon after line'} {line + rows[row] + 1} of {file}"
 
 
 def _count(piece: bytes, character: str) -> int:

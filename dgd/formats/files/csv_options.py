@@ -10,21 +10,22 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any, Self
 
 from dgd.errors import DataError, unknown_name
 from dgd.rows.schema import plain_name
+from dgd.values.fields import MISSING_NUMBERS, Field, Kind, Spelling
+from dgd.values.labels import kind_of_times
 
-MISSING_LABELS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})
-MISSING_NUMBERS = MISSING_LABELS | {"none", "missing", "-", "--", "."}
-BOOLEANS = {"true": "1", "false": "0"}
+BLANKS = " "  # as a delimiter, it stands for any run of spaces and tabs
 _FORMATS = "csv", "parquet", "svmlight"
 _DELIMITERS = "\t", ";", "|", ","  # the earlier wins a tie, because text and numbers hold commas
 _SAMPLE_ROWS, _MOST_TITLE_ROWS = 2000, 100
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf(inity)?", re.IGNORECASE)
-_MARKED = {mark: re.compile(rf"[-+]?\d*\{mark}\d+([eE][-+]?\d+)?") for mark in ".,"}
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_BOOLEANS = "true", "false"
+_RUNS = re.compile(r"""("[^"]*")|^[ \t]+|[ \t]+(?=\r?$)|( )[ \t]+|\t()[ \t]*""", re.MULTILINE)
 
 Row = list[str]
 
@@ -55,9 +56,11 @@ class ReadOptions:
             raise unknown_name(name, known, "the read options")
         if (spellings := values.get("na_values")) is not None:
             listed = spellings if isinstance(spellings, list | tuple | set) else [spellings]
-            values["na_values"] = [str(spelling) for spelling in listed]
+            values["na_values"] = tuple(map(str, listed))
         if values.get("delimiter") in ("\\t", "tab"):
             values["delimiter"] = "\t"
+        if values.get("delimiter") == "space":
+            values["delimiter"] = BLANKS
         options = cls(**values)
         options._require_valid()
         return options
@@ -98,23 +101,48 @@ class Dialect:
     first_line: int  # of the data, counting from 0
     sample: list[Row]
 
-    def cells(self, column: int) -> list[str]:
-        return [row[column].strip() for row in self.sample if len(row) == len(self.names)]
+    def cells(self, column: int) -> Iterator[str]:
+        return (row[column].strip() for row in self.sample if len(row) == len(self.names))
 
-    def holds_labels(self, column: int) -> bool:
-        cells = [cell for cell in self.cells(column) if not self.options.is_missing(cell)]
-        return bool(cells) and not any(map(_is_number, cells))
+    def field(self, column: int) -> Field:
+        import pyarrow as pa
 
-    def holds_amounts(self, column: int) -> bool:
-        """Whether a column has cells such as $12 or 12 kg, which are faulty numbers, not labels."""
-        return len({cell for cell in self.cells(column) if re.match(r"\W{0,3}\d", cell)}) > 2
+        spelling, options = self.spelling(column), self.options
+        cells = [cell for cell in dict.fromkeys(self.cells(column)) if not options.is_missing(cell)]
+        plain = (
+            (cell.replace(options.thousands, "") for cell in cells) if options.thousands else cells
+        )
+        numbers = list(map(_is_number, plain))
+        if not all(numbers) or any(cell.count(".") > 1 and not options.thousands for cell in cells):
+            kind = kind_of_times(cells, spelling)
+        elif cells and all(cell.lower() in _BOOLEANS for cell in cells):
+            kind = Kind.BOOLEAN
+        else:
+            whole = cells and all(cell.lstrip("+-").isdigit() for cell in cells)
+            kind = Kind.INTEGER if whole else Kind.FLOAT
+        amounts = sum(bool(re.match(r"\W{0,3}\d", cell)) for cell in cells) > 2  # $12, or 12 kg
+        holds_labels = kind is Kind.TEXT and not (any(numbers) or amounts)
+        return Field(self.names[column], kind, pa.string(), spelling, holds_labels)
 
-    def for_numbers(self, columns: Sequence[int], file: object) -> tuple[ReadOptions, str]:
-        """Return the options with the decimal mark settled, and the usual spelling of a gap."""
-        cells = Counter(cell for column in columns[:200] for cell in self.cells(column))
-        gaps = (cell for cell, _ in cells.most_common() if cell and self.options.is_missing(cell))
-        decimal = self.options.decimal or _decimal_mark(cells, self.options, file)
-        return replace(self.options, decimal=decimal), next(gaps, "")
+    def spelling(self, column: int) -> Spelling:
+        """Return how a column is written. Its own decimal mark counts before that of the others."""
+        options = self.options
+        decimal = options.decimal or self._marks[column] or self._common_mark
+        if options.thousands in (".", ","):
+            decimal = options.decimal or ("," if options.thousands == "." else ".")
+        given = options.thousands, options.na_values, options.match_case, options.date_format
+        return Spelling(decimal, *given, semicolons=options.delimiter == ";")
+
+    @cached_property
+    def _marks(self) -> list[str | None]:
+        from dgd.values.numbers import decimal_mark
+
+        return [decimal_mark(self.cells(j)) for j in range(len(self.names))]
+
+    @cached_property
+    def _common_mark(self) -> str | None:
+        marks = set(filter(None, self._marks))
+        return marks.pop() if len(marks) == 1 else None
 
 
 def plain_names(names: Iterable[str]) -> set[str]:
@@ -122,14 +150,26 @@ def plain_names(names: Iterable[str]) -> set[str]:
     return set(map(plain_name, names))
 
 
-def records(text: str, delimiter: str) -> Iterator[tuple[int, int, Row]]:
-    """Yield each non-empty row as (its first line, the line after it, its cells), from line 0."""
+def records(text: str, delimiter: str, empty: bool = False) -> Iterator[tuple[int, int, Row]]:
+    """Yield each row as (its first line, the line after it, its cells), from line 0.
+
+    A row of empty cells counts only with `empty`, and a blank line never.
+    """
+    text = single_spaced(text) if delimiter == BLANKS else text
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     line = 0
     for row in reader:
-        if any(map(str.strip, row)):
+        if any(map(str.strip, row)) or (empty and len(row) > 1):
             yield line, reader.line_num, row
         line = reader.line_num
+
+
+def single_spaced(text: str) -> str:
+    """Return lines whose cells are set apart by one space, in place of any spaces and tabs."""
+    padded = any(mark in text for mark in ("  ", "\t", "\n ", " \n", " \r")) or text[:1] == " "
+    if not (padded or text[-1:] == " "):
+        return text
+    return _RUNS.sub(lambda run: run[1] or ("" if run.lastindex is None else " "), text)
 
 
 def sniff(start: str, options: ReadOptions, wanted: Sequence[str], file: object) -> Dialect:
@@ -138,7 +178,12 @@ def sniff(start: str, options: ReadOptions, wanted: Sequence[str], file: object)
     delimiters = [options.delimiter] if options.delimiter else _DELIMITERS
     tables = {each: list(islice(records(start, each), _SAMPLE_ROWS)) for each in delimiters}
     plain = plain_names(wanted)
-    delimiter = max(tables, key=lambda each: _fitness([row for *_, row in tables[each]], plain))
+    fitness = {each: _fitness([row for *_, row in tables[each]], plain) for each in tables}
+    delimiter = max(fitness, key=fitness.__getitem__)
+    if not (options.delimiter or fitness[delimiter][0] or (fitness[delimiter][1] and not plain)):
+        tables[BLANKS] = list(islice(records(start, BLANKS), _SAMPLE_ROWS))
+        spaced = [row for *_, row in tables[BLANKS]]
+        delimiter = BLANKS if _is_spaced(spaced, plain, fitness[delimiter]) else delimiter
     table, options = tables[delimiter], replace(options, delimiter=delimiter)
     if not table:
         raise DataError(f"{file} is empty. Check the export that made it.")
@@ -149,7 +194,7 @@ def sniff(start: str, options: ReadOptions, wanted: Sequence[str], file: object)
     at = 0 if options.skip is not None else _header_row(rows, plain)
     names, sample = list(map(_name, rows[at])), rows[at + 1 :]
     if options.header is None and sample and not plain & plain_names(names):
-        numeric = [list(map(_is_number, row)) for row in (names, sample[0])]
+        numeric = [list(map(_is_number, row)) for row in (names, map(_name, sample[0]))]
         if any(numeric[0]) and numeric[0] == numeric[1]:
             raise DataError(
                 f"Line {len(skipped) + table[at][0] + 1} of {file} looks like data, not like "
@@ -171,6 +216,14 @@ def _fitness(rows: list[Row], wanted: set[str]) -> tuple[int, int]:
     width, count = Counter(map(len, rows)).most_common(1)[0] if rows else (0, 0)
     lone = any(len(row) == 1 and _matches(row, wanted) for row in rows[:1])
     return max(matches, default=0), count if width > 1 and not lone else 0
+
+
+def _is_spaced(rows: list[Row], wanted: set[str], other: tuple[int, int]) -> bool:
+    """Tell whether blanks do better than the `other` score. Unlike words, cells hold numbers."""
+    cells = [cell for row in rows[-10:] for cell in row]
+    mostly_numbers = 2 * sum(map(_is_number, cells)) >= len(cells) and not other[1]
+    matches, count = _fitness(rows, wanted)
+    return 2 * count > len(rows) - 1 > 0 and bool(matches or mostly_numbers)
 
 
 def _header_row(rows: list[Row], wanted: set[str]) -> int:
@@ -196,22 +249,4 @@ def _name(cell: str) -> str:
 
 
 def _is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell.strip())) or cell.strip().lower() in BOOLEANS
-
-
-def _decimal_mark(cells: Iterable[str], options: ReadOptions, file: object) -> str:
-    """Return the decimal mark that the cells show, or raise if it may separate thousands."""
-    if options.thousands in (".", ","):
-        return "," if options.thousands == "." else "."
-    points, commas = ([cell for cell in cells if _MARKED[mark].fullmatch(cell)] for mark in ".,")
-    for mark, marked in (".", points), (",", commas):
-        if not all(map(_GROUPED.fullmatch, marked)):
-            return mark
-    # Semicolons come from places where a point groups thousands.
-    if unclear := commas or (options.delimiter == ";" and points):
-        mark = "," if commas else "."
-        raise DataError(
-            f"In {file}, {unclear[0]!r} may have a decimal mark or a thousands separator. Say "
-            f"which with the read option decimal={mark!r} or thousands={mark!r}."
-        )
-    return "."
+    return bool(_NUMBER.fullmatch(cell.strip())) or cell.strip().lower() in _BOOLEANS

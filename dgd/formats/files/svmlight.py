@@ -2,41 +2,62 @@
 
 import io
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dgd.errors import DataError
-from dgd.formats.files.listing import File, explaining_errors, whole_lines
-from dgd.formats.files.stream import Spilled, Stream
-from dgd.rows import Schema, SparseRows, Tile
+from dgd.formats.files.csv_options import ReadOptions
+from dgd.formats.files.file import File, explaining_errors, whole_lines
+from dgd.formats.files.file_table import require_same_file
+from dgd.formats.tables.parsed import Block, Parsed, Places
+from dgd.formats.tables.rows import Memo
+from dgd.formats.tables.spill import Spilled, SpillFile
+from dgd.rows import Layout, Read, Reading, Schema, Source, SparseRows
+from dgd.storage.location import Location
 
 _PIECE_BYTES = 2**21
 
 
-class Svmlight(Stream):
+class Svmlight(Source):
     """Reads svmlight files. Even the schema takes a parse, to find the number of columns."""
+
+    def __init__(self, files: list[File], options: ReadOptions) -> None:
+        self.files, self._options, self._memo = files, options, Memo()
 
     @property
     def schema(self) -> Schema:  # type: ignore[override]
-        return self.refreshed().schema
+        return self.indexed().schema
 
-    def tiles(self) -> Iterator[Tile]:
-        spilled = self.refreshed()
-        return spilled.read(range(spilled.layout().n_rows))
+    def layout(self) -> Layout:
+        return self.indexed().layout()
 
-    def _parse(self) -> Spilled:
-        blank, facts = Schema(1, n_targets=1, n_sparse=1), []
+    def reader(self, reading: Reading) -> AbstractContextManager[Read]:
+        return self.indexed().reader(reading)
 
-        def tiles() -> Iterator[Tile]:
-            for file in self.files:
-                for X, y in self._pieces(file):
-                    facts.append((X.indices.min(initial=1), X.indices.max(initial=0), X.nnz))
-                    yield Tile.whole(blank, SparseRows.of(X, np.float64), y[:, None], None, 0)
+    def locations(self) -> list[Location]:
+        return [file.location for file in self.files]
 
-        spilled = Spilled.of(tiles(), blank, [self._stamps, repr(self._options)])
+    def indexed(self) -> Parsed:
+        stamps = tuple(file.stamp() for file in self.files)
+        if stamps not in self._memo:
+            self._memo.clear()
+            self._memo[stamps] = self._parse([list(stamps), repr(self._options)])
+        return self._memo[stamps]
+
+    def _parse(self, identity: Any) -> Parsed:
+        spill, places, blocks, sizes, facts = SpillFile(), Places(), [], list[int](), []
+        for file, stamp in zip(self.files, identity[0], strict=True):
+            places.add(sum(sizes), partial("row {1} of {0}".format, file), file)
+            for X, y in self._pieces(file):
+                facts.append((X.indices.min(initial=1), X.indices.max(initial=0), X.nnz))
+                if len(y):
+                    block = Block(list(SparseRows.of(X, np.float64)), y[:, None], None)
+                    blocks.append(spill.put(list(block)))
+                    sizes.append(len(y))
+            require_same_file(file, stamp)
         lowest, highest, entries = np.array(facts or [(1, 1, 0)]).T
         zero_based, width = self._options.zero_based, self._options.n_features
         first = int(lowest.min() > 0 if zero_based is None else not zero_based)
@@ -46,9 +67,11 @@ class Svmlight(Stream):
                 f"The indices in {self.files[0]} go from {lowest.min()} to {highest.max()}, which "
                 "the read options zero_based and n_features do not allow. Correct those."
             )
-        per_row = int(entries.sum()) // max(spilled.layout().n_rows, 1) + 1
+        per_row = int(entries.sum()) // max(sum(sizes), 1) + 1
         schema = Schema(width, n_targets=1, n_sparse=width, row_entries=per_row, first_index=first)
-        return replace(spilled, schema=schema)
+        return Parsed(
+            schema.changed(place_of_row=places), Spilled.of(spill, sizes, blocks), identity
+        )
 
     @staticmethod
     def _pieces(file: File) -> Iterator[Any]:
@@ -56,8 +79,7 @@ class Svmlight(Stream):
         from sklearn.datasets import load_svmlight_file
 
         load, line = partial(load_svmlight_file, zero_based=True), 0
-        with explaining_errors(file), file.open() as raw:
-            stream = io.BufferedReader(raw)  # type: ignore[type-var]
+        with explaining_errors(file), file.open() as stream:
             while piece := whole_lines(stream, _PIECE_BYTES, file):
                 try:
                     yield load(io.BytesIO(piece))

@@ -1,8 +1,6 @@
-"""Choose the reader for one zarr array, and decode its packing, times and labels."""
+"""Choose the reader for one zarr array, and read its labels."""
 
-import base64
 import math
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,23 +8,22 @@ from typing import Any
 
 import numpy as np
 import zarr
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from numpy.typing import NDArray
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, ZipStore
 
 from dgd.errors import DataError
 from dgd.formats.columns import Columns, Converted
-from dgd.formats.side_by_side import Stamps, require_numbers
+from dgd.formats.side_by_side import Stamps, pieces_of, require_numbers
+from dgd.formats.zarr.conventions import exact_values, numbers
 from dgd.formats.zarr.general import DecodedChunks
 from dgd.formats.zarr.plain import ChunkPolicy, PlainChunks
-from dgd.rows import Array, Levels, Reading
-from dgd.rows.grid import cut
-from dgd.rows.schema import label_of
+from dgd.formats.zarr.stores import can_be_listed
+from dgd.rows import Array, Levels
 from dgd.storage.location import Location
+from dgd.values.labels import label_of
 
 _MOST_CHUNKS_ACROSS = 256
-_CALENDARS = "standard", "gregorian", "proleptic_gregorian"
-_MICROSECONDS = {"days": 864e8, "hours": 36e8, "minutes": 6e7, "seconds": 1e6}
-_MICROSECONDS |= {"milliseconds": 1e3, "microseconds": 1.0, "nanoseconds": 1e-3}
 _CODE = np.dtype(np.float32)
 
 
@@ -45,6 +42,10 @@ def reading_metadata(place: object) -> Iterator[None]:
 def open_store(location: Location) -> Any:
     if location.is_local:
         return LocalStore(location.path, read_only=True)
+    # zarr's own sessions on HTTP and Azure would complain, unclosed, at exit.
+    if not can_be_listed(location) or "az" in location.fs.protocol:
+        files = AsyncFileSystemWrapper(location.fs, asynchronous=True)
+        return FsspecStore(files, read_only=True, path=location.path)
     return FsspecStore.from_mapper(location.fs.get_mapper(location.path), read_only=True)
 
 
@@ -103,18 +104,21 @@ def zarr_columns(
     axes: tuple[int | None, ...] = (0,),
     any_type: bool = False,
     one_of_many: bool = True,
+    stored_times: bool = True,
 ) -> Columns:
-    """Return the fastest reader for an array. `frame` and `axes` are as in `DecodedChunks`."""
+    """Return the fastest reader for an array. `frame` and `axes` are as in `DecodedChunks`.
+
+    It yields the array's `exact_values` if `any_type`, and otherwise its `numbers`.
+    """
     location = locate(array)
     name = str(location or f"the zarr array {array.name}")
     require_no_pickle(array)
-    if not any_type:
+    if not any_type and array.dtype.kind not in "Mm":
         require_numbers(name, array.dtype)
     fill_value = 0 if array.fill_value is None else array.fill_value
     policy = ChunkPolicy(name, fill_missing, fill_value, "dgd_id" in array.attrs)
-    numbers = array.dtype.kind in "biuf"
     columns: Columns | None = None
-    if location and axes == (0,) and numbers:
+    if location and axes == (0,) and array.dtype.kind in "biuf":
         columns = _plain(array, location, policy, one_of_many)
     if columns is None:
         private = isinstance(array.store, MemoryStore | ZipStore)
@@ -123,7 +127,9 @@ def zarr_columns(
         width = math.prod(size for axis, size in enumerate(array.shape) if axis not in axes)
         shape = math.prod(frame), width
         columns = DecodedChunks(shape, array.dtype, array, frame, axes, policy, in_process)
-    return _unpacked(columns, array) if numbers else columns
+    if any_type:
+        return exact_values(columns, array, name)
+    return numbers(columns, array, name, stored_times)
 
 
 def _plain(
@@ -157,56 +163,6 @@ def _plain(
     return PlainChunks(shape, dtype, location, *chunks, policy, one_of_many)
 
 
-def _unpacked(columns: Columns, array: Any) -> Columns:
-    """Apply the CF conventions' attributes, which xarray writes and zarr ignores."""
-    attrs = array.attrs
-    gaps = [attrs.get("_FillValue"), *np.atleast_1d(attrs.get("missing_value", [])).tolist()]
-    if array.metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attrs:
-        gaps.append(array.fill_value)
-    numbers = [_as_number(gap) for gap in gaps if gap is not None]
-    numbers = [number for number in numbers if not np.isnan(number)]
-    if array.dtype.kind == "f":
-        numbers = [array.dtype.type(number) for number in numbers]
-    unsigned = str(attrs.get("_Unsigned")).lower() == "true" and array.dtype.kind == "i"
-    scale, offset = attrs.get("scale_factor", 1), attrs.get("add_offset", 0)
-    if not numbers and not unsigned and (scale, offset) == (1, 0):
-        return columns
-    unpack = partial(_unpack, gaps=numbers, unsigned=unsigned, scale=scale, offset=offset)
-    return Converted.of(columns, unpack, columns.shape[1], np.dtype(np.float64))
-
-
-def as_times(columns: Columns, array: Any) -> Columns:
-    """Decode the numbers of an array with units such as "days since 2024-01-01" as times."""
-    unit, since, origin = str(array.attrs.get("units")).partition(" since ")
-    usual = array.attrs.get("calendar", "standard") in _CALENDARS
-    if not (since and usual and unit in _MICROSECONDS):
-        return columns
-    start = np.datetime64(origin.removesuffix("+00:00"), "us")
-    return Converted.of(columns, partial(_times, start, _MICROSECONDS[unit]), 1, start.dtype)
-
-
-def _times(start: np.datetime64, unit: float, stored: Array) -> Array:
-    offsets = np.where(stored == np.iinfo(np.int64).min, np.nan, stored * unit).round()
-    return start + offsets.astype("m8[us]")
-
-
-def _as_number(value: Any) -> float:
-    if not isinstance(value, str):
-        return value
-    # In version 3, xarray writes a floating-point fill value as base64.
-    return struct.unpack("<d", base64.b64decode(value))[0] if value.endswith("=") else float(value)
-
-
-def _unpack(
-    stored: Array, gaps: list[float], unsigned: bool, scale: float, offset: float
-) -> NDArray[np.float64]:
-    values = stored.astype(f"u{stored.itemsize}") if unsigned else stored
-    values = values.astype(np.float64) * scale + offset
-    for gap in gaps:
-        values[stored == gap] = np.nan
-    return values
-
-
 def is_text(array: Any) -> bool:
     return array.dtype.kind in "UTOS"
 
@@ -215,23 +171,26 @@ def labels_in(array: Any) -> Levels:
     """Read all of a short array as labels. anndata wraps one that may have gaps in a group."""
     array = array if hasattr(array, "dtype") else array["values"]
     require_no_pickle(array)
-    return tuple(map(label_of, array[:].tolist()))
+    return tuple(map(label_of, array[:] if array.dtype.kind in "fmM" else array[:].tolist()))
 
 
-def coded_text(text: Columns) -> tuple[Columns, Levels]:
-    """Return an array of text as codes, and its levels, found in one read. Empty text is a gap."""
-    found: set[str] = set()
-    with text.reader(Reading()) as read:
-        for rows in cut(range(text.shape[0]), 2**16):
-            found.update(map(label_of, set(read(rows).ravel().tolist())))
-    levels = tuple(sorted(found - {""}))
-    convert = partial(_look_up, {label: code for code, label in enumerate(levels)})
-    return Converted.of(text, convert, 1, _CODE), levels
+def coded(name: str, values: Columns) -> tuple[Columns, Levels]:
+    """Return an array's exact values as codes, and its levels, found in one read."""
+    from dgd.formats.tables.uses import Codes
+
+    found = Codes()
+    for piece in pieces_of(values):
+        _codes(name, found.table, piece)
+    codes = Codes(tuple(sorted(found.levels)))
+    return Converted.of(values, partial(_codes, name, codes.known), 1, _CODE), codes.levels
 
 
-def _look_up(code_of: dict[str, int], cells: Array) -> NDArray[np.float32]:
-    codes = (code_of.get(label_of(cell), np.nan) for cell in cells.ravel().tolist())
-    return np.fromiter(codes, _CODE, len(cells))[:, None]
+def _codes(name: str, table_of: Any, values: Array) -> NDArray[np.float32]:
+    from dgd.values.column import Column
+    from dgd.values.vocabulary import Vocabulary
+
+    distinct, indices = Column.of(values[:, 0]).distinct()
+    return table_of(Vocabulary(name).labels(distinct))[indices][:, None]
 
 
 def with_gaps(codes: Array) -> NDArray[np.float32]:

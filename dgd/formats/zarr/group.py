@@ -1,167 +1,70 @@
 """A zarr group as a table: lay the arrays and columns that the user named side by side."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 import numpy as np
-import zarr
 
 from dgd.errors import DataError, listing
-from dgd.formats.columns import Columns, Converted, pick
-from dgd.formats.roles import Roles
-from dgd.formats.side_by_side import SideBySide, require_equal_rows
+from dgd.formats.columns import Columns, Combined, Converted, pick
+from dgd.formats.side_by_side import Catalogue, SideBySide, pieces_of, require_equal_rows
 from dgd.formats.zarr.array import (
-    as_times,
-    coded_text,
+    coded,
     dimensions_of,
     is_text,
-    labels_in,
-    open_store,
     reading_metadata,
     stamps_of,
     with_gaps,
     zarr_columns,
 )
-from dgd.formats.zarr.manifest import Manifest
-from dgd.formats.zarr.sparse import PARTS, CompressedRows
-from dgd.rows import Levels, Schema
-from dgd.rows.schema import MAX_COLUMNS, positions, tile_dtype
+from dgd.formats.zarr.conventions import type_of, with_missing
+from dgd.formats.zarr.members import Members, Reference
+from dgd.formats.zarr.sparse import CompressedRows
+from dgd.formats.zarr.stores import group_folder
+from dgd.formats.zarr.writer import TICKS
+from dgd.rows import Array, Levels, Reading, Schema
+from dgd.rows.roles import Roles
+from dgd.rows.schema import MAX_COLUMNS, tile_dtype
 from dgd.storage.location import Location
 from dgd.storage.staging import recover
+from dgd.values.fields import TIMES, Field, Form, Kind, LazyFields, Need
 
 _FEW_ARRAYS = 4  # each thread may hold a file of each open
-
-
-@dataclass(frozen=True)
-class _Reference:
-    """An array, or one labelled column of it."""
-
-    name: str
-    array_name: str
-    column: int | None = None
-    axis: int = 1  # along which the label was found
-
-
-class _Members:
-    """Finds what the names in a group stand for, as dgd, xarray and anndata use them."""
-
-    def __init__(self, location: Location) -> None:
-        self._location = location
-        try:
-            self.group = zarr.open(open_store(location), mode="r", use_consolidated=False)
-        except (FileNotFoundError, NotADirectoryError):
-            raise DataError(
-                f"{location} is not a zarr group, or it was left incomplete. Check the path."
-            ) from None
-        if isinstance(self.group, zarr.Array):
-            raise DataError(
-                f"{location} is a single zarr array. Open the group that holds X and y, or pass "
-                "the arrays to dgd.Dataset(X, y)."
-            )
-        self.manifest = Manifest.of(self.group.attrs, location)
-        self.is_anndata = self.group.attrs.get("encoding-type") == "anndata"
-        self._arrays: dict[str, Any] = {}
-        self.levels: dict[str, Levels] = {}  # of the arrays that hold labels
-
-    def array(self, name: str) -> Any:
-        """Return the named array, or None. For anndata, look under obs and into categories too."""
-        if name not in self._arrays:
-            found = None
-            if not {"", ".", ".."} & set(name.replace("\\", "/").split("/")):
-                found = self.group.get(name)
-                if found is None and self.is_anndata:
-                    found = self.group.get(f"obs/{name}")
-            if isinstance(found, zarr.Group):
-                if found.attrs.get("encoding-type") == "categorical":
-                    self.levels[name] = labels_in(found["categories"])
-                    found = found["codes"]
-                elif found.attrs.get("encoding-type") == "nullable-string-array":
-                    found = found["values"]
-            self._arrays[name] = found if isinstance(found, zarr.Array) else None
-        return self._arrays[name]
-
-    def has(self, name: str) -> bool:
-        return self.array(name) is not None or name in self._labelled
-
-    def names_of_x(self) -> tuple[str, ...] | None:
-        if self.manifest:
-            return self.labels("X", axis=1)
-        columns = self.group.get("var")
-        if columns is None or "_index" not in columns.attrs:
-            return None
-        names = labels_in(columns[columns.attrs["_index"]])
-        return names if len(set(names)) == len(names) else None
-
-    def resolve(self, names: str | Sequence[str] | None, default: str) -> list[_Reference]:
-        if names is None:
-            return [] if self.array(default) is None else [_Reference(default, default)]
-        return [self.find(name) for name in ([names] if isinstance(names, str) else names)]
-
-    def find(self, name: str) -> _Reference:
-        # In dgd's own stores the user's names come first: a feature may be called "y".
-        if self.manifest and name in self._labelled:
-            return self._labelled[name]
-        if self.array(name) is not None:
-            return _Reference(name, name)
-        if name in self._labelled:
-            return self._labelled[name]
-        known = list(dict.fromkeys([*self.group.array_keys(), *self._labelled]))
-        return self.find(known[positions([name], known, str(self._location))[0]])
-
-    @cached_property
-    def _labelled(self) -> dict[str, _Reference]:
-        return {
-            label: _Reference(label, name, column, axis)
-            for name in (("X", "y") if self.manifest else sorted(self.group.array_keys()))
-            for axis in (0, 1)
-            for column, label in enumerate(self.labels(name, axis) or ())
-        }
-
-    def labels(self, name: str, axis: int) -> tuple[str, ...] | None:
-        """Return the names of an array's columns: dgd's own, or an xarray coordinate of text."""
-        if self.manifest:
-            names = {"X": self.manifest.feature_names, "y": self.manifest.target_names}.get(name)
-            return tuple(names) if names else None
-        dimensions = dimensions_of(self.array(name))
-        if not dimensions or len(dimensions) != 2:
-            return None
-        coordinate = self.array(dimensions[axis])
-        if coordinate is None or not is_text(coordinate):
-            return None
-        return labels_in(coordinate)
 
 
 def open_group(location: Location, roles: Roles, fill_missing: bool) -> SideBySide:
     """Open a zarr group as a table whose columns have `roles`."""
     recover(location)
-    if not location.exists() and not (location / "zarr.json").exists():
-        raise FileNotFoundError(f"There is no dataset at {location}. Check the path.")
     with reading_metadata(location):
         table = _Group(location, fill_missing).table(roles)
     return replace(table, reopen=partial(open_group, location, roles, fill_missing))
 
 
-class _Group:
+class _Group(Catalogue):
     def __init__(self, location: Location, fill_missing: bool) -> None:
         self._location, self._fill_missing = location, fill_missing
-        self._members = _Members(location)
+        self._members = Members(group_folder(location))
         self._manifest, self._array = self._members.manifest, self._members.array
-        self._labels_allowed: set[str] = set()
-        self._kept_kinds = self._manifest.kept if self._manifest else {}
-        self._many, self._frame = True, dict[str, int]()  # `table` settles these
+        self._labels_allowed, self._declared, self._coded = (
+            set[str](),
+            set[str](),
+            dict[str, Levels](),
+        )
+        self._kept = self._manifest.kept_columns() if self._manifest else {}
+        self._rows: list[tuple[str, Columns]] = []
+        self._keep: list[str] = []
+        # `table` settles these. Until then, an array's rows are along its first axis.
+        self._many, self._stored_times, self._frame = True, False, {"": 0}
 
     def table(self, roles: Roles) -> SideBySide:
-        matrix = self._members.group.get("X")
-        sparse = None
-        if isinstance(matrix, zarr.Group):
-            n_rows = self._manifest.rows_before_append if self._manifest else None
-            sparse = CompressedRows.of(matrix, self._location, n_rows, self._fill_missing)
+        self.roles = roles
         if roles.target_is_optional:  # the names are a model's, which the group may not use
-            if matrix is not None:
+            has_x = self._members.node("X") is not None
+            if has_x and not self._members.lie_outside_x(roles.features):
                 roles = replace(roles, features=None)
             if not all(map(self._members.has, roles.target or ())):
                 roles = replace(roles, target=None)
@@ -169,106 +72,259 @@ class _Group:
                 roles = replace(roles, weight=None)
         targets = self._members.resolve(roles.target, default="y")
         weights = self._members.resolve(roles.weight, default="sample_weight")
-        features = [] if sparse else self._members.resolve(roles.features, default="X")
+        self._require_dense(targets + weights)
+        features = self._members.features(roles.features)
         if roles.features is None:
-            features = self._without(features, targets + weights)
-        if not features and not sparse:
+            features = self._without(features, targets + weights) or self._others(
+                roles, targets + weights
+            )
+        if not features:
+            names = listing(self._members.array_names)
             raise DataError(
                 f"{self._location} has no array named 'X'. Say which arrays to use with features= "
-                f"and target=. It has {listing(self._members.group.array_keys())}."
+                f"and target=.{names and f' It has {names}.'}"
             )
-        self._labels_allowed = {*roles.categorical, *(target.array_name for target in targets)}
+        watched = sorted({reference.array_name for reference in features + targets + weights})
+        matrix = features[0].array_name
+        if sparse := self._sparse(features):
+            features = []
+        self._stored_times = roles.stored_times
+        self._declared = {
+            self._reference(name).array_name
+            for name in roles.categorical
+            if self._members.has(name)
+        }
+        self._labels_allowed = {*self._declared, *(target.array_name for target in targets)}
         self._many = len({each.array_name for each in features + targets}) > _FEW_ARRAYS
-        self._frame = {"": sparse.shape[0]} if sparse else self._find_frame(features, targets)
+        if sparse:
+            self._frame = {"": sparse.shape[0]}
+        else:
+            self._frame = self._find_frame(features, targets)
+        self._name_rows([*targets, *features, *weights, *map(self._reference, roles.keep)])
         groups = [self._columns(group) for group in (features, targets, weights)]
-        groups[0] += [("X", sparse)] if sparse else []
-        kept = self._kept(roles.keep)
-        require_equal_rows([*(named for group in groups for named in group), *kept.items()])
+        groups[0] += [(matrix, sparse)] if sparse else []
+        self._rows = [named for group in groups for named in group]
+        require_equal_rows(self._rows)
+        # Features need no keeping.
+        self._keep = [n for n in roles.keep or self._kept if self._reference(n).column is None]
         X, y, weight = (tuple(columns for _, columns in group) for group in groups)
         if weight and weight[0].shape[1] != 1:
             raise DataError(f"The weight {weights[0].name!r} must have one value per row.")
         n_targets = sum(columns.shape[1] for columns in y)
         flat = [r.column is not None or not self._across(r.array_name) for r in targets]
-        chosen = features and (roles.features or not self._members.is_anndata)
+        levels, types = self._levels_of(features), self._types_of(features)
         schema = Schema(
             n_features=sum(columns.shape[1] for columns in X),
-            names=self._names(features) if chosen else self._members.names_of_x(),
+            names=self._members.labels(matrix, 1) if sparse else self._names(features),
             dtype=tile_dtype(*(columns.dtype for columns in X)),
             n_targets=n_targets,
             target_names=self._names(targets),
             flat_target=n_targets == 0 or flat == [True],
             weighted=bool(weight),
-            levels=self._levels_of(features),
+            levels=levels,
+            leading=self._leading(features),
+            types=types and {j: kind for j, kind in types.items() if j not in levels},
             target_levels=self._levels_of(targets).get(0),
             n_sparse=sparse.shape[1] if sparse else 0,
             row_entries=sparse.row_entries if sparse else 0,
-            kept={name: self._kept_kinds.get(name) or _kind(each) for name, each in kept.items()},
+            kept={name: self.field(name) for name in self._keep},
             **(self._manifest.facts() if self._manifest else {}),
         )
-        if not targets or targets[0].array_name != "y":
-            schema = schema.changed(label_type=None)
-        watched = {reference.array_name for reference in features + targets + weights}
-        watched |= {f"X/{name}" for name in PARTS if sparse}
-        stamps = sum((stamps_of(self._array(name)) for name in sorted(watched)), ())
-        return SideBySide(schema, X, y, weight, stamps, kept=tuple(kept.values()))
+        if not (self._manifest and targets and targets[0].array_name == "y"):
+            type = (self._types_of(targets) or {}).get(0) if schema.flat_target else None
+            schema = schema.changed(
+                label_type={"integer": "int64", "boolean": "bool"}.get(type or "")
+            )
+        parts = (part for name in watched for part in self._members.parts(name))
+        stamps = tuple(stamp for part in parts for stamp in stamps_of(part))
+        return SideBySide(schema, X, y, weight, stamps, catalogue=self)
 
-    def _kept(self, names: Sequence[str]) -> dict[str, Columns]:
-        """Return the named kept columns, or else all that dgd stored. Features need no keeping."""
-        stored = {name: f"kept/{j}" for j, name in enumerate(self._kept_kinds)}
-        kept = {}
-        for name in names or stored:
-            if name in stored or self._members.find(name).column is None:
-                array_name = stored.get(name) or self._members.find(name).array_name
-                kept[name] = self._read(array_name, any_type=True)
-                kept[name] = as_times(kept[name], self._array(array_name))
-                if name in self._members.levels and name not in stored:
-                    labels = np.array([*self._members.levels[name], ""], object)
-                    kept[name] = Converted.of(kept[name], labels.__getitem__, 1, object)
-        return kept
+    def with_roles(self, roles: Roles) -> SideBySide:
+        return open_group(self._location, roles, self._fill_missing)
+
+    def fields(self) -> Mapping[str, Field]:
+        others = () if self._manifest else self._members.column_names
+        return LazyFields([*self._keep, *self._kept, *others], self.field)
+
+    def field(self, name: str) -> Field:
+        return (
+            self._kept[name].field(name)
+            if name in self._kept
+            else self.open(Need(name)).field(name)
+        )
+
+    def open(self, need: Need) -> Any:
+        from dgd.formats.zarr.kept import KeptRows, TypedRows
+
+        values = self.values(need.name)
+        require_equal_rows([*self._rows[:1], (need.name, values)])
+        if (kept := self._kept.get(need.name)) is None:
+            return TypedRows(values.shape, values.dtype, values)
+        ticks = None
+        if kept.ticks and (need.form is Form.TIME or not kept.spelling):
+            ticks = self._read(self._reference(need.name).array_name + TICKS, any_type=True)
+        return KeptRows(values.shape, values.dtype, kept, values, ticks)
+
+    def values(self, name: str) -> Columns:
+        """Return one column's exact values, in their own type. Codes become their labels.
+
+        A gap is NaN, NaT or the empty text, and in integers and booleans it is masked.
+        """
+        reference = self._reference(name)
+        self._require_dense([reference])
+        array_name = reference.array_name
+        columns = self._picked(self._read(array_name, any_type=True), [reference])
+        if columns.shape[1] != 1:
+            raise DataError(f"{name!r} in {self._location} must have one value per row.")
+        if (categories := self._members.categories.get(array_name)) is not None:
+            stored = zarr_columns(categories, self._fill_missing, any_type=True)
+            with stored.reader(Reading()) as read:
+                labels = read(range(stored.shape[0]))[:, 0]
+        elif self._manifest and (levels := self._levels_of([reference])):
+            labels = np.array(levels[0], object)
+        else:
+            return columns
+        labels = labels.astype(object) if labels.dtype.kind in "UT" else labels
+        padded = np.concatenate([labels, np.zeros(1, labels.dtype)])
+        return Converted.of(columns, partial(_labels_at, padded), 1, labels.dtype)
+
+    def _reference(self, name: str) -> Reference:
+        """Find a name among the columns that dgd kept, and then among all others."""
+        if name in self._kept:
+            array_name = f"kept/{list(self._kept).index(name)}"
+            if self._array(array_name) is None:
+                raise DataError(
+                    f"{self._location} lacks its kept column {name!r}, as a copy by another tool "
+                    "may. Use the original."
+                )
+            return Reference(name, array_name)
+        return self._members.find(name)
+
+    def _sparse(self, features: list[Reference]) -> CompressedRows | None:
+        """Return the sparse matrix that holds the features, if one does."""
+        name, *others = dict.fromkeys(reference.array_name for reference in features)
+        if others or not self._members.is_sparse(name):
+            self._require_dense(features)
+            return None
+        n_rows = self._manifest.rows_before_append if self._manifest else None
+        matrix = self._members.node(name)
+        return CompressedRows.of(matrix, self._location, n_rows, self._fill_missing)
+
+    def _require_dense(self, references: list[Reference]) -> None:
+        for reference in references:
+            if self._members.is_sparse(reference.array_name):
+                raise DataError(
+                    f"{reference.name!r} in {self._location} is sparse, so it can serve only as "
+                    f"features, and only beside other columns of {reference.array_name!r}. Store "
+                    "the columns that you need in one sparse matrix, or as dense arrays."
+                )
 
     def _read(self, name: str, any_type: bool) -> Columns:
+        """Return an array's exact values if `any_type`, and otherwise its numbers."""
         array, axes, frame = self._array(name), self._axes(name), self._frame
         if self._manifest:
             array = self._manifest.committed(array)
         sizes = tuple(frame.values()) if len(frame) > 1 else (array.shape[axes[0]],)
-        return zarr_columns(array, self._fill_missing, sizes, axes, any_type, self._many)
-
-    def _values(self, name: str) -> Columns:
-        """Return an array's numbers, or the codes of its labels."""
-        text = is_text(self._array(name)) and name in self._labels_allowed
-        columns = self._read(name, any_type=text)
-        if text:
-            columns, self._members.levels[name] = coded_text(columns)
+        options = self._fill_missing, sizes, axes, any_type, self._many, self._stored_times
+        columns = zarr_columns(array, *options)
+        if (mask := self._members.masks.get(name)) is None:
             return columns
-        coded = name in self._members.levels
-        return Converted.of(columns, with_gaps, 1, np.float32) if coded else columns
+        gaps = zarr_columns(mask, *options)
+        require_equal_rows([(name, columns), ("its mask", gaps)])
+        if not any_type:
+            dtype = tile_dtype(columns.dtype)
+            columns = Converted.of(columns, partial(np.asarray, dtype=dtype), 1, dtype)
+        return Combined(columns.shape, columns.dtype, columns, gaps, with_missing)
 
-    def _levels_of(self, references: list[_Reference]) -> dict[int, Levels]:
-        """Return the levels of each categorical column, by its position among `references`."""
-        stored = {name: {0: levels} for name, levels in self._members.levels.items()}
-        if manifest := self._manifest:
-            stored["X"] = {int(j): tuple(levels) for j, levels in manifest.levels.items()}
-            stored["y"] = {} if (labels := manifest.target_levels) is None else {0: tuple(labels)}
-        found, first = dict[int, Levels](), 0
+    def _numbers(self, name: str) -> Columns:
+        """Return an array's numbers, or the codes of its labels."""
+        if self._needs_own_codes(name):
+            columns, self._coded[name] = coded(name, self._read(name, any_type=True))
+            return columns
+        columns, has_codes = self._read(name, any_type=False), name in self._members.levels
+        return Converted.of(columns, with_gaps, 1, np.float32) if has_codes else columns
+
+    def _needs_own_codes(self, name: str) -> bool:
+        """Tell whether an array holds labels that float64 could not stand for."""
+        if is_text(array := self._array(name)):
+            return name in self._labels_allowed
+        if name not in self._declared or name in self._members.levels or self._across(name):
+            return False
+        type = type_of(array, self._stored_times)
+        if type != Kind.INTEGER:
+            return type in TIMES
+        first = next(pieces_of(self._read(name, any_type=False)), np.zeros(1))
+        return bool((np.abs(first) >= 2.0**53).any())
+
+    def _placed(self, references: list[Reference]) -> Iterator[tuple[int, Reference]]:
+        """Yield each reference with the position of its first column."""
+        first = 0
         for reference in references:
-            own = stored.get(name := reference.array_name, {})
+            yield first, reference
+            name = reference.array_name
+            across = self._across(name) if reference.column is None else []
+            first += math.prod(self._array(name).shape[axis] for axis in across)
+
+    def _levels_of(self, references: list[Reference]) -> dict[int, Levels]:
+        """Return the levels of each categorical column, by its position among `references`."""
+        stored = {name: {0: own} for name, own in (self._members.levels | self._coded).items()}
+        if manifest := self._manifest:
+            stored["X"] = manifest.by_position("levels") or {}
+            stored["y"] = {} if (labels := manifest.target_levels) is None else {0: tuple(labels)}
+        return self._by_position(references, stored)
+
+    def _leading(self, features: list[Reference]) -> dict[int, Levels]:
+        stored = {name: {0: self._members.levels[name]} for name in self._members.ordered}
+        if self._manifest:
+            stored["X"] = self._manifest.by_position("leading") or {}
+        return self._by_position(features, stored)
+
+    def _types_of(self, references: list[Reference]) -> dict[int, str] | None:
+        """Return the entries of `Schema.types` for the references that are single columns."""
+        if self._manifest:
+            stored = self._manifest.by_position("types")
+            return stored and self._by_position(references, {"X": stored})
+        names = {reference.array_name for reference in references}
+        kinds = {name: type_of(self._array(name), self._stored_times) for name in names}
+        return {
+            first: kind
+            for first, reference in self._placed(references)
+            if (kind := kinds[reference.array_name])
+            and (reference.column is not None or not self._across(reference.array_name))
+        }
+
+    def _by_position(
+        self, references: list[Reference], stored: Mapping[str, Any]
+    ) -> dict[int, Any]:
+        """Move what is `stored` for each array's columns to their positions among `references`."""
+        found: dict[int, Any] = {}
+        for first, reference in self._placed(references):
+            own = stored.get(reference.array_name, {})
             if reference.column is None:
-                found |= {first + j: levels for j, levels in own.items()}
-                first += math.prod(self._array(name).shape[axis] for axis in self._across(name))
-            else:
-                found |= {first: own[reference.column]} if reference.column in own else {}
-                first += 1
+                found |= {first + j: value for j, value in own.items()}
+            elif reference.column in own:
+                found[first] = own[reference.column]
         return found
 
-    def _without(self, features: list[_Reference], used: list[_Reference]) -> list[_Reference]:
+    def _others(self, roles: Roles, used: list[Reference]) -> list[Reference]:
+        """Return the columns that have no other use, in a group that is a table of 1-D arrays."""
+        arrays = {name: self._array(name) for name in self._members.array_names}
+        shapes = {(array.shape, dimensions_of(array)) for array in arrays.values()}
+        if len(shapes) != 1 or len(next(iter(shapes))[0]) != 1:
+            return []
+        taken = {each.array_name for each in (*used, *map(self._reference, roles.keep))}
+        taken |= {*(next(iter(shapes))[1] or ())} - {*roles.categorical}  # xarray's index
+        return [Reference(name, name) for name in arrays if name not in taken]
+
+    def _without(self, features: list[Reference], used: list[Reference]) -> list[Reference]:
         """Remove from the features the columns of X that serve as the target or the weight."""
         taken = {reference.column for reference in used if reference.array_name == "X"}
         if not taken:
             return features
         labels = self._members.labels("X", axis=-1) or ()
-        return [_Reference(label, "X", j) for j, label in enumerate(labels) if j not in taken]
+        return [Reference(label, "X", j) for j, label in enumerate(labels) if j not in taken]
 
-    def _find_frame(self, features: list[_Reference], targets: list[_Reference]) -> dict[str, int]:
+    def _find_frame(self, features: list[Reference], targets: list[Reference]) -> dict[str, int]:
         """Return the dimensions whose cells are the rows: one, or all of a gridded target's."""
         leader = self._array((targets or features)[0].array_name)
         dimensions = dimensions_of(leader)
@@ -282,11 +338,24 @@ class _Group:
         )
         return dict(list(zip(dimensions, leader.shape, strict=True))[: None if gridded else 1])
 
+    def _name_rows(self, references: list[Reference]) -> None:
+        """Give rows that have no dimension's name that of the first array with one."""
+        if "" in self._frame and not self._manifest:
+            arrays = (self._array(reference.array_name) for reference in references)
+            named = (dimensions_of(array) for array in arrays if array is not None)
+            self._frame = {next(filter(None, named), ("",))[0]: self._frame[""]}
+
     def _axes(self, name: str) -> tuple[int | None, ...]:
         """Return an array's axis for each dimension of the frame: None where it has none."""
         array, frame = self._array(name), self._frame
         own = dimensions_of(array) or ()
         axes = tuple(own.index(dimension) if dimension in own else None for dimension in frame)
+        if own and set(axes) == {None} and "" not in frame and not self._manifest:
+            raise DataError(
+                f"{name!r} in {self._location} lies along {listing(own)}, but the rows lie along "
+                f"{listing(frame)}, so nothing says which values belong together. If they match "
+                "by position, give the dimensions one name, as with xarray's swap_dims."
+            )
         if axes == (None,):
             axes = (0,)
         placed = [(a, size) for a, size in zip(axes, frame.values(), strict=True) if a is not None]
@@ -302,27 +371,32 @@ class _Group:
         """Return the axis of an array that holds its columns, if there is one."""
         return sorted(set(range(self._array(name).ndim)) - set(self._axes(name)))
 
-    def _columns(self, references: list[_Reference]) -> list[tuple[str, Columns]]:
+    def _columns(self, references: list[Reference]) -> list[tuple[str, Columns]]:
         result = []
         for (name, whole), run in groupby(references, lambda r: (r.array_name, r.column is None)):
-            columns, axes = self._values(name), self._axes(name)
-            chosen = list(run)
-            if whole:
-                result += [(name, columns)] * len(chosen)
-            elif rows := [reference.name for reference in chosen if reference.axis in axes]:
-                raise DataError(f"{listing(rows)} labels a row of {name!r}, not a column.")
-            else:
-                result.append((name, pick(columns, [each.column or 0 for each in chosen])))
+            columns, chosen = self._numbers(name), list(run)
+            result += [(name, self._picked(columns, chosen))] * (len(chosen) if whole else 1)
         return result
 
-    def _names(self, references: list[_Reference]) -> tuple[str, ...] | None:
+    def _picked(self, columns: Columns, chosen: list[Reference]) -> Columns:
+        """Return the part of one array's columns that `chosen` stands for."""
+        name = chosen[0].array_name
+        if chosen[0].column is None:
+            return columns
+        axes = self._axes(name)
+        if rows := [reference.name for reference in chosen if reference.axis in axes]:
+            raise DataError(f"{listing(rows)} labels a row of {name!r}, not a column.")
+        return pick(columns, [each.column or 0 for each in chosen])
+
+    def _names(self, references: list[Reference]) -> tuple[str, ...] | None:
         names: list[str] = []
         for reference in references:
-            array, across = self._array(reference.array_name), self._across(reference.array_name)
-            labels = self._members.labels(reference.array_name, across[0] if across else -1)
             if reference.column is not None:
                 names.append(reference.name)
-            elif labels and (across or self._manifest):
+                continue
+            array, across = self._array(reference.array_name), self._across(reference.array_name)
+            labels = self._members.labels(reference.array_name, across[0] if across else -1)
+            if labels and (across or self._manifest):
                 names += labels
             elif len(references) == 1 and (across or reference.name in ("X", "y")):
                 return None
@@ -334,8 +408,7 @@ class _Group:
         return tuple(names) or None
 
 
-def _kind(columns: Columns) -> str:
-    """Return the kind of a kept column that dgd did not write."""
-    from dgd.formats.kept_columns import from_stored, kind_of
-
-    return kind_of(from_stored(np.empty(0, columns.dtype), "text").dtype)
+def _labels_at(labels: Array, codes: Array) -> Array:
+    """Look up codes, of which NaN and the negative are gaps. The last label is a spare."""
+    missing = ~(codes >= 0)
+    return with_missing(labels[np.where(missing, -1, codes).astype(np.intp)], missing)

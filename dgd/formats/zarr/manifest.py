@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from dgd.errors import DataError
 from dgd.formats.zarr.writer import read_group, write_group
@@ -10,13 +10,15 @@ from dgd.rows import Levels, Schema
 from dgd.rows.transforms import RAW, Transforms
 from dgd.storage.location import Location
 from dgd.storage.records import require_version
+from dgd.values.fields import TIMES, Spelling
+
+if TYPE_CHECKING:
+    from dgd.formats.zarr.kept import Kept
 
 FORMAT_VERSION = 2
-# It stands beside "dgd", where a reader of version 1 would take no further field.
-_TRANSFORMS = "dgd_transforms"
-_AS_IN_SCHEMA = (
-    "weight_name every_level_occurs label_type first_index date_format decimal transforms"
-)
+# These stand beside "dgd", where a reader of version 1 would take no further field.
+_TRANSFORMS, _COLUMNS = "dgd_transforms", "dgd_columns"
+_AS_IN_SCHEMA = "weight_name every_level_occurs label_type first_index transforms"
 
 
 @dataclass(frozen=True)
@@ -36,15 +38,32 @@ class Manifest:
     complete: bool = True
     rows_before_append: int | None = None  # set while an append changes the arrays' shapes
     transforms: Transforms = RAW
+    columns: Mapping[str, Any] | None = None  # "types" and "leading" by position, "kept" by name
 
     @classmethod
-    def describing(cls, schema: Schema, files: list[str]) -> Self:
+    def describing(cls, schema: Schema, files: list[str], kept: Mapping[str, "Kept"]) -> Self:
+        spelling = next((each.spelling for each in kept.values() if each.spelling), Spelling())
+        columns: dict[str, Any] = {
+            "types": schema.types and {str(j): type for j, type in schema.types.items()},
+            "leading": {str(j): levels for j, levels in schema.leading.items()},
+            "kept": {name: each.as_json() for name, each in kept.items()},
+        }
         return cls(
             schema.names,
             schema.target_names,
             levels={str(j): levels for j, levels in schema.levels.items()},
             target_levels=schema.target_levels,
-            kept=schema.kept,
+            kept={name: each.kind for name, each in kept.items()},
+            date_format=next(
+                (
+                    s.date_format
+                    for each in kept.values()
+                    if (s := each.spelling) and not each.ticks
+                ),
+                None,
+            ),
+            decimal=spelling.decimal or ".",
+            columns=columns,
             files=files,
             **{name: getattr(schema, name) for name in _AS_IN_SCHEMA.split()},
         )
@@ -64,7 +83,8 @@ class Manifest:
                 f"{location} is incomplete: it is being written, or its writer stopped. "
                 "Wait, or delete it and write it again."
             )
-        return cls(**fields, transforms=Transforms.from_json(attributes.get(_TRANSFORMS)))
+        transforms = Transforms.from_json(attributes.get(_TRANSFORMS))
+        return cls(**fields, transforms=transforms, columns=attributes.get(_COLUMNS))
 
     @classmethod
     def read(cls, location: Location) -> Self | None:
@@ -72,9 +92,42 @@ class Manifest:
 
     def write(self, location: Location, durable: bool = True) -> None:
         """Write the lowest version whose readers would make no wrong use of the rows."""
-        fields = {name: value for name, value in vars(self).items() if name != "transforms"}
-        fields["format_version"] = FORMAT_VERSION if self.transforms.steps else 1
-        write_group(location, {"dgd": fields, _TRANSFORMS: self.transforms.as_json()}, durable)
+        fields = {k: value for k, value in vars(self).items() if k not in ("transforms", "columns")}
+        timed = not set(TIMES).isdisjoint((self.by_position("types") or {}).values())
+        ticked = any(each.ticks for each in self.kept_columns().values())
+        later = self.transforms.steps or self.by_position("leading") or timed or ticked
+        fields["format_version"] = FORMAT_VERSION if later else 1
+        beside = {_TRANSFORMS: self.transforms.as_json(), _COLUMNS: self.columns}
+        write_group(location, {"dgd": fields, **beside}, durable)
+
+    def by_position(self, fact: str) -> dict[int, Any] | None:
+        """Return the features' "levels", "leading" levels or "types". None without a record."""
+        stored = self.levels if fact == "levels" else (self.columns or {}).get(fact)
+        if stored is None:
+            return None
+        return {int(j): own if isinstance(own, str) else tuple(own) for j, own in stored.items()}
+
+    def kept_columns(self) -> dict[str, "Kept"]:
+        if not self.kept:
+            return {}
+
+        from dgd.formats.zarr.kept import Kept
+
+        spelling = Spelling(self.decimal, date_format=self.date_format)
+        records = (self.columns or {}).get("kept", {})
+        return {
+            name: Kept.from_json(kind, records.get(name), spelling)
+            for name, kind in self.kept.items()
+        }
+
+    def fits(self, schema: Schema) -> bool:
+        """Whether the names and levels could be those of the columns that `schema` found."""
+        named = (self.feature_names, schema.n_features), (self.target_names, schema.n_targets)
+        return (
+            all(not names or len(names) == width for names, width in named)
+            and all(0 <= int(j) < schema.n_features for j in self.levels)
+            and (self.target_levels is None or schema.n_targets == 1)
+        )
 
     def committed(self, array: Any) -> Any:
         """Return the array without the rows of an append that did not finish."""

@@ -27,14 +27,17 @@ class CompressedRows(Columns):
         """Open the matrix in `group`: its first `n_rows` rows, or all."""
         if (kind := group.attrs.get("encoding-type")) != "csr_matrix":
             raise DataError(
-                f"X in {place} is a group of the type {kind!r}. dgd reads rows, so a sparse X "
-                "must be a 'csr_matrix': convert it with tocsr(), and write it again."
+                f"{group.path} in {place} is a group of the type {kind!r}. dgd reads rows, so a "
+                "sparse matrix must be a 'csr_matrix': convert it with tocsr(), and write it "
+                "again."
             )
         stored, width = group.attrs["shape"]
         parts = [zarr_columns(group[n], fill_missing, one_of_many=False) for n in PARTS]
         n_rows = stored if n_rows is None else n_rows
         if parts[0].shape[0] <= n_rows or any(part.dtype.kind not in "iu" for part in parts[:2]):
-            raise DataError(f"The indptr or indices of X in {place} do not fit it. Write it again.")
+            raise DataError(
+                f"The indptr or indices of {group.path} in {place} do not fit it. Write it again."
+            )
         entries = parts[2].shape[0] // max(n_rows, 1) + 1
         return cls((n_rows, width), parts[2].dtype, *parts, row_entries=entries)
 

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 import zstandard
@@ -19,23 +19,51 @@ from dgd.rows.grid import cut
 from dgd.rows.tile import tile_rows
 from dgd.storage.location import Location
 
+if TYPE_CHECKING:
+    from dgd.formats.zarr.kept import Kept
+
+TICKS = "-ticks"  # ends the name of a kept column's times
 MEMBERS = "X", "y", "sample_weight", "kept"
+CONSOLIDATED = "consolidated_metadata"
 TEXT = np.dtype(object)
 _ZSTD_LEVEL = 1
 _ENTRIES_PER_CHUNK = 2**18
 
 
-def write_group(location: Location, attributes: Mapping[str, Any], durable: bool = True) -> None:
-    group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-    (location / "zarr.json").write_bytes(json.dumps(group).encode(), durable)
+def read_metadata(location: Location) -> dict[str, Any]:
+    """Return the metadata of a group or an array: none if there is neither."""
+    try:
+        return json.loads((location / "zarr.json").read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
 
 
 def read_group(location: Location) -> dict[str, Any]:
     """Return a group's attributes: none if there is no group."""
-    try:
-        return json.loads((location / "zarr.json").read_bytes()).get("attributes", {})
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
+    return read_metadata(location).get("attributes", {})
+
+
+def members_of(location: Location) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the path and the metadata of every array and group below a group."""
+    for name in location.names():
+        if name != "zarr.json" and (metadata := read_metadata(location / name)):
+            yield name, metadata
+            if metadata["node_type"] == "group":
+                yield from ((f"{name}/{k}", v) for k, v in members_of(location / name))
+
+
+def write_group(location: Location, attributes: Mapping[str, Any], durable: bool = True) -> None:
+    """Write a group with `attributes`. It keeps its others, and stays consolidated if it was."""
+    group = {"zarr_format": 3, "node_type": "group", **read_metadata(location)}
+    group["attributes"] = {**group.get("attributes", {}), **attributes}
+    if consolidated := group.get(CONSOLIDATED):
+        # zarr lists all levels at the top, and marks each inner group with an empty list.
+        inner = {CONSOLIDATED: {**consolidated, "metadata": {}}}
+        consolidated["metadata"] = {
+            name: metadata | inner if metadata["node_type"] == "group" else metadata
+            for name, metadata in members_of(location)
+        }
+    (location / "zarr.json").write_bytes(json.dumps(group).encode(), durable)
 
 
 @dataclass(frozen=True)
@@ -53,14 +81,18 @@ class ArrayWriter:
         """The value of padding: NaN if possible, so that other readers notice a lost chunk too."""
         return {"f": np.nan, "O": "", "b": False}.get(self.dtype.kind, -1)
 
-    def write_metadata(self, n_rows: int) -> None:
+    def chunk(self, index: int) -> Location:
+        return self.location / (f"c.{index}.0" if self.columns else f"c.{index}")
+
+    def metadata(self, n_rows: int) -> dict[str, Any]:
+        """Return the array's zarr metadata, without attributes."""
         text = self.dtype == TEXT
         name, options = ("vlen-utf8", {}) if text else ("bytes", {"endian": "little"})
         codecs: list[dict[str, Any]] = [{"name": name, "configuration": options}]
         chunk_shape = [self.chunk_rows, *self.columns.values()]
         if self.compress:
             codecs += [{"name": "zstd", "configuration": {"level": _ZSTD_LEVEL, "checksum": False}}]
-        metadata = {
+        return {
             "zarr_format": 3,
             "node_type": "array",
             "shape": [n_rows, *self.columns.values()],
@@ -70,9 +102,13 @@ class ArrayWriter:
             "fill_value": "NaN" if self.dtype.kind == "f" else self.fill_value,
             "codecs": [*codecs, {"name": "crc32c"}],
             "dimension_names": [self.rows, *self.columns],
-            "attributes": {"dgd_id": secrets.token_hex(8)},
         }
-        content = json.dumps(metadata, indent=1).encode()
+
+    def write_metadata(self, n_rows: int) -> None:
+        """Give the array `n_rows` rows. It keeps the attributes that it has."""
+        attributes = read_metadata(self.location).get("attributes", {})
+        attributes["dgd_id"] = secrets.token_hex(8)
+        content = json.dumps({**self.metadata(n_rows), "attributes": attributes}, indent=1).encode()
         (self.location / "zarr.json").write_bytes(content, self.durable)
 
     def stored(self, rows: range) -> Iterator[Array]:
@@ -119,8 +155,7 @@ class Appender:
 
     def _open(self) -> None:
         array = self._array
-        key = f"c.{self._chunk}.0" if array.columns else f"c.{self._chunk}"
-        self._file = self._stack.enter_context((array.location / key).replacing(array.durable))
+        self._file = self._stack.enter_context(array.chunk(self._chunk).replacing(array.durable))
         self._room, self._checksum, text = array.chunk_rows, 0, array.dtype == TEXT
         if array.compress:
             size = -1 if text else array.chunk_rows * self._width * array.dtype.itemsize
@@ -167,17 +202,18 @@ class Destination:
     chunk_rows: int
     compress: bool
     durable: bool
+    kept: Mapping[str, "Kept"]
+    date_formats: Mapping[str, str] = field(default_factory=dict)  # of the new rows' kept text
 
     def write_rows(self, first_row: int, tiles: Iterable[Tile]) -> tuple[int, int]:
         """Write `tiles` from `first_row` on. Return where the rows and the sparse entries end."""
-        arrays, n_rows, n_entries = self._arrays(), first_row, 0
-        starts = {}
-        if self.schema.n_sparse and first_row:
-            n_entries = next(arrays["X/indptr"].stored(range(first_row, first_row + 1))).item()
-            starts = _sparse_sizes(first_row, n_entries)
+        arrays, n_rows, n_entries = self.arrays(), first_row, self.entries_before(first_row)
+        starts = self.lengths(first_row, n_entries)
+        if not first_row:
+            starts["X/indptr"] = 0
         with ExitStack() as stack:
             out = {
-                name: stack.enter_context(array.writing(starts.get(name, first_row)))
+                name: stack.enter_context(array.writing(starts[name]))
                 for name, array in arrays.items()
             }
             if self.schema.n_sparse and not first_row:
@@ -190,10 +226,21 @@ class Destination:
                 n_entries += 0 if tile.csr is None else len(tile.csr.values)
         return n_rows, n_entries
 
+    def entries_before(self, row: int) -> int:
+        """Return the number of sparse entries that are stored before `row`."""
+        if not (self.schema.n_sparse and row):
+            return 0
+        return next(self.arrays()["X/indptr"].stored(range(row, row + 1))).item()
+
+    def lengths(self, n_rows: int, n_entries: int) -> dict[str, int]:
+        """Return each array's length in a group of so many rows and sparse entries."""
+        lengths = {"sample": n_rows, "bound": n_rows + 1, "entry": n_entries}
+        return {name: lengths[array.rows] for name, array in self.arrays().items()}
+
     def write_metadata(self, n_rows: int, n_entries: int) -> None:
-        sizes = _sparse_sizes(n_rows, n_entries)
-        for name, array in self._arrays().items():
-            array.write_metadata(sizes.get(name, n_rows))
+        lengths = self.lengths(n_rows, n_entries)
+        for name, array in self.arrays().items():
+            array.write_metadata(lengths[name])
         if self.schema.n_sparse:
             kind = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0"}
             shape = [n_rows, self.schema.n_features]
@@ -201,7 +248,7 @@ class Destination:
         if self.schema.kept:
             write_group(self.location / "kept", {}, self.durable)
 
-    def _arrays(self) -> dict[str, ArrayWriter]:
+    def arrays(self) -> dict[str, ArrayWriter]:
         schema, arrays = self.schema, {}
 
         def add(name: str, dtype: Any, rows: str = "sample", **columns: int) -> None:
@@ -219,8 +266,10 @@ class Destination:
             add("y", np.float64, **({} if schema.flat_target else {"target": schema.n_targets}))  # type: ignore[arg-type]
         if schema.weighted:
             add("sample_weight", np.float64)
-        for j in range(len(schema.kept)):
+        for j, kept in enumerate(self.kept.values()):
             add(f"kept/{j}", TEXT)
+            if kept.ticks:
+                add(f"kept/{j}{TICKS}", np.int64)
         return arrays
 
     def _values(self, tile: Tile, n_entries: int) -> dict[str, Any]:
@@ -228,14 +277,7 @@ class Destination:
         if tile.csr is not None:
             values["X/indptr"] = tile.csr.starts[1:] + np.int64(n_entries)
             values["X/indices"], values["X/data"] = tile.csr.columns, tile.csr.values
-        if self.schema.kept:
-            from dgd.formats.kept_columns import to_text
-
-            assert tile.kept is not None
-            for j, name in enumerate(self.schema.kept):
-                values[f"kept/{j}"] = to_text(tile.kept[name])
+        for j, (name, kept) in enumerate(self.kept.items()):
+            stored = kept.stored(tile, name, self.date_formats.get(name))
+            values[f"kept/{j}"], values[f"kept/{j}{TICKS}"] = stored
         return values
-
-
-def _sparse_sizes(n_rows: int, n_entries: int) -> dict[str, int]:
-    return {"X/indptr": n_rows + 1, "X/indices": n_entries, "X/data": n_entries}

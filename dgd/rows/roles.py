@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from dgd.rows import Schema
+from dgd.rows.schema import Schema, plain_name
+from dgd.values.fields import Levels
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Roles:
     keep: Sequence[str] = ()
     target_is_optional: bool = False
     stored_times: bool = False  # a time in zarr is the number stored, as for a model of version 1
+    other: Schema | None = None  # a model's or a store's, by whose levels and types cells are read
 
     @property
     def named(self) -> list[str]:
@@ -40,4 +42,15 @@ class Roles:
             categorical=self.categorical or categorical,
             keep=self.keep or list(schema.kept),
             target_is_optional=self.target is None,
+            stored_times=schema.types is None,
+            other=schema,
         )
+
+    def known(self, name: str) -> Levels:
+        """Return the levels that the other has in a column."""
+        if self.other is None:
+            return ()
+        for j, levels in self.other.levels.items():
+            if plain_name(self.other.name(j)) == plain_name(name):
+                return levels
+        return (self.other.target_levels or ()) if name in (self.target or ()) else ()

@@ -1,4 +1,4 @@
-"""Turn dask data frames into columns whose rows line up, in the same order in every pass.
+"""Make the partitions of dask data frames line up, in the same order in every pass.
 
 dask optimises each selection from a frame alone, so two selections may get other partitions,
 and its usual shuffles give rows in whatever order they arrive.
@@ -7,60 +7,18 @@ and its usual shuffles give rows in whatever order they arrive.
 import secrets
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from typing import Any
 
 import dask
-import numpy as np
 from dask.delayed import Delayed
 from dask.task_spec import List, Task, TaskRef
 
 from dgd.errors import DataError
-from dgd.formats.columns import Computed
-from dgd.formats.frames import holds_text, is_a
-from dgd.rows import Grid, Levels
-from dgd.rows.schema import label_of
+from dgd.formats.libraries import is_dask_frame
 
 _UNORDERED_TASKS = "zpartd-", "shuffle-transfer-", "hash-join-transfer-"  # on disk, or peer to peer
-_OPTIMISER_FAULTS = ValueError, KeyError  # dask fails to push some selections through categorize
-
-
-def is_dask_frame(value: Any) -> bool:
-    return is_a(value, "dask.dataframe", "DataFrame", "Series")
-
-
-def as_numbers(frame: Any, coded: Sequence[bool], target: bool) -> tuple[Any, dict[int, Levels]]:
-    """Return `frame` with codes in its `coded` columns, and their levels by position.
-
-    A `target` whose categories are numbers keeps those numbers.
-    """
-    keys = {j: key for j, key in enumerate(frame.columns) if coded[j]}
-    frame, levels = frame.categorize(list(keys.values())) if keys else frame, {}
-    for j, key in keys.items():
-        categories = frame[key].cat.categories
-        if target and not holds_text(categories):
-            gaps = in_memory(frame.isna().any()).item()
-            return frame.astype("float64" if gaps else categories.dtype), {}
-        levels[j] = tuple(map(label_of, categories))
-        frame = frame.assign(**{key: frame[key].cat.codes.mask(frame[key].isna())})
-    return frame.astype("float64"), levels
-
-
-def columns_of(frames: Sequence[Any]) -> list[Computed]:
-    """Return the columns of each numeric frame. They share their tasks, and one counting pass."""
-    graph, partitions = _plan(frames)
-    columns = []
-    for frame, keys, sizes in zip(frames, partitions, _apply(len, graph, partitions), strict=True):
-        name = token = f"dgd-values-{keys[0][0]}"
-        with suppress(*_OPTIMISER_FAULTS):
-            token = frame.values.name
-        dtypes = list(frame.dtypes) if frame.ndim == 2 else [frame.dtype]
-        shape, dtype = (sum(sizes), len(dtypes)), np.result_type(*set(dtypes))
-        for i, key in enumerate(keys):
-            graph[name, i] = Task((name, i), np.asarray, TaskRef(key), dtype)
-        rows, filled = Grid.of_sizes(sizes), [i for i, size in enumerate(sizes) if size]
-        columns.append(Computed(shape, dtype, token, name, rows, filled, graph))
-    return columns
+OPTIMISER_FAULTS = ValueError, KeyError  # dask fails to push some selections through categorize
 
 
 def in_memory(value: Any) -> Any:
@@ -69,7 +27,7 @@ def in_memory(value: Any) -> Any:
         return value
     import pandas as pd
 
-    return pd.concat(_apply(lambda partition: partition, *_plan([value]))[0])
+    return pd.concat(apply([lambda partition: partition], *plan([value]))[0])
 
 
 def require_common_order(arguments: Mapping[str, Any]) -> None:
@@ -102,7 +60,7 @@ def _shuffles(value: Any) -> frozenset[str]:
     return frozenset(name for name in names if name.startswith(_UNORDERED_TASKS))
 
 
-def _plan(frames: Sequence[Any]) -> tuple[dict[Hashable, Any], list[list[Any]]]:
+def plan(frames: Sequence[Any]) -> tuple[dict[Hashable, Any], list[list[Any]]]:
     """Return one graph for all frames, and the keys of each one's partitions.
 
     Reads are not fused, and no selection is pushed through a shuffle. So the frames share the
@@ -120,7 +78,7 @@ def _plan(frames: Sequence[Any]) -> tuple[dict[Hashable, Any], list[list[Any]]]:
             return lowered(_ordered(joint, {}))
         try:
             return lowered(joint.simplify())
-        except _OPTIMISER_FAULTS:
+        except OPTIMISER_FAULTS:
             return lowered(joint)
 
 
@@ -134,7 +92,7 @@ def _ordered(node: Any, done: dict[str, Any]) -> Any:
             elif hasattr(operand, "simplify") and _has_shuffle(operand):
                 operand = _ordered(operand, done)
             elif hasattr(operand, "simplify") and option:
-                with suppress(*_OPTIMISER_FAULTS):
+                with suppress(*OPTIMISER_FAULTS):
                     operand = operand.simplify()
             operands.append(operand)
         done[node._name] = type(node)(*operands)
@@ -152,10 +110,15 @@ def _shuffle_option(node: Any) -> str | None:
     return "method" if "partitioning_index" in node._parameters else None
 
 
-def _apply(function: Any, graph: Mapping[Hashable, Any], partitions: list[list[Any]]) -> Any:
-    """Compute `function` of every partition, in one pass."""
-    name, graph = f"dgd-partitions-{secrets.token_hex(16)}", dict(graph)
-    for key in chain.from_iterable(partitions):
-        graph[name, *key] = Task((name, *key), function, TaskRef(key))
-    results = (List(*(TaskRef((name, *key)) for key in keys)) for keys in partitions)
+def apply(
+    functions: Sequence[Any], graph: Mapping[Hashable, Any], partitions: list[list[Any]]
+) -> Any:
+    """Compute each frame's function of its every partition, in one pass."""
+    name, graph, results = f"dgd-partitions-{secrets.token_hex(16)}", dict(graph), []
+    for at, (function, keys) in enumerate(zip(functions, partitions, strict=True)):
+        own = [(name, at, index) for index in range(len(keys))]
+        graph |= {
+            new: Task(new, function, TaskRef(key)) for new, key in zip(own, keys, strict=True)
+        }
+        results.append(List(*map(TaskRef, own)))
     return Delayed(name, graph | {name: Task(name, list, List(*results))}).compute()

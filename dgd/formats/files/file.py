@@ -1,0 +1,278 @@
+"""One file of rows, on its own or in a zip archive, and its bytes."""
+
+import csv
+import gzip
+import hashlib
+import io
+import lzma
+import re
+import shutil
+import struct
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, BinaryIO
+from urllib.parse import unquote, urlsplit
+
+import dask
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+
+from dgd.errors import DataError
+from dgd.storage.location import Location
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+PARQUET_MAGIC = b"PAR1"
+
+_KINDS = {
+    **dict.fromkeys(["csv", "tsv", "tab", "txt", "dat"], "csv"),
+    **dict.fromkeys(["parquet", "parq", "pq"], "parquet"),
+    **dict.fromkeys(["svm", "svmlight", "libsvm"], "svmlight"),
+}
+_IDENTITY = "size", "ino", "mtime", "ETag", "etag", "LastModified", "Last-Modified", "generation"
+_WINDOWS, _WINDOW_BYTES = 64, 2**18
+_HEAD_BYTES, _LONGEST_LINE = 2**12, 2**26
+_MOST_BYTES_OF_NOTHING = 64  # what compression may make of an empty file
+_ZIP_LENGTHS_AT = 26  # in a member's header: of the name and the extras, which precede its bytes
+_SVMLIGHT = re.compile(rb"(#.*\n)*[-+.\de]+( +qid:\d+)?[ \t]+\d+:[-+.\de]+\s")
+_TAR = re.compile(rb".{257}ustar(\x0000|  \x00)", re.DOTALL)
+_DAMAGE = EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, csv.Error, struct.error
+
+
+@dataclass(frozen=True, repr=False)
+class File:
+    """A file, or a member of the zip archive at `location`."""
+
+    location: Location
+    partition: Mapping[str, str | None] = field(default_factory=dict)  # from NAME=VALUE folders
+    inherited: frozenset[str] = frozenset()  # the partition names at or above the path given
+    schema: "pa.Schema | None" = None  # of the Delta table, with its partition columns
+    listed_size: int | None = None
+    member: str | None = None
+    is_only_member: bool = False
+
+    def __str__(self) -> str:
+        return shown(self.location) + (f"/{self.member}" if self.member else "")
+
+    def __repr__(self) -> str:
+        return f"File({str(self)!r})"
+
+    @property
+    def name(self) -> str:
+        return (self.member or plain_path(self.location)).rpartition("/")[2]
+
+    @property
+    def compression(self) -> str | None:
+        name = self.name.lower()
+        return "lz4" if name.endswith(".lz4") else infer_compression(name)
+
+    @property
+    def suffix(self) -> str:
+        """The ending in lower case, before that of any compression."""
+        return ["", *self.name.lower().split(".")[1:]][-2 if self.compression else -1]
+
+    @property
+    def kind(self) -> str | None:
+        """The format that the name says."""
+        return _KINDS.get(self.suffix)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `location` itself holds the bytes."""
+        return not self.compression and self.member is None
+
+    @property
+    def size(self) -> int:
+        """The stored bytes. They are asked for only if the listing had none, as on HTTP."""
+        if self.listed_size is not None:
+            return self.listed_size
+        return self.location.fs.size(self.location.path) or 0
+
+    def is_empty(self) -> bool:
+        """Whether it is known to hold no bytes. Only a tiny compressed file is read to tell."""
+        if self.listed_size is None or self.is_plain:
+            return self.listed_size == 0
+        return self.listed_size <= _MOST_BYTES_OF_NOTHING and not self.head()
+
+    def stamp(self) -> tuple[str, ...] | None:
+        """Return a value that changes when the file is rewritten. None if it is gone."""
+        fs = self.location.fs
+        fs.invalidate_cache()
+        try:
+            info = fs.info(self.location.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        # On disk, "created" also changes with the permissions.
+        keys = (*_IDENTITY, "created") if self.location.in_process else _IDENTITY
+        return tuple(str(info.get(key)) for key in keys)
+
+    def format(self) -> str:
+        """Return the format that the name says, or else that the content starts with."""
+        if self.kind and self.suffix not in ("txt", "dat"):
+            return self.kind
+        self._refuse_tar(start := self.head())
+        return format_of(start)
+
+    def head(self) -> bytes:
+        """Return the first few kilobytes, decompressed."""
+        if self.listed_size == 0:
+            return b""
+        if self.is_plain and not is_http(self.location):  # open() would fetch megabytes ahead
+            return self.location.fs.cat_file(self.location.path, start=0, end=_HEAD_BYTES)
+        with explaining_errors(self), self._stored(seekable=False) as stored:
+            return self._decompressed(stored).read(_HEAD_BYTES)
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        """Open the decompressed bytes. They are seekable unless they are compressed text."""
+        with ExitStack() as stack:
+            stored = stack.enter_context(self._stored(seekable=not self.compression))
+            stream = stack.enter_context(self._decompressed(stored))
+            start = b"" if self.is_plain and self.kind != "csv" else stream.peek(_HEAD_BYTES)
+            self._refuse_tar(start)
+            if not self.is_plain and start.startswith(PARQUET_MAGIC):
+                # Parquet is read out of order, and each step back would decompress from the top.
+                folder = dask.config.get("temporary-directory", None)
+                copy = stack.enter_context(tempfile.TemporaryFile(prefix="dgd-", dir=folder))
+                shutil.copyfileobj(stream, copy)
+                copy.seek(0)
+                stream = copy
+            yield stream
+
+    def digest(self) -> str:
+        """Hash the size and content. Of a file over 16 MB, that much is read, in even steps.
+
+        One of several members has the digest of its unpacked copy, an only one that of the archive.
+        """
+        fs, path = self.location.fs, self.location.path
+        if self.member is None or self.is_only_member:
+            size = fs.size(path)
+            return self._hash(size, (fs.cat_file(path, start=a, end=b) for a, b in _windows(size)))
+        with explaining_errors(self), self._stored(seekable=True) as stream:
+            size = stream.seek(0, io.SEEK_END)
+            return self._hash(size, (stream.read(b - stream.seek(a)) for a, b in _windows(size)))
+
+    def _hash(self, size: int, windows: Iterable[bytes]) -> str:
+        own = {name: value for name, value in self.partition.items() if name not in self.inherited}
+        digest = hashlib.sha256(f"{size} {own}".encode())
+        for window in windows:
+            digest.update(window)
+        return digest.hexdigest()
+
+    @contextmanager
+    def _stored(self, seekable: bool) -> Iterator[Any]:
+        """Open the file or the member, still compressed as its name says."""
+        with _open(self.location, seekable or self.member is not None) as stream:
+            if self.member is None:
+                yield stream
+                return
+            # ZipFile would parse the whole directory again for each member.
+            info = _directory(self.location, self.stamp()).get(self.member)
+            if info is None:
+                raise FileNotFoundError(f"{self} is gone. Open the archive again.")
+            stream.seek(info.header_offset + _ZIP_LENGTHS_AT)
+            stream.seek(sum(struct.unpack("<HH", stream.read(4))), io.SEEK_CUR)
+            with io.BufferedReader(zipfile.ZipExtFile(stream, "r", info)) as member:  # type: ignore[type-var]
+                yield member
+
+    def _decompressed(self, stored: Any) -> Any:
+        # A name like a.parquet.gz often means only that the pages inside are compressed.
+        if not self.compression or stored.peek(4).startswith(PARQUET_MAGIC):
+            return stored
+        # zstandard ends quietly at a cut, and the module bz2 at a damaged second stream.
+        if self.compression in ("zstd", "lz4", "bz2"):
+            import pyarrow as pa
+
+            return io.BufferedReader(pa.CompressedInputStream(stored, self.compression))
+        if self.compression == "gzip":
+            return io.BufferedReader(gzip.GzipFile(fileobj=stored))  # type: ignore[type-var]
+        return io.BufferedReader(compr[self.compression](stored, mode="rb"))
+
+    def _refuse_tar(self, start: bytes) -> None:
+        if _TAR.match(start):
+            raise DataError(f"{self} is a tar archive. Unpack it, and open the folder.")
+
+
+def format_of(start: bytes) -> str:
+    """Return the format of a file that starts with these bytes."""
+    if start.startswith(PARQUET_MAGIC):
+        return "parquet"
+    return "svmlight" if _SVMLIGHT.match(start) else "csv"
+
+
+def is_http(location: Location) -> bool:
+    return location.path.startswith(("http://", "https://"))
+
+
+def plain_path(location: Location) -> str:
+    """Return the path. Of an HTTP URL, that is without host, query and escapes."""
+    return unquote(urlsplit(location.path).path) if is_http(location) else location.path
+
+
+def shown(location: Location) -> str:
+    """Name a location without the password and the query of a URL, which may be secrets."""
+    if not is_http(location):
+        return str(location)
+    url = urlsplit(location.path)
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+
+def zip_members(location: Location) -> list[zipfile.ZipInfo]:
+    with _open(location, seekable=True) as stream, zipfile.ZipFile(stream) as archive:
+        return [info for info in archive.infolist() if not info.is_dir()]
+
+
+@lru_cache(maxsize=2)
+def _directory(location: Location, stamp: object) -> dict[str, zipfile.ZipInfo]:
+    """Return an archive's members by name. They are remembered while its `stamp` is the same."""
+    return {info.filename: info for info in zip_members(location)}
+
+
+@contextmanager
+def explaining_errors(file: File, encoding: str = "utf-8") -> Iterator[None]:
+    """Turn a wrong encoding or damage into a `DataError` that names the file."""
+    try:
+        yield
+    except UnicodeError as error:
+        raise DataError(
+            f"{file} is not {encoding} text ({error}). Name its encoding with a read option, such "
+            "as encoding='cp1252' or encoding='utf-16'."
+        ) from None
+    except (FileNotFoundError, PermissionError):
+        raise
+    except (*_DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and (error.errno or file.is_plain):
+            raise
+        raise DataError(f"{file} is damaged or cut short ({error}). Export it again.") from None
+
+
+def whole_lines(stream: Any, size: int, file: File) -> Any:
+    """Read about `size` more of a text or binary stream, up to the end of a line."""
+    piece, rest = stream.read(size), stream.readline(_LONGEST_LINE)
+    if len(rest) == _LONGEST_LINE:
+        raise DataError(f"{file} has a line of over {_LONGEST_LINE:,} bytes, which is the limit.")
+    return piece + rest
+
+
+def _open(location: Location, seekable: bool) -> Any:
+    if location.is_local:
+        return open(location.path, "rb")  # noqa: PTH123
+    if location.in_process:  # fsspec gives every reader the same object, and so one position
+        return io.BufferedReader(io.BytesIO(location.read_bytes()))
+    # Without blocks, HTTP needs one request and no server that knows of ranges.
+    options = {"block_size": 0} if is_http(location) and not seekable else {}
+    try:
+        return io.BufferedReader(location.fs.open(location.path, "rb", **options))
+    except FileNotFoundError:
+        raise FileNotFoundError(f"{shown(location)} is gone, or access to it has ended.") from None
+
+
+def _windows(size: int) -> list[tuple[int, int]]:
+    step = max(_WINDOW_BYTES, (size - _WINDOW_BYTES) // (_WINDOWS - 1))
+    return [(start, min(start + _WINDOW_BYTES, size)) for start in range(0, size, step)]

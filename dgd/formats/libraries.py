@@ -1,0 +1,42 @@
+"""Tell the objects of other libraries apart, without importing those."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+
+def is_a(value: Any, module: str, *kinds: str) -> bool:
+    """Test `isinstance` for a library's classes."""
+    if type(value) is np.ndarray or module not in sys.modules:
+        return False
+    return any(isinstance(value, getattr(sys.modules[module], kind)) for kind in kinds)
+
+
+def is_dask_frame(value: Any) -> bool:
+    return is_a(value, "dask.dataframe", "DataFrame", "Series")
+
+
+def is_frame(value: Any) -> bool:
+    """Whether `value` is a pandas, polars or dask data frame, or an Arrow table."""
+    frames = (is_a(value, name, "DataFrame") for name in ("pandas", "polars", "dask.dataframe"))
+    return any(frames) or is_a(value, "pyarrow", "Table")
+
+
+def is_query(value: Any) -> bool:
+    """Whether `value` is a lazy polars frame, an Arrow dataset, or a stream of Arrow batches."""
+    if is_a(value, "polars", "LazyFrame") or is_a(value, "pyarrow.dataset", "Dataset"):
+        return True
+    arrays = ("pandas", "Series"), ("polars", "Series"), ("pyarrow", "ChunkedArray")
+    return hasattr(type(value), "__arrow_c_stream__") and not (
+        is_frame(value)
+        or is_a(value, "xarray", "DataArray", "Dataset")
+        or any(is_a(value, *kind) for kind in arrays)
+    )
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether `value` is an array or a frame whose rows are not in memory."""
+    if is_a(value, "xarray", "DataArray", "Dataset"):
+        return bool(value.chunks)
+    return is_a(value, "zarr", "Array") or hasattr(value, "__dask_graph__")

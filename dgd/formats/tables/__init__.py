@@ -1,0 +1,1 @@
+"""Named, typed columns that are read piece by piece, and how they become rows."""

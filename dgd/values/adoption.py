@@ -1,0 +1,118 @@
+"""Bring the columns of numpy, pandas, polars and Arrow to the few Arrow types that dgd works on."""
+
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dgd.values import times
+from dgd.values.fields import Kind
+from dgd.values.labels import label_of
+from dgd.values.vectors import is_vector
+
+_KINDS = (
+    (Kind.FLOAT, (pa.types.is_floating, pa.types.is_decimal, pa.types.is_null)),
+    (Kind.TEXT, (pa.types.is_string, pa.types.is_large_string)),
+    (Kind.INTEGER, (pa.types.is_integer,)),
+    (Kind.TIMESTAMP, (pa.types.is_timestamp, pa.types.is_date)),
+    (Kind.BOOLEAN, (pa.types.is_boolean,)),
+    (Kind.DURATION, (pa.types.is_duration,)),
+    (Kind.VECTOR, (is_vector,)),
+)
+_REFUSALS = pa.ArrowException, OverflowError, TypeError, ValueError
+
+
+def kind_of(type: pa.DataType) -> Kind:
+    """Return the kind of a type that `arrow_array` gives."""
+    if pa.types.is_dictionary(type):
+        return kind_of(type.value_type)
+    return next((kind for kind, tests in _KINDS if any(is_(type) for is_ in tests)), Kind.OTHER)
+
+
+def arrow_array(values: Any) -> pa.Array:
+    """Return a column as one Arrow array. Values that Arrow has no type for become their labels."""
+    if hasattr(values, "to_arrow"):  # polars
+        values = values.to_arrow() if str(values.dtype) != "Object" else values.to_numpy()
+    if hasattr(values, "factorize"):
+        values = _from_pandas(values)
+    if isinstance(values, np.ndarray):
+        values = _from_numpy(values)
+    if isinstance(values, pa.ChunkedArray):
+        if pa.types.is_string(values.type) and values.nbytes >= 2**31:
+            values = values.cast(pa.large_string())
+        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    return _simplified(values)
+
+
+def _from_pandas(series: Any) -> Any:
+    values = series.array
+    if hasattr(values, "categories"):
+        codes = pa.array(values.codes, mask=values.codes < 0)
+        categories = arrow_array(values.categories)
+        return pa.DictionaryArray.from_arrays(codes, categories, ordered=values.ordered)
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind != "O":
+        return series.to_numpy()
+    if series.dtype != object and not str(series.dtype).startswith(("period", "interval")):
+        with suppress(*_REFUSALS):
+            return pa.array(values, from_pandas=True)
+    if series.dtype == object:
+        with suppress(*_REFUSALS):
+            return _checked(series.to_numpy())
+    codes, distinct = series.factorize()
+    return pa.array(list(map(label_of, distinct)), pa.string()).take(
+        pa.array(codes, mask=codes < 0)
+    )
+
+
+def _from_numpy(values: Any) -> Any:
+    gaps = np.ma.getmaskarray(values) if np.ma.is_masked(values) else None
+    values = np.asarray(values)
+    values = values.astype(values.dtype.newbyteorder("=")) if not values.dtype.isnative else values
+    if values.dtype.kind in "Mm":
+        return times.from_numpy(values)
+    if values.dtype.kind in "biuf":
+        return pa.array(values if values.itemsize <= 8 else values.astype(np.float64), mask=gaps)
+    cells = values.astype(object) if gaps is None else np.where(gaps, None, values.astype(object))
+    with suppress(*_REFUSALS):
+        return _checked(cells)
+    return pa.array([None if c is None or c != c else label_of(c) for c in cells], pa.string())
+
+
+def _checked(cells: Any) -> Any:
+    """Convert Python objects, or raise if Arrow would change them to give them one type."""
+    values = pa.array(cells, from_pandas=True)
+    if pa.types.is_temporal(values.type):
+        present = (cell for cell in cells if cell is not None and cell == cell)
+        if any(getattr(c, "nanosecond", 0) or getattr(c, "nanoseconds", 0) for c in present):
+            zone = getattr(values.type, "tz", None)
+            fine = pa.timestamp("ns", zone) if hasattr(values.type, "tz") else pa.duration("ns")
+            return pa.array(cells, fine, from_pandas=True)
+    return values
+
+
+def _simplified(values: pa.Array) -> pa.Array:
+    type = values.type
+    if pa.types.is_dictionary(type):
+        dictionary = _simplified(values.dictionary)
+        if dictionary.type == type.value_type:
+            return values
+        return pa.DictionaryArray.from_arrays(values.indices, dictionary, ordered=type.ordered)
+    if isinstance(type, pa.BaseExtensionType):
+        if type.extension_name.startswith("pandas."):
+            return arrow_array(values.to_pandas())
+        if type.extension_name == "arrow.uuid":
+            return pa.array([each and str(each) for each in values.to_pylist()], pa.string())
+        return _simplified(values.storage)
+    if pa.types.is_run_end_encoded(type):
+        return _simplified(pc.run_end_decode(values))
+    if pa.types.is_float16(type) or pa.types.is_null(type):
+        return values.cast(pa.float32())
+    if pa.types.is_time(type):
+        return pc.replace_substring_regex(values.cast(pa.string()), r"\.0+$|(\.\d*[1-9])0+$", r"\1")
+    if pa.types.is_string_view(type) or "binary" in str(type).partition("<")[0]:
+        with suppress(pa.ArrowException):  # older writers do not say that text is text
+            return values.cast(pa.large_binary()).cast(pa.large_string())
+        return values.cast(pa.large_binary())
+    return values
