@@ -16,7 +16,6 @@ from dgd.data.named import ByName, Named, kind_of_text, locate
 from dgd.errors import DataError
 from dgd.expressions import parser
 from dgd.expressions.parser import Comparison, IsNull, Literal, Moment, Node
-from dgd.formats.tables.uses import date_format_of
 from dgd.rows import Source, Tile
 from dgd.values.column import Column
 from dgd.values.fields import NUMBERS, TIMES, BadCell, Form, Kind, Need
@@ -191,7 +190,7 @@ def _reading(source: Source, named: Named, dated: bool) -> str | None:
     """Return a text column's date format, or `_NUMBERS`, or None if it stays text."""
     kind = named.kind if named.spelling or dated else kind_of_text(source, named)
     if dated or kind is Kind.TIMESTAMP:
-        return date_format_of(named.name, named.spelling, named.pieces(source))
+        return named.date_format(source)
     return None if kind is Kind.TEXT else _NUMBERS
 
 

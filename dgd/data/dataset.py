@@ -500,7 +500,9 @@ class Dataset:
         if share >= 1:
             raise ValueError(f"With by, test_size must be a fraction of the values, not {share!r}.")
         source, named = locate(self.unread, [by], keep=[Kind.TEXT, *TIMES])
-        return self.on(source)._shares(partial(ShareBy, named, by), share, seed)  # noqa: SLF001
+        dated = named[by].spelling and named[by].kind is Kind.TIMESTAMP
+        step = partial(ShareBy, named, by, named[by].date_format(source) if dated else None)
+        return self.on(source)._shares(step, share, seed)  # noqa: SLF001
 
     def _shares(
         self, step: Callable[[int, float, float], Step], share: float, random_state: RandomState

@@ -236,7 +236,15 @@ def _coded_as_before(base: Source, views: Sequence[Any], wanted: Schema) -> Any:
     first = {
         j: theirs[name] for j in schema.levels if (name := plain_name(schema.name(j))) in theirs
     }
-    return (*views[: at - 1], Recode({**recode.first, **first}), *views[at:])
+    # These rows may have too few levels to show which columns a map without names leaves alone.
+    same = [
+        j if j in wanted.levels and j in schema.levels else None for j in range(wanted.n_features)
+    ]
+    later = (
+        replace(v, origins=same) if isinstance(v, steps.Map) and not v.result.names else v
+        for v in views[at:]
+    )
+    return (*views[: at - 1], Recode({**recode.first, **first}), *later)
 
 
 def per_row(

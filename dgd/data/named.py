@@ -12,6 +12,7 @@ from dgd.data.census import in_sequence
 from dgd.errors import DataError
 from dgd.formats.side_by_side import SideBySide
 from dgd.formats.tables.rows import TableRows
+from dgd.formats.tables.uses import date_format_of
 from dgd.rows import Array, Levels, Schema, Source, Step, Tile, View
 from dgd.rows.randomness import draw
 from dgd.rows.schema import plain_name, positions
@@ -65,10 +66,12 @@ class Named:
                 return gaps | np.isinf(column.floats().to_numpy(zero_copy_only=False))
         return gaps
 
-    def keys(self, tile: Tile, by_value: bool) -> tuple[Array, pa.Array]:
+    def keys(
+        self, tile: Tile, by_value: bool, date_format: str | None = None
+    ) -> tuple[Array, pa.Array]:
         """Return a hash of each active row's value, and its label."""
         try:
-            labels = self.column(tile, Form.LABEL if by_value else Form.TEXT).values
+            labels = self.column(tile, Form.LABEL if by_value else Form.TEXT, date_format).values
         except BadCell as bad:
             raise self.error(bad, tile, "Use another column") from None
         return keys_of(labels), labels
@@ -76,6 +79,10 @@ class Named:
     def error(self, bad: BadCell, tile: Tile, advice: str) -> DataError:
         place = tile.schema.place(tile.row_numbers()[bad.row])
         return DataError(bad.message(self.name, place, advice))
+
+    def date_format(self, source: Source) -> str:
+        """Return the format of the dates in a column of text, or raise if it leaves that open."""
+        return date_format_of(self.name, self.spelling, self.pieces(source))
 
     def pieces(self, source: Source) -> Iterator[Column]:
         """Yield the column piece by piece, reading as little else as possible."""
@@ -285,16 +292,17 @@ class ShareBy(ByName):
     """Keep the rows whose uniform number, drawn from the seed and a value, is in [low, high)."""
 
     by: str
+    date_format: str | None  # if it is text that holds dates
     seed: int
     low: float
     high: float
 
     def __call__(self, tile: Tile) -> Tile:
-        keys = self.named[self.by].keys(tile, by_value=True)[0].view(np.int64)
+        keys = self.named[self.by].keys(tile, True, self.date_format)[0].view(np.int64)
         return replace(tile, rows=draw(tile.rows, keys, self.seed, self.low, self.high))
 
     def needs(self) -> Iterable[Need]:
-        return self.named[self.by].needs(Form.LABEL)
+        return self.named[self.by].needs(Form.LABEL, self.date_format)
 
     def identity(self) -> Any:
         return [self.by, self.seed, self.low, self.high]

@@ -32,7 +32,7 @@ _STEPS: dict[str, tuple[type[Step], str]] = {
     "fill labels": (FillLabels, "positions labels"),
     "fill outcomes": (steps.FillOutcomes, "values"),
     "lead": (Lead, "names levels"),
-    "share by": (ShareBy, "by seed low high"),
+    "share by": (ShareBy, "by date_format seed low high"),
     "random share": (steps.RandomShare, "seed low high"),
     "reorder": (steps.Reorder, "positions names"),
     "row range": (steps.RowRange, "start stop"),

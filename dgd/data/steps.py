@@ -290,12 +290,19 @@ class Map(Step):
 
 
 def _with_every_code(tile: Tile) -> Tile:
-    """Return rows in which y takes each of its codes, to see whether a map leaves them alone."""
-    if not (labels := tile.schema.target_levels):
+    """Return rows in which each category takes all of its codes, to see what a map leaves alone."""
+    schema = tile.schema
+    sizes = [len(own) for own in (*schema.levels.values(), schema.target_levels or ())]
+    if not any(sizes):
         return tile
-    count = max(len(tile), min(len(labels), _MOST_PROBED))
-    tile = replace(tile, rows=np.resize(tile.rows, count + (count == len(tile.X)))).compact()
-    return replace(tile, y=np.resize(np.arange(float(len(labels))), len(tile))[:, None])
+    count = max(len(tile), min(max(sizes), _MOST_PROBED))
+    count += count == len(tile.X)  # so that `compact` copies
+    tile = replace(tile, rows=np.resize(tile.rows, count)).compact()
+    for column, size in zip(
+        [*(tile.X[:, j] for j in schema.levels), *tile.y.T], sizes, strict=False
+    ):
+        column[:] = np.arange(count) % size if size else column
+    return tile
 
 
 def _same_labels(tile: Tile, y: Array | None) -> bool:

@@ -58,8 +58,7 @@ def _from_pandas(series: Any) -> Any:
         with suppress(*_REFUSALS):
             return pa.array(values, from_pandas=True)
     if series.dtype == object:
-        with suppress(*_REFUSALS):
-            return _checked(series.to_numpy())
+        return np.ma.masked_array(series.to_numpy(), np.asarray(series.isna()))
     codes, distinct = series.factorize()
     return pa.array(list(map(label_of, distinct)), pa.string()).take(
         pa.array(codes, mask=codes < 0)

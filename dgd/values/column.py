@@ -19,7 +19,7 @@ from dgd.values.vectors import missing_vectors
 
 _PLAIN = Spelling(decimal=".")
 _SPELT_OTHERWISE = r"(?i)^(true|false|-0|-?[\d.,]*[.,][\d.,]*|-?[\d.,]+e[-+]?\d+)$"
-_VALUE = r"(?i)^(true|false|-?([1-9]\d*|0)?([.,]\d*)*(e[-+]?\d+)?|\d{4}-\d\d-\d\d.*)$"
+_VALUE = r"(?i)^(true|false|-?([1-9]\d*|0)?([.,]\d*)*(e[-+]?\d+)?|\d{4}-\d\d-\d\d.*|-?\d+ days.*)$"
 _ISO_DATE = r"^\d{4}-\d\d-\d\d."
 
 
@@ -76,8 +76,11 @@ class Column:
                 return type(self)(self.numbers())
             case Form.TIME:
                 return type(self)(self.times(need.date_format))
-            case Form.TEXT | Form.LABEL:
-                return type(self)(self.labels(by_value=need.form is Form.LABEL))
+            case Form.TEXT:
+                return type(self)(self.labels())
+            case Form.LABEL:
+                spelling = self.spelling and replace(self.spelling, date_format=need.date_format)
+                return type(self)(replace(self, spelling=spelling).labels(by_value=True))
         return type(self)(self.plain, self.spelling)
 
     def missing(self, as_number: bool = False) -> NDArray[np.bool_]:
@@ -139,7 +142,7 @@ class Column:
     def labels(self, by_value: bool = False) -> pa.Array:
         """Return each value's label, or null for a gap.
 
-        With `by_value`, text that spells a number, a truth value or an ISO date gets its label.
+        With `by_value`, text that spells a number, a truth value or a time gets its label.
         """
         values, kind = self.plain, self.kind
         if kind is Kind.TEXT:
@@ -164,7 +167,7 @@ class Column:
         return names.take(encoded.indices)
 
     def spells_values(self) -> bool:
-        """Tell whether each cell is missing or is a number, a truth value or an ISO date."""
+        """Tell whether each cell is missing or is a number, a truth value or a time."""
         return (
             self.kind is not Kind.TEXT
             or pc.all(pc.match_substring_regex(self.labels(), _VALUE), min_count=0).as_py()
@@ -215,8 +218,11 @@ class Column:
             encoded = text.filter(marks).dictionary_encode()
             labels = [read_values([t], spelling)[1][0] for t in encoded.dictionary.to_pylist()]
             text = pc.replace_with_mask(text, marks, pa.array(labels).take(encoded.indices))
-        if pc.any(pc.match_substring_regex(text, _ISO_DATE)).as_py():
-            text = pc.coalesce(times.time_labels(times.parse_times(text, times.ISO)), text)
+        if spelling.date_format or pc.any(pc.match_substring_regex(text, _ISO_DATE)).as_py():
+            dates = times.parse_dates(text, spelling.date_format or times.ISO)
+            text = pc.coalesce(times.time_labels(dates), text)
+        if pc.any(pc.match_substring(text, " day")).as_py():
+            text = pc.coalesce(times.time_labels(times.parse_durations(text)), text)
         return text
 
     def _first(self, fault: str) -> BadCell:

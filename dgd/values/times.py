@@ -139,8 +139,11 @@ def from_numpy(values: NDArray[Any]) -> pa.Array:
 def days(values: pa.Array) -> NDArray[np.float64]:
     """Count days, since 1970 for a timestamp, with NaN for a gap. The unit changes no bit."""
     ticks, tick = in_ticks(values)
-    whole, rest = np.divmod(ticks.fill_null(0).to_numpy(), DAY // tick)
-    result = whole + rest / (DAY // tick)
+    counts = ticks.fill_null(0).to_numpy()
+    rest = np.fmod(
+        counts, DAY // tick
+    )  # toward zero, so a short negative duration keeps its digits
+    result = (counts - rest) // (DAY // tick) + rest / (DAY // tick)
     if ticks.null_count:
         result[ticks.is_null().to_numpy(zero_copy_only=False)] = np.nan
     return result

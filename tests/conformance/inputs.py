@@ -117,11 +117,13 @@ def _from_frame(frame, columns):
     return dgd.Dataset(X, y, weight, categorical=columns.categories)
 
 
-def _open(place, columns):
+def _open_table(rows, columns, **options):
     roles = {"features": columns.features, "target": columns.targets, "weight": columns.weight}
-    return dgd.open_dataset(
-        place.url, **roles, categorical=columns.categories, storage_options=place.options
-    )
+    return dgd.open_dataset(rows, **roles, categorical=columns.categories, **options)
+
+
+def _open(place, columns):
+    return _open_table(place.url, columns, storage_options=place.options)
 
 
 @cache
@@ -179,7 +181,8 @@ def pandas(columns, place):
 
 
 def polars(columns, place):
-    return _from_frame(pl.from_pandas(table(columns)), columns)
+    """A query, as a DuckDB relation or an Arrow stream is."""
+    return _open_table(pl.from_pandas(table(columns)).lazy(), columns)
 
 
 def dask_parquet(columns, place):
@@ -199,7 +202,7 @@ def dask_merged(columns, place):
 
 
 def dask_shuffled(columns, place):
-    return _from_frame(dd.from_pandas(table(columns), npartitions=3).shuffle("x0"), columns)
+    return _open_table(dd.from_pandas(table(columns), npartitions=3).shuffle("x0"), columns)
 
 
 def zarr(columns, place):
@@ -273,12 +276,24 @@ def _squared(rows, columns):
     return rows.assign(**{last: rows[last].astype(float) ** 2 / 4})
 
 
+def _fills(columns):
+    return {"x2": 0.5, **dict.fromkeys(columns.categories[:1], "none")}
+
+
 CONDITION = "x1 != 1 and x2 < 2.25"
 VIEWS = {
     "none": View(),
     "split": View(lambda data, _: data.split(0.25, random_state=0)[0], random=True),
     "where": View(lambda data, _: data.where(CONDITION), lambda rows, _: rows.query(CONDITION)),
     "dropna": View(lambda data, _: data.dropna(), lambda rows, _: rows.dropna(), gaps=True),
+    "split_by": View(lambda data, _: data.split(0.25, by="x0")[0], random=True),
+    "fillna": View(
+        lambda data, columns: (
+            data.fillna(_fills(columns)).dropna("x0").where("x2 is not null").dropna()
+        ),
+        lambda rows, columns: rows.fillna(_fills(columns)).dropna(),
+        gaps=True,
+    ),
     "scaler": View(_scaled_data, _scaled_rows, remembered=True),
     "unscaled": View(_scaled_and_back, lambda rows, _: rows.dropna(), gaps=True),
     "map": View(lambda data, _: data.map(_square_last_column), _squared, remembered=True),

@@ -74,6 +74,7 @@ CORNERS = [
     plain(run="job", columns="sparse"),
     plain(run="workers", model="poisson_lbfgs", columns="many_levels", call="evaluate"),
     plain(run="job", model="logistic_newton", columns="many_levels", view="scaler", call="summary"),
+    plain(run="job", columns="few_levels", view="fillna"),
     plain(source="csv", place="s3", view="dropna"),  # fitted as it is parsed
 ]
 SEEDS = range(int(os.environ.get("DGD_CONFORMANCE_DRAWS", 1)))

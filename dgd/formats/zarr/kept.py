@@ -104,10 +104,9 @@ class Kept:
         return text.fill_null("").to_numpy(zero_copy_only=False), ticks
 
     def from_text(self, cells: Array) -> Column:
-        text = pa.array(cells[:, 0].astype(object), pa.string())
-        if self.spelling or self.type == "string":
-            return Column(text, self.spelling)
-        text = pc.if_else(pc.equal(text, ""), None, text)
+        if self.spelling:
+            return Column(pa.array(cells[:, 0].astype(object), pa.string()), self.spelling)
+        text = _column(cells[:, 0]).values
         if (type := self._type) is not None and not pa.types.is_duration(type):
             return Column(text.cast(type))
         values = Column(text).times(None if type else times.ISO)
@@ -214,5 +213,6 @@ class TypedRows(Columns):
 
 def _column(values: Array) -> Column:
     if values.dtype.kind in "OUT":
-        return Column(pa.array(values.astype(object), pa.string()))
+        text = pa.array(values.astype(object), pa.string())
+        return Column(pc.if_else(pc.equal(text, ""), None, text))
     return Column.of(values)
