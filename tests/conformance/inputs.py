@@ -277,7 +277,7 @@ def _squared(rows, columns):
 
 
 def _fills(columns):
-    return {"x2": 0.5, **dict.fromkeys(columns.categories[:1], "none")}
+    return {"x2": 0.5, **dict.fromkeys(columns.categories[:1], "b")}
 
 
 CONDITION = "x1 != 1 and x2 < 2.25"
