@@ -35,9 +35,9 @@ class FileTable(Table):
     """The first file says which columns there are, unless the files have a schema in common."""
 
     def __init__(self, files: list[File], options: ReadOptions, named: Sequence[str]) -> None:
-        self.files, self._options, self._named = files, options, named
+        self.files, self.options, self.named = files, options, named
         self._first = self._open(files[0])
-        self.names = _names(files[0], self._first)
+        self.names = column_names(files[0], self._first)
         self._fields: dict[int, Field] = {}
 
     def __str__(self) -> str:
@@ -54,7 +54,7 @@ class FileTable(Table):
         return [file.stamp() for file in self.files]
 
     def identity(self) -> Any:
-        return [self.stamps(), repr(self._options)]
+        return [self.stamps(), repr(self.options)]
 
     def field(self, position: int) -> Field:
         if position not in self._fields:
@@ -64,7 +64,7 @@ class FileTable(Table):
     def pieces(self, request: Request) -> Iterator[Work]:
         for file in self.files:
             stamp, opened = file.stamp(), self._open(file)
-            names = _names(file, opened)
+            names = column_names(file, opened)
             extra = plain_names(names) - plain_names(self.names) - {""}
             if extra and request.all_columns:
                 raise DataError(
@@ -80,11 +80,11 @@ class FileTable(Table):
             require_same_file(file, stamp)
 
     def _open(self, file: File) -> ColumnFile:
-        if (self._options.format or file.format()) == "parquet":
+        if (self.options.format or file.format()) == "parquet":
             from dgd.formats.files.parquet_file import ParquetFile
 
             return ParquetFile(file)
-        return CsvFile(file, self._options, self._named)
+        return CsvFile(file, self.options, self.named)
 
     def _field(self, name: str, position: int) -> Field:
         first = self.files[0]
@@ -111,7 +111,7 @@ def require_same_file(file: File, stamp: object) -> None:
         raise DataError(f"{file} was rewritten while it was being read. Run the call again.")
 
 
-def _names(file: File, opened: ColumnFile) -> list[str]:
+def column_names(file: File, opened: ColumnFile) -> list[str]:
     """Return the names of a file's columns, followed by those of its partition."""
     if file.schema is not None:
         return file.schema.names

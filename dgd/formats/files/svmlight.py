@@ -40,6 +40,10 @@ class Svmlight(Source):
     def locations(self) -> list[Location]:
         return [file.location for file in self.files]
 
+    @property
+    def is_parsed(self) -> bool:
+        return bool(self._memo)
+
     def indexed(self) -> Parsed:
         stamps = tuple(file.stamp() for file in self.files)
         if stamps not in self._memo:
@@ -51,13 +55,23 @@ class Svmlight(Source):
         spill, places, blocks, sizes, facts = SpillFile(), Places(), [], list[int](), []
         for file, stamp in zip(self.files, identity[0], strict=True):
             places.add(sum(sizes), partial("row {1} of {0}".format, file), file)
-            for X, y in self._pieces(file):
-                facts.append((X.indices.min(initial=1), X.indices.max(initial=0), X.nnz))
+            for X, y in self.pieces(file):
+                facts.append(self.extent(X))
                 if len(y):
                     block = Block(list(SparseRows.of(X, np.float64)), y[:, None], None)
                     blocks.append(spill.put(list(block)))
                     sizes.append(len(y))
             require_same_file(file, stamp)
+        schema = self.schema_of(facts, sum(sizes)).changed(place_of_row=places)
+        return Parsed(schema, Spilled.of(spill, sizes, blocks), identity)
+
+    @staticmethod
+    def extent(X: Any) -> tuple[int, int, int]:
+        """Return a piece's lowest and highest index, and its number of values."""
+        return X.indices.min(initial=1), X.indices.max(initial=0), X.nnz
+
+    def schema_of(self, facts: list[tuple[int, int, int]], n_rows: int) -> Schema:
+        """Return the columns, from the `extent` of each piece."""
         lowest, highest, entries = np.array(facts or [(1, 1, 0)]).T
         zero_based, width = self._options.zero_based, self._options.n_features
         first = int(lowest.min() > 0 if zero_based is None else not zero_based)
@@ -67,14 +81,11 @@ class Svmlight(Source):
                 f"The indices in {self.files[0]} go from {lowest.min()} to {highest.max()}, which "
                 "the read options zero_based and n_features do not allow. Correct those."
             )
-        per_row = int(entries.sum()) // max(sum(sizes), 1) + 1
-        schema = Schema(width, n_targets=1, n_sparse=width, row_entries=per_row, first_index=first)
-        return Parsed(
-            schema.changed(place_of_row=places), Spilled.of(spill, sizes, blocks), identity
-        )
+        per_row = int(entries.sum()) // max(n_rows, 1) + 1
+        return Schema(width, n_targets=1, n_sparse=width, row_entries=per_row, first_index=first)
 
     @staticmethod
-    def _pieces(file: File) -> Iterator[Any]:
+    def pieces(file: File) -> Iterator[Any]:
         """Yield (X, y) for each few megabytes, or raise an error that names the bad line."""
         from sklearn.datasets import load_svmlight_file
 
