@@ -14,7 +14,7 @@ from dgd.values import times, vectors
 from dgd.values.column import Column
 from dgd.values.fields import NUMBERS, TIMES, BadCell, Field, Kind, Spelling
 
-_MOST_DENSE = 10_000  # entries of a sparse vector, which beside a category is made dense
+MOST_DENSE = 10_000  # entries of a sparse vector, which beside a category is made dense
 
 
 @dataclass(frozen=True)
@@ -93,9 +93,9 @@ def is_sparse(uses: Sequence[Use]) -> bool:
     sparse = [use for use in uses if use.is_vector and use.field.sparse]
     if not (sparse and any(use.labelled for use in uses)):
         return bool(sparse)
-    if wide := [use.name for use in sparse if use.field.width > _MOST_DENSE]:
+    if wide := [use.name for use in sparse if use.field.width > MOST_DENSE]:
         raise DataError(
-            f"Column {wide[0]!r} holds sparse vectors of over {_MOST_DENSE:,} entries, which "
+            f"Column {wide[0]!r} holds sparse vectors of over {MOST_DENSE:,} entries, which "
             "cannot stand beside categorical columns. Encode those into the vector, or leave them "
             "out."
         )

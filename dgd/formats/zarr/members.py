@@ -154,7 +154,7 @@ class Members:
     def find(self, name: str) -> Reference:
         if found := self._look_up(name):
             return found
-        known = [*self.array_names, *self._obs_columns, *self._further_matrices(), *self._labelled]
+        known = [*self.array_names, *self._obs_columns, *self.further_matrices(), *self._labelled]
         if further := _FURTHER.fullmatch(name):
             known += self._columns_of(further["matrix"])
         known, place = list(dict.fromkeys(known)), str(self._location)
@@ -247,7 +247,7 @@ class Members:
     def _obs_columns(self) -> list[str]:
         return _frame_columns(self.node("obs")) if self.is_anndata else []
 
-    def _further_matrices(self) -> list[str]:
+    def further_matrices(self) -> list[str]:
         if not (self.is_anndata and can_be_listed(self._location)):
             return []
         folders = [folder for folder in ("layers", "obsm") if self.node(folder) is not None]
