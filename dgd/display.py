@@ -1,6 +1,7 @@
 """Tables for a terminal or a page. Text from the data stays text in both."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 
@@ -16,6 +17,7 @@ class Panel:
     headings: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
     notes: Sequence[str] = ()
+    words: Collection[int] = (0,)  # the columns that are set to the left, unlike numbers
 
     def text(self) -> str:
         width = max(map(len, self.facts), default=0)
@@ -25,10 +27,12 @@ class Panel:
         ]
         if self.rows:
             table = [list(map(printable, row)) for row in (self.headings, *self.rows)]
-            first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
+            widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+            pads = [str.ljust if j in self.words else str.rjust for j in range(len(widths))]
             lines.append("")
-            for name, *cells in table:
-                lines.append("  ".join(["", name.ljust(first), *map(str.rjust, cells, others)]))
+            for row in table:
+                line = "  ".join(["", *map(operator.call, pads, row, widths)])
+                lines.append(line.rstrip() if len(row) - 1 in self.words else line)
         return "\n".join([*lines, *map(printable, self.notes)])
 
     def html(self) -> str:

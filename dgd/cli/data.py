@@ -1,6 +1,5 @@
-"""`dgd generate`, `ingest` and `info`."""
+"""`dgd generate` and `ingest`."""
 
-import zipfile
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
 from typing import Any
@@ -26,10 +25,6 @@ def register(commands: Any) -> None:
     flag(mode, "--append", "add the rows to the store")
     flag(mode, "--replace", "replace the store")
     _add_store(parser)
-
-    parser = command(commands, info)
-    add(parser, "data DATA|MODEL", f"a saved model, or {options.DATA}")
-    options.add_data(parser)
 
 
 def _add_store(parser: ArgumentParser) -> None:
@@ -63,12 +58,3 @@ def ingest(args: Namespace) -> None:
         raise FileExistsError(message) from None
     options.say_dropped(data)
     print(written)
-
-
-def info(args: Namespace) -> None:
-    """Describe a dataset or a saved model."""
-    name = args.data.lower()
-    is_model = name.endswith(".npz") or (
-        not name.endswith((".zip", ".xlsx")) and zipfile.is_zipfile(args.data)
-    )
-    print(dgd.load(args.data) if is_model else options.open_data(args).describe())

@@ -47,7 +47,7 @@ def submit(args: Namespace) -> None:
     """Start a fit on a cluster, and return while it runs."""
     with options.configured(args):
         model = options.make_model(args)
-        train, _ = options.split(options.open_data(args), args)
+        train, _ = options.open_split(args)
         print(dgd.submit(model, train, args.job).path)
 
 

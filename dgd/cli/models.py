@@ -55,7 +55,7 @@ def fit(args: Namespace) -> None:
         args.keep = [*(args.keep or ()), args.groups]
     with options.configured(args):
         model = options.make_model(args)
-        train, test = options.split(options.open_data(args), args)
+        train, test = options.open_split(args)
         model.fit(train, checkpoint=args.checkpoint)
         options.say_dropped(train)
         if args.out:

@@ -3,10 +3,12 @@
 import argparse
 import csv
 import json
+import re
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
 
 import dgd
@@ -15,6 +17,8 @@ from dgd.display import printable
 if TYPE_CHECKING:
     from dgd.estimators.base import LinearModel
     from dgd.rows import Schema
+
+    Like = LinearModel | dgd.Dataset | Schema | None
 
 MODELS = {
     "linear": "LinearRegression",
@@ -33,6 +37,8 @@ _READ = (
     "match_case or date_format"
 )
 _TEXT_OPTIONS = "delimiter", "decimal", "thousands", "encoding", "date_format"
+_QUOTED = r'\s*"((?:[^"]|"")*)"\s*'
+_PAIR = re.compile(rf"(?:{_QUOTED}|([^,=]*))(?:=(?:{_QUOTED}|([^,]*)))?(?:,|\Z)")
 
 
 def command(commands: Any, run: Callable[[Namespace], int | None]) -> argparse.ArgumentParser:
@@ -66,6 +72,40 @@ def names(text: str) -> list[str]:
     return [name.strip() for name in next(csv.reader([text], skipinitialspace=True), [])]
 
 
+def pairs(text: str) -> dict[str, str | None]:
+    """Parse A=X,B. A name with a comma or =, or a value with a comma, goes in double quotes."""
+
+    def word(quoted: str | None, bare: str | None) -> str | None:
+        return (bare or "").strip() or None if quoted is None else quoted.replace('""', '"')
+
+    found = ((word(*m.group(1, 2)), word(*m.group(3, 4))) for m in _PAIR.finditer(text))
+    return {name: value for name, value in found if name}
+
+
+def spelt(given: Mapping[str, str | None], pairs: bool = False) -> str:
+    """Return the text that `names` reads as these names, or that `pairs` reads as these pairs."""
+
+    def word(text: str, marks: str) -> str:
+        plain = text == text.strip() and not set(text) & set(marks)
+        return text if plain else '"{}"'.format(text.replace('"', '""'))
+
+    marks = ',"\r\n'
+    return ",".join(
+        word(name, marks + "=" * pairs) + ("" if value is None else f"={word(value, marks)}")
+        for name, value in given.items()
+    )
+
+
+def fills(text: str) -> list[tuple[str | None, str]]:
+    """Parse COL=VALUE,... or else one value for all features, whose name is None."""
+    if text == "mean" or isinstance(_number_or_text(text), float):
+        return [(None, text)]
+    found = pairs(text)
+    if not found or None in found.values():
+        raise argparse.ArgumentTypeError(f"{text!r} is not mean, a number or COL=VALUE")
+    return [(name, value) for name, value in found.items() if value is not None]
+
+
 def setting(text: str) -> tuple[str, Any]:
     """Parse NAME=VALUE, where the value is JSON, a number or text."""
     name, equals, value = text.partition("=")
@@ -95,10 +135,13 @@ def add_data(parser: argparse.ArgumentParser, for_model: bool = False) -> None:
     add(group, "--target COL", "what to predict")
     if not for_model:
         add(group, "--features A,B", "default: all other columns", type=names)
-        add(group, "--categorical A,B", "columns of labels", type=names)
+        add(group, "--categorical A,B", "columns of labels; A=X makes X the reference", type=pairs)
     add(group, "--weight COL", "row weights")
     add(group, "--keep A,B", "columns to carry along, such as ids", type=names)
     flag(group, "--dropna", "leave out rows with missing values")
+    add(group, "--dropna-in A,B", "leave out rows with missing values in these", type=names)
+    filling = "fill gaps, before --dropna: with mean or a number, or as COL=VALUE; may be repeated"
+    add(group, "--fillna VALUE", filling, type=fills, action="extend", default=[])
     add(group, "--where EXPR", "use only such rows, as in \"town == 'Oslo'\"")
     flag(group, "--as-given", "the rows have been through the map or scaler that is asked for")
     add(group, "--read NAME=VALUE", _READ, type=read_option, action="append", default=[])
@@ -107,27 +150,73 @@ def add_data(parser: argparse.ArgumentParser, for_model: bool = False) -> None:
     parser.set_defaults(features=None, categorical=None)
 
 
-def open_data(
-    args: Namespace, like: "LinearModel | dgd.Dataset | Schema | None" = None
-) -> "dgd.Dataset":
-    data = dgd.open_dataset(
+def open_data(args: Namespace, like: "Like" = None) -> "dgd.Dataset":
+    """Open the data, with its rows chosen and its gaps filled as the arguments say."""
+    return _filled(_chosen(args, like), args)
+
+
+def _chosen(args: Namespace, like: "Like" = None) -> "dgd.Dataset":
+    data = _opened(args, like)
+    data = data.dropna(args.dropna_in) if args.dropna_in else data
+    data = data.dropna() if args.dropna and not args.fillna else data
+    data = data if args.where is None else data.where(args.where)
+    return data.as_given() if args.as_given else data
+
+
+def _opened(args: Namespace, like: "Like") -> "dgd.Dataset":
+    opened = partial(
+        dgd.open_dataset,
         args.data,
         target=args.target,
         features=args.features,
-        categorical=args.categorical,
         weight=args.weight,
         keep=args.keep,
         missing_chunks=args.missing_chunks,
         read_options=dict(args.read),
         like=like,
     )
-    data = data.dropna() if args.dropna else data
-    data = data if args.where is None else data.where(args.where)
-    return data.as_given() if args.as_given else data
+    try:
+        return opened(categorical=args.categorical)
+    except dgd.DataError:
+        if any((given := args.categorical or {}).values()):  # a=b may be a column's whole name
+            with suppress(dgd.DataError):
+                return opened(categorical=[f"{a}={b}" if b else a for a, b in given.items()])
+        raise
+
+
+def _filled(
+    data: "dgd.Dataset", args: Namespace, like: "dgd.Dataset | None" = None
+) -> "dgd.Dataset":
+    """Apply --fillna, and then --dropna to the gaps that remain. Means are those of `like`."""
+    if not args.fillna:
+        return data
+
+    from dgd.data.steps import FillMissing
+    from dgd.rows.schema import plain_name
+
+    schema, given = data.schema, dict(args.fillna)
+    labelled = [*map(schema.name, schema.levels)]
+    labelled += () if schema.target_levels is None else schema.target_names or ["y"]
+    labelled = list(map(plain_name, labelled))
+    everywhere = given.pop(None, None)
+    values = {k: v if plain_name(k) in labelled else _number_or_text(v) for k, v in given.items()}
+    if like is not None and like.lineage.fill_values is not None:
+        data, everywhere = data.through(FillMissing(like.lineage.fill_values)), None
+        values = {k: v for k, v in values.items() if v != "mean" or plain_name(k) in labelled}
+    data = data.fillna(values) if values else data
+    data = data if everywhere is None else data.fillna(_number_or_text(everywhere))
+    return data.dropna() if args.dropna else data
+
+
+def _number_or_text(text: str) -> Any:
+    try:
+        return float(text)
+    except ValueError:
+        return text
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    """Add the options of `make_model` and `split`."""
+    """Add the options of `make_model` and `open_split`."""
     group = parser.add_argument_group("model")
     add(group, "--model", choices=MODELS, default="linear")
     add(group, "--solver", "auto, normal, gd, minibatch, sgd, newton or lbfgs", default="auto")
@@ -136,6 +225,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     held_out = group.add_mutually_exclusive_group()
     add(held_out, "--test-size F", "the share of rows to hold out", type=float)
     add(held_out, "--test-where EXPR", "the rows to hold out")
+    add(group, "--split-by COL", "with --test-size, keep each of its values on one side")
     add(group, "--seed N", "for the split and the row order", type=int)
     add(group, "--memory SIZE", "working memory per process, such as 2GB")
 
@@ -145,13 +235,19 @@ def make_model(args: Namespace) -> "LinearModel":
     return model.set_params(**dict(args.set))
 
 
-def split(data: "dgd.Dataset", args: Namespace) -> "tuple[dgd.Dataset, dgd.Dataset | None]":
-    """Return the rows to train on, and the rows to hold out, if any."""
+def open_split(args: Namespace) -> "tuple[dgd.Dataset, dgd.Dataset | None]":
+    """Open the rows to train on, and the rows to hold out, if any. Those add nothing to a mean."""
+    if args.split_by is not None and args.test_size is None:
+        raise ValueError("--split-by needs --test-size, the share of its values to hold out.")
+    data = _chosen(args)
     if args.test_where is not None:
-        return data.split(test_where=args.test_where)
-    if args.test_size is None:
-        return data, None
-    return data.split(args.test_size, random_state=args.seed)
+        train, test = data.split(test_where=args.test_where)
+    elif args.test_size is not None:
+        train, test = data.split(args.test_size, random_state=args.seed, by=args.split_by)
+    else:
+        return _filled(data, args), None
+    train = _filled(train, args)
+    return train, _filled(test, args, like=train)
 
 
 def add_scheduler(parser: argparse.ArgumentParser, required: bool = False) -> None:

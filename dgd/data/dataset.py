@@ -466,17 +466,19 @@ class Dataset:
         return stored.through(FillLabels(list(fills), list(fills.values()))) if fills else stored
 
     def describe(self) -> str:
-        """Describe the columns and their storage, reading files to count rows and gaps.
+        """Read the rows, and describe each column: its type, gaps, levels and role.
 
         Returns:
-            The text that the dataset prints as, with those counts added.
+            The text. For files and frames, it ends with a call that opens them for a fit.
 
         Examples:
             >>> import dgd
             >>> dgd.make_regression(1000, 2).describe().splitlines()[0]
             'Dataset: 1,000 rows × 2 features'
         """
-        return describe(self.unread, read=True).text()
+        from dgd.data.explanation import explain
+
+        return explain(self.unread).text()
 
     def __repr__(self) -> str:
         return describe(self._source).text()

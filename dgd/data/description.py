@@ -1,28 +1,63 @@
-"""How a dataset prints."""
+"""How a dataset prints. Nothing here reads a row."""
+
+from contextlib import suppress
 
 from dgd.display import Panel
-from dgd.errors import format_bytes, listing
-from dgd.rows import Source
+from dgd.errors import DataError, format_bytes, listing
+from dgd.formats.libraries import is_dask_frame
+from dgd.rows import Layout, Schema, Source
 from dgd.rows.views import parts_of
 
 _MOST_NAMES = 30
 
 
-def describe(source: Source, read: bool = False) -> Panel:
-    """Return the facts that a dataset prints. With `read`, make its index to count its rows."""
+def describe(source: Source) -> Panel:
+    """Return the facts that are known of a dataset without reading it."""
     base = parts_of(source)[0]
-    storage: dict[str, object] = {}
+    facts = files_of(base)
+    if not getattr(base, "is_parsed", True):  # svmlight, whose rows alone show its columns
+        return Panel("Dataset: sparse features", facts)
     if text := base.undeclared_text():
-        storage["text"] = f"{listing(text, _MOST_NAMES)}: name each in categorical or keep"
+        facts["text"] = f"{listing(text, _MOST_NAMES)}: name each in categorical or keep"
     schema, rows = source.schema, ""
-    if not text and (read or not hasattr(base, "table")):
-        source = source.indexed()
-        schema, layout = source.schema, source.layout()
-        rows = f"{'' if layout.unfiltered else 'a view of '}{layout.n_rows:,} rows × "
-        about = "about " if schema.n_sparse else ""
-        size = format_bytes(layout.n_rows * schema.row_bytes)
-        storage["size"] = f"{about}{size} as {schema.dtype}"
-        storage["chunks"] = f"{len(layout.chunks):,} of up to {layout.chunks.longest:,} rows"
+    if _is_indexed(base):
+        with suppress(DataError):  # printing must not fail for what a fit would report
+            source = source.indexed()
+            schema, layout = source.schema, source.layout()
+            rows = f"{'' if layout.unfiltered else 'a view of '}{layout.n_rows:,} rows × "
+            facts |= storage_of(schema, layout)
+    elif (frame := getattr(base.table, "frame", None)) is not None and not is_dask_frame(frame):  # type: ignore[attr-defined]
+        whole = not any(step.drops_rows for step in parts_of(source)[1])
+        rows = f"{'' if whole else 'a view of '}{len(frame):,} rows × "
+    return Panel(f"Dataset: {rows}{schema.n_features:,} features", columns_of(schema) | facts)
+
+
+def _is_indexed(base: Source) -> bool:
+    if (table := getattr(base, "table", None)) is None:
+        return True
+    with suppress(OSError):
+        return bool(table.size) and not base.unindexed_bytes() and not base.schema.carried
+    return False
+
+
+def files_of(base: object) -> dict[str, object]:
+    """Return the fact that names the files of a source or a table, if it has some."""
+    if not (files := getattr(getattr(base, "table", base), "files", None)):
+        return {}
+    size = format_bytes(sum(file.size for file in files))
+    return {"files": f"{listing(map(str, files), 3)}: {size}"}
+
+
+def storage_of(schema: Schema, layout: Layout) -> dict[str, object]:
+    size = format_bytes(layout.n_rows * schema.row_bytes)
+    return {
+        "size": f"{'about ' if schema.n_sparse else ''}{size} as {schema.dtype}",
+        "chunks": f"{len(layout.chunks):,} of up to {layout.chunks.longest:,} rows",
+    }
+
+
+def columns_of(schema: Schema) -> dict[str, object]:
+    """Return the facts that name the columns in each role."""
     counts = (
         f"{schema.name(j)!r} ({len(own):,} levels)" if own else repr(schema.name(j))
         for j, own in sorted(schema.levels.items())
@@ -38,7 +73,5 @@ def describe(source: Source, read: bool = False) -> Panel:
         "weights": (schema.weight_name or "yes") if schema.weighted else "no",
         "kept": listing(schema.kept, _MOST_NAMES),
         "through": str(schema.transforms),
-        **storage,
     }
-    title = f"Dataset: {rows}{schema.n_features:,} features"
-    return Panel(title, {name: fact for name, fact in facts.items() if fact})
+    return {name: fact for name, fact in facts.items() if fact}

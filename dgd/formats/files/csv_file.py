@@ -18,7 +18,14 @@ from pyarrow import csv
 
 from dgd import thresholds
 from dgd.errors import DataError
-from dgd.formats.files.csv_options import BLANKS, ReadOptions, records, single_spaced, sniff
+from dgd.formats.files.csv_options import (
+    BLANKS,
+    ReadOptions,
+    Unsettled,
+    records,
+    single_spaced,
+    sniff,
+)
 from dgd.formats.files.file import File, explaining_errors, whole_lines
 from dgd.formats.tables.table import Batch, Request, Work
 from dgd.values.column import Column
@@ -101,9 +108,10 @@ class CsvFile:
         for cell in last.decode(errors="replace").split(options.delimiter):
             word = cell.strip(' "')
             if _TOTAL.fullmatch(word) and piece.count(word.encode()) == 1:
-                raise DataError(
+                raise Unsettled(
                     f"The last row of {self._file} says {word!r}, so it may be a total. The read "
-                    "option total_row=True leaves it out, and total_row=False keeps it."
+                    "option total_row=True leaves it out, and total_row=False keeps it.",
+                    total_row=True,
                 )
         return piece
 

@@ -25,9 +25,18 @@ _DELIMITERS = "\t", ";", "|", ","  # the earlier wins a tie, because text and nu
 _SAMPLE_ROWS, _MOST_TITLE_ROWS = 2000, 100
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf(inity)?", re.IGNORECASE)
 _BOOLEANS = "true", "false"
+_YEARS = range(1800, 2200)
 _RUNS = re.compile(r"""("[^"]*")|^[ \t]+|[ \t]+(?=\r?$)|( )[ \t]+|\t()[ \t]*""", re.MULTILINE)
 
 Row = list[str]
+
+
+class Unsettled(DataError):
+    """A file can be read in two ways. `options` are the read options for the likelier."""
+
+    def __init__(self, message: str, **options: Any) -> None:
+        super().__init__(message)
+        self.options = options
 
 
 @dataclass(frozen=True)
@@ -193,14 +202,18 @@ def sniff(start: str, options: ReadOptions, wanted: Sequence[str], file: object)
         return Dialect(options, names, len(skipped), rows)
     at = 0 if options.skip is not None else _header_row(rows, plain)
     names, sample = list(map(_name, rows[at])), rows[at + 1 :]
-    if options.header is None and sample and not plain & plain_names(names):
-        numeric = [list(map(_is_number, row)) for row in (names, map(_name, sample[0]))]
-        if any(numeric[0]) and numeric[0] == numeric[1]:
-            raise DataError(
-                f"Line {len(skipped) + table[at][0] + 1} of {file} looks like data, not like "
-                "column names. If it is, the read option header=False names the columns column0, "
-                "column1, ...; if not, use header=True."
-            )
+    is_open = options.header is None and not plain & plain_names(names)
+    if is_open and sample and _looks_like_data(names, sample[0], options):
+        line = len(skipped) + table[at][0]
+        # Rows above it that are as wide are data with gaps, and others are titles.
+        first = next(first for first, _, row in table if len(row) == len(names))
+        as_data = {"header": False} | ({"skip": len(skipped) + first} if first else {})
+        raise Unsettled(
+            f"Line {line + 1} of {file} looks like data, not like column names. If it is, the "
+            "read option header=False names the columns column0, column1, ...; if not, use "
+            "header=True.",
+            **({"header": True} if _count_up(names) else as_data),
+        )
     widths = Counter(map(len, sample)).most_common(1)
     if widths and widths[0][0] == len(names) + 1:
         if not any(row[-1].strip() for row in sample):  # each row ends in a separator
@@ -208,6 +221,26 @@ def sniff(start: str, options: ReadOptions, wanted: Sequence[str], file: object)
         elif delimiter != "," or all(not _is_number(row[0]) for row in sample):  # R's row names
             names.insert(0, "")
     return Dialect(options, names, len(skipped) + table[at][1], sample)
+
+
+def _looks_like_data(first: Row, second: Row, options: ReadOptions) -> bool:
+    """Tell whether a row has numbers just where the next has, leaving aside the gaps in either."""
+    pairs = [
+        (_is_number(above), _is_number(below))
+        for above, below in zip(first, map(_name, second), strict=False)
+        if not (above and options.is_missing(above))
+        and not (_is_number(above) and options.is_missing(below))
+    ]
+    alike = len(first) == len(second) and all(above == below for above, below in pairs)
+    return alike and any(above for above, _ in pairs)
+
+
+def _count_up(names: Row) -> bool:
+    """Tell whether the numbers in a row are 0, 1, 2, ... or a run of years."""
+    numbers = [int(name) if name.isdecimal() else -1 for name in filter(_is_number, names)]
+    first = numbers[0]
+    is_run = len(numbers) > 1 and numbers == list(range(first, first + len(numbers)))
+    return is_run and (first == 0 or first in _YEARS)
 
 
 def _fitness(rows: list[Row], wanted: set[str]) -> tuple[int, int]:
