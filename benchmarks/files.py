@@ -29,7 +29,7 @@ def run(folder, only):
     del X, y, table
     comparison_heading()
     with dask.config.set({"dgd.progress": False}):
-        for case in csv, parquet, predictions, small_file, start_up, memory:
+        for case in csv, parquet, predictions, kept_date, small_file, start_up, memory:
             if only in case.__name__:
                 case(folder)
 
@@ -92,6 +92,23 @@ def predictions(folder):
         path = folder / f"t.{kind.lower()}"
         times = checked(partial(peer, read, path)), checked(partial(ours, path))
         compare(f"an id and a prediction, {kind} to Parquet", "pandas, scikit-learn", *times, 2)
+
+
+def kept_date(folder):
+    """A pass with a condition that every row meets, beside one without."""
+    X, y = dask.compute(*dgd.make_regression(ROWS, 20).to_dask())
+    days = np.datetime64("2020-01-01") + np.arange(ROWS) * 1500 // ROWS
+    table = pl.DataFrame(X.round(6), NAMES[:20]).with_columns(y=y.round(6), day=days)
+    table.write_csv(folder / "d.csv")
+    table.write_parquet(folder / "d.parquet")
+    for name in "d.csv", "d.parquet":
+        files = dgd.open_dataset(folder / name, target="y", keep="day")
+        for place, data in ("store", files.to_zarr(folder / f"{name}.zarr")), ("parsed", files):
+            view = data.where("day >= 2020-01-01")
+            times = [timed(lambda d=d: dgd.LinearRegression().fit(d).coef_) for d in (data, view)]
+            compare(
+                f"a condition on a kept date: {name}, {place}", "no condition", *times, 1 / 1.15
+            )
 
 
 def python(*arguments):

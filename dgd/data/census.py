@@ -11,14 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.data.present import Present
-from dgd.data.steps import PositiveWeights
+from dgd.data.steps import PositiveWeights, Uncarry
 from dgd.engine.runner import Runner
 from dgd.errors import DataError
 from dgd.rows import Floats, Grid, Read, Reduction, Source, Tile, View
 from dgd.rows.reduction import require_rows
 from dgd.rows.source import digest_of_tile
+from dgd.rows.views import parts_of
 from dgd.stats.counts import Gaps
-from dgd.values.fields import Need
+from dgd.values.fields import TIMES, Need
 
 PerTile = Callable[[Tile], Any]
 
@@ -40,7 +41,8 @@ def with_kept(source: Source) -> Source:
 
 
 def weighed(source: Source) -> Source:
-    """Return the rows that a fit or score uses: those of positive weight."""
+    """Return the rows that a fit or score uses: those of positive weight, and no other column."""
+    source = View.of(source, Uncarry()) if source.schema.carried else source
     return View.of(source, PositiveWeights()) if source.schema.weighted else source
 
 
@@ -96,6 +98,15 @@ def fingerprint(source: Source) -> str:
         # A function's code does not say what its variables held, but its results do.
         facts.append(list(map(digest_of_tile, _sample_rows(source))))
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def is_typed(source: Source) -> bool:
+    """Tell whether the rows come from a table or a dask frame, or hold codes or times."""
+    base = parts_of(source)[0]
+    schema = base.schema
+    times = not set(TIMES).isdisjoint((schema.types or {}).values())
+    coded = bool(schema.levels or source.schema.levels) or schema.target_levels is not None
+    return times or coded or hasattr(base, "table") or bool(base.graph())
 
 
 def _sample_rows(source: Source) -> list[Tile]:

@@ -83,6 +83,16 @@ class PositiveWeights(Step):
 
 
 @dataclass(frozen=True)
+class Uncarry(Step):
+    """Leave behind the columns that earlier steps needed, so that no cache holds them."""
+
+    reads_values, costly = False, False
+
+    def __call__(self, tile: Tile) -> Tile:
+        return replace(tile, carried={})
+
+
+@dataclass(frozen=True)
 class FillMissing(Step):
     """Replace each feature's NaNs by its entry in `values`."""
 

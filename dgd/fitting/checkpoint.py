@@ -36,6 +36,10 @@ class Checkpoint:
     replay: Replay = field(default_factory=Replay)
 
 
+class _UntypedDigest(str):
+    """A fingerprint from a dgd whose tables had no types."""
+
+
 @dataclass(frozen=True)
 class CheckpointFile:
     location: Location
@@ -51,7 +55,8 @@ class CheckpointFile:
                         saved = decode(header["content"], arrays)
                     if header.get("code") == code_digest():
                         return replace(saved, replay=decode(header["replay"], arrays))
-                    return replace(saved, replay=Replay(origin=saved.snapshot.iterate))
+                    data = saved.data if header.get("typed") else _UntypedDigest(saved.data)
+                    return replace(saved, data=data, replay=Replay(origin=saved.snapshot.iterate))
         return None
 
     def write(
@@ -63,12 +68,19 @@ class CheckpointFile:
         header = {
             "content": encode(content, arrays),
             "code": code_digest(),
+            "typed": True,
             "replay": encode(replay, arrays, "replay"),
         }
         write_archive(self.location, "checkpoint", FORMAT_VERSION, header, arrays)
 
-    def begin(self, saved: Checkpoint | None, fresh: Checkpoint, identity: Identity) -> Checkpoint:
-        """Return `saved` if it is of the same fit. Without one, write `fresh` to test the path."""
+    def begin(
+        self, saved: Checkpoint | None, fresh: Checkpoint, identity: Identity, typed: bool
+    ) -> Checkpoint:
+        """Return `saved` if it is of the same fit. Without one, write `fresh` to test the path.
+
+        With `typed`, the rows are a table's or hold codes or times, whose digest an older file
+        may have in another form. Its θ is then only a start, so the fit is right for any rows.
+        """
         if saved is None:
             self.write(fresh, identity, fresh.snapshot, fresh.replay)
             return fresh
@@ -78,6 +90,14 @@ class CheckpointFile:
                 f"The checkpoint {self.location} was made with {difference}. Give the same value "
                 f"to go on from it. {remedy}"
             )
+        if saved.data != fresh.data and typed and isinstance(saved.data, _UntypedDigest):
+            last, constant = saved.snapshot.iterate, saved.parameters.get("learning_rate") != "auto"
+            start = (
+                None
+                if last is None or constant or saved.parameters.get("tol") == 0
+                else Iterate(last.theta, centred=last.centred)
+            )
+            return replace(fresh, seed=saved.seed, replay=Replay(origin=start))
         if saved.data != fresh.data:
             raise DataError(
                 f"The checkpoint {self.location} is of other data: the rows, their files or a view "

@@ -126,9 +126,8 @@ def _session(
         if file:
             identity = _identity(specification, data, training, parameters)
             fixed = settings.seed, passes.memory, config.cache_enabled()
-            saved = file.begin(
-                saved, Checkpoint({}, census.fingerprint(data.source), *fixed), identity
-            )
+            fresh = Checkpoint({}, census.fingerprint(data.source), *fixed)
+            saved = file.begin(saved, fresh, identity, census.is_typed(data.unread))
             settings = replace(settings, seed=saved.seed)
             monitor.keep_checkpoints(
                 saved.snapshot, saved.replay, partial(file.write, saved, identity)

@@ -12,7 +12,7 @@ from dgd.errors import DataError
 from dgd.rows import Floats, Levels
 from dgd.values import times, vectors
 from dgd.values.column import Column
-from dgd.values.fields import TIMES, BadCell, Field, Kind, Spelling
+from dgd.values.fields import NUMBERS, TIMES, BadCell, Field, Kind, Spelling
 
 _MOST_DENSE = 10_000  # entries of a sparse vector, which beside a category is made dense
 
@@ -75,6 +75,8 @@ class Use:
             column = Column(column.times(date_format if self.kind is Kind.TIMESTAMP else None))
         elif self.kind not in TIMES and column.kind in TIMES:
             raise BadCell(0, str(column.values[0]), "is a time, where earlier rows have numbers")
+        elif self.field.kind in TIMES and column.kind in NUMBERS and not column.missing().all():
+            raise BadCell(0, str(column.values[0]), "is a number, where earlier rows have times")
         return column.floats()
 
 
