@@ -12,7 +12,7 @@ from dgd.engine.runner import Runner
 from dgd.errors import DataError, unknown_name
 from dgd.rows import Floats, Levels, Reduction, Schema, Source, Step, Tile
 from dgd.rows.schema import plain_name
-from dgd.values.fields import TIMES, Kind, Spelling
+from dgd.values.fields import EXACT_FLOATS, TIMES, Kind, Spelling
 from dgd.values.labels import MAX_LEVELS, in_order, label_of, read_values, too_many_levels
 from dgd.values.vocabulary import Known
 
@@ -34,7 +34,10 @@ class Categorise(Step):
         with Runner(source) as runner:
             found = runner.reduce(Reduction("levels", start, add, 2**20)).values
         for j, values in zip(positions, found, strict=True):
-            if source.schema.type_of(j) == Kind.INTEGER and np.abs(values).max(initial=0) >= 2**53:
+            if (
+                source.schema.type_of(j) == Kind.INTEGER
+                and np.abs(values).max(initial=0) >= EXACT_FLOATS
+            ):
                 raise DataError(
                     f"Column {source.schema.name(j)!r} is held as float64, which rounds its long "
                     "integers, so its levels would merge. Name it in categorical when you open its "

@@ -19,7 +19,7 @@ from dgd.rows.reduction import require_rows
 from dgd.rows.source import digest_of_tile
 from dgd.rows.views import parts_of
 from dgd.stats.counts import Gaps
-from dgd.values.fields import TIMES, Need
+from dgd.values.fields import Need
 
 PerTile = Callable[[Tile], Any]
 
@@ -104,9 +104,8 @@ def is_typed(source: Source) -> bool:
     """Tell whether the rows come from a table or a dask frame, or hold codes or times."""
     base = parts_of(source)[0]
     schema = base.schema
-    times = not set(TIMES).isdisjoint((schema.types or {}).values())
     coded = bool(schema.levels or source.schema.levels) or schema.target_levels is not None
-    return times or coded or hasattr(base, "table") or bool(base.graph())
+    return coded or hasattr(base, "table") or bool(schema.times or base.graph())
 
 
 def _sample_rows(source: Source) -> list[Tile]:

@@ -19,10 +19,19 @@ from dgd.rows.schema import plain_name, positions
 from dgd.rows.views import parts_of
 from dgd.values import times
 from dgd.values.column import Column
-from dgd.values.fields import NUMBERS, TIMES, BadCell, Field, Form, Kind, Need, Spelling
+from dgd.values.fields import (
+    EXACT_FLOATS,
+    NUMBERS,
+    TIMES,
+    BadCell,
+    Field,
+    Form,
+    Kind,
+    Need,
+    Spelling,
+)
 from dgd.values.keys import keys_of
 from dgd.values.labels import kind_of_times, read_values
-from dgd.values.numbers import EXACT_FLOATS
 
 _EXACT_AS_FEATURES = "float64", "float32", Kind.BOOLEAN
 _TYPES_OF_LABELS = {"bool": Kind.BOOLEAN, "int64": Kind.INTEGER, "uint64": Kind.INTEGER}

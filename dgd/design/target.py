@@ -11,7 +11,7 @@ import numpy as np
 from dgd.errors import DataError, listing, require
 from dgd.families.base import Family
 from dgd.rows import Array, Floats, Schema, Step, Tile
-from dgd.values.fields import Kind, Spelling
+from dgd.values.fields import EXACT_FLOATS, Kind, Spelling
 from dgd.values.labels import label_of, read_values
 from dgd.values.vocabulary import Known
 
@@ -136,7 +136,7 @@ def _typed(found: list[Any], schema: Schema) -> Array:
 
 
 def _require_exact(integers: list[Any]) -> None:
-    if any(abs(label) >= 2**53 for label in integers):
+    if any(abs(label) >= EXACT_FLOATS for label in integers):
         raise DataError(
             "The classes are integers too long for float64, in which y is held here. Name the "
             "target in categorical when you open its source, or give it as text."

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.exceptions import ConvergenceWarning, DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
 
-from dgd.data import matching
+from dgd.data.arguments import as_dataset
 from dgd.data.dataset import Dataset
 from dgd.design.separation import SeparatedLevels
 from dgd.display import Panel
@@ -139,7 +139,7 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         file = (
             None if checkpoint is None else CheckpointFile(Location.of(checkpoint, storage_options))
         )
-        data = matching.as_dataset(X, y, sample_weight)
+        data = as_dataset(X, y, sample_weight)
         return self.train(data, Training(coef_init, intercept_init, file))
 
     def predict(self, X: Any, *, unknown: Unknown = "error", missing: Missing = "error") -> Any:

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from sklearn.base import clone
 
-from dgd.data import matching
+from dgd.data.arguments import as_dataset
 from dgd.estimators.base import LinearModel
 from dgd.estimators.sklearn_types import MultiOutputMixin, RegressorMixin
 from dgd.families.gaussian import Gaussian
@@ -25,7 +25,7 @@ class LeastSquares(MultiOutputMixin, RegressorMixin, LinearModel):
         may be text, a number or a date, and counts by its value: 5, 5.0 and "5" are one batch.
         """
         earlier = self.fitted_model() if "_fitted" in vars(self) else None
-        data = (earlier.prepare if earlier else matching.as_dataset)(X, y, sample_weight)
+        data = (earlier.prepare if earlier else as_dataset)(X, y, sample_weight)
         return self.adopt(update.partial_fit(self.validate(data), earlier, data, batch_id))
 
     def merge(self, other: Self) -> Self:

@@ -7,6 +7,7 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
 from dgd.data import matching
+from dgd.data.arguments import as_dataset
 from dgd.data.categories import Recode
 from dgd.data.dataset import Dataset
 from dgd.data.opening import is_path
@@ -51,7 +52,7 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Find each feature's mean and deviation, in one pass. y is ignored."""
-        data = matching.as_dataset(X, None, sample_weight).in_level_order()
+        data = as_dataset(X, None, sample_weight).in_level_order()
         with matching.passes_over(data) as passes:
             schema = passes.schema
             found, n_rows = passes.reduce(feature_moments(schema))
@@ -90,7 +91,7 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         return Standardise(np.where(self.with_mean_, self.mean_, 0.0), self.scale_)
 
     def _apply(self, step: Standardise, X: Any, wanted: Schema) -> Any:
-        data = matching.with_features(matching.as_dataset(X, like=wanted), wanted, "StandardScaler")
+        data = matching.with_features(as_dataset(X, like=wanted), wanted, "StandardScaler")
         if data.schema.n_sparse and self.with_mean_:
             raise DataError("Centring would fill this sparse X. Fit the scaler on sparse data too.")
         data = data.through(step)

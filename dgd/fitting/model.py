@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dgd.data import matching
+from dgd.data.arguments import as_dataset
 from dgd.data.categories import FillLabels
 from dgd.data.dataset import Dataset
 from dgd.data.steps import FillMissing
@@ -187,7 +188,7 @@ class FittedModel:
         `before` makes a view while all of the data's own columns are still there.
         """
         wanted = self.columns if target else self.columns.changed(n_targets=0, target_names=None)
-        data = matching.as_dataset(X, y, sample_weight, like=wanted)
+        data = as_dataset(X, y, sample_weight, like=wanted)
         wanted.transforms.require_in(data.schema.transforms, "The model was fitted on")
         data = matching.reopened(data, wanted)
         if target and self.family.has_classes:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from dgd.data import matching
+from dgd.data.arguments import as_table
 from dgd.data.census import in_sequence
 from dgd.data.dataset import listed
 from dgd.data.named import Carried, Named
@@ -25,7 +26,7 @@ def write(
 ) -> Counts:
     """Write a row for each row of X."""
     wanted = model.columns.changed(n_targets=0, target_names=None)
-    given = matching.as_table(X, wanted)
+    given = as_table(X, wanted)
     keep = list(dict.fromkeys(given.schema.kept if keep is None else listed(keep) or ()))
     outputs = {"prediction": prediction(model)}
     if model.design.classes:

@@ -10,7 +10,15 @@ import numpy as np
 
 from dgd.errors import DataError, listing
 from dgd.formats.columns import Columns, Computed, InMemory, plain_array
-from dgd.formats.libraries import is_a, is_dask_frame, is_frame, is_lazy, is_query
+from dgd.formats.libraries import (
+    column_names,
+    is_a,
+    is_dask_frame,
+    is_frame,
+    is_lazy,
+    is_query,
+    text_names,
+)
 from dgd.formats.side_by_side import (
     Catalogue,
     SideBySide,
@@ -20,7 +28,7 @@ from dgd.formats.side_by_side import (
 )
 from dgd.rows import Array, Levels, Schema
 from dgd.rows.schema import plain_name, tile_dtype
-from dgd.values.fields import Field, Kind, Need
+from dgd.values.fields import EXACT_FLOATS, Field, Kind, Need
 
 CODES = "dgd_codes"  # an attribute of the dask arrays that dgd makes: their name and their schema
 
@@ -182,7 +190,7 @@ def _adopt_features(X: Any, declared: _Declared, fill_missing: bool) -> _Input:
     """Adopt X. A frame of mixed types, or with categories, is taken column by column."""
     categorical, own = declared.categorical, None
     if is_frame(X):
-        own = _text_names(X.column_names if is_a(X, "pyarrow", "Table") else X.columns)
+        own = column_names(X)
         dtypes = set(getattr(X, "dtypes", [None]))
         if not categorical and len(dtypes) == 1 and _is_plain(dtypes):
             plain = _with_types(_adopt("X", X.to_numpy(), fill_missing))
@@ -203,7 +211,8 @@ def _needs_own_types(X: Any) -> bool:
     values = np.asarray(X)
     wide = values.dtype.kind in "iu" or isinstance(X, list)
     return values.ndim == 2 and (
-        values.dtype.kind in "OUST" or (wide and values.size > 0 and np.abs(values).max() >= 2**53)
+        values.dtype.kind in "OUST"
+        or (wide and values.size > 0 and np.abs(values).max() >= EXACT_FLOATS)
     )
 
 
@@ -239,12 +248,13 @@ def _frame(value: Any, label: str, names: Sequence[str] | None) -> Any:
 
 
 def _uses(frame: Any, declared: _Declared) -> list[Any]:
+    from dgd.formats.tables.selection import types_of
     from dgd.formats.tables.uses import Use
 
     named = {c if isinstance(c, int) else plain_name(c) for c in declared.categorical}
-    uses, like = [], declared.like
+    uses, expected = [], types_of(declared.like)
     for j, name in enumerate(frame.names[: frame.n_columns]):
-        own, type = frame.field(j), (like.types or {}).get(j) if like else None
+        own, type = frame.field(j), expected.get(plain_name(name))
         labelled = own.categorical or bool(named & {j, plain_name(name)})
         uses.append(Use.of(name, own, labelled, type).settled(frame.column(name)))
     return uses
@@ -283,7 +293,7 @@ def _adopt_dask_frames(
 
     parts, names = [], []
     for label, value in lazy.items():
-        names.append(own := _text_names(value.columns if value.ndim == 2 else [value.name]))
+        names.append(own := text_names(value.columns if value.ndim == 2 else [value.name]))
         frame = _frame(value if value.ndim == 2 else value.to_frame(), label, own)
         if label == "X":
             frame = _frame(frame.frame, label, declared.names or own)
@@ -311,7 +321,7 @@ def _adopt_target(y: Any, fill_missing: bool, classes: bool) -> _Input:
         from dgd.formats.tables.frames import codes_of
 
         codes, levels = codes_of("y", column if column.ndim == 1 else column[:, 0])
-        names = _text_names([getattr(y, "name", None)])
+        names = text_names([getattr(y, "name", None)])
         return _Input((InMemory.of(codes),), column.ndim, names, levels={0: levels})
     if hasattr(column, "cat") and not column.hasnans:
         y = column.astype(column.cat.categories.dtype)
@@ -359,9 +369,9 @@ def _adopt(label: str, value: Any, fill_missing: bool) -> _Input:
     if is_frame(value):
         names = value.column_names if is_a(value, "pyarrow", "Table") else value.columns
         arrays = (_numbers(label, value[name]) for name in names)
-        return _Input(tuple(map(InMemory.of, arrays)), 2, _text_names(names))
+        return _Input(tuple(map(InMemory.of, arrays)), 2, text_names(names))
     if is_a(value, "pandas", "Series"):
-        names = _text_names([value.name])
+        names = text_names([value.name])
         return replace(_adopt(label, _numbers(label, value), False), names=names)
     if is_a(value, "xarray", "Dataset"):
         parts = [_adopt(repr(name), value[name], fill_missing) for name in value.data_vars]
@@ -409,12 +419,7 @@ def _adopt_labelled(label: str, array: Any, fill_missing: bool) -> _Input:
         array = array.chunk({array.dims[0]: "auto"})  # `.data` would load all of the file
     inner = _adopt(label, array.data, fill_missing)
     if array.ndim == 2:
-        names = _text_names(array.indexes.get(array.dims[1], ()))
+        names = text_names(array.indexes.get(array.dims[1], ()))
     else:
-        names = _text_names([array.name])
+        names = text_names([array.name])
     return replace(inner, names=names)
-
-
-def _text_names(labels: Sequence[Any]) -> tuple[str, ...] | None:
-    named = len(labels) and all(isinstance(label, str) for label in labels)
-    return tuple(map(str, labels)) if named else None

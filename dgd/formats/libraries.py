@@ -1,6 +1,7 @@
 """Tell the objects of other libraries apart, without importing those."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -40,3 +41,16 @@ def is_lazy(value: Any) -> bool:
     if is_a(value, "xarray", "DataArray", "Dataset"):
         return bool(value.chunks)
     return is_a(value, "zarr", "Array") or hasattr(value, "__dask_graph__")
+
+
+def column_names(value: Any) -> tuple[str, ...] | None:
+    """Return the names of a frame's columns or of an xarray's variables, if all are text."""
+    if is_a(value, "pyarrow", "Table"):
+        return tuple(value.column_names)
+    variables = value.data_vars if is_a(value, "xarray", "Dataset") else ()
+    return text_names(list(value.columns if is_frame(value) else variables))
+
+
+def text_names(labels: Sequence[Any]) -> tuple[str, ...] | None:
+    named = len(labels) and all(isinstance(label, str) for label in labels)
+    return tuple(map(str, labels)) if named else None

@@ -19,7 +19,7 @@ from dgd.read_ahead import ReadAhead
 from dgd.storage.location import Location
 from dgd.storage.staging import Staging
 from dgd.values.column import Column
-from dgd.values.fields import BadCell, Kind
+from dgd.values.fields import EXACT_FLOATS, BadCell, Kind
 from dgd.values.texts import as_text, as_type
 
 Columns = Mapping[str, Column]
@@ -156,7 +156,7 @@ def _values(name: str, table: pa.Table) -> Any:
         name == "prediction" and column.kind is not Kind.TEXT
     ):
         values = column.floats().to_numpy(zero_copy_only=False)
-        if column.kind is Kind.FLOAT or not (np.abs(values) >= 2**53).any():
+        if column.kind is Kind.FLOAT or not (np.abs(values) >= EXACT_FLOATS).any():
             return values
     return np.asarray(_text(name, column).fill_null("").to_numpy(zero_copy_only=False), TEXT)
 

@@ -122,6 +122,12 @@ class SideBySide(Source):
     def with_roles(self, roles: Roles) -> Source:
         return self.catalogue.with_roles(roles) if self.catalogue else self
 
+    def with_classes(self) -> Self:
+        if not (other := self.catalogue and self.catalogue.with_classes()):
+            return self
+        labels = {name: getattr(other.schema, name) for name in ("target_levels", "label_type")}
+        return replace(self, schema=self.schema.changed(**labels), targets=other.targets)
+
     def fields(self) -> Mapping[str, Field]:
         return self.catalogue.fields() if self.catalogue else {}
 

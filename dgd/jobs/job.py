@@ -57,8 +57,8 @@ def submit(
         >>> model.n_samples_
         1000
     """
+    from dgd.data.arguments import as_dataset
     from dgd.data.census import fingerprint
-    from dgd.data.matching import as_dataset
     from dgd.estimators.loading import describe
 
     data = as_dataset(data)

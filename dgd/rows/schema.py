@@ -12,7 +12,7 @@ import numpy as np
 
 from dgd.errors import DataError, listing, unknown_name
 from dgd.rows.transforms import RAW, Transforms
-from dgd.values.fields import Field, Levels, Need
+from dgd.values.fields import TIMES, Field, Levels, Need
 
 MAX_COLUMNS = 50_000_000
 DOUBLE = np.dtype(np.float64)
@@ -91,6 +91,12 @@ class Schema:
 
     def place(self, row: int) -> str:
         return self.place_of_row(row) if self.place_of_row else f"row {row}"
+
+    @property
+    def times(self) -> list[str]:
+        """The names of the features that are timestamps or durations, and not categories."""
+        types = (self.types or {}).items()
+        return [self.name(j) for j, type in types if type in TIMES and j not in self.levels]
 
     def type_of(self, position: int) -> str:
         """Return what a feature was before it became a float."""

@@ -12,9 +12,19 @@ from numpy.typing import NDArray
 
 from dgd.values import times
 from dgd.values.adoption import arrow_array, kind_of
-from dgd.values.fields import MISSING_LABELS, NAMES, TIMES, BadCell, Form, Kind, Need, Spelling
+from dgd.values.fields import (
+    EXACT_FLOATS,
+    MISSING_LABELS,
+    NAMES,
+    TIMES,
+    BadCell,
+    Form,
+    Kind,
+    Need,
+    Spelling,
+)
 from dgd.values.labels import label_of, read_values
-from dgd.values.numbers import EXACT_FLOATS, missing_numbers, parse_numbers
+from dgd.values.numbers import missing_numbers, parse_numbers
 from dgd.values.vectors import missing_vectors
 
 _PLAIN = Spelling(decimal=".")

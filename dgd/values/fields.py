@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 Levels = tuple[str, ...]
 
+EXACT_FLOATS = 2**53  # below it, every integer is a float64
 MISSING_LABELS = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"})
 MISSING_NUMBERS = MISSING_LABELS | {"none", "missing", "-", "--", "."}
 NAMES = "Na", "Nan"  # of sodium and of people, so as labels they are not missing

@@ -7,9 +7,8 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dgd.values.fields import MISSING_NUMBERS, BadCell, Spelling
+from dgd.values.fields import EXACT_FLOATS, MISSING_NUMBERS, BadCell, Spelling
 
-EXACT_FLOATS = 2**53  # below it, every integer is a float64
 _NUMBER = r"^(?i:[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf(inity)?|nan))$"
 _MARKED = re.compile(r"[-+]?\d*([.,])\d+([eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")

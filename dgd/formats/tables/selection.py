@@ -57,7 +57,7 @@ class Selection:
                 f"{table} has no column left to be a feature. It has {listing(table.names)}; if "
                 "those should be more columns, give the read option delimiter."
             )
-        expected = _types_of(roles.other)
+        expected = types_of(roles.other)
 
         def feature(j: int, name: str) -> Use:
             field, type = table.field(j), expected.get(plain_name(name))
@@ -143,7 +143,7 @@ def explain(
     return DataError(cell.message(use.name, place, advice))
 
 
-def _types_of(other: Schema | None) -> dict[str, str]:
+def types_of(other: Schema | None) -> dict[str, str]:
     """Return the type of each column that another schema has as numbers."""
     if other is None or other.names is None:
         return {}

@@ -31,7 +31,7 @@ from dgd.rows.roles import Roles
 from dgd.rows.schema import MAX_COLUMNS, tile_dtype
 from dgd.storage.location import Location
 from dgd.storage.staging import recover
-from dgd.values.fields import TIMES, Field, Form, Kind, LazyFields, Need
+from dgd.values.fields import EXACT_FLOATS, TIMES, Field, Form, Kind, LazyFields, Need
 
 _FEW_ARRAYS = 4  # each thread may hold a file of each open
 
@@ -254,7 +254,7 @@ class _Group(Catalogue):
         if type != Kind.INTEGER:
             return type in TIMES
         first = next(pieces_of(self._read(name, any_type=False)), np.zeros(1))
-        return bool((np.abs(first) >= 2.0**53).any())
+        return bool((np.abs(first) >= EXACT_FLOATS).any())
 
     def _placed(self, references: list[Reference]) -> Iterator[tuple[int, Reference]]:
         """Yield each reference with the position of its first column."""

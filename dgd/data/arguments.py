@@ -1,0 +1,87 @@
+"""Make a `Dataset` of whatever a caller gives as X, y and the weights."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dgd.data.dataset import Dataset
+from dgd.data.opening import is_path, open_dataset
+from dgd.formats.arrays import side_by_side
+from dgd.formats.libraries import column_names, is_a, is_frame, is_query
+from dgd.rows import Schema, View
+from dgd.rows.schema import positions, whole_columns
+from dgd.rows.transforms import GIVEN
+from dgd.rows.views import parts_of
+
+
+def as_dataset(
+    X: Any, y: Any = None, sample_weight: Any = None, like: Schema | None = None
+) -> Dataset:
+    """Return X and y as a `Dataset`. `like` says which columns to take, and which hold labels."""
+    if isinstance(X, Dataset):
+        if y is not None or sample_weight is not None:
+            raise ValueError(
+                "A Dataset carries its own target and weights, so y and sample_weight must be "
+                "None. Give them to dgd.Dataset or dgd.open_dataset."
+            )
+        return X
+    if isinstance(X, np.ndarray):
+        return _of_arrays(X, y, sample_weight, like)
+    by_name = isinstance(y, str | None) and isinstance(sample_weight, str | None)
+    if is_path(X) and X not in ([], ()):
+        if not by_name:
+            raise ValueError("With a path, y and sample_weight must be names of columns, or None.")
+        return open_dataset(X, target=y, weight=sample_weight, like=like)
+    if by_name and (is_query(X) or (is_frame(X) and (y or _needs_a_table(X, like)))):
+        return open_dataset(X, target=y, weight=sample_weight, like=like).as_given()
+    return _of_arrays(X, y, sample_weight, like)
+
+
+def as_table(X: Any, like: Schema) -> Dataset:
+    """Do what `as_dataset` does, but leave a frame all of its columns."""
+    if like.names and is_frame(X) and column_names(X):
+        return open_dataset(X, like=like).as_given()
+    return as_dataset(X, like=like)
+
+
+def _needs_a_table(frame: Any, like: Schema | None) -> bool:
+    """Tell whether a frame must give more than its columns as features: a target or an index."""
+    if not (like and like.names and (names := column_names(frame))):
+        return False
+    return bool(like.n_targets) or not set(like.names) <= set(names)
+
+
+def _of_arrays(X: Any, y: Any, weight: Any, like: Schema | None) -> Dataset:
+    """Return arrays or frames side by side, which are taken as given."""
+    if is_query(X):
+        from dgd.formats.tables.queries import collected
+
+        X = collected(X)
+    if like is None or not (like.levels or like.types or like.names):
+        data = Dataset(X, y, weight)
+    else:
+        X, labelled = _columns_like(X, like)
+        source = side_by_side(X, y, weight, None, False, labelled, like)
+        data = Dataset.from_source(source).categorised([j for j in labelled if isinstance(j, int)])
+    table: Any
+    table, views = parts_of(data.unread)  # this does what `as_given` does, without a view
+    table = replace(table, schema=table.schema.changed(transforms=GIVEN))
+    return data.on(View.of(table, *views))
+
+
+def _columns_like(X: Any, like: Schema) -> tuple[Any, list[Any]]:
+    """Return the columns of X that `like` has, and the names or positions of the categorical."""
+    if like.names and (own := column_names(X)):
+        if own != like.names:
+            names = [own[j] for j in positions(whole_columns(like.names, own), own, "X")]
+            X = X.select(names) if is_a(X, "pyarrow", "Table") else X[names]
+        return X, list(map(like.name, like.levels))
+    if not like.levels or hasattr(X, "nnz"):
+        return X, []
+    shape = (
+        (0, len(X.data_vars))
+        if hasattr(X, "data_vars")
+        else getattr(X, "shape", None) or np.shape(X)
+    )
+    return X, list(like.levels) if shape[1:] == (like.n_features,) else []
