@@ -18,8 +18,8 @@ from dgd.expressions import parser
 from dgd.expressions.parser import Comparison, IsNull, Literal, Moment, Node
 from dgd.rows import Source, Tile
 from dgd.values.column import Column
-from dgd.values.fields import NUMBERS, TIMES, BadCell, Form, Kind, Need
-from dgd.values.labels import number_label
+from dgd.values.fields import NUMBERS, TIMES, BadCell, Form, Kind, Need, Spelling
+from dgd.values.labels import read_values
 from dgd.values.times import in_ticks
 from dgd.values.vocabulary import folded
 
@@ -83,8 +83,8 @@ class Where(ByName):
             return Form.TIME
         if isinstance(value, str) and column.is_text:
             equality = leaf.operator in ("eq", "ne")
-            if column.kind in NUMBERS and number_label(value) is not None:
-                return Form.LABEL if equality else Form.NUMBER
+            if column.kind in NUMBERS and read_values([value], Spelling())[0] in NUMBERS:
+                return Form.LABEL if equality or column.kind is Kind.BOOLEAN else Form.NUMBER
             if column.kind not in NUMBERS or equality or parser.number_in(value) is not None:
                 return Form.TEXT  # so '007' is not 7
         if column.kind is not Kind.TIMESTAMP and parser.number_in(literal.text) is not None:
@@ -136,8 +136,8 @@ class Where(ByName):
                 return _compare_integers(values, operator, number)
             with np.errstate(over="ignore"):  # 0.1 is the column's own 0.1, also in float32
                 return _KERNELS[operator](values, values.type.to_pandas_dtype()(float(number)))
-        text = number_label(right.text) if domain is Form.LABEL else right.text
-        text = unicodedata.normalize("NFC", text or "")
+        text = read_values([right.text], Spelling())[1][0] if domain is Form.LABEL else right.text
+        text = unicodedata.normalize("NFC", text)
         return _KERNELS[operator](values, folded(text) if self._ignores_case(left.name) else text)
 
     def _values(

@@ -175,9 +175,8 @@ def _keeping(source: Source, names: list[str], kinds: Sequence[Kind]) -> Source:
     free = (
         use for use in uses if use.is_undeclared_text or (use.kind in TIMES and not use.labelled)
     )
-    if not (kept := [use.name for use in free if use.kind in kinds]) or not all(
-        s.any_columns for s in steps
-    ):
+    kept = [use.name for use in free if use.kind in kinds]
+    if not (0 < len(kept) < len(base.selection.features) and all(s.any_columns for s in steps)):
         return source
     return View.of(base.with_roles(replace(base.roles, keep=[*base.schema.kept, *kept])), *steps)
 

@@ -110,6 +110,8 @@ def _quoted(text: pa.Array, separator: str) -> pa.Array:
 
 
 def _text(name: str, column: Column) -> pa.Array:
+    if getattr(column.values.type, "tz", None):  # in its own zone, where a store has UTC
+        return column.values.cast(pa.string())
     try:
         return as_text(column)
     except BadCell:

@@ -36,7 +36,7 @@ def label_of(value: Any) -> str:
     if isinstance(value, date | timedelta | np.datetime64 | np.timedelta64):
         return _time_label(value)
     text = value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-    return unicodedata.normalize("NFC", text)
+    return unicodedata.normalize("NFC", text.encode(errors="backslashreplace").decode())
 
 
 def _time_label(value: Any) -> str:

@@ -44,6 +44,10 @@ class Kept:
             return cls("text", None, None, spelling, kind, "timestamp[us]" if date_format else None)
         if type is None:  # the times of version 1
             return cls("time")
+        if pa.types.is_nested(type):
+            raise DataError(
+                f"A store cannot keep the lists in {field.name!r}. Leave it out of keep."
+            )
         if pa.types.is_timestamp(type):
             own = f"timestamp[{type.unit}]"
             return cls("zoned time" if type.tz else "time", own, type.tz, ticks=own)
