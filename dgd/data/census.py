@@ -14,6 +14,8 @@ from dgd.data.present import Present
 from dgd.data.steps import PositiveWeights, Uncarry
 from dgd.engine.runner import Runner
 from dgd.errors import DataError
+from dgd.formats.side_by_side import SideBySide
+from dgd.formats.synthetic import Synthetic
 from dgd.rows import Floats, Grid, Read, Reduction, Source, Tile, View
 from dgd.rows.reduction import require_rows
 from dgd.rows.source import digest_of_tile
@@ -105,7 +107,11 @@ def is_typed(source: Source) -> bool:
     base = parts_of(source)[0]
     schema = base.schema
     coded = bool(schema.levels or source.schema.levels) or schema.target_levels is not None
-    return coded or hasattr(base, "table") or bool(schema.times or base.graph())
+    return (
+        coded
+        or not isinstance(base, SideBySide | Synthetic)
+        or bool(schema.decoded_times or base.graph())
+    )
 
 
 def _sample_rows(source: Source) -> list[Tile]:

@@ -86,28 +86,35 @@ def reordered(data: Dataset, wanted: Schema, user: str) -> Dataset:
             f"{listing(coded)} is categorical here, but {user} was fitted on its numbers. "
             "Give it as numbers."
         )
-    if wanted.types is None and (times := data.schema.times):
-        raise DataError(
-            f"{listing(times)} holds times, which count days since 1970, but {user} was fitted on "
-            "numbers that may count otherwise. Give it as those numbers, or fit again."
-        )
+    require_same_units(wanted, data.schema)
     return data.categorised(list(wanted.levels))
+
+
+def require_same_units(model: Schema, rows: Schema) -> None:
+    """Raise if a model of version 1 would be given days, where it may have had other units."""
+    if model.types is None and (rows.times or rows.decoded_times):
+        raise DataError(
+            "These times count days since 1970, but the model was fitted on the numbers that a "
+            "zarr group stores. Open that group with like= the model, or fit it again."
+        )
 
 
 def reopened(data: Dataset, wanted: Schema) -> Dataset:
     """Open a table again for the columns that are wanted, and read its cells in the wanted way."""
     (base, views), schema = parts_of(data.unread), data.schema
+    if (untyped := wanted.types is None) and schema.decoded_times and base.roles:
+        base = base.with_roles(replace(base.roles, untyped=True))
+        schema = (data := data.on(View.of(base, *views))).schema
     if any(isinstance(view, steps.Map) for view in views):
         return data.on(View.of(base, *_coded_as_before(base, views, wanted)))
     if (roles := base.roles) is None or not wanted.names:
         return data
-    serves, stored_times = _serves(base, schema, wanted), wanted.types is None
-    if serves and isinstance(base, SideBySide) and not (stored_times and schema.times):
+    if (serves := _serves(base, schema, wanted)) and isinstance(base, SideBySide):
         return data
     # Other columns would change which rows dropna leaves, and would mean parsing again.
     stays = serves and (views or wanted.names == schema.names)
     if stays or not all(view.any_columns for view in views):
-        roles = replace(roles, other=wanted, stored_times=stored_times)
+        roles = replace(roles, other=wanted, untyped=untyped)
     else:
         outcome = Roles(schema.target_names, weight=schema.weight_name)
         roles = replace(outcome if wanted.n_targets else Roles(), keep=list(schema.kept)).like(
@@ -135,9 +142,14 @@ def _serves(base: Source, schema: Schema, wanted: Schema) -> bool:
 def _coded_as_before(base: Source, views: Sequence[Step], wanted: Schema) -> Sequence[Step]:
     """Return the views with the codes that a model's map saw, whichever levels these rows have."""
     at = next(at for at, view in enumerate(views) if isinstance(view, steps.Map))
-    if not (at and wanted.mapped_levels and isinstance(recode := views[at - 1], Recode)):
+    if not (at and isinstance(recode := views[at - 1], Recode)):
         return views
     schema = View.of(base, *views[: at - 1]).schema
+    if (
+        not wanted.mapped_levels
+    ):  # a model of version 1 saw the codes as a store of its own has them
+        as_stored = wanted.types is None and base.schema.types is None
+        return [*views[: at - 1], Recode(schema.levels), *views[at:]] if as_stored else views
     theirs = {plain_name(name): levels for name, levels in wanted.mapped_levels.items()}
     names = {j: plain_name(schema.name(j)) for j in schema.levels}
     first = {j: theirs[name] for j, name in names.items() if name in theirs}

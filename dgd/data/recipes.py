@@ -70,7 +70,7 @@ def follow(recipe: Recipe, storage_options: StorageOptions) -> Dataset:
             Location.of(given.pop("path"), storage_options),
             given.pop("missing_chunks", "") == "fill",
         )
-        roles = Roles(**given, stored_times="times" not in recipe)
+        roles = Roles(**given, untyped="times" not in recipe)
         data = open_store(location, roles, fill, False, ())
     else:
         from dgd.formats.zarr.array import open_array

@@ -197,7 +197,7 @@ def _aligned(source: Source, stored: Schema) -> Source:
     """Return rows with the store's order of columns and its names for levels, or raise."""
     base, views = parts_of(source)
     if base.roles and not any(isinstance(view, Map) for view in views):
-        roles = replace(base.roles, other=stored, stored_times=stored.types is None)
+        roles = replace(base.roles, other=stored, untyped=stored.types is None)
         source = View.of(base.with_roles(roles), *views)
     given = source.schema
     stored.transforms.require_in(given.transforms, "The store holds")

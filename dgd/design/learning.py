@@ -23,7 +23,7 @@ from dgd.stats.counts import Tally
 
 _REMEMBERED = (
     *("names", "n_targets", "target_names", "flat_target", "first_index", "transforms"),
-    *("types", "leading", "fills", "mapped_levels"),
+    *("types", "leading", "fills", "mapped_levels", "decoded_times"),
 )
 _SAMPLED_ROWS = 256
 _FEWEST_IDS, _ID_SHARE = 50, 0.8

@@ -52,7 +52,7 @@ class Classes:
             _require_exact(labels if self.labels.dtype.kind in "iu" else [])
             values = list(map(_as_number, labels))
         else:
-            names = list(map(label_of, labels))
+            names = [label if isinstance(label, str) else label_of(label) for label in labels]
             code_of = Known(Known(names).spell(levels)).position
             values = [code_of.get(name, math.nan) for name in names]
         return _Binary(labels, values, self.weights.tolist() if weighted else [1, 1])

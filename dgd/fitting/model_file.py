@@ -28,7 +28,7 @@ from dgd.values.labels import label_of
 FORMAT_VERSION = 2
 _OTHER_HEADER_BYTES = 2**15  # enough for all but the categories
 _ATTRIBUTE = re.compile(r"[a-z][a-z0-9_]*_")
-_COLUMNS = "types", "leading", "fills", "mapped_levels"  # frozen tags, too
+_COLUMNS = "types", "leading", "fills", "mapped_levels", "decoded_times"  # frozen tags, too
 _PRIVATE = "_terms", "_first_index", "_moments", "_residual_squares"  # frozen tags
 
 
@@ -160,6 +160,8 @@ def _model(
     separation: Separation | None = take("separated_", None)
     if separation is not None and not separation.is_sound([c.position for c in terms.categories]):
         raise ValueError("its separated levels are not of its categories")
+    if columns["types"] is None:  # empty text was a level then, and is read as a gap now
+        columns["fills"] = {c.position: "" for c in terms.categories if "" in c.levels}
     schema = Schema(terms.n_features).changed(
         names=None if names is None else tuple(names),
         n_targets=len(theta),

@@ -57,6 +57,8 @@ def partial_fit(
 def merge(specification: Specification, first: FittedModel, second: FittedModel) -> FittedModel:
     """Return the exact fit on the rows of both models."""
     started, ids = time.perf_counter(), _joined(first.batch_ids, second.batch_ids)
+    matching.require_same_units(first.columns, second.columns)
+    matching.require_same_units(second.columns, first.columns)
     transforms = first.columns.transforms.merged(second.columns.transforms)
     design, solution = _solve_jointly(specification, _part(first), _part(second))
     design = replace(design, columns=design.columns.changed(transforms=transforms))

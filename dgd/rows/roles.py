@@ -18,7 +18,9 @@ class Roles:
     categorical: Sequence[str] = ()
     keep: Sequence[str] = ()
     target_is_optional: bool = False
-    stored_times: bool = False  # a time in zarr is the number stored, as for a model of version 1
+    # Values are read as for a model, a store or a job of version 1: a time in zarr is the number
+    # stored, and a cell 3.0 is the level 3 also beside text.
+    untyped: bool = False
     other: Schema | None = None  # a model's or a store's, by whose levels and types cells are read
 
     @property
@@ -42,7 +44,7 @@ class Roles:
             categorical=self.categorical or categorical,
             keep=self.keep or list(schema.kept),
             target_is_optional=self.target is None,
-            stored_times=schema.types is None,
+            untyped=schema.types is None,
             other=schema,
         )
 

@@ -108,7 +108,7 @@ class Column:
 
     def without_gaps(self) -> pa.Array:
         """Return text without its padding and its missing values, as a text file means them."""
-        return replace(self, spelling=self.spelling or _PLAIN).labels().drop_null()
+        return self._tidied().drop_null()
 
     def numbers(self) -> pa.Array:
         """Return exact numbers, with null for a gap: integers stay so, and times count days."""
@@ -140,8 +140,7 @@ class Column:
         if date_format == times.ISO and self.kind is Kind.TEXT and not self._has_own_gaps:
             with suppress(pa.ArrowInvalid):  # most columns need no tidying
                 return self.plain.cast(pa.timestamp("us"))
-        text = replace(self, spelling=self.spelling or _PLAIN) if self.kind is Kind.TEXT else self
-        text = text.labels()
+        text = self._tidied() if self.kind is Kind.TEXT else self.labels()
         found = times.parse_dates(text, date_format) if date_format else times.parse_durations(text)
         if found.null_count > text.null_count:
             row = pc.index(pc.and_(found.is_null(), text.is_valid()), True).as_py()
@@ -204,6 +203,11 @@ class Column:
     @property
     def _has_own_gaps(self) -> bool:
         return bool(self.spelling and self.spelling.na_values)
+
+    def _tidied(self) -> pa.Array:
+        """Return text with null for the usual words for a gap, and for those of `na_values`."""
+        own = self.labels() if self._has_own_gaps else self.plain
+        return type(self)(own, _PLAIN).labels()
 
     def _present(self, text: pa.Array) -> pa.Array:
         """Return text in Unicode's composed form, with null where it is missing."""

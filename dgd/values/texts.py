@@ -39,6 +39,8 @@ def as_type(column: Column, type: pa.DataType) -> pa.Array:
         values = column.times(date_format if kind is Kind.TIMESTAMP else None)
     elif kind in TIMES or column.kind in TIMES:
         raise BadCell(0, values.drop_null()[0].as_py(), fault)
+    elif pa.types.is_float32(values.type) and pa.types.is_float64(type):
+        return column.numbers().cast(pa.string()).cast(type)  # 0.1 stays 0.1
     elif not pa.types.is_decimal(type):
         values = column.numbers()
     if (converted := _cast(values, type, column.kind is Kind.TEXT)) is not None:

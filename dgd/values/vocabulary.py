@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from dgd.values.column import Column
 
 _ABBREVIATION = re.compile("[A-Z]{2,5}")
+_WHOLE = re.compile(r"(-?\d+)\.0*")
 _PLAIN = Spelling()
 
 
@@ -71,8 +72,9 @@ class Vocabulary:
     What a cell of a text file stands for may depend on later ones, so `settle` has the last word.
     """
 
-    def __init__(self, column: str, known: Sequence[str] = ()) -> None:
-        self._column, self._known = column, Known(known)
+    def __init__(self, column: str, known: Sequence[str] = (), untyped: bool = False) -> None:
+        """With `untyped` the known levels are of version 1, which wrote any 3.0 as 3."""
+        self._column, self._known, self._untyped = column, Known(known), untyped
         self._labels: dict[Spelling | None, dict[str, str | None]] = {}  # by cell
         self._dropped_na = False
 
@@ -121,6 +123,8 @@ class Vocabulary:
         text, known = unicodedata.normalize("NFC", cell).strip(), self._known.position
         if spelling.na_values is not None and text in spelling.na_values:
             return None
+        if self._untyped and text not in known and (whole := _WHOLE.fullmatch(text)):
+            text = whole[1] if whole[1] in known else text
         if cell in known or text in known:
             return cell if cell in known else text
         if spelling.na_values is None and text.lower() in MISSING_LABELS and text not in NAMES:

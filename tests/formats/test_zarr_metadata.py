@@ -108,7 +108,7 @@ def test_times_that_xarray_wrote(tmp_path, version, encoding):
     expected = np.array([[18262, 1.5], [np.nan, np.nan], [18263.5, -0.25]])
     assert_array_equal(features(source), expected)
     assert_array_equal(np.hstack([read(source.targets[0]), read(source.weights[0])]), expected)
-    stored = features(table(tmp_path, features=["wait"], stored_times=True))
+    stored = features(table(tmp_path, features=["wait"], untyped=True))
     assert_array_equal(stored[:, 0], [36, np.nan, -6])
 
 
@@ -139,9 +139,7 @@ def test_times_that_are_no_dates(tmp_path, attributes, message):
     one_array(tmp_path, [4, NAT], **attributes)
     with pytest.raises(dgd.DataError, match=f"{message}.*remove its attribute 'units'"):
         table(tmp_path, features=["t"])
-    assert_array_equal(
-        features(table(tmp_path, features=["t"], stored_times=True)), [[4], [np.nan]]
-    )
+    assert_array_equal(features(table(tmp_path, features=["t"], untyped=True)), [[4], [np.nan]])
     assert values(tmp_path).tolist() == [4, None]
 
 

@@ -54,7 +54,7 @@ class FileTable(Table):
         return [file.stamp() for file in self.files]
 
     def identity(self) -> Any:
-        return [self.stamps(), repr(self._options)]
+        return identity_of(self.files, self._options)
 
     def field(self, position: int) -> Field:
         if position not in self._fields:
@@ -104,6 +104,11 @@ class FileTable(Table):
 
     def _is_constant(self, name: str) -> bool:
         return len({file.partition.get(name) for file in self.files}) == 1
+
+
+def identity_of(files: Sequence[File], options: ReadOptions) -> Any:
+    """Return what a checkpoint knows files by."""
+    return [[file.location.stamp() for file in files], repr(options)]
 
 
 def require_same_file(file: File, stamp: object) -> None:

@@ -1,7 +1,7 @@
 """svmlight (libsvm) files, parsed piece by piece by scikit-learn."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from dgd.errors import DataError
 from dgd.formats.files.csv_options import ReadOptions
 from dgd.formats.files.file import File, explaining_errors, whole_lines
-from dgd.formats.files.file_table import require_same_file
+from dgd.formats.files.file_table import identity_of, require_same_file
 from dgd.formats.tables.parsed import Block, Parsed, Places
 from dgd.formats.tables.rows import Memo
 from dgd.formats.tables.spill import Spilled, SpillFile
@@ -44,12 +44,12 @@ class Svmlight(Source):
         stamps = tuple(file.stamp() for file in self.files)
         if stamps not in self._memo:
             self._memo.clear()
-            self._memo[stamps] = self._parse([list(stamps), repr(self._options)])
+            self._memo[stamps] = self._parse(stamps)
         return self._memo[stamps]
 
-    def _parse(self, identity: Any) -> Parsed:
+    def _parse(self, stamps: Sequence[object]) -> Parsed:
         spill, places, blocks, sizes, facts = SpillFile(), Places(), [], list[int](), []
-        for file, stamp in zip(self.files, identity[0], strict=True):
+        for file, stamp in zip(self.files, stamps, strict=True):
             places.add(sum(sizes), partial("row {1} of {0}".format, file), file)
             for X, y in self._pieces(file):
                 facts.append((X.indices.min(initial=1), X.indices.max(initial=0), X.nnz))
@@ -69,6 +69,7 @@ class Svmlight(Source):
             )
         per_row = int(entries.sum()) // max(sum(sizes), 1) + 1
         schema = Schema(width, n_targets=1, n_sparse=width, row_entries=per_row, first_index=first)
+        identity = partial(identity_of, self.files, self._options)
         return Parsed(
             schema.changed(place_of_row=places), Spilled.of(spill, sizes, blocks), identity
         )

@@ -87,7 +87,7 @@ def tiles_of(
 class Parsed(Source):
     schema: Schema
     blocks: Spilled  # each a `Block` as a list
-    digests: Any
+    digests: Callable[[], Any] | None
     tables: Spilled | None = None  # for each block
     columns: Mapping[Need, Spilled] = field(default_factory=dict)
     origin: Source | None = None  # the same rows, which can be read again for other columns
@@ -100,7 +100,7 @@ class Parsed(Source):
         return nullcontext(self._read)
 
     def identity(self) -> Any:
-        return self.digests
+        return self.digests and self.digests()
 
     def carrying(self, needs: Sequence[Need]) -> Source:
         same = self.origin is None or tuple(needs) == self.schema.carried
@@ -112,6 +112,7 @@ class Parsed(Source):
             blocks=self.blocks.part(spans),
             tables=self.tables and self.tables.part(spans),
             columns={need: each.part(spans) for need, each in self.columns.items()},
+            digests=None,
             origin=None,
         )
 

@@ -83,7 +83,7 @@ class Scanned(TableRows):
             coded = self._memo["coded", self._empty_rows] = blocks, *self._coded(blocks)
         _, schema, tables = coded
         columns = {need: kept[need].values for need in needs}  # type: ignore[union-attr]
-        identity = self.table.identity()
+        identity = self.table.identity
         return Parsed(schema.changed(carried=needs), blocks.values, identity, tables, columns, self)
 
     @property
@@ -184,7 +184,9 @@ class Scanned(TableRows):
                 return self._with_levels(schema, codes), spilled
 
     def _vocabularies(self) -> list[Vocabulary]:
-        return [Vocabulary(name, self.roles.known(name)) for name in self._labelled]
+        return [
+            Vocabulary(name, self.roles.known(name), self.roles.untyped) for name in self._labelled
+        ]
 
     def _with_levels(self, schema: Schema, codes: Sequence[Codes]) -> Schema:
         if not (levels := [each.levels for each in codes]):

@@ -25,6 +25,7 @@ from dgd.formats.zarr.conventions import type_of, with_missing
 from dgd.formats.zarr.members import Members, Reference
 from dgd.formats.zarr.sparse import CompressedRows
 from dgd.formats.zarr.stores import group_folder
+from dgd.formats.zarr.times import UndecodableTime
 from dgd.formats.zarr.writer import TICKS
 from dgd.rows import Array, Levels, Reading, Schema
 from dgd.rows.roles import Roles
@@ -88,7 +89,7 @@ class _Group(Catalogue):
         matrix = features[0].array_name
         if sparse := self._sparse(features):
             features = []
-        self._stored_times = roles.stored_times
+        self._stored_times = roles.untyped
         self._declared = {
             self._reference(name).array_name
             for name in roles.categorical
@@ -134,6 +135,10 @@ class _Group(Catalogue):
             type = (self._types_of(targets) or {}).get(0) if schema.flat_target else None
             schema = schema.changed(
                 label_type={"integer": "int64", "boolean": "bool"}.get(type or "")
+            )
+        if any(self._counts_time(name) for name in watched):
+            schema = schema.changed(
+                **({"types": None} if roles.untyped else {"decoded_times": True})
             )
         parts = (part for name in watched for part in self._members.parts(name))
         stamps = tuple(stamp for part in parts for stamp in stamps_of(part))
@@ -239,10 +244,20 @@ class _Group(Catalogue):
     def _numbers(self, name: str) -> Columns:
         """Return an array's numbers, or the codes of its labels."""
         if self._needs_own_codes(name):
-            columns, self._coded[name] = coded(name, self._read(name, any_type=True))
+            exact = not (self._stored_times and self._counts_time(name))
+            columns, self._coded[name] = coded(name, self._read(name, any_type=exact))
             return columns
         columns, has_codes = self._read(name, any_type=False), name in self._members.levels
         return Converted.of(columns, with_gaps, 1, np.float32) if has_codes else columns
+
+    def _counts_time(self, name: str) -> bool:
+        """Tell whether an array's numbers stand for times, by its attribute `units`."""
+        if (array := self._array(name)) is None or array.dtype.kind not in "iuf":
+            return False
+        try:
+            return type_of(array, stored_times=False) in TIMES
+        except UndecodableTime:
+            return True
 
     def _needs_own_codes(self, name: str) -> bool:
         """Tell whether an array holds labels that float64 could not stand for."""
@@ -251,8 +266,8 @@ class _Group(Catalogue):
         if name not in self._declared or name in self._members.levels or self._across(name):
             return False
         type = type_of(array, self._stored_times)
-        if type != Kind.INTEGER:
-            return type in TIMES
+        if type != Kind.INTEGER or self._counts_time(name):
+            return type in TIMES or self._counts_time(name)
         first = next(pieces_of(self._read(name, any_type=False)), np.zeros(1))
         return bool((np.abs(first) >= EXACT_FLOATS).any())
 

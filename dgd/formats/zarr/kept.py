@@ -42,8 +42,8 @@ class Kept:
                 field.spelling, date_format=date_format or field.spelling.date_format
             )
             return cls("text", None, None, spelling, kind, "timestamp[us]" if date_format else None)
-        if type is None:  # the times of version 1
-            return cls("time")
+        if isinstance(type, str):  # the times of version 1, whose unit is not known
+            return cls(type)
         if pa.types.is_nested(type):
             raise DataError(
                 f"A store cannot keep the lists in {field.name!r}. Leave it out of keep."
@@ -78,7 +78,7 @@ class Kept:
         if self.spelling:
             return Field(name, Kind(self.looks), pa.string(), self.spelling)
         if (type := self._type) is None:
-            return Field(name, Kind.TIMESTAMP, None)
+            return Field(name, Kind.TIMESTAMP, self.kind)
         kind = Column(pa.nulls(0, type)).kind
         return Field(name, kind, type, holds_labels=kind is Kind.TEXT)
 

@@ -101,7 +101,7 @@ class Members:
     def parts(self, name: str) -> list[Any]:
         """Return every array that holds some of the named values."""
         if self.is_sparse(name):
-            return [self.array(f"{name}/{part}") for part in PARTS]
+            return [self.array(f"{name}/{part}") for part in sorted(PARTS)]
         parts = self.array(name), self.masks.get(name), self.categories.get(name)
         return [part for part in parts if part is not None]
 
