@@ -27,6 +27,7 @@ class Catalogue(ABC):
     """The named columns of the same rows, with their own types."""
 
     roles: Roles | None = None  # if other columns can take them
+    folder: Location | None = None  # if they are a zarr group
 
     @abstractmethod
     def fields(self) -> Mapping[str, Field]: ...

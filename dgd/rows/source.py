@@ -51,6 +51,7 @@ class Source(ABC):
     """A small, picklable description of rows. Whoever holds it can read them."""
 
     schema: Schema
+    files: Sequence[Any] = ()  # each a `File`, if the rows are parsed from files
 
     @property
     def roles(self) -> Roles | None:

@@ -26,7 +26,7 @@ class TableRows(Source):
     """Knows its columns, but not yet its rows or levels. Nothing is read until they are needed."""
 
     def __init__(self, table: Table, roles: Roles) -> None:
-        self.table, self._roles = table, roles
+        self.table, self.files, self._roles = table, table.files, roles
         self.selection = Selection.of(table, roles)
         self.schema = self.selection.schema
         self._memo = Memo()  # shared with the copies that carry other columns

@@ -59,6 +59,7 @@ class Table(ABC):
     """Named columns. `str` of it says which table it is, in a message."""
 
     names: list[str]  # empty for a column without a name
+    files: Sequence[Any] = ()
 
     @abstractmethod
     def field(self, position: int) -> Field: ...

@@ -47,7 +47,8 @@ def open_group(location: Location, roles: Roles, fill_missing: bool) -> SideBySi
 class _Group(Catalogue):
     def __init__(self, location: Location, fill_missing: bool) -> None:
         self._location, self._fill_missing = location, fill_missing
-        self._members = Members(group_folder(location))
+        self.folder = group_folder(location)
+        self._members = Members(self.folder)
         self._manifest, self._array = self._members.manifest, self._members.array
         self._labels_allowed, self._declared, self._coded = (
             set[str](),
