@@ -1,7 +1,5 @@
 """Write any source to a zarr store: in parallel where each row's place is known beforehand."""
 
-import hashlib
-import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +12,8 @@ from numpy.typing import NDArray
 
 from dgd import thresholds
 from dgd.data.categories import Recode, all_levels
-from dgd.data.census import count_rows, in_sequence
+from dgd.data.census import in_sequence
+from dgd.data.intake import Intake, begin_intake
 from dgd.data.named import Named, locate
 from dgd.data.steps import Map, Renumber, Reorder
 from dgd.engine.assignment import Work
@@ -42,9 +41,10 @@ def write_zarr(
     """Write the rows of `source` as one transaction. The options are those of `to_zarr`."""
     if chunk_rows is not None and not (isinstance(chunk_rows, Integral) and chunk_rows > 0):
         raise ValueError(f"chunk_rows must be a positive integer, not {chunk_rows!r}.")
-    files = _digests(source)
-    with begin_transaction(location, mode) as transaction:
-        transaction.require_new(files)
+    with (
+        begin_transaction(location, mode) as transaction,
+        begin_intake(source, transaction) as intake,
+    ):
         stored = transaction.existing.schema if transaction.existing else None
         source = _aligned(source, stored) if stored else source
         kept, formats = _kept_columns(source, transaction)
@@ -59,10 +59,10 @@ def write_zarr(
         if all_levels(source.schema):
             source = View.of(source, Recode(all_levels(stored) if stored else {}))
         write = _in_sequence if source.scan() or source.schema.n_sparse else _in_parallel
-        destination, ends, schema = write(source, transaction, begin)
+        destination, ends, schema = write(source, transaction, intake, begin)
         schema = schema.changed(every_level_occurs=occurs)
         transaction.commit(
-            destination, ends, _extended(stored, schema) if stored else schema, files
+            destination, ends, _extended(stored, schema) if stored else schema, intake.ledger()
         )
 
 
@@ -126,18 +126,9 @@ def _require_same_dates(store: Source, new: Named, date_format: str | None) -> N
         )
 
 
-def _digests(source: Source) -> dict[str, str]:
-    """Return each file's name by a digest of it and its filters, to detect a repeated append."""
-    base, steps = parts_of(source)
-    files = getattr(getattr(base, "table", base), "files", ())
-    views = [step.identity() for step in steps if step.drops_rows and step.identity()]
-    texts = ((json.dumps([file.digest(), views]), str(file)) for file in files)
-    return {hashlib.sha256(text.encode()).hexdigest()[:32]: name for text, name in texts}
-
-
-def _in_sequence(source: Source, transaction: Transaction, begin: Begin) -> Written:
+def _in_sequence(source: Source, transaction: Transaction, intake: Intake, begin: Begin) -> Written:
     """Write the tiles one after another, as a scan and sparse rows require."""
-    tiles, first = in_sequence(source), list[Tile]()
+    tiles, first = intake.watching(in_sequence(source)), list[Tile]()
     for tile in tiles:  # enough to tell whether all is less than a chunk
         first.append(tile)
         if sum(each.nbytes for each in first) > 2 * thresholds.CHUNK_BYTES:
@@ -147,10 +138,10 @@ def _in_sequence(source: Source, transaction: Transaction, begin: Begin) -> Writ
     return destination, destination.write_rows(transaction.old_rows, chain(first, tiles)), schema
 
 
-def _in_parallel(source: Source, transaction: Transaction, begin: Begin) -> Written:
+def _in_parallel(source: Source, transaction: Transaction, intake: Intake, begin: Begin) -> Written:
     """Write the chunks side by side, each by one task."""
     source = source.indexed()
-    counts = count_rows(source)
+    counts = intake.count_rows(source)
     n_rows, old_rows = int(counts.sum()), transaction.old_rows
     destination = begin(source.schema, n_rows)
     if n_rows:

@@ -118,7 +118,8 @@ def test_a_member_is_known_by_its_content():
     write({"one.zip": zipped({"file": CSV})})
     first, second = found("a.zip")
     assert first.digest() == found("a.csv")[0].digest() != second.digest()
-    assert found("one.zip")[0].digest() == File(Location.of("one.zip")).digest()
+    assert found("one.zip")[0].digest() == first.digest()
+    assert found("one.zip")[0].sampled_digests() == File(Location.of("one.zip")).sampled_digests()
 
 
 @pytest.mark.parametrize("mark", ["zarr.json", "a.zarr/.zgroup"])
@@ -264,9 +265,10 @@ def test_folders_directly_above_give_columns(path, inherited):
     assert dgd.open_dataset(path, target="y", features="x", keep="date").n_samples == 3
 
 
-def test_inherited_columns_are_no_part_of_the_digest():
+def test_a_partition_is_part_of_a_sampled_digest_at_each_depth():
     write({"k=1/a.csv": CSV, "a.csv": CSV})
-    assert found("k=1")[0].digest() == found("a.csv")[0].digest() != found("k=*")[0].digest()
+    with_partition, without = found("k=*")[0].sampled_digests()
+    assert found("a.csv")[0].sampled_digests() == [without] != [with_partition]
 
 
 @pytest.mark.parametrize("ending", CODECS)

@@ -67,6 +67,19 @@ def test_a_large_file_has_the_digest_of_its_local_copy(s3, bucket, tmp_path):
     (tmp_path / "large.csv").write_bytes(content)
     remote, local = Location.of("s3://test/large.csv", s3), Location.of(tmp_path / "large.csv")
     assert File(remote).digest() == File(local).digest()
+    assert File(remote).sampled_digests() == File(local).sampled_digests()
+
+
+@pytest.mark.parametrize("name", sorted(set(FILES) - {"a.parquet"}))
+def test_text_is_hashed_as_it_is_parsed(s3, bucket, name, tmp_path, monkeypatch):
+    bucket.pipe(f"test/in/{name}", FILES[name])
+    (tmp_path / name).write_bytes(FILES[name])
+    with monkeypatch.context() as patch:
+        patch.delattr(File, "digest")
+        data = dgd.open_dataset(f"s3://test/in/{name}", target="y", storage_options=s3)
+        data.to_zarr(tmp_path / "d")
+    with pytest.raises(dgd.DataError, match="already holds"):
+        dgd.open_dataset(tmp_path / name, target="y").to_zarr(tmp_path / "d", mode="a")
 
 
 @pytest.mark.parametrize("name", ["p.csv", "p.csv.gz", "p.parquet", "p.zarr"])

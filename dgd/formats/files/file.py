@@ -11,10 +11,12 @@ import struct
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from threading import Event
 from typing import TYPE_CHECKING, Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
@@ -36,7 +38,7 @@ _KINDS = {
     **dict.fromkeys(["svm", "svmlight", "libsvm"], "svmlight"),
 }
 _IDENTITY = "size", "ino", "mtime", "ETag", "etag", "LastModified", "Last-Modified", "generation"
-_WINDOWS, _WINDOW_BYTES = 64, 2**18
+_WINDOWS, _WINDOW_BYTES, _HASHED_BYTES = 64, 2**18, 2**20
 _HEAD_BYTES, _LONGEST_LINE = 2**12, 2**26
 _MOST_BYTES_OF_NOTHING = 64  # what compression may make of an empty file
 _ZIP_LENGTHS_AT = 26  # in a member's header: of the name and the extras, which precede its bytes
@@ -56,6 +58,7 @@ class File:
     listed_size: int | None = None
     member: str | None = None
     is_only_member: bool = False
+    _listeners: dict[object, list[str]] = field(default_factory=dict, init=False, compare=False)
 
     def __str__(self) -> str:
         return shown(self.location) + (f"/{self.member}" if self.member else "")
@@ -133,6 +136,8 @@ class File:
         """Open the decompressed bytes. They are seekable unless they are compressed text."""
         with ExitStack() as stack:
             stored = stack.enter_context(self._stored(seekable=not self.compression))
+            if listeners := list(self._listeners.values()):
+                stored = io.BufferedReader(_Hashing(stored, listeners))
             stream = stack.enter_context(self._decompressed(stored))
             start = b"" if self.is_plain and self.kind != "csv" else stream.peek(_HEAD_BYTES)
             self._refuse_tar(start)
@@ -145,25 +150,45 @@ class File:
                 stream = copy
             yield stream
 
-    def digest(self) -> str:
-        """Hash the size and content. Of a file over 16 MB, that much is read, in even steps.
-
-        One of several members has the digest of its unpacked copy, an only one that of the archive.
-        """
-        fs, path = self.location.fs, self.location.path
-        if self.member is None or self.is_only_member:
-            size = fs.size(path)
-            return self._hash(size, (fs.cat_file(path, start=a, end=b) for a, b in _windows(size)))
-        with explaining_errors(self), self._stored(seekable=True) as stream:
-            size = stream.seek(0, io.SEEK_END)
-            return self._hash(size, (stream.read(b - stream.seek(a)) for a, b in _windows(size)))
-
-    def _hash(self, size: int, windows: Iterable[bytes]) -> str:
-        own = {name: value for name, value in self.partition.items() if name not in self.inherited}
-        digest = hashlib.sha256(f"{size} {own}".encode())
-        for window in windows:
-            digest.update(window)
+    def digest(self, stop: Event | None = None) -> str:
+        """Hash all the bytes of the file or the member, unless `stop` is set first."""
+        digest = hashlib.sha256()
+        with explaining_errors(self), self._stored(seekable=False) as stream:
+            while piece := stream.read(_HASHED_BYTES):
+                if stop and stop.is_set():
+                    raise CancelledError
+                digest.update(piece)
         return digest.hexdigest()
+
+    @contextmanager
+    def digesting(self) -> Iterator[list[str]]:
+        """Yield a list that gets the `digest` whenever `open` is read from front to back."""
+        key = object()
+        try:
+            yield self._listeners.setdefault(key, [])
+        finally:
+            del self._listeners[key]
+
+    def sampled_digests(self) -> list[str]:
+        """Return what an earlier dgd hashed: the size, the partition, and up to 16 MB.
+
+        It saw only the partition below the path that was opened, so each depth has a digest.
+        """
+        # It took an archive of one member for a compressed file.
+        file = replace(self, member=None) if self.is_only_member else self
+        pairs = list(self.partition.items())
+        with explaining_errors(self), file._stored(seekable=True) as stream:  # noqa: SLF001
+            size = stream.seek(0, io.SEEK_END)
+            starts = (f"{size} {dict(pairs[depth:])}" for depth in range(len(pairs) + 1))
+            digests = [hashlib.sha256(start.encode()) for start in starts]
+            for start, stop in _windows(size):
+                if file.member is None:  # a stream would fetch megabytes ahead
+                    window = self.location.fs.cat_file(self.location.path, start=start, end=stop)
+                else:
+                    window = stream.read(stop - stream.seek(start))
+                for digest in digests:
+                    digest.update(window)
+        return [digest.hexdigest() for digest in digests]
 
     @contextmanager
     def _stored(self, seekable: bool) -> Iterator[Any]:
@@ -197,6 +222,33 @@ class File:
     def _refuse_tar(self, start: bytes) -> None:
         if _TAR.match(start):
             raise DataError(f"{self} is a tar archive. Unpack it, and open the folder.")
+
+
+class _Hashing(io.RawIOBase):
+    """A stream that gives `listeners` its digest at its end, unless it was read out of order."""
+
+    def __init__(self, stream: Any, listeners: list[list[str]]) -> None:
+        self._stream, self._listeners, self._digest = stream, listeners, hashlib.sha256()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._stream.seekable()
+
+    def tell(self) -> int:
+        return self._stream.tell()
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._listeners = []
+        return self._stream.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._stream.readinto(buffer)
+        self._digest.update(buffer[:count])
+        for listener in () if count else self._listeners:
+            listener.append(self._digest.hexdigest())
+        return count
 
 
 def format_of(start: bytes) -> str:

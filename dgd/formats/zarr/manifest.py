@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 2
 # These stand beside "dgd", where a reader of version 1 would take no further field.
-_TRANSFORMS, _COLUMNS = "dgd_transforms", "dgd_columns"
+_TRANSFORMS, _COLUMNS, _SOURCES = "dgd_transforms", "dgd_columns", "dgd_sources"
 _AS_IN_SCHEMA = "weight_name every_level_occurs label_type first_index transforms"
 
 
@@ -34,14 +34,15 @@ class Manifest:
     kept: Mapping[str, str] = field(default_factory=dict)
     date_format: str | None = None
     decimal: str = "."
-    files: list[str] = field(default_factory=list)  # digests of what was ingested
+    files: list[str] = field(default_factory=list)  # sampled digests, which an earlier dgd wrote
     complete: bool = True
     rows_before_append: int | None = None  # set while an append changes the arrays' shapes
     transforms: Transforms = RAW
     columns: Mapping[str, Any] | None = None  # "types" and "leading" by position, "kept" by name
+    sources: Mapping[str, Any] | None = None  # as `Ledger` writes it
 
     @classmethod
-    def describing(cls, schema: Schema, files: list[str], kept: Mapping[str, "Kept"]) -> Self:
+    def describing(cls, schema: Schema, kept: Mapping[str, "Kept"]) -> Self:
         spelling = next((each.spelling for each in kept.values() if each.spelling), Spelling())
         columns: dict[str, Any] = {
             "types": schema.types and {str(j): type for j, type in schema.types.items()},
@@ -64,7 +65,6 @@ class Manifest:
             ),
             decimal=spelling.decimal or ".",
             columns=columns,
-            files=files,
             **{name: getattr(schema, name) for name in _AS_IN_SCHEMA.split()},
         )
 
@@ -84,7 +84,8 @@ class Manifest:
                 "Wait, or delete it and write it again."
             )
         transforms = Transforms.from_json(attributes.get(_TRANSFORMS))
-        return cls(**fields, transforms=transforms, columns=attributes.get(_COLUMNS))
+        columns, sources = attributes.get(_COLUMNS), attributes.get(_SOURCES)
+        return cls(**fields, transforms=transforms, columns=columns, sources=sources)
 
     @classmethod
     def read(cls, location: Location) -> Self | None:
@@ -92,12 +93,16 @@ class Manifest:
 
     def write(self, location: Location, durable: bool = True) -> None:
         """Write the lowest version whose readers would make no wrong use of the rows."""
-        fields = {k: value for k, value in vars(self).items() if k not in ("transforms", "columns")}
+        fields = dict(vars(self))
+        beside = {
+            _TRANSFORMS: fields.pop("transforms").as_json(),
+            _COLUMNS: fields.pop("columns"),
+            _SOURCES: fields.pop("sources"),
+        }
         timed = not set(TIMES).isdisjoint((self.by_position("types") or {}).values())
         ticked = any(each.ticks for each in self.kept_columns().values())
         later = self.transforms.steps or self.by_position("leading") or timed or ticked
         fields["format_version"] = FORMAT_VERSION if later else 1
-        beside = {_TRANSFORMS: self.transforms.as_json(), _COLUMNS: self.columns}
         write_group(location, {"dgd": fields, **beside}, durable)
 
     def by_position(self, fact: str) -> dict[int, Any] | None:

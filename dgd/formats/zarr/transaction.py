@@ -1,7 +1,7 @@
 """Create, replace or extend a store so that a reader finds all of the change or none of it."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +11,7 @@ from dgd.errors import DataError, format_bytes, listing
 from dgd.formats.side_by_side import SideBySide
 from dgd.formats.zarr.array import open_array, reading_metadata, zarr_columns
 from dgd.formats.zarr.group import open_group
+from dgd.formats.zarr.ledger import Ledger
 from dgd.formats.zarr.manifest import Manifest
 from dgd.formats.zarr.plain import MAX_CHUNK_BYTES, PlainChunks
 from dgd.formats.zarr.writer import (
@@ -43,22 +44,15 @@ class Transaction:
     existing: SideBySide | None
     replaces: bool
     manifest: Manifest | None  # of `existing`
+    appends: bool  # also if there is no store yet
 
     @property
     def old_rows(self) -> int:
         return self.existing.features[0].shape[0] if self.existing else 0
 
-    def require_new(self, files: Mapping[str, str]) -> None:
-        """Raise if the store holds any of `files` already. They are names by digest."""
-        if repeated := [name for digest, name in files.items() if digest in self._old_files]:
-            raise DataError(
-                f"{self.location} already holds the rows of {listing(repeated)}, or of a copy. "
-                "Nothing was appended: leave that file out."
-            )
-
-    @property
-    def _old_files(self) -> list[str]:
-        return self.manifest.files if self.manifest else []
+    def ledger(self) -> Ledger:
+        """Read the record of the files that `existing` holds."""
+        return Ledger.read(self.location, self.manifest, self.old_rows)
 
     def destination(
         self,
@@ -79,18 +73,18 @@ class Transaction:
             )
         location = self.staging.new if self.staging else self.location
         if not self.staging:
-            replace(Manifest.describing(schema, [], kept), complete=False).write(location)
+            replace(Manifest.describing(schema, kept), complete=False).write(location)
         return Destination(location, schema, chunk_rows, compress, self.replaces, kept)
 
     def commit(
-        self, destination: Destination, ends: tuple[int, int], schema: Schema, files: Iterable[str]
+        self, destination: Destination, ends: tuple[int, int], schema: Schema, ledger: Ledger
     ) -> None:
         """Make the written rows visible.
 
         `ends` are the rows and sparse entries in all, and `schema` has the final levels.
         """
-        old_files = self._old_files
-        manifest = Manifest.describing(schema, [*old_files, *files], destination.kept)
+        manifest = Manifest.describing(schema, destination.kept)
+        manifest = replace(manifest, files=ledger.sampled, sources=ledger.write(destination))
         if self.manifest:
             replace(self.manifest, rows_before_append=self.old_rows).write(self.location)
         destination.write_metadata(*ends)
@@ -113,7 +107,7 @@ def begin_transaction(location: Location, mode: str) -> Iterator[Transaction]:
             existing, manifest = _open_for_append(location)
         elif occupied:
             _require_replaceable(location, mode)
-        yield Transaction(location, staging, existing, occupied, manifest)
+        yield Transaction(location, staging, existing, occupied, manifest, mode == "a")
 
 
 def _open_for_append(location: Location) -> tuple[SideBySide, Manifest]:
