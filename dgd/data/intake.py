@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from operator import itemgetter
@@ -19,6 +20,7 @@ from numpy.typing import NDArray
 
 from dgd import thresholds
 from dgd.data.census import count_rows
+from dgd.data.conditions import Where
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, listing
 from dgd.formats.files.file import File
@@ -27,7 +29,7 @@ from dgd.formats.side_by_side import SideBySide
 from dgd.formats.zarr.ledger import Ledger, Numbers, Origin, Run, repeats
 from dgd.formats.zarr.manifest import Manifest
 from dgd.formats.zarr.transaction import Transaction
-from dgd.rows import Grid, Read, Schema, Source, Tile, View
+from dgd.rows import Grid, Read, Schema, Source, Step, Tile, View
 from dgd.rows.grid import cut
 from dgd.rows.views import parts_of
 
@@ -49,7 +51,7 @@ class Intake:
     def __init__(self, source: Source, transaction: Transaction, origins: "_Origins") -> None:
         base, steps = parts_of(source)
         self._files, self._origins, self._transaction = base.files, origins, transaction
-        self._filters = [step.identity() for step in steps if step.drops_rows]
+        self._filters = [_as_sampled(step, base) for step in steps if step.drops_rows]
         self._held, self._taken, self._row = transaction.ledger(), Ledger(), transaction.old_rows
         self._copied, self._from_itself = Ledger(), False
         if isinstance(base, SideBySide) and (folder := base.catalogue and base.catalogue.folder):
@@ -183,6 +185,17 @@ class _Origins:
         digest = seen[-1] if (seen := self._seen.get(id(file))) else file.digest(self._stop)
         require_same_file(file, self._stamps[id(file)])
         return Origin(file.name, file.size, digest, frozenset(file.partition.items()))
+
+
+def _as_sampled(step: Step, base: Source) -> Any:
+    """Return a step's identity as an earlier dgd had it, which read no fitted number as text."""
+    if isinstance(step, Where):
+        schema = base.schema
+        numbers = {*schema.feature_names, *(schema.target_names or ()), schema.weight_name}
+        numbers -= set(map(schema.name, schema.levels))
+        readings = {k: v for k, v in step.readings.items() if step.columns[k] not in numbers}
+        step = replace(step, readings=readings)
+    return step.identity()
 
 
 def _divided(numbers: Numbers, parts: Sequence[Any]) -> Iterator[tuple[Any, int, Numbers]]:
