@@ -86,17 +86,8 @@ def reordered(data: Dataset, wanted: Schema, user: str) -> Dataset:
             f"{listing(coded)} is categorical here, but {user} was fitted on its numbers. "
             "Give it as numbers."
         )
-    require_same_units(wanted, data.schema)
+    wanted.require_same_units(data.schema)
     return data.categorised(list(wanted.levels))
-
-
-def require_same_units(model: Schema, rows: Schema) -> None:
-    """Raise if a model of version 1 would be given days, where it may have had other units."""
-    if model.types is None and (rows.times or rows.decoded_times):
-        raise DataError(
-            "These times count days since 1970, but the model was fitted on the numbers that a "
-            "zarr group stores. Open that group with like= the model, or fit it again."
-        )
 
 
 def reopened(data: Dataset, wanted: Schema) -> Dataset:

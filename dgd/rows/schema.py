@@ -99,6 +99,14 @@ class Schema:
         types = (self.types or {}).items()
         return [self.name(j) for j, type in types if type in TIMES and j not in self.levels]
 
+    def require_same_units(self, rows: "Schema") -> None:
+        """Raise if a model or a store of version 1 would get days in place of its units."""
+        if self.types is None and (rows.times or rows.decoded_times):
+            raise DataError(
+                "These times count days since 1970, but the model or store that they are for has "
+                "the numbers that a zarr group stores. Open that group with like=, or make it anew."
+            )
+
     def type_of(self, position: int) -> str:
         """Return what a feature was before it became a float."""
         return (self.types or {}).get(position, self.dtype.name)
