@@ -209,10 +209,7 @@ def _values(column: ColumnProfile) -> str:
         return ", ".join([*map(quote, cut), *["..."] * (len(levels or shown * 2) > len(shown))])
     if kind in TIMES:
         unit = pa.timestamp if kind is Kind.TIMESTAMP else pa.duration
-        ticks = np.rint(
-            np.array([counts.low, counts.high]) * (times.DAY // times.NANOSECONDS["ms"])
-        )
-        ends = times.from_ticks(np.clip(ticks, -(2**62), 2**62).astype(np.int64), unit("ms"))
+        ends = times.from_days(np.array([counts.low, counts.high]), unit)
         return " to ".join(times.time_labels(ends).to_pylist())
     if levels and len(levels) <= _EXAMPLES:
         return ", ".join(levels)

@@ -75,7 +75,7 @@ def _listed(members: Members, name: str) -> _Listed | None:
         shape = tuple(members.node(name).attrs.get("shape", ()))
         return _Listed(name, "sparse", shape, (), False)
     array: Any = members.array(name)
-    if array is None:
+    if array is None or array.attrs.get("encoding-type") == "null":  # anndata's None
         return None
     dimensions = dimensions_of(array) or ()
     type = "category" if name in members.levels else "text" if is_text(array) else str(array.dtype)

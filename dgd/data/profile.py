@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import filterfalse
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,8 +18,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dgd.errors import DataError
-from dgd.formats.files.csv_options import Unsettled
-from dgd.formats.tables.table import Batch, Request, Table
+from dgd.formats.files.csv_options import Unsettled, is_number
+from dgd.formats.tables.table import SAMPLED_ROWS, Batch, Request, Table
 from dgd.formats.tables.uses import date_format_of
 from dgd.rows.schema import plain_name
 from dgd.values import times, vectors
@@ -58,6 +59,9 @@ class Counts:
     distinct: frozenset[tuple[Spelling | None, str]] | None = frozenset()
     example: str | None = None
     misfit: Misfit | None = None
+    number: str | None = None  # these two are the first of each among a text file's labels
+    word: str | None = None
+    classes: frozenset[str] = frozenset()  # up to a few of its values in rows without any gap
 
     def plus(self, later: "Counts", most: int) -> "Counts":
         both = None if None in (self.distinct, later.distinct) else self.distinct | later.distinct  # type: ignore[operator]
@@ -71,6 +75,9 @@ class Counts:
             both if both is not None and len(both) <= most else None,
             self.example or later.example,
             self.misfit or later.misfit,
+            self.number or later.number,
+            self.word or later.word,
+            self.classes if len(self.classes) > 1 else self.classes | later.classes,
         )
 
 
@@ -115,6 +122,15 @@ class ColumnProfile:
     @property
     def levels(self) -> Levels | None:
         return self.naming.levels
+
+    @property
+    def stray(self) -> str | None:
+        """A cell that keeps a text file's column from being numbers, if it starts like one."""
+        if self.read_as is not Kind.TEXT or self.labelled or not self.field.spelling:
+            return None
+        if self.misfit:
+            return str(self.misfit.cell.value)
+        return self.counts.word or (None if self.field.holds_labels else self.counts.example)
 
     @cached_property
     def naming(self) -> Naming:
@@ -205,6 +221,12 @@ class ColumnProfile:
             distinct=_cells(distinct) if len(distinct) <= MOST_LEVELS else None,
             example=next(iter(_first_labels(distinct)), None),
         )
+        if column.spelling and not (self.field.holds_labels or self.counts.word):
+            cells = distinct[:SAMPLED_ROWS]
+            cells = cells[np.flatnonzero(~cells.missing(as_number=True))]
+            texts = cells.labels().drop_null().to_pylist()
+            number, word = (next(f(is_number, texts), None) for f in (filter, filterfalse))
+            counts = replace(counts, number=number, word=word)
         return _with_gaps(counts, np.append(distinct.missing(), True)[indices])
 
 
@@ -269,6 +291,13 @@ def _count(
         found.append(counts)
         if gaps is not None:
             incomplete |= gaps
+    for j, (name, column) in enumerate(columns.items()):
+        if 0 < len(found[j].distinct or ()) <= _MOST_NUMBERS and len(column.counts.classes) < 2:
+            cells = batch.columns[name]
+            values = Column(pc.unique(cells.plain.filter(~incomplete)), cells.spelling)
+            found[j] = replace(
+                found[j], classes=frozenset(values.labels(by_value=True).to_pylist())
+            )
     n_empty = 0 if batch.empty is None else int(batch.empty.sum())
     return found, batch.n_rows, int(incomplete.sum()), n_empty
 

@@ -105,13 +105,15 @@ class _Advice:
 
     def suggestion(self) -> Suggestion:
         result = self._result
-        if self._given.target is None:
+        if self._given.target is None and len(self._columns) > 1:
             self._choose_target()
         if not (fault := self._obstacle()):
             self._treat_gaps()
             fault = self._obstacle()
         result.can_fit, result.roles = not fault, self._arguments()
-        reasons = (f"{listing(names)}: {reason}" for reason, names in self._reasons.items())
+        reasons = (
+            f"{listing(dict.fromkeys(names))}: {reason}" for reason, names in self._reasons.items()
+        )
         result.notes[:0] = [*self._about_reading(), *reasons]
         result.notes += [fault] if fault else []
         return result
@@ -216,7 +218,10 @@ class _Advice:
         lost = sum(counts[j].n_missing + counts[j].n_infinite for j in used)
         result.dropna = lost > 0
         gappy = [j for j in features if counts[j].n_missing]
-        if 2 * min(lost, profile.n_incomplete) <= self._n_rows or not gappy:
+        targets = (self._columns[j] for j in self._with(Role.TARGET))
+        few = 2 * min(lost, profile.n_incomplete) <= self._n_rows
+        keeps_classes = all(len(c.counts.classes) > 1 for c in targets if has_classes(c))
+        if not gappy or (few and keeps_classes):
             return
         for j in features:
             if counts[j].n_infinite:
@@ -226,7 +231,8 @@ class _Advice:
         result.fill_labels = {self._names[j]: FILLER for j in labelled}
         outcomes = self._with(Role.TARGET, Role.WEIGHT)
         result.dropna = any(counts[j].n_missing + counts[j].n_infinite for j in outcomes)
-        result.notes.append("The gaps in features are filled, as dropna may lose most rows.")
+        loss = "a class" if few else "most rows"
+        result.notes.append(f"The gaps in features are filled, as dropna may lose {loss}.")
 
     def _arguments(self) -> Roles:
         """Return the fewest arguments that give each column its role."""
@@ -264,11 +270,7 @@ class _Advice:
             notes.append(f"{doubt} It is read here with {chosen}.")
         for column in self._columns:
             notes += [column.date_doubt] if column.date_doubt else []
-            if (misfit := column.misfit) and column.kind not in TIMES:
-                advice = "Correct it, or leave the column out"
-                if column.field.spelling:
-                    advice = "If it is a missing value, give it in the read option na_values"
-                notes.append(misfit.cell.message(column.name, misfit.place, advice))
+            notes += filter(None, [_about_mixture(column)])
         if extra := [name for name in self._uneven if name not in self._survey.table.names]:
             notes.append(
                 f"{listing(extra)}: left out by features, for not being in the first file."
@@ -276,6 +278,21 @@ class _Advice:
         if n_empty := self._survey.profile.n_empty:
             notes.append(f"{n_empty:,} rows of empty cells are not counted, and fits skip them.")
         return notes
+
+
+def _about_mixture(column: ColumnProfile) -> str | None:
+    """Say where a column has a value of another kind than its others."""
+    misfit, number = column.misfit, column.counts.number
+    if column.stray and (number or (misfit and misfit.kind in TIMES)):
+        place = f" at {misfit.place}" if misfit else ""
+        others = f"numbers such as {number!r:.80}" if number else "times"
+        return (
+            f"Column {column.name!r} has {column.stray!r:.80}{place}, among {others}. If that is "
+            "a missing value, name it in the read option na_values."
+        )
+    if misfit and not column.field.spelling and misfit.kind is not Kind.TEXT:
+        return misfit.cell.message(column.name, misfit.place, "Correct it, or leave the column out")
+    return None
 
 
 def has_classes(column: ColumnProfile) -> bool:

@@ -31,7 +31,7 @@ from dgd.stats.counts import Gaps
 from dgd.values.column import Column
 from dgd.values.fields import NUMBERS, Field, Kind, Need
 
-_GROUPED = re.compile(r"\s*[-+]?\d{1,3}([.,])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?\s*")
+_GROUPED = re.compile(r"\s*[-+]?\d{1,3}([.,' \xa0\u202f])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?\s*")
 
 
 class EveryFile(FileTable):
@@ -129,14 +129,14 @@ def survey_files(
 def _doubtful_mark(profile: Profile, options: ReadOptions) -> Unsettled | None:
     """Return the doubt about the first cell that may be a number with a thousands separator."""
     for column in profile.columns:
-        misfit, spelling = column.misfit, column.field.spelling
-        found = misfit and spelling and _GROUPED.fullmatch(str(misfit.cell.value))
-        if not (found and misfit and spelling) or found[1] == options.decimal:
+        found, misfit = _GROUPED.fullmatch(column.stray or ""), column.misfit
+        if not found or (mark := found[1]) == options.decimal:
             continue
-        mark, cell = found[1], misfit.cell
-        is_decimal = bool(cell.advice) and mark == "," and spelling.semicolons
-        advice = f"If it is one, give the read option thousands={mark!r}"
-        message = cell.message(column.name, misfit.place, advice)
+        if not (misfit and misfit.cell.advice):
+            message = f"Column {column.name!r} has {found[0]!r}, a number only with the read option"
+            return Unsettled(f"{message} thousands.", thousands=mark)
+        is_decimal = mark == "," and getattr(column.field.spelling, "semicolons", False)
+        message = misfit.cell.message(column.name, misfit.place, "")
         return Unsettled(message, **{"decimal" if is_decimal else "thousands": mark})
     return None
 

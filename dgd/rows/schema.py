@@ -12,7 +12,7 @@ import numpy as np
 
 from dgd.errors import DataError, listing, unknown_name
 from dgd.rows.transforms import RAW, Transforms
-from dgd.values.fields import Field, Levels, Need
+from dgd.values.fields import TIMES, Field, Levels, Need
 
 MAX_COLUMNS = 50_000_000
 DOUBLE = np.dtype(np.float64)
@@ -38,6 +38,7 @@ class Schema:
     every_level_occurs: bool = False
     # What each feature was before it became a float, such as "timestamp". None without a record.
     types: Mapping[int, str] | None = field(default_factory=dict)
+    decoded_times: bool = False  # a column in use counts days, where a zarr array counts otherwise
     target_levels: Levels | None = None
     label_type: str | None = None  # the target's numpy type as it was given, if that is known
     # The last `n_sparse` features are stored as CSR, with about `row_entries` values in a row.
@@ -91,6 +92,20 @@ class Schema:
 
     def place(self, row: int) -> str:
         return self.place_of_row(row) if self.place_of_row else f"row {row}"
+
+    @property
+    def times(self) -> list[str]:
+        """The names of the features that are timestamps or durations, and not categories."""
+        types = (self.types or {}).items()
+        return [self.name(j) for j, type in types if type in TIMES and j not in self.levels]
+
+    def require_same_units(self, rows: "Schema") -> None:
+        """Raise if a model or a store of version 1 would get days in place of its units."""
+        if self.types is None and (rows.times or rows.decoded_times):
+            raise DataError(
+                "These times count days since 1970, but the model or store that they are for has "
+                "the numbers that a zarr group stores. Open that group with like=, or make it anew."
+            )
 
     def type_of(self, position: int) -> str:
         """Return what a feature was before it became a float."""
