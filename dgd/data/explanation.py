@@ -41,14 +41,14 @@ _EXAMPLES, _EXAMPLE_LENGTH = 4, 24
 def explain(source: Source) -> Panel:
     """Read a dataset's rows, and describe its columns in the roles that they have there."""
     base, steps = parts_of(source)
-    if isinstance(source, Synthetic):  # it has no gaps, and may be endless
-        return description.describe(source)
+    if isinstance(base, Synthetic) and not any(step.reads_values for step in steps):
+        return description.describe(source)  # it has no gaps, and may have trillions of rows
     if not isinstance(base, TableRows):
         return explain_rows(source)[0]
     table, roles = base.table, base.roles
     if isinstance(table, FileTable):
         survey = survey_files(
-            table.files, table.options, table.named, roles.categorical, is_category
+            list(table.files), table.options, table.named, roles.categorical, is_category
         )
     else:
         survey = Survey(table, profile_of(table, roles.categorical))
@@ -161,7 +161,7 @@ def _readable(base: TableRows, survey: Survey, suggestion: Suggestion) -> Source
     )
     table = base.table
     if isinstance(table, FileTable):
-        table = FileTable(table.files, replace(table.options, **survey.options), table.named)
+        table = FileTable(list(table.files), replace(table.options, **survey.options), table.named)
     return type(base)(table, roles)
 
 

@@ -45,8 +45,7 @@ class Misfit(NamedTuple):
     place: str
 
 
-@dataclass(frozen=True)
-class Counts:
+class Counts(NamedTuple):
     """What some rows of a column hold. Those of several pieces add up."""
 
     n_present: int = 0
@@ -81,9 +80,6 @@ class Counts:
         )
 
 
-_NOTHING = Counts()
-
-
 class Naming(NamedTuple):
     """A column's levels, and the read options that it takes to settle them."""
 
@@ -97,7 +93,7 @@ class ColumnProfile:
     read_as: Kind
     labelled: bool = False  # it is declared categorical
     counted: bool = True  # it has a name to be read by
-    counts: Counts = _NOTHING
+    counts: Counts = Counts()  # noqa: RUF009
     misfit: Misfit | None = None  # which ended an earlier reading
     date_format: str | None = None
     date_doubt: str | None = None
@@ -178,30 +174,31 @@ class ColumnProfile:
         return _MOST_NUMBERS if self.read_as in NUMBERS else MOST_LEVELS
 
     def _count(self, column: Column) -> tuple[Counts, Mask | None]:
-        kind, is_cells = self.read_as, bool(column.spelling) and column.kind is Kind.TEXT
+        kind, own = self.read_as, column.kind
+        is_cells = bool(column.spelling) and own is Kind.TEXT
         if kind is Kind.OTHER:
             return _with_gaps(Counts(distinct=None), column.missing())
-        if kind is Kind.TEXT and column.kind not in (Kind.VECTOR, Kind.OTHER):
+        if kind is Kind.TEXT and own not in (Kind.VECTOR, Kind.OTHER):
             return self._labels(column)
-        if kind in NUMBERS and (is_cells or column.kind in NUMBERS):
-            return self._numbers(column)
-        if kind in TIMES and (is_cells or column.kind is kind):
+        if kind in NUMBERS and (is_cells or own in NUMBERS):
+            return self._numbers(column, own)
+        if kind in TIMES and (is_cells or own is kind):
             counts, gaps = _range(times.days(column.times(self.date_format)))
             example = self.counts.example or next(iter(_first_labels(column)), None)
-            return replace(counts, distinct=None, example=example), gaps
-        if kind is Kind.VECTOR and column.kind is kind:
+            return counts._replace(distinct=None, example=example), gaps
+        if kind is Kind.VECTOR and own is kind:
             X = vectors.matrix(column.values, self.field.width, self.field.sparse)
             counts = _range(np.ravel(X.data if self.field.sparse else X))[0]
-            return _with_gaps(replace(counts, distinct=None), column.missing())
+            return _with_gaps(counts._replace(distinct=None), column.missing())
         row = pc.index(column.values.is_valid(), True).as_py()
         raise BadCell(row, column.values[row].as_py(), f"is not {kind}")
 
-    def _numbers(self, column: Column) -> tuple[Counts, Mask | None]:
+    def _numbers(self, column: Column, kind: Kind) -> tuple[Counts, Mask | None]:
         values = column.floats().to_numpy(zero_copy_only=False)
         counts, gaps = _range(values)
         if not counts.n_present:
             return counts, gaps
-        kind, distinct = column.kind, None
+        distinct = None
         if column.spelling:
             kind = Kind.FLOAT if Kind.FLOAT in self.counts.kinds else _spelt_kind(column, values)
         if self.counts.distinct is not None and len(np.unique(values[:_FIRST_FEW])) <= self._most:
@@ -211,7 +208,7 @@ class ColumnProfile:
                 distinct = _cells(
                     Column(Column(found).numbers().cast(pa.bool_()) if is_truth else found)
                 )
-        return replace(counts, kinds=frozenset([kind]), distinct=distinct), gaps
+        return counts._replace(kinds=frozenset([kind]), distinct=distinct), gaps
 
     def _labels(self, column: Column) -> tuple[Counts, Mask | None]:
         if self.counts.distinct is None:
@@ -226,7 +223,7 @@ class ColumnProfile:
             cells = cells[np.flatnonzero(~cells.missing(as_number=True))]
             texts = cells.labels().drop_null().to_pylist()
             number, word = (next(f(is_number, texts), None) for f in (filter, filterfalse))
-            counts = replace(counts, number=number, word=word)
+            counts = counts._replace(number=number, word=word)
         return _with_gaps(counts, np.append(distinct.missing(), True)[indices])
 
 
@@ -295,8 +292,8 @@ def _count(
         if 0 < len(found[j].distinct or ()) <= _MOST_NUMBERS and len(column.counts.classes) < 2:
             cells = batch.columns[name]
             values = Column(pc.unique(cells.plain.filter(~incomplete)), cells.spelling)
-            found[j] = replace(
-                found[j], classes=frozenset(values.labels(by_value=True).to_pylist())
+            found[j] = found[j]._replace(
+                classes=frozenset(values.labels(by_value=True).to_pylist())
             )
     n_empty = 0 if batch.empty is None else int(batch.empty.sum())
     return found, batch.n_rows, int(incomplete.sum()), n_empty
@@ -331,12 +328,12 @@ def _range(values: NDArray[Any]) -> tuple[Counts, Mask | None]:
     low, high = (f.reduce(values, initial=np.nan) for f in (np.fmin, np.fmax))
     n_infinite = int(np.count_nonzero(gaps)) - n_missing
     counts = Counts(len(values) - n_missing, n_missing, n_infinite)
-    return replace(counts, low=float(low), high=float(high)) if counts.n_present else counts, gaps
+    return counts._replace(low=float(low), high=float(high)) if counts.n_present else counts, gaps
 
 
 def _with_gaps(counts: Counts, gaps: Mask) -> tuple[Counts, Mask]:
     n_missing = int(np.count_nonzero(gaps))
-    return replace(counts, n_present=len(gaps) - n_missing, n_missing=n_missing), gaps
+    return counts._replace(n_present=len(gaps) - n_missing, n_missing=n_missing), gaps
 
 
 def _spelt_kind(column: Column, values: NDArray[np.float64]) -> Kind:

@@ -185,3 +185,15 @@ def test_names_and_text():
         assert_truth(opened(with_line(1, "id,date,town,area,area,price")))
     with pytest.raises(dgd.DataError, match="no rows"):
         assert_truth(opened(CLEAN.partition("\n")[0]))
+
+
+@pytest.mark.parametrize("content", ["1,?,3\n2,4,5\n", "1,2,3\n2,,5\n"])
+def test_a_gap_does_not_make_the_first_row_a_header(content):
+    Path("n.csv").write_text(content)
+    with pytest.raises(dgd.DataError, match="header=False"):
+        dgd.open_dataset("n.csv")
+
+
+def test_a_line_longer_than_any_cell_may_be():
+    Path("w.csv").write_text(",".join(f"x{j:0999}" for j in range(140)) + "\n" + "1," * 139 + "1\n")
+    assert dgd.open_dataset("w.csv").n_samples == 1
