@@ -86,7 +86,9 @@ def _lines(separator: str, table: pa.Table) -> Any:
     cells = []
     for name, chunks in zip(table.column_names, table.columns, strict=True):
         text = _text(name, column := Column.of(chunks))
-        if column.kind is Kind.TEXT:
+        if column.kind is Kind.TIMESTAMP:
+            text = pc.replace_substring(text, " ", "T")
+        elif column.kind is Kind.TEXT:
             text = _quoted(_inert(text), separator)
         # A line with nothing on it would be read as no row.
         cells.append(text.fill_null('""' if table.num_columns == 1 else ""))

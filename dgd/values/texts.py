@@ -15,7 +15,9 @@ def as_text(column: Column) -> pa.Array:
     if column.kind is Kind.TEXT or pa.types.is_decimal(type) or pa.types.is_boolean(type):
         return values.cast(pa.string())
     if pa.types.is_floating(type):
-        return column.numbers().cast(pa.string())
+        text = (numbers := column.numbers()).cast(pa.string())
+        whole = pc.equal(pc.floor(numbers), numbers).true_count  # which Arrow writes as integers
+        return pc.replace_substring_regex(text, r"^-?\d+$", r"\0.0") if whole else text
     if not pa.types.is_timestamp(type):
         return column.labels()
     text = values.view(pa.timestamp(type.unit)).cast(pa.string())
