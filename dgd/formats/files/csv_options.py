@@ -9,6 +9,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import islice
@@ -25,9 +26,18 @@ _DELIMITERS = "\t", ";", "|", ","  # the earlier wins a tie, because text and nu
 _SAMPLE_ROWS, _MOST_TITLE_ROWS = 2000, 100
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf(inity)?", re.IGNORECASE)
 _BOOLEANS = "true", "false"
+_YEARS = range(1800, 2200)
 _RUNS = re.compile(r"""("[^"]*")|^[ \t]+|[ \t]+(?=\r?$)|( )[ \t]+|\t()[ \t]*""", re.MULTILINE)
 
 Row = list[str]
+
+
+class Unsettled(DataError):
+    """A file can be read in two ways. `options` are the read options for the likelier."""
+
+    def __init__(self, message: str, **options: Any) -> None:
+        super().__init__(message)
+        self.options = options
 
 
 @dataclass(frozen=True)
@@ -112,7 +122,7 @@ class Dialect:
         plain = (
             (cell.replace(options.thousands, "") for cell in cells) if options.thousands else cells
         )
-        numbers = list(map(_is_number, plain))
+        numbers = list(map(is_number, plain))
         if not all(numbers) or any(cell.count(".") > 1 and not options.thousands for cell in cells):
             kind = kind_of_times(cells, spelling)
         elif cells and all(cell.lower() in _BOOLEANS for cell in cells):
@@ -176,15 +186,16 @@ def sniff(start: str, options: ReadOptions, wanted: Sequence[str], file: object)
     """Find the delimiter and header in `start`, which is whole lines. It should name `wanted`."""
     *skipped, start = start.split("\n", options.skip or 0)
     delimiters = [options.delimiter] if options.delimiter else _DELIMITERS
-    tables = {each: list(islice(records(start, each), _SAMPLE_ROWS)) for each in delimiters}
+    tables = {each: _first_records(start, each) for each in delimiters}
     plain = plain_names(wanted)
     fitness = {each: _fitness([row for *_, row in tables[each]], plain) for each in tables}
     delimiter = max(fitness, key=fitness.__getitem__)
     if not (options.delimiter or fitness[delimiter][0] or (fitness[delimiter][1] and not plain)):
-        tables[BLANKS] = list(islice(records(start, BLANKS), _SAMPLE_ROWS))
+        tables[BLANKS] = _first_records(start, BLANKS)
         spaced = [row for *_, row in tables[BLANKS]]
         delimiter = BLANKS if _is_spaced(spaced, plain, fitness[delimiter]) else delimiter
     table, options = tables[delimiter], replace(options, delimiter=delimiter)
+    table = table or list(islice(records(start, delimiter), 1))  # which says what is wrong
     if not table:
         raise DataError(f"{file} is empty. Check the export that made it.")
     rows = [row for *_, row in table]
@@ -193,21 +204,53 @@ def sniff(start: str, options: ReadOptions, wanted: Sequence[str], file: object)
         return Dialect(options, names, len(skipped), rows)
     at = 0 if options.skip is not None else _header_row(rows, plain)
     names, sample = list(map(_name, rows[at])), rows[at + 1 :]
-    if options.header is None and sample and not plain & plain_names(names):
-        numeric = [list(map(_is_number, row)) for row in (names, map(_name, sample[0]))]
-        if any(numeric[0]) and numeric[0] == numeric[1]:
-            raise DataError(
-                f"Line {len(skipped) + table[at][0] + 1} of {file} looks like data, not like "
-                "column names. If it is, the read option header=False names the columns column0, "
-                "column1, ...; if not, use header=True."
-            )
+    is_open = options.header is None and not plain & plain_names(names)
+    if is_open and sample and _looks_like_data(names, sample[0], options):
+        line = len(skipped) + table[at][0]
+        # Rows above it that are as wide are data with gaps, and others are titles.
+        first = next(first for first, _, row in table if len(row) == len(names))
+        as_data = {"header": False} | ({"skip": len(skipped) + first} if first else {})
+        raise Unsettled(
+            f"Line {line + 1} of {file} looks like data, not like column names. If it is, the "
+            "read option header=False names the columns column0, column1, ...; if not, use "
+            "header=True.",
+            **({"header": True} if _count_up(names) else as_data),
+        )
     widths = Counter(map(len, sample)).most_common(1)
     if widths and widths[0][0] == len(names) + 1:
         if not any(row[-1].strip() for row in sample):  # each row ends in a separator
             names.append("")
-        elif delimiter != "," or all(not _is_number(row[0]) for row in sample):  # R's row names
+        elif delimiter != "," or all(not is_number(row[0]) for row in sample):  # R's row names
             names.insert(0, "")
     return Dialect(options, names, len(skipped) + table[at][1], sample)
+
+
+def _first_records(start: str, delimiter: str) -> list[tuple[int, int, Row]]:
+    """Return the rows before any cell that is too long, as a wide row is by a wrong delimiter."""
+    found: list[tuple[int, int, Row]] = []
+    with suppress(csv.Error):
+        found.extend(islice(records(start, delimiter), _SAMPLE_ROWS))
+    return found
+
+
+def _looks_like_data(first: Row, second: Row, options: ReadOptions) -> bool:
+    """Tell whether a row has numbers just where the next has, leaving aside the gaps in either."""
+    pairs = [
+        (is_number(above), is_number(below))
+        for above, below in zip(first, map(_name, second), strict=False)
+        if not (above and options.is_missing(above))
+        and not (is_number(above) and options.is_missing(below))
+    ]
+    alike = len(first) == len(second) and all(above == below for above, below in pairs)
+    return alike and any(above for above, _ in pairs)
+
+
+def _count_up(names: Row) -> bool:
+    """Tell whether the numbers in a row are 0, 1, 2, ... or a run of years."""
+    numbers = [int(name) if name.isdecimal() else -1 for name in filter(is_number, names)]
+    first = numbers[0]
+    is_run = len(numbers) > 1 and numbers == list(range(first, first + len(numbers)))
+    return is_run and (first == 0 or first in _YEARS)
 
 
 def _fitness(rows: list[Row], wanted: set[str]) -> tuple[int, int]:
@@ -221,7 +264,7 @@ def _fitness(rows: list[Row], wanted: set[str]) -> tuple[int, int]:
 def _is_spaced(rows: list[Row], wanted: set[str], other: tuple[int, int]) -> bool:
     """Tell whether blanks do better than the `other` score. Unlike words, cells hold numbers."""
     cells = [cell for row in rows[-10:] for cell in row]
-    mostly_numbers = 2 * sum(map(_is_number, cells)) >= len(cells) and not other[1]
+    mostly_numbers = 2 * sum(map(is_number, cells)) >= len(cells) and not other[1]
     matches, count = _fitness(rows, wanted)
     return 2 * count > len(rows) - 1 > 0 and bool(matches or mostly_numbers)
 
@@ -248,5 +291,6 @@ def _name(cell: str) -> str:
     return name[1:-1].strip() if len(name) > 2 and name[0] == name[-1] == "'" else name
 
 
-def _is_number(cell: str) -> bool:
+def is_number(cell: str) -> bool:
+    """Tell whether a cell looks like a number or a truth value, whatever its marks mean."""
     return bool(_NUMBER.fullmatch(cell.strip())) or cell.strip().lower() in _BOOLEANS
