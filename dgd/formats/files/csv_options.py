@@ -194,6 +194,10 @@ def sniff(start: str, options: ReadOptions, wanted: Sequence[str], file: object)
         tables[BLANKS] = _first_records(start, BLANKS)
         spaced = [row for *_, row in tables[BLANKS]]
         delimiter = BLANKS if _is_spaced(spaced, plain, fitness[delimiter]) else delimiter
+    elif not options.delimiter and delimiter == "\t" and fitness["\t"][1] < len(tables["\t"]):
+        tables[BLANKS] = _first_records(start, BLANKS)  # tabs among spaces
+        even = len({len(row) for *_, row in tables[BLANKS]}) == 1
+        delimiter = BLANKS if even else delimiter
     table, options = tables[delimiter], replace(options, delimiter=delimiter)
     table = table or list(islice(records(start, delimiter), 1))  # which says what is wrong
     if not table:
