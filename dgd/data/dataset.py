@@ -270,10 +270,13 @@ class Dataset:
             1 of 3 rows have missing values: 'x0' in 1
         """
         base, earlier = parts_of(self.unread)
+        total = Gaps()
         for at, step in enumerate(earlier):
             if isinstance(step, steps.DropMissing) or hasattr(step, "gaps"):
-                return census.gaps(View.of(base, *earlier[:at]), getattr(step, "gaps", None))
-        return Gaps()
+                found = census.gaps(View.of(base, *earlier[:at]), getattr(step, "gaps", None))
+                # A later step sees only the rows that the first one has seen.
+                total.merge(replace(found, n_rows=0) if total.n_rows else found)
+        return total
 
     def fillna(self, value: Literal["mean"] | float | Mapping[str, Any] = "mean") -> "Dataset":
         """Fill missing values. A model fitted on the view fills the features of new rows alike.

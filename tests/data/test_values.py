@@ -201,6 +201,8 @@ def test_dropna_and_is_null(gappy):
     assert str(gappy.dropna(["note", "y"]).dropped()).endswith(
         "3 of 5 rows have missing values: 'note' in 2, 'y' in 1"
     )
+    twice = gappy.dropna("note").dropna().dropped()
+    assert (twice.n_rows, twice.n_incomplete) == (5, 5 - gappy.dropna("note").dropna().n_samples)
 
 
 def test_fillna(gappy):
