@@ -102,13 +102,19 @@ def kept_date(folder):
     table.write_csv(folder / "d.csv")
     table.write_parquet(folder / "d.parquet")
     for name in "d.csv", "d.parquet":
-        files = dgd.open_dataset(folder / name, target="y", keep="day")
-        for place, data in ("store", files.to_zarr(folder / f"{name}.zarr")), ("parsed", files):
-            view = data.where("day >= 2020-01-01")
-            times = [timed(lambda d=d: dgd.LinearRegression().fit(d).coef_) for d in (data, view)]
+        files = partial(dgd.open_dataset, folder / name, target="y", keep="day")
+        files().to_zarr(folder / f"{name}.zarr")
+        store = partial(dgd.open_dataset, folder / f"{name}.zarr")
+        for place, opened in ("store", store), ("parsed", files):
+            times = [timed(partial(fit_where, opened, c)) for c in (None, "day >= 2020-01-01")]
             compare(
                 f"a condition on a kept date: {name}, {place}", "no condition", *times, 1 / 1.15
             )
+
+
+def fit_where(opened, condition):
+    data = opened()  # each time, since a view keeps what it has parsed
+    return dgd.LinearRegression().fit(data.where(condition) if condition else data).coef_
 
 
 def python(*arguments):
