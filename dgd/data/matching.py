@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from dgd.data import census, steps
 from dgd.data.categories import Recode
+from dgd.data.conditions import Where
 from dgd.data.dataset import Dataset
 from dgd.data.opening import is_path
 from dgd.engine.lazy import lazy_array
@@ -32,7 +33,13 @@ def passes_over(data: Dataset) -> Runner:
 def unindexed_bytes(data: Dataset) -> int:
     """Return the size of the files that await an index, unless a view leaves rows for later use."""
     base, views = parts_of(data.unread)
-    whole = all(isinstance(view, steps.DropMissing | steps.AsGiven) for view in views)
+    whole = all(
+        # A condition that does not hold is the training half of a split.
+        view.holds
+        if isinstance(view, Where)
+        else isinstance(view, steps.DropMissing | steps.AsGiven)
+        for view in views
+    )
     return base.unindexed_bytes() if whole else 0
 
 

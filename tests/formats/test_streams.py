@@ -80,6 +80,25 @@ def test_a_one_pass_fit_keeps_no_rows(noise, spooled, pieces, monkeypatch):
     assert (model.n_samples_, model.coef_) == (898, pytest.approx(expected.coef_, rel=1e-12))
 
 
+@pytest.mark.parametrize("name", ["f.csv", "f.parquet"])
+def test_a_condition_is_applied_while_files_are_parsed(name, pieces, monkeypatch):
+    monkeypatch.setattr(thresholds, "STREAM_BYTES", 0)
+    frame = pd.DataFrame(np.random.default_rng(0).random((900, 2)), columns=["a", "y"])
+    frame["day"], frame["town"] = pd.date_range("2020-01-01", periods=900), ["b", "c", "d"] * 300
+    (frame.to_csv if name == "f.csv" else frame.to_parquet)(name, index=False)
+    data = dgd.open_dataset(name, target="y", keep=["day", "town"])
+    model = dgd.LinearRegression().fit(data.where("day >= 2021-01-01 and town != 'c' and a < 0.9"))
+    assert data.unread.unindexed_bytes()
+    rows = frame[(frame.day >= "2021-01-01") & (frame.town != "c") & (frame.a < 0.9)]
+    slope, intercept = np.polyfit(rows.a, rows.y, 1)
+    assert model.n_samples_ == len(rows)
+    assert (model.coef_[0], model.intercept_) == pytest.approx((slope, intercept), rel=1e-10)
+    with pytest.raises(dgd.DataError, match="no rows"):
+        dgd.LinearRegression().fit(data.where("day >= 2030-01-01"))
+    dgd.LinearRegression().fit(data.split(test_where="town == 'c'")[0])
+    assert not data.unread.unindexed_bytes()  # the other half need not be parsed again
+
+
 def test_files_under_a_client(client, pieces):
     data = opened().where("id >= 0")
     np.testing.assert_allclose(assert_truth(data).predict(data).compute(), HOUSES.price)
