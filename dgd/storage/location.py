@@ -116,10 +116,12 @@ class Location:
         self.fs.invalidate_cache()
         try:
             info = self.fs.info(self.path)
+            if self.in_process and info["type"] == "file":  # its details lack the time of a change
+                info["mtime"] = self.fs.modified(self.path)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        keys = ("created",) if self.in_process else _IDENTITY
-        return tuple(str(info.get(key)) for key in keys)
+        info = {"LastModified": info.get("Last-Modified"), **info}  # as HTTP spells it
+        return tuple(str(info.get(key)) for key in _IDENTITY)
 
     def digest(self) -> str:
         """Return a value that changes when any file in this folder does, the same on every host."""
@@ -127,7 +129,7 @@ class Location:
         digest = hashlib.sha256()
         for name, info in self._files():
             changed = info.get("ETag") or info.get("etag") or info.get("mtime")
-            changed = info["created"] if self.in_process else changed
+            changed = self.fs.modified(name) if self.in_process else changed
             digest.update(f"{name.removeprefix(self.path)} {info['size']} {changed}\n".encode())
         return digest.hexdigest()
 

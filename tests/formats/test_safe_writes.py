@@ -187,7 +187,12 @@ def test_consolidated_metadata_shows_the_new_rows(with_kept, tmp_path):
 def test_a_store_of_an_earlier_dgd_can_be_appended_to(stored, tmp_path):
     data = dgd.open_dataset(stored)
     copy = shutil.copytree(stored, tmp_path / "d")
-    assert data.to_zarr(copy, mode="a").n_samples == 2 * data.n_samples
+    if "version-2/tables" in stored.as_posix():  # it knows which rows of which files it holds
+        with pytest.raises(dgd.DataError, match="already holds rows"):
+            data.to_zarr(copy, mode="a")
+        assert dgd.open_dataset(copy).n_samples == data.n_samples
+    else:
+        assert data.to_zarr(copy, mode="a").n_samples == 2 * data.n_samples
 
 
 class Place:

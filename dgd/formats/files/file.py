@@ -37,7 +37,6 @@ _KINDS = {
     **dict.fromkeys(["parquet", "parq", "pq"], "parquet"),
     **dict.fromkeys(["svm", "svmlight", "libsvm"], "svmlight"),
 }
-_IDENTITY = "size", "ino", "mtime", "ETag", "etag", "LastModified", "Last-Modified", "generation"
 _WINDOWS, _WINDOW_BYTES, _HASHED_BYTES = 64, 2**18, 2**20
 _HEAD_BYTES, _LONGEST_LINE = 2**12, 2**26
 _MOST_BYTES_OF_NOTHING = 64  # what compression may make of an empty file
@@ -105,15 +104,7 @@ class File:
 
     def stamp(self) -> tuple[str, ...] | None:
         """Return a value that changes when the file is rewritten. None if it is gone."""
-        fs = self.location.fs
-        fs.invalidate_cache()
-        try:
-            info = fs.info(self.location.path)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        # On disk, "created" also changes with the permissions.
-        keys = (*_IDENTITY, "created") if self.location.in_process else _IDENTITY
-        return tuple(str(info.get(key)) for key in keys)
+        return self.location.stamp()
 
     def format(self) -> str:
         """Return the format that the name says, or else that the content starts with."""
