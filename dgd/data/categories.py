@@ -4,9 +4,11 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, unknown_name
@@ -189,6 +191,52 @@ class Recode(_Renumber):
 
     def identity(self) -> object:
         return None
+
+
+@dataclass(frozen=True)
+class DropLevels(_Renumber):
+    """Forget the levels that no row has."""
+
+    occurs: Mapping[int, NDArray[np.bool_]]
+
+    @classmethod
+    def absent_from(cls, source: Source) -> Self:
+        """Find them in one pass."""
+        sizes = {j: len(levels) for j, levels in all_levels(source.schema).items()}
+        start = partial(_Occurring.none, sizes)
+        with Runner(source, title="reading") as runner:
+            # As a sample of all rows, so that a source keeps them for the passes that follow.
+            rows = range(runner.layout.n_rows) or None
+            found = runner.reduce(
+                Reduction("levels", start, _Occurring.add, sum(sizes.values())), rows
+            )
+        return cls(found.marks)
+
+    def plan(self, schema: Schema) -> dict[int, Renumbering]:
+        plan, before = {}, all_levels(schema)
+        for j, marks in self.occurs.items():
+            if not marks.all():
+                codes = np.append(np.where(marks, marks.cumsum() - 1, np.nan), np.nan)
+                plan[j] = tuple(compress(before[j], marks)), codes
+        return plan
+
+
+@dataclass
+class _Occurring:
+    marks: dict[int, NDArray[np.bool_]]
+
+    @classmethod
+    def none(cls, sizes: Mapping[int, int]) -> Self:
+        return cls({j: np.zeros(size, bool) for j, size in sizes.items()})
+
+    def add(self, tile: Tile) -> None:
+        for j, marks in self.marks.items():
+            codes = tile.active(tile.y[:, 0] if j == TARGET else tile.X[:, j])
+            marks[codes[~np.isnan(codes)].astype(np.intp)] = True
+
+    def merge(self, other: Self) -> None:
+        for j, marks in self.marks.items():
+            marks |= other.marks[j]
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 
 from dgd.data.present import Present
 from dgd.data.steps import PositiveWeights, Uncarry
+from dgd.engine.progress import progress
 from dgd.engine.runner import Runner
 from dgd.errors import DataError
 from dgd.formats.side_by_side import SideBySide
 from dgd.formats.synthetic import Synthetic
+from dgd.read_ahead import ReadAhead
 from dgd.rows import Floats, Grid, Read, Reduction, Source, Tile, View
 from dgd.rows.reduction import require_rows
 from dgd.rows.source import digest_of_tile
@@ -26,15 +28,22 @@ from dgd.values.fields import Need
 PerTile = Callable[[Tile], Any]
 
 
-def in_sequence(source: Source, function: PerTile = Tile.compact) -> Iterator[Any]:
-    """Yield `function` of each tile that has rows, in order. Files are read without an index."""
+def in_sequence(
+    source: Source, function: PerTile = Tile.compact, title: str | None = None
+) -> Iterator[Any]:
+    """Yield `function` of each tile that has rows, in order. `title` names a bar."""
     if tiles := source.scan():
-        yield from map(function, filter(len, tiles))
+        with progress(title, of_rows=True) as show:
+            for tile in filter(len, tiles):
+                show(tile.numbers[-1] + 1)
+                yield function(tile)
         return
-    with Runner(source.indexed()) as runner:
+    with Runner(source.indexed(), title=title) as runner:
         blocks, size = runner.layout.blocks, runner.threads
-        for first in range(0, len(blocks), size):
-            yield from _map_tiles(runner, "read", function, blocks.part(first, first + size))
+        read = partial(_map_tiles, runner, "read", runner.send(function))
+        turns = (blocks.part(first, first + size) for first in range(0, len(blocks), size))
+        with ReadAhead(read, turns, depth=1) as results:
+            yield from chain.from_iterable(results)
 
 
 def with_kept(source: Source) -> Source:
@@ -71,9 +80,14 @@ def number_of_row(source: Source, position: int, counts: NDArray[np.int64]) -> i
 
 def first_rows(source: Source) -> Tile:
     """Return the first few rows, or raise if there are none."""
-    tiles = list(islice(in_sequence(source, _head), 1))
-    require_rows(len(tiles))
-    return tiles[0]
+    if tiles := source.scan():
+        found = list(islice(map(_head, filter(len, tiles)), 1))
+    else:
+        with Runner(source.indexed()) as runner:
+            heads = (_map_tiles(runner, "head", _head, [b], most=1) for b in runner.layout.blocks)
+            found = next(filter(None, heads), [])
+    require_rows(len(found))
+    return found[0]
 
 
 def gaps(source: Source, masks: Callable[[Tile], Mapping[str, Any]] | None = None) -> Gaps:

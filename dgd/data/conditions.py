@@ -2,10 +2,12 @@
 
 import math
 import unicodedata
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property, reduce
+from functools import cache, cached_property, partial, reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -16,13 +18,18 @@ from dgd.data.named import ByName, Named, kind_of_text, locate
 from dgd.errors import DataError
 from dgd.expressions import parser
 from dgd.expressions.parser import Comparison, IsNull, Literal, Moment, Node
-from dgd.rows import Source, Tile
+from dgd.rows import Schema, Source, Tile
+from dgd.rows.source import Bounds
 from dgd.values.column import Column
 from dgd.values.fields import NUMBERS, TIMES, BadCell, Form, Kind, Need, Spelling
 from dgd.values.labels import read_values
 from dgd.values.times import in_ticks
 from dgd.values.vocabulary import folded
 
+Outcomes = set[bool | None]
+
+_TRUTH = False, None, True  # "and" takes the lowest, and "or" the highest
+_ANY: Outcomes = set(_TRUTH)
 _NUMBERS = "numbers"
 _KERNELS = {"eq": pc.equal, "ne": pc.not_equal, "lt": pc.less, "le": pc.less_equal}
 _KERNELS |= {"gt": pc.greater, "ge": pc.greater_equal}
@@ -39,6 +46,7 @@ class Where(ByName):
     condition: str
     holds: bool  # if not, the rows for which it is not true
     readings: Mapping[str, str]  # of text that stands for something else: a date format, or numbers
+    prunes = True
 
     def __call__(self, tile: Tile) -> Tile:
         true = self._evaluate(self._tree, tile, {})
@@ -47,6 +55,15 @@ class Where(ByName):
             return tile
         chosen = true.to_numpy(zero_copy_only=False)
         return tile.select(chosen if self.holds else ~chosen)
+
+    @property
+    def leaves_no_rest(self) -> bool:  # type: ignore[override]
+        return self.holds  # else it is the training half of a split
+
+    def may_keep(self, bounds: Callable[[str], Bounds | None]) -> bool:
+        """Tell whether it may keep any of the rows whose columns lie within `bounds`."""
+        outcomes = self._outcomes(self._tree, cache(bounds))
+        return True in outcomes if self.holds else outcomes != {True}
 
     @property
     def columns(self) -> dict[str, str]:
@@ -114,6 +131,46 @@ class Where(ByName):
         if node.word == "not":
             return pc.invert(parts[0])
         return reduce(pc.and_kleene if node.word == "and" else pc.or_kleene, parts)
+
+    def _outcomes(self, node: Node, bounds: Callable[[str], Bounds | None]) -> Outcomes:
+        """Return the values that a condition may have in rows that lie within `bounds`."""
+        if isinstance(node, Comparison | IsNull):
+            with suppress(DataError):  # it is for the rows themselves to raise
+                return self._outcomes_of_test(node, bounds)
+            return _ANY
+        parts = [self._outcomes(part, bounds) for part in node.parts]
+        if node.word == "not":
+            return {None if each is None else not each for each in parts[0]}
+        choose = partial(min if node.word == "and" else max, key=_TRUTH.index)
+        return reduce(lambda a, b: set(map(choose, product(a, b))), parts)
+
+    def _outcomes_of_test(
+        self, leaf: Comparison | IsNull, bounds: Callable[[str], Bounds | None]
+    ) -> Outcomes:
+        names = parser.columns_in(leaf)
+        named = self.named[names[0]]
+        if len(names) > 1 or not named.carried or (found := bounds(named.name)) is None:
+            return _ANY
+        ends, gaps = found.ends, set() if found.complete else {isinstance(leaf, IsNull) or None}
+        nothing = np.empty((len(ends), 0))
+        tile = Tile.whole(Schema(1), nothing, nothing, None, 0, {Need(named.name): ends})
+
+        def at_ends(node: Node) -> list[bool | None]:
+            return self._evaluate(node, tile, {}).to_pylist()
+
+        if len(ends) == 1:
+            return {*at_ends(leaf), *gaps}
+        # Text is stored in another order than it is compared in, and old writers count NaN.
+        if ends.kind not in (*NUMBERS, *TIMES) or ends.missing().any():
+            return _ANY
+        if isinstance(leaf, IsNull):
+            return {False, *gaps}
+        if self._domain(leaf) not in (Form.NUMBER, Form.TIME) or leaf.left == leaf.right:
+            return _ANY
+        if leaf.operator not in ("eq", "ne"):
+            return {*at_ends(leaf), *gaps}
+        within = all(any(at_ends(replace(leaf, operator=each))) for each in ("le", "ge"))
+        return {leaf.operator == "ne", *((True, False) if within else ()), *gaps}
 
     def _compare(self, leaf: Comparison, tile: Tile, known: dict[Any, pa.Array]) -> pa.Array:
         left, right, operator, domain = leaf.left, leaf.right, leaf.operator, self._domain(leaf)

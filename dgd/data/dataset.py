@@ -205,14 +205,15 @@ class Dataset:
         parts_of(self._source)[0].pin_order()
         if shuffle and test_size < 1:
             return self._shares(steps.RandomShare, test_size, random_state)
-        counts = census.count_rows(self.source)
+        source = self.through(steps.Numbered()).source
+        counts = census.count_rows(source)
         n_rows = int(counts.sum())
         n_test = int(test_size) if test_size >= 1 else math.ceil(round(test_size * n_rows, 9))
         if n_test >= n_rows:
             raise DataError(f"test_size={test_size} leaves none of {n_rows:,} rows to train on.")
         if shuffle:
             return self._shares(steps.RandomShare, n_test / n_rows, random_state)
-        border = census.number_of_row(self.source, n_rows - n_test, counts)
+        border = census.number_of_row(source, n_rows - n_test, counts)
         train, test = steps.RowRange(0, border), steps.RowRange(border, _NO_END)
         return self.through(train), self.through(test)
 
@@ -396,7 +397,7 @@ class Dataset:
             >>> dgd.make_regression(100, 2).persist().n_samples
             100
         """
-        with Runner(census.with_kept(self.source)) as runner:
+        with Runner(census.with_kept(self.through(steps.Numbered()).source)) as runner:
             return Dataset.from_source(runner.persist(), replace(self.lineage, origin=None))
 
     def to_dask(self) -> tuple[Any, Any]:

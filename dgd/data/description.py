@@ -36,7 +36,7 @@ def _is_indexed(base: Source) -> bool:
     if (table := getattr(base, "table", None)) is None:
         return True
     with suppress(OSError):
-        return bool(table.size) and not base.unindexed_bytes() and not base.schema.carried
+        return bool(table.size) and base.is_indexed  # type: ignore[attr-defined]
     return False
 
 

@@ -32,6 +32,7 @@ from dgd.formats.zarr.transaction import Transaction
 from dgd.rows import Grid, Read, Schema, Source, Step, Tile, View
 from dgd.rows.grid import cut
 from dgd.rows.views import parts_of
+from dgd.storage.versions import Version, versions_of
 
 _HASHING_THREADS = 4
 
@@ -40,7 +41,7 @@ _HASHING_THREADS = 4
 def begin_intake(source: Source, transaction: Transaction) -> Iterator["Intake"]:
     """Yield the intake of a write. Raise first if it takes all of a file that the store holds."""
     with ExitStack() as stack:
-        intake = Intake(source, transaction, _Origins(parts_of(source)[0].files, stack))
+        intake = Intake(source, transaction, _Origins(parts_of(source)[0], stack))
         intake.require_new_files()
         yield intake
 
@@ -154,19 +155,26 @@ class Intake:
 
 
 class _Origins:
-    """Hashes files beside their parse: on threads or, if they are downloaded, as they pass."""
+    """Hashes files beside their parse: on workers or threads or, if downloaded, as they pass."""
 
-    def __init__(self, files: Sequence[File], stack: ExitStack) -> None:
-        self._stamps = {id(file): file.stamp() for file in files}
+    def __init__(self, base: Source, stack: ExitStack) -> None:
+        files, client = base.files, getattr(base, "client", None)
+        stamps = versions_of(base.locations()) if files else ()
+        self._stamps = dict(zip(map(id, files), stamps, strict=True))
         self._seen = {
             id(file): stack.enter_context(file.digesting())
             for file in files
-            if not file.location.is_local and file.kind != "parquet"
+            if not (client or file.location.is_local or file.kind == "parquet")
         }
         self._futures: dict[int, Future[Origin]] = {}
-        self._pool, self._stop = ThreadPoolExecutor(_HASHING_THREADS, "dgd-hash"), Event()
-        stack.callback(self._pool.shutdown, cancel_futures=True)
-        stack.callback(self._stop.set)
+        self._stop = None if client else Event()
+        if client:
+            self._pool = client.get_executor(pure=False)
+            stack.callback(self._pool.shutdown, wait=False)
+        else:
+            self._pool = ThreadPoolExecutor(_HASHING_THREADS, "dgd-hash")
+            stack.callback(self._pool.shutdown, cancel_futures=True)
+            stack.callback(self._stop.set)  # type: ignore[union-attr]
 
     def expect(self, file: File) -> None:
         """Begin to hash a file, unless its parse will."""
@@ -178,13 +186,17 @@ class _Origins:
 
     def _future(self, file: File) -> Future[Origin]:
         if id(file) not in self._futures:
-            self._futures[id(file)] = self._pool.submit(self._origin, file)
+            known = self._stamps[id(file)], self._seen.get(id(file)), self._stop
+            self._futures[id(file)] = self._pool.submit(_origin, file, *known)
         return self._futures[id(file)]
 
-    def _origin(self, file: File) -> Origin:
-        digest = seen[-1] if (seen := self._seen.get(id(file))) else file.digest(self._stop)
-        require_same_file(file, self._stamps[id(file)])
-        return Origin(file.name, file.size, digest, frozenset(file.partition.items()))
+
+def _origin(
+    file: File, stamp: Version | None, seen: list[str] | None, stop: Event | None
+) -> Origin:
+    digest = seen[-1] if seen else file.digest(stop)
+    require_same_file(file, stamp, elsewhere=stop is None)
+    return Origin(file.name, file.size, digest, frozenset(file.partition.items()))
 
 
 def _as_sampled(step: Step, base: Source) -> Any:

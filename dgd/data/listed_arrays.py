@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dgd.display import Panel
-from dgd.formats.files.file import shown
 from dgd.formats.zarr.array import dimensions_of, is_text, reading_metadata
 from dgd.formats.zarr.members import Members
 from dgd.formats.zarr.stores import group_folder
@@ -38,7 +37,7 @@ class ListedArrays:
             [a.name, a.type, " × ".join(f"{n:,}" for n in a.shape), ", ".join(a.dimensions)]
             for a in self._arrays
         ]
-        title = f"Zarr group: {len(rows):,} arrays in {shown(self._location)}"
+        title = f"Zarr group: {len(rows):,} arrays in {self._location.shown}"
         headings = "array", "type", "shape", "dimensions"
         return Panel(title, {}, headings, rows, (), range(4)) if rows else None
 

@@ -9,7 +9,6 @@ from numpy.typing import DTypeLike
 
 from dgd.data import census, steps
 from dgd.data.categories import Recode
-from dgd.data.conditions import Where
 from dgd.data.dataset import Dataset
 from dgd.data.opening import is_path
 from dgd.engine.lazy import lazy_array
@@ -17,6 +16,7 @@ from dgd.engine.runner import Runner
 from dgd.errors import DataError, listing
 from dgd.formats.libraries import is_lazy, is_query
 from dgd.formats.side_by_side import SideBySide
+from dgd.formats.tables.rows import TableRows
 from dgd.rows import Array, Collected, Reading, Reduction, Schema, Source, Step, Tile, View
 from dgd.rows.roles import Roles
 from dgd.rows.schema import plain_name
@@ -31,16 +31,12 @@ def passes_over(data: Dataset) -> Runner:
 
 
 def unindexed_bytes(data: Dataset) -> int:
-    """Return the size of the files that await an index, unless a view leaves rows for later use."""
-    base, views = parts_of(data.unread)
-    whole = all(
-        # A condition that does not hold is the training half of a split.
-        view.holds
-        if isinstance(view, Where)
-        else isinstance(view, steps.DropMissing | steps.AsGiven)
-        for view in views
-    )
-    return base.unindexed_bytes() if whole else 0
+    """Return the size of the files, if one pass can spare keeping rows that nothing else wants."""
+    source = data.unread
+    base, views = parts_of(source)
+    if not (base.files and all(view.leaves_no_rest for view in views) and source.unindexed()):
+        return 0
+    return sum(file.size for file in base.files)
 
 
 def with_exact_classes(data: Dataset) -> Dataset:
@@ -48,19 +44,25 @@ def with_exact_classes(data: Dataset) -> Dataset:
     schema, (base, views) = data.schema, parts_of(data.unread)
     if schema.target_levels is not None or schema.label_type not in ("int64", "uint64"):
         return data
-    rows, head = base.indexed(), range(1)
     (name,) = schema.target_names or ["y"]
-    layout, in_zarr = rows.layout(), base.roles and not rows.graph()
-    if not (layout.n_rows and (layout.in_process or (in_zarr and name in base.fields()))):
-        return data  # the classes refuse such integers
-    with rows.reader(Reading([head])) as read:
-        if not abs(next(read(head)).y[0, 0]) >= EXACT_FLOATS:
-            return data
+    if not _has_long_target(base, name):
+        return data  # should there be any further on, the classes refuse them
     if roles := base.roles:
         base = base.with_roles(replace(roles, categorical=[*roles.categorical, name]))
     elif isinstance(base, SideBySide):
         base = base.with_classes()
     return data.on(View.of(base, *views))
+
+
+def _has_long_target(base: Source, name: str) -> bool:
+    if isinstance(base, TableRows) and base.files:  # whose start or footer tells
+        return base.selection.targets[0].field.long
+    rows, head = base.indexed(), range(1)
+    layout, in_zarr = rows.layout(), base.roles and not rows.graph()
+    if not (layout.n_rows and (layout.in_process or (in_zarr and name in base.fields()))):
+        return False
+    with rows.reader(Reading([head])) as read:
+        return bool(abs(next(read(head)).y[0, 0]) >= EXACT_FLOATS)
 
 
 def feature_attributes(schema: Schema) -> dict[str, Any]:

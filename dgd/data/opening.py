@@ -120,7 +120,7 @@ def open_store(
     table = open_group(location, roles, fill)
     schema = table.schema
     # Columns of numbers get their levels from a step, which a job records with what it found.
-    coded = [*map(schema.name, schema.levels), *(schema.target_names or ())]
+    coded = [*map(schema.name, schema.levels), *(schema.target_names or ["y"] * schema.n_targets)]
     recorded = replace(roles, categorical=[name for name in roles.categorical if name in coded])
     arguments = {name: getattr(recorded, name) for name in _RECORDED}
     lineage = Lineage.opened(location, **arguments, missing_chunks="fill" if fill else "error")
@@ -145,9 +145,9 @@ def _coded_like(data: Dataset, other: Schema) -> Dataset:
 
 
 def _files(files: list[File], roles: Roles, options: ReadOptions) -> Source:
+    from dgd.data.scanning import Scanned
     from dgd.formats.files.file_table import FileTable
     from dgd.formats.files.svmlight import Svmlight
-    from dgd.formats.tables.scanning import Scanned
 
     if (options.format or files[0].format()) == "svmlight":
         return Svmlight(files, options)
@@ -155,9 +155,9 @@ def _files(files: list[File], roles: Roles, options: ReadOptions) -> Source:
 
 
 def _in_memory(value: Any, roles: Roles) -> Source:
+    from dgd.data.scanning import Scanned
     from dgd.formats.tables.held import FrameRows, frame_of
     from dgd.formats.tables.queries import query_of
-    from dgd.formats.tables.scanning import Scanned
 
     if is_frame(value):
         return FrameRows(frame_of(value), roles)

@@ -32,6 +32,7 @@ class RandomShare(Step):
     low: float
     high: float
     drops_rows, reads_values, costly, any_columns = True, False, False, True
+    needs_numbers = True
 
     def __call__(self, tile: Tile) -> Tile:
         rows = draw(tile.rows, tile.row_numbers(), self.seed, self.low, self.high)
@@ -45,6 +46,7 @@ class RowRange(Step):
     start: int
     stop: int
     drops_rows, reads_values, costly, any_columns = True, False, False, True
+    needs_numbers = True
 
     def __call__(self, tile: Tile) -> Tile:
         return tile.within(range(self.start, self.stop))
@@ -54,10 +56,20 @@ class RowRange(Step):
 
 
 @dataclass(frozen=True)
+class Numbered(Step):
+    """Have rows numbered as in the whole source, also if a condition prunes some of its files."""
+
+    reads_values, costly, any_columns, needs_numbers = False, False, True, True
+
+    def __call__(self, tile: Tile) -> Tile:
+        return tile
+
+
+@dataclass(frozen=True)
 class DropMissing(Step):
     """Keep the rows without NaN or infinity."""
 
-    drops_rows = any_columns = True
+    drops_rows = any_columns = leaves_no_rest = True
 
     def __call__(self, tile: Tile) -> Tile:
         whole = complete(tile)
@@ -162,7 +174,7 @@ class Standardise(Step):
 class AsGiven(Step):
     """Declare the rows to be in whatever form a model or a store wants."""
 
-    reads_values, costly, any_columns = False, False, True
+    reads_values, costly, any_columns, leaves_no_rest = False, False, True, True
 
     def __call__(self, tile: Tile) -> Tile:
         return replace(tile, schema=self.schema_after(tile.schema))

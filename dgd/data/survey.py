@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -23,7 +22,7 @@ from dgd.formats.files.csv_options import ReadOptions, Unsettled, plain_names
 from dgd.formats.files.file import File
 from dgd.formats.files.file_table import ColumnFile, FileTable, column_names
 from dgd.formats.files.svmlight import Svmlight
-from dgd.formats.tables.table import Batch, Request, Table, Work
+from dgd.formats.tables.table import WHOLE, Batch, Part, Piece, Request, Table, Work
 from dgd.rows import Schema, Source, Tile, View
 from dgd.rows.schema import plain_name, whole_columns
 from dgd.rows.views import parts_of
@@ -38,36 +37,31 @@ class EveryFile(FileTable):
     """Files of which any may lack a column, and whose columns of text all get a name."""
 
     def __init__(self, files: list[File], options: ReadOptions, named: Sequence[str]) -> None:
-        self._latest: tuple[File, ColumnFile] | None = None
         self.own_names: list[str] | None = None  # of the first file, as it spells them
         self.uneven: dict[str, File] = {}  # a file that differs from the first in each column
         super().__init__(files, options, named)
 
-    def pieces(self, request: Request) -> Iterator[Work]:
+    def batches(self, request: Request, piece: Piece = WHOLE) -> Iterator[Work]:
         first = plain_names(self.names)
-        for file in self.files:
-            names = column_names(file, self._open(file))
+        for part in (Part(at, file.stamp()) for at, file in enumerate(self.files)):
+            names = column_names(file := self.files[part.file], self._open(part))
             own = plain_names(names)
             for name in filter(None, chain(self.names, names)):
                 if (plain_name(name) in own) != (plain_name(name) in first):
                     self.uneven.setdefault(name, file)
-            single = copy(self)
-            single.files = [file]
             wanted = [name for name in request.names if plain_name(name) in own]
-            yield from FileTable.pieces(single, replace(request, names=wanted))
+            yield from super().batches(replace(request, names=wanted), Piece((part,)))
 
     def column(self, name: str) -> Iterator[Column]:
-        batches = (work() for work in self.pieces(Request([name])))
+        batches = (work() for work in self.batches(Request([name])))
         return (batch.columns[name] for batch in batches if name in batch.columns)
 
-    def _open(self, file: File) -> ColumnFile:
-        if self._latest is None or self._latest[0] is not file:
-            opened = super()._open(file)
-            self.own_names = self.own_names or column_names(file, opened)
-            if isinstance(opened, CsvFile):
-                opened.names[:] = _distinct(opened.names)
-            self._latest = file, opened
-        return self._latest[1]
+    def _open(self, part: Part) -> ColumnFile:
+        opened = super()._open(part)
+        self.own_names = self.own_names or column_names(self.files[part.file], opened)
+        if isinstance(opened, CsvFile):
+            opened.names[:] = _distinct(opened.names)
+        return opened
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
@@ -165,7 +159,7 @@ class Tiles(Table):
         own = self._fields[named.name] if named.carried else Field(name, named.kind, None)
         return replace(own, name=name, kind=named.kind, categorical=named.categorical)
 
-    def pieces(self, request: Request) -> Iterator[Work]:
+    def batches(self, request: Request, piece: Piece = WHOLE) -> Iterator[Work]:
         return (partial(_same, batch) for batch in self.read(request))
 
     def read(self, request: Request, then: Callable[[Batch], Any] | None = None) -> Iterator[Any]:
@@ -205,7 +199,7 @@ def _of_tile(named: dict[str, Named], then: Callable[[Batch], Any], tile: Tile) 
     def place(row: int) -> str:
         return schema.place(tile.row_numbers()[row])
 
-    return then(Batch(columns, len(tile), place, place)), gaps
+    return then(Batch(columns, len(tile), place)), gaps
 
 
 class SvmlightLabels(Table):
@@ -219,13 +213,13 @@ class SvmlightLabels(Table):
     def field(self, position: int) -> Field:
         return Field("y", Kind.FLOAT, pa.float64())
 
-    def pieces(self, request: Request) -> Iterator[Work]:
+    def batches(self, request: Request, piece: Piece = WHOLE) -> Iterator[Work]:
         source, extents, gaps = self._source, [], Gaps()
         for X, y in chain.from_iterable(map(source.pieces, source.files)):
             extents.append(source.extent(X))
             holes = np.searchsorted(X.indptr, np.flatnonzero(~np.isfinite(X.data)), "right") - 1
             gaps.merge(Gaps(len(y), len(np.union1d(holes, np.flatnonzero(~np.isfinite(y))))))
-            yield partial(Batch, {"y": Column.of(y)}, len(y), str, str)
+            yield partial(Batch, {"y": Column.of(y)}, len(y), str)
         self.schema, self.gaps = source.schema_of(extents, gaps.n_rows), gaps
 
 

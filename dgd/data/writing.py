@@ -5,21 +5,24 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dgd import thresholds
 from dgd.data.appending import aligned, extended, kept_columns
-from dgd.data.categories import Recode, all_levels
+from dgd.data.categories import DropLevels, Recode, all_levels
 from dgd.data.census import in_sequence
 from dgd.data.intake import Intake, begin_intake
 from dgd.engine.assignment import Work
 from dgd.engine.lazy import require_same_count
+from dgd.engine.reach import must_write_here
 from dgd.engine.runner import Runner
 from dgd.formats.zarr.transaction import Transaction, begin_transaction
 from dgd.formats.zarr.writer import Destination
 from dgd.rows import Grid, Layout, Read, Schema, Source, Tile, View
+from dgd.rows.views import parts_of
 from dgd.storage.location import Location
 from dgd.values.fields import Form, Need
 
@@ -49,6 +52,9 @@ def write_zarr(
 
         occurs = source.schema.every_level_occurs
         if all_levels(source.schema):
+            if any(step.prunes for step in parts_of(source)[1]):  # so that pruning does not show
+                source = source.indexed()
+                source = View.of(source, DropLevels.absent_from(source))
             source = View.of(source, Recode(all_levels(stored) if stored else {}))
         write = _in_sequence if source.scan() or source.schema.n_sparse else _in_parallel
         destination, ends, schema = write(source, transaction, intake, begin)
@@ -60,7 +66,7 @@ def write_zarr(
 
 def _in_sequence(source: Source, transaction: Transaction, intake: Intake, begin: Begin) -> Written:
     """Write the tiles one after another, as a scan and sparse rows require."""
-    tiles, first = intake.watching(in_sequence(source)), list[Tile]()
+    tiles, first = intake.watching(in_sequence(source, title="writing")), list[Tile]()
     for tile in tiles:  # enough to tell whether all is less than a chunk
         first.append(tile)
         if sum(each.nbytes for each in first) > 2 * thresholds.CHUNK_BYTES:
@@ -79,14 +85,23 @@ def _in_parallel(source: Source, transaction: Transaction, intake: Intake, begin
     if n_rows:
         total = Grid.even(old_rows + n_rows, destination.chunk_rows)
         chunks = total.part(old_rows // destination.chunk_rows, len(total))
-        with Runner(source, in_process=transaction.location.in_process) as runner:
-            work = partial(_work, destination, old_rows, runner.layout, counts)
+        here = source.layout().in_process or must_write_here(
+            transaction.location, transaction.staging
+        )
+        with Runner(source, in_process=here, title="writing") as runner:
+            work = partial(
+                _work, runner.send(destination.write_rows), old_rows, runner.layout, counts
+            )
             runner.run("write", list(map(work, runner.divide("write", chunks))))
     return destination, (old_rows + n_rows, 0), source.schema
 
 
 def _work(
-    destination: Destination, old_rows: int, layout: Layout, counts: NDArray[np.int64], chunks: Grid
+    write: Callable[..., Any],
+    old_rows: int,
+    layout: Layout,
+    counts: NDArray[np.int64],
+    chunks: Grid,
 ) -> Work:
     """Return the work that fills `chunks` of the store, with the source's spans that it reads."""
     first = max(chunks.starts[0], old_rows)
@@ -100,11 +115,11 @@ def _work(
         skip = wanted.start - int(ends[low] - counts[low])
         expected = int(counts[low : high + 1].sum())
     rows = partial(_rows, spans, range(skip, skip + len(wanted)), expected)
-    return partial(_write, destination, first, rows), spans
+    return partial(_write, write, first, rows), spans
 
 
-def _write(destination: Destination, first_row: int, rows: partial, read: Read) -> None:
-    destination.write_rows(first_row, rows(read))
+def _write(write: Callable[..., Any], first_row: int, rows: partial, read: Read) -> None:
+    write(first_row, rows(read))
 
 
 def _rows(spans: Grid, wanted: range, expected: int, read: Read) -> Iterator[Tile]:

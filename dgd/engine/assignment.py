@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 
 from dask.task_spec import Task, TaskRef
 
+from dgd.engine.parcels import Parcel, Sent
 from dgd.errors import DataError
 from dgd.process import one_blas_thread, reuse_freed_tiles
 from dgd.rows import Grid, Read, Reading, Source, Tile
@@ -34,6 +35,7 @@ class Session:
         self.stopped = False
         self.blocks: dict[range, list[Tile]] = {}
         self.nbytes = 0
+        self.parcels: set[Parcel] = set()  # the rows that their sources keep last as long
         self._last_used: dict[range, int] = {}  # the number of the pass; the oldest comes first
 
     @classmethod
@@ -87,37 +89,56 @@ class Assignment:
     """Some work, with the rows that it reads. Running it changes neither it nor its inputs."""
 
     work: Callable[[Read], Any]
-    source: Source
+    source: Any  # or what was `Sent` in its place
     spans: Sequence[range] | Grid
     session: Session | None = None
     cache_room: int = 0
     verify: bool = True
     pass_number: int = 0
+    again: bool = False  # a later pass is likely to read the same rows
 
     def task(self, key: Hashable) -> Task:
-        return Task(key, self.run, *map(TaskRef, self.source.input_keys()))
+        inputs = [] if isinstance(self.source, Sent) else self.source.input_keys()
+        return Task(key, self.run, *map(TaskRef, inputs))
 
     def run(self, *values: Any) -> Any:
         """Do the work. `values` are those of the source's `input_keys()`."""
-        inputs = dict(zip(self.source.input_keys(), values, strict=True))
-        cached = self.session.blocks if self.session else {}
-        reading = Reading((span for span in self.spans if span not in cached), inputs, self.verify)
+        source, session = self.source, self.session
+        if isinstance(source, Sent):
+            if session:
+                session.parcels.add(source.parcel)
+            source = source.parcel.value
+        inputs = dict(zip(source.input_keys(), values, strict=True))
+        cached, cache = session.blocks if session else {}, _ThroughCache(self, source)
+        spans = (span for span in self.spans if span not in cached)
+        reading = Reading(spans, inputs, self.verify, lambda: self.again and not cache.filling)
         reuse_freed_tiles()
-        with one_blas_thread, self.source.reader(reading) as read:
-            result = self.work(partial(self._read, read, _cancellation_on_worker()))
-        if self.session is None:  # a lazy array's task: no runner checks the store for it
-            require_unchanged(self.source)
+        with one_blas_thread, source.reader(reading) as read:
+            result = self.work(partial(cache.read, read))
+        if session is None:  # a lazy array's task: no runner checks the store for it
+            require_unchanged(source)
         return result
 
-    def _read(self, read: Read, cancelled: Callable[[], bool], span: range) -> Iterator[Tile]:
+
+class _ThroughCache:
+    """Reads one task's rows."""
+
+    filling = False  # the rows that are being read go into the cache
+
+    def __init__(self, assignment: Assignment, source: Source) -> None:
+        self._assignment, self._row_bytes = assignment, source.schema.row_bytes
+        self._cancelled = _cancellation_on_worker()
+
+    def read(self, read: Read, span: range) -> Iterator[Tile]:
         """Yield the non-empty tiles of `span`, from the cache or into it, until told to stop."""
-        session, room, number = self.session, self.cache_room, self.pass_number
+        task = self._assignment
+        session, room, number = task.session, task.cache_room, task.pass_number
         cached = session.cached(span, number) if session else None
-        estimate = len(span) * self.source.schema.row_bytes
+        estimate = len(span) * self._row_bytes
         caching = session and cached is None and room and session.reserve(estimate, room, number)
-        kept = []
+        kept, self.filling = [], bool(caching)
         for tile in read(span) if cached is None else cached:
-            if (session and session.stopped) or cancelled():
+            if (session and session.stopped) or self._cancelled():
                 raise CancelledError
             if len(tile) and caching:
                 kept.append(tile.compact())

@@ -17,9 +17,10 @@ from dgd.engine.assignment import Assignment, Session, Work
 from dgd.engine.executors import Executor, Graph
 from dgd.engine.tree import UNLIMITED_DEPTH, Tree, merge
 from dgd.rows import Grid, Reduction, Source, Total
+from dgd.rows.views import parts_of
 
 _TASK_BYTES = 2**29  # before anything has been timed
-_MOST_TASKS_PER_THREAD = 2048
+_MOST_TASKS_PER_THREAD, _FEW_LEVELS = 2048, 1000
 _SHORTEST_SEGMENT, _LONGEST_SEGMENT = 2.0, 40.0  # seconds between chances to save a checkpoint
 
 
@@ -71,10 +72,13 @@ class PassCount:
 class Dispatcher:
     """Runs the tasks of one call, on one executor and in one session."""
 
-    def __init__(self, executor: Executor, n_rows: int, memory: int, n_passes: PassCount) -> None:
+    def __init__(
+        self, executor: Executor, blocks: Grid, memory: int, n_passes: PassCount, cache: bool
+    ) -> None:
         self.memory = memory or config.memory(executor.memory_limit)
         self.pace = Pace()
-        self._executor, self._n_rows, self._n_passes = executor, max(n_rows, 1), n_passes
+        self._executor, self._n_rows, self._n_passes = executor, max(blocks.stop, 1), n_passes
+        self._blocks, self._pinned, self._cache = blocks, False, cache
         self._session = Session.of(secrets.token_hex(16))
         self._serial = count()
         self._thread_bytes: int | None = None  # set once blocks are cached
@@ -92,7 +96,18 @@ class Dispatcher:
     def start_caching(self, thread_bytes: int) -> None:
         """Let full passes cache their blocks, leaving `thread_bytes` free for each thread."""
         self._thread_bytes = thread_bytes
-        self._executor.pin(self._session)
+        self._pin()
+
+    def send(self, source: Source, value: Any) -> Any:
+        """Return what stands for `value` in tasks. If `source` is bulky, a worker gets it once."""
+        if not _is_bulky(source):
+            return value
+        self._pin()
+        return self._executor.send(value)
+
+    def lease(self) -> Any:
+        """Hand over what keeps a source's own rows on the workers, unless it holds a cache too."""
+        return self._executor.lease() if self._thread_bytes is None else None
 
     def count_rows(self, n_rows: int) -> None:
         self._n_passes.add(n_rows / self._n_rows)
@@ -117,9 +132,10 @@ class Dispatcher:
         if live_bytes > self.memory // 2:
             levels = UNLIMITED_DEPTH  # a task for each leaf holds no stack of totals
         works = [(partial(part.reduce, reduction), part.blocks) for part in tree.subtrees(levels)]
+        run = partial(self.run, source, name, works, fill_cache, is_sample=not fill_cache)
         if len(works) * nbytes <= thresholds.LOCAL_MERGE_BYTES:
-            return tree.join(levels, self.run(source, name, works, fill_cache), merge)
-        return self.run(source, name, works, fill_cache, partial(tree.join, levels))[0]
+            return tree.join(levels, run(), merge)
+        return run(partial(tree.join, levels))[0]
 
     def run(
         self,
@@ -128,22 +144,26 @@ class Dispatcher:
         works: Sequence[Work],
         fill_cache: bool = False,
         join: Callable[..., Hashable] | None = None,
+        is_sample: bool = False,
     ) -> list[Any]:
         """Run each piece of work as a task. `join`, a `Tree.join`, merges the results into one."""
         started, before = time.perf_counter(), self._n_passes.value
         n_rows = sum(_rows_in(spans) for _, spans in works)
         shared = self._executor.in_this_process and not source.graph()
-        options = self._session, self._cache_room() if fill_cache else 0, self._verify, int(before)
+        # Rows are likely to be read again after a sample of them, and after a second pass.
+        later = self._thread_bytes is not None or before >= 1
+        again = self._cache and (is_sample or (fill_cache and later))
+        room = self._cache_room() if fill_cache else 0
+        options = self._session, room, self._verify, int(before), again
         assignments = [
-            Assignment(work, source if shared else source.part(spans), spans, *options)
+            Assignment(work, source if shared else self._part(source, spans), spans, *options)
             for work, spans in works
         ]
         if shared and len(works) == 1:
             results = [assignments[0].run()]
         else:
             graph, keys = self._graph(source, name, assignments)
-            middles = (_middle(spans) / self._n_rows for _, spans in works)
-            places, share = dict(zip(keys, middles, strict=True)), n_rows / self._n_rows
+            places, share = self._places(keys, works), n_rows / self._n_rows
             if join:
                 keys = [join(keys, partial(self._add_merge, graph, places))]
             results = self._executor.compute(
@@ -156,8 +176,24 @@ class Dispatcher:
 
     def hold(self, source: Source, works: Sequence[Work]) -> list[Any]:
         """Run the works and keep their results. These outlive the call, so they have no session."""
-        assignments = [Assignment(work, source.part(spans), spans) for work, spans in works]
-        return self._executor.hold(*self._graph(source, "persist", assignments))
+        assignments = [Assignment(work, self._part(source, spans), spans) for work, spans in works]
+        graph, keys = self._graph(source, "persist", assignments)
+        return self._executor.hold(graph, keys, self._places(keys, works))
+
+    def _pin(self) -> None:
+        if not self._pinned:
+            self._pinned = True
+            self._executor.pin(self._session)
+
+    def _part(self, source: Source, spans: Sequence[range] | Grid) -> Any:
+        return self.send(source, source) if _is_bulky(source) else source.part(spans)
+
+    def _places(self, keys: Sequence[Hashable], works: Sequence[Work]) -> dict[Hashable, float]:
+        """Return where among the blocks each task's rows are. Pruned rows thus take no share."""
+        blocks = self._blocks
+        middles = (spans[len(spans) // 2].start if len(spans) else 0 for _, spans in works)
+        found = (blocks.overlapping(range(row, row + 1)).start for row in middles)
+        return {key: at / max(len(blocks), 1) for key, at in zip(keys, found, strict=True)}
 
     def _levels(self, source: Source, name: str, n_rows: int) -> int:
         """Return how often to halve the blocks among tasks."""
@@ -178,7 +214,8 @@ class Dispatcher:
         group, serial = f"dgd-{name}-{self._session.token}", next(self._serial)
         keys: list[Hashable] = [(group, serial, i) for i in range(len(assignments))]
         graph = {key: each.task(key) for key, each in zip(keys, assignments, strict=True)}
-        if inputs := [key for each in assignments for key in each.source.input_keys()]:
+        if source.graph():
+            inputs = [key for each in assignments for key in each.source.input_keys()]
             graph.update(cull(source.graph(), inputs)[0])
         return graph, keys
 
@@ -193,6 +230,13 @@ class Dispatcher:
         return key
 
 
+def _is_bulky(source: Source) -> bool:
+    """Tell whether a source lists files or many levels, and can be read by any task."""
+    base = parts_of(source)[0]
+    n_levels = sum(map(len, base.schema.levels.values()))
+    return bool(base.files or n_levels > _FEW_LEVELS) and not source.graph()
+
+
 def _merge_into_copy(first: Total, second: Total) -> Total:
     """Merge without changing `first`: unlike threads, a cluster may run a task twice."""
     return merge(copy.deepcopy(first), second)
@@ -200,7 +244,3 @@ def _merge_into_copy(first: Total, second: Total) -> Total:
 
 def _rows_in(spans: Sequence[range] | Grid) -> int:
     return spans.n_rows if isinstance(spans, Grid) else sum(map(len, spans))
-
-
-def _middle(spans: Sequence[range] | Grid) -> int:
-    return spans[len(spans) // 2].start if len(spans) else 0

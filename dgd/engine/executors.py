@@ -1,5 +1,6 @@
 """Where a graph of tasks runs: on threads or on a cluster, as dask's own settings choose."""
 
+import secrets
 import sys
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -11,9 +12,11 @@ import dask
 import dask.threaded
 from dask.base import get_scheduler
 from dask.system import CPU_COUNT
+from dask.task_spec import Task, TaskRef
 
 from dgd import config
 from dgd.engine.assignment import Session
+from dgd.engine.parcels import Parcel, Sent
 
 Graph = dict[Hashable, Any]
 Places = Mapping[Hashable, float]  # where in the data, from 0 to 1, each of dgd's tasks works
@@ -38,9 +41,9 @@ class LocalScheduler:
             done += key in places
             tick(done / len(places))
 
-        return self.hold(graph, keys, callbacks=[(None, None, None, count, None)])
+        return self.hold(graph, keys, places, callbacks=[(None, None, None, count, None)])
 
-    def hold(self, graph: Graph, keys: list[Hashable], **options: Any) -> list[Any]:
+    def hold(self, graph: Graph, keys: list[Hashable], places: Places, **options: Any) -> list[Any]:
         """Return the values of `keys`, to be kept."""
         if self._get:
             return list(self._get(graph, keys))
@@ -50,6 +53,12 @@ class LocalScheduler:
 
     def pin(self, session: Session) -> None:
         """Do nothing: threads share one session."""
+
+    def send(self, value: Any) -> Any:
+        return value
+
+    def lease(self) -> Any:
+        return None
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
@@ -65,13 +74,14 @@ class Cluster:
         self._session: Session | None = None
         self._leases: dict[str, Any] = {}
         self._latest: dict[Hashable, list[Any]] = {}
+        self._sent: dict[int, tuple[Any, Sent, Any]] = {}  # each with the future of its bytes
+        self._parcels: dict[tuple[str, str | None], Any] = {}  # by token and worker
         self._look_at_workers()
 
     def compute(self, graph: Graph, keys: list[Hashable], places: Places, tick: Tick) -> list[Any]:
         if time.monotonic() > self._next_look:
             self._look_at_workers()
-        with dask.annotate(**self._affinity(places)):
-            futures = self._client.get(graph, keys, sync=False)
+        futures = self.hold(graph, keys, places)
         try:
             while pending := [future for future in futures if not future.done()]:
                 for future in futures:
@@ -90,9 +100,35 @@ class Cluster:
         self._latest[group] = futures[:1]
         return results
 
-    def hold(self, graph: Graph, keys: list[Hashable]) -> list[Any]:
-        """Return futures for `keys`, which keep their values on the workers."""
-        return self._client.get(graph, keys, sync=False)
+    def hold(self, graph: Graph, keys: list[Hashable], places: Places) -> list[Any]:
+        """Return futures for `keys`, which keep their values on the workers.
+
+        Once a session is pinned, each task goes to the worker that caches its rows.
+        """
+        slots = self._slots if self._session else []
+        homes = {key: [slots[int(at * len(slots))]] for key, at in places.items() if slots}
+        for key in places if self._sent else ():
+            parcels = self._parcels_of(homes[key][0] if homes else None)
+            graph |= {parcel.key: parcel for parcel in parcels}
+            graph[key] = Task(key, _first, graph[key], *(TaskRef(each.key) for each in parcels))
+        affinity = {"workers": homes.get, "allow_other_workers": True} if homes else {}
+        with dask.annotate(**affinity):
+            return self._client.get(graph, keys, sync=False)
+
+    def send(self, value: Any) -> Sent:
+        """Return what stands for `value` in tasks. Each worker gets the value itself once."""
+        from distributed.protocol.pickle import dumps
+
+        if id(value) not in self._sent:
+            sent = Sent(secrets.token_hex(16))
+            content = self._client.submit(bytes, dumps(value), key=f"dgd-sent-{sent.token}")
+            self._sent[id(value)] = value, sent, content
+        return self._sent[id(value)][1]
+
+    def lease(self) -> Any:
+        """Hand over the futures that keep the session, and what it holds, on the workers."""
+        leases, self._leases = self._leases, {}
+        return leases
 
     def pin(self, session: Session) -> None:
         """Keep `session` alive on the workers, and send each block to the same worker."""
@@ -101,6 +137,7 @@ class Cluster:
 
     def close(self) -> None:
         _release([*self._leases.values(), *(f for held in self._latest.values() for f in held)])
+        _release([*self._parcels.values(), *(content for *_, content in self._sent.values())])
 
     def _look_at_workers(self) -> None:
         workers = self._client.scheduler_info(n_workers=-1)["workers"]
@@ -123,12 +160,16 @@ class Cluster:
                 Session.of, token, key=(f"dgd-cache-{token}", worker), workers=[worker]
             )
 
-    def _affinity(self, places: Places) -> dict[str, Any]:
-        """Return the annotations that send each task to the worker that caches its rows."""
-        if self._session is None or not self._slots:
-            return {}
-        homes = {key: [self._slots[int(at * len(self._slots))]] for key, at in places.items()}
-        return {"workers": homes.get, "allow_other_workers": True}
+    def _parcels_of(self, worker: str | None) -> list[Any]:
+        """Return a worker's own future of each value that was sent: dask drops idle replicas."""
+        for _, sent, content in self._sent.values():
+            if (sent.token, worker) not in self._parcels:
+                key = f"dgd-parcel-{sent.token}", str(worker)
+                home = {"workers": [worker], "allow_other_workers": True} if worker else {}
+                self._parcels[sent.token, worker] = self._client.submit(
+                    Parcel.open, sent.token, content, key=key, priority=1, **home
+                )
+        return [self._parcels[sent.token, worker] for _, sent, _ in self._sent.values()]
 
 
 Executor = LocalScheduler | Cluster
@@ -139,16 +180,29 @@ def choose_executor(in_process: bool, thread_bytes: int) -> Executor:
 
     There are no more threads than fit in memory, at `thread_bytes` each.
     """
-    if config.client() is not None and not in_process:
-        return Cluster(config.client())
-    # Asking dask imports distributed, which takes a second and has no client until imported.
-    configured = dask.config.get("scheduler", None) or dask.config.get("scheduler-address", None)
-    get = get_scheduler() if configured or "distributed" in sys.modules else None
-    client = getattr(get, "__self__", None)
+    if not in_process and (client := current_client()):
+        return Cluster(client)
+    get = _configured_get()
     threads = 1 if get is dask.get else dask.config.get("num_workers", None) or CPU_COUNT
     if get in (None, dask.get, dask.threaded.get) or in_process:
         return LocalScheduler(min(threads, max(1, (config.memory() // 2 + 2**25) // thread_bytes)))
-    return Cluster(client) if hasattr(client, "scheduler_info") else LocalScheduler(threads, get)
+    return LocalScheduler(threads, get)
+
+
+def current_client() -> Any:
+    """Return the `distributed` client that passes would use, if there is one."""
+    client = config.client() or getattr(_configured_get(), "__self__", None)
+    return client if hasattr(client, "scheduler_info") else None
+
+
+def _configured_get() -> Any:
+    # Asking dask imports distributed, which takes a second and has no client until imported.
+    configured = dask.config.get("scheduler", None) or dask.config.get("scheduler-address", None)
+    return get_scheduler() if configured or "distributed" in sys.modules else None
+
+
+def _first(result: Any, *_: Any) -> Any:
+    return result
 
 
 def _release(futures: list[Any]) -> None:

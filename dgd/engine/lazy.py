@@ -2,15 +2,18 @@
 
 import secrets
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+from dask.task_spec import DataNode, Task, TaskRef
 from numpy.typing import DTypeLike, NDArray
 
 from dgd.engine.assignment import Assignment
 from dgd.errors import DataError
 from dgd.rows import Array, Read, Source, Tile
+from dgd.rows.views import parts_of
 
 PerTile = Callable[[Tile], Array]
 
@@ -31,11 +34,16 @@ def lazy_array(
     blocks = [(block, int(n)) for block, n in zip(source.layout().blocks, counts, strict=True) if n]
     if not blocks:
         return dask.array.empty((0, *row_shape), dtype=dtype)
-    graph = dict(source.graph())
+    graph, common = dict(source.graph()), f"{name}-common"
+    # Files and levels go to each worker once. Other sources differ from block to block.
+    whole = bool(parts_of(source)[0].files) and not source.layout().in_process
+    graph[common] = DataNode(common, _Common(function, source if whole else None))
     for index, (block, n) in enumerate(blocks):
         key = (name, index, *[0] * len(row_shape))
-        work = partial(_stack_sparse if sparse else _stack, function, block, (n, *row_shape), dtype)
-        graph[key] = Assignment(work, source.part([block]), [block]).task(key)
+        stack = partial(_stack_sparse if sparse else _stack, block, (n, *row_shape), dtype)
+        part = None if whole else source.part([block])
+        inputs = map(TaskRef, [common, *(part.input_keys() if part else ())])
+        graph[key] = Task(key, partial(_run, stack, block, part), *inputs)
     chunks = (tuple(n for _, n in blocks), *((size,) for size in row_shape))
     if sparse:
         from scipy.sparse import csr_array
@@ -44,8 +52,18 @@ def lazy_array(
     return dask.array.Array(graph, name, chunks, dtype)
 
 
+@dataclass(frozen=True, eq=False)
+class _Common:
+    function: PerTile
+    source: Source | None
+
+
+def _run(stack: Any, block: range, part: Source | None, common: _Common, *inputs: Any) -> Any:
+    return Assignment(partial(stack, common.function), part or common.source, [block]).run(*inputs)
+
+
 def _stack(
-    function: PerTile, block: range, shape: tuple[int, ...], dtype: DTypeLike, read: Read
+    block: range, shape: tuple[int, ...], dtype: DTypeLike, function: PerTile, read: Read
 ) -> Array:
     result = np.empty(shape, dtype)
     filled = 0
@@ -58,7 +76,7 @@ def _stack(
 
 
 def _stack_sparse(
-    function: PerTile, block: range, shape: tuple[int, ...], dtype: DTypeLike, read: Read
+    block: range, shape: tuple[int, ...], dtype: DTypeLike, function: PerTile, read: Read
 ) -> Any:
     from scipy.sparse import vstack
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -11,6 +12,7 @@ from dgd.engine.assignment import Work, require_unchanged
 from dgd.engine.dispatch import Dispatcher, PassCount
 from dgd.engine.executors import LocalScheduler, choose_executor
 from dgd.engine.persisted import Persisted, collect
+from dgd.engine.progress import progress
 from dgd.engine.segments import Segments
 from dgd.errors import DataError
 from dgd.process import let_ctrl_c_end_waits, one_blas_thread
@@ -30,6 +32,7 @@ from dgd.rows import (
 from dgd.rows.journal import Journal
 from dgd.rows.reduction import Result, State
 from dgd.rows.tile import concatenate, fits_one_tile, tile_rows
+from dgd.rows.views import parts_of
 
 
 class Runner:
@@ -38,11 +41,12 @@ class Runner:
     A few megabytes in memory are reduced in the calling thread, and nothing of dask is set up.
 
     Args:
-        source: The rows. If they have no index yet, the first pass is a scan. Any other pass, and
-            `layout`, makes the index.
+        source: The rows. If they have no index yet, the first pass may do without. Any other pass,
+            and `layout`, makes the index.
         in_process: Keep the tasks in this process, for work whose result lives here.
         memory: Replaces the setting `dgd.memory`, for a fit that goes on from a checkpoint.
         cache: Replaces the setting `dgd.cache`, likewise.
+        title: Of a bar that shows how far the first pass is.
     """
 
     def __init__(
@@ -52,27 +56,34 @@ class Runner:
         in_process: bool = False,
         memory: int | None = None,
         cache: bool | None = None,
+        title: str | None = None,
     ) -> None:
         self._source = self._opened = source
         self._layout: Layout | None = None
-        self._in_process, self._memory, self._cache = in_process, memory or 0, cache
-        self._scanned = False
+        self._in_process, self._memory, self._title = in_process, memory or 0, title
+        self._cache = cache
+        self._scanned, self._bar = False, ExitStack()
         self._count = PassCount()
         self._journal: Journal | None = None
         self._resident: Tile | None = None
         self._started: Dispatcher | None = None
-        if source.scan() is None:
+        if source.unindexed() is None:
             self._index()
 
     def __enter__(self) -> Self:
         let_ctrl_c_end_waits()
+        if self._title:
+            self._count.report = self._bar.enter_context(progress(self._title))
         one_blas_thread.__enter__()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
+            if self._started and error is None:
+                parts_of(self._source)[0].retain(self._started.lease())
             self._stop_tasks()
         finally:
+            self._bar.close()
             one_blas_thread.__exit__()
         if error is None or isinstance(error, DataError):
             require_unchanged(self._opened)
@@ -115,7 +126,7 @@ class Runner:
     def keep_rows(self, resident: bool) -> None:
         layout = self.layout
         free = layout.in_process and not layout.worth_caching
-        if not (free or (config.cache_enabled() if self._cache is None else self._cache)):
+        if not (free or self._caches):
             return
         if layout.n_rows and resident:
             self._make_resident()
@@ -131,11 +142,15 @@ class Runner:
         return self._resident
 
     def reduce(self, reduction: Reduction[Total, Result], rows: range | None = None) -> Result:
-        if self._layout is None and rows is None and not self._scanned:
-            self._scanned, tiles = True, self._source.scan() or self._tiles_here()
-            total = self._reduce_here(reduction, tiles)
+        first = self._layout is None and rows is None and not self._scanned
+        if first and (unindexed := self._source.unindexed()):
+            self._scanned = True
+            with Runner(unindexed, memory=self._memory, cache=False) as runner:
+                runner.observe(self._count.report, None)
+                result = runner.reduce(reduction)
             self._count.add(1)
-        elif self._resident is not None or (self._small and self._journal is None):
+            return result
+        if self._resident is not None or (self._small and self._journal is None):
             total = self._reduce_here(reduction, self._tiles_here(rows))
             self._count.add(1 if rows is None else len(rows) / max(self.n_rows, 1))
         else:
@@ -153,6 +168,10 @@ class Runner:
         """Run each piece of work as a task, and return their results."""
         return self._dispatcher.run(self._source, name, works)
 
+    def send(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function for works to call, which goes to each worker once."""
+        return self._dispatcher.send(self._source, function)
+
     def persist(self) -> Source:
         """Return the same rows, held in memory: the workers' on a cluster, else this process's."""
         works = [(partial(collect, block), [block]) for block in self.layout.blocks]
@@ -162,6 +181,10 @@ class Runner:
     def divide(self, name: str, grid: Grid) -> list[Grid]:
         """Cut `grid` into as many parts as a pass should have tasks."""
         return self._dispatcher.divide(self._source, name, grid)
+
+    @property
+    def _caches(self) -> bool:
+        return config.cache_enabled() if self._cache is None else self._cache
 
     @property
     def _small(self) -> bool:
@@ -182,7 +205,9 @@ class Runner:
             serial = self._small or self._resident is not None
             local = self._in_process or self.layout.in_process
             executor = LocalScheduler(1) if serial else choose_executor(local, self._thread_bytes)
-            self._started = Dispatcher(executor, self.layout.n_rows, self._memory, self._count)
+            self._started = Dispatcher(
+                executor, self.layout.blocks, self._memory, self._count, self._caches
+            )
         return self._started
 
     def _stop_tasks(self) -> None:
@@ -199,8 +224,6 @@ class Runner:
         total = reduction.start()
         for tile in filter(len, tiles):
             reduction.add(total, tile)
-            if self._layout is None:
-                self._count.add(0)  # the share is unknown, but the observer may want to stop
         return total
 
     def _tiles_here(self, rows: range | None = None) -> Iterator[Tile]:

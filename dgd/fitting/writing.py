@@ -1,7 +1,8 @@
 """Stream a model's predictions to a file, beside the columns that are kept."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial, reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,22 +10,31 @@ import pyarrow as pa
 
 from dgd.data import matching
 from dgd.data.arguments import as_table
-from dgd.data.census import in_sequence
+from dgd.data.census import PerTile, in_sequence
 from dgd.data.dataset import listed
 from dgd.data.named import Carried, Named
+from dgd.engine.reach import must_write_here
+from dgd.engine.runner import Runner
+from dgd.engine.tree import merge
 from dgd.errors import DataError
 from dgd.fitting.model import FittedModel
 from dgd.fitting.predict import Counts, Output, Predictor, prediction
-from dgd.formats.predictions import Columns, write_columns
-from dgd.rows import Tile
+from dgd.formats.parts import new_folder
+from dgd.formats.predictions import Columns, Types, write_columns, write_part
+from dgd.rows import Grid, Read, Source, Tile
 from dgd.storage.location import Location
 from dgd.values.column import Column
 
 
 def write(
-    model: FittedModel, X: Any, location: Location, keep: Sequence[str] | None, unknown: str
+    model: FittedModel,
+    X: Any,
+    location: Location,
+    keep: Sequence[str] | None,
+    unknown: str,
+    in_parts: bool = False,
 ) -> Counts:
-    """Write a row for each row of X."""
+    """Write a row for each row of X: to one file, or `in_parts` to a folder."""
     wanted = model.columns.changed(n_targets=0, target_names=None)
     given = as_table(X, wanted)
     keep = list(dict.fromkeys(given.schema.kept if keep is None else listed(keep) or ()))
@@ -35,22 +45,61 @@ def write(
         raise DataError(
             f"The output has a column {taken.pop()!r} of its own, so it cannot be kept."
         )
-    kept, total = Carried(keep), Counts()
+    kept = Carried(keep)
     data = model.prepare(given, target=False, before=kept.view)
     matching.require_other_place(data, location)
     targets = model.columns.target_names
     columns_of = partial(_columns, Predictor(model, unknown, "nan"), outputs, kept.named, targets)
+    types = dict.fromkeys(keep, pa.string()) | dict.fromkeys(outputs, pa.float64())
+    no_rows = {name: Column(pa.array([], type)) for name, type in types.items()}
+    source, total = data.unread.with_empty_rows(), Counts()
+    if in_parts:
+        return _in_parts(source, columns_of, location, no_rows)
 
     def pieces() -> Iterator[Columns]:
-        for columns, counts in in_sequence(data.unread.with_empty_rows(), columns_of):
-            total.merge(counts)
-            yield columns
+        yield from _counted(in_sequence(source, columns_of, "predicting"), total)
         if not total.n_rows:
-            types = dict.fromkeys(keep, pa.string()) | dict.fromkeys(outputs, pa.float64())
-            yield {name: Column(pa.array([], type)) for name, type in types.items()}
+            yield no_rows
 
     write_columns(location, pieces())
     return total
+
+
+def _in_parts(source: Source, columns_of: PerTile, location: Location, no_rows: Columns) -> Counts:
+    """Have each task write the predictions of its rows."""
+    source = source.unindexed() or source.indexed()
+    with new_folder(location) as folder:
+        here = source.layout().in_process or must_write_here(location, folder.staging)
+        with Runner(source, in_process=here, title="predicting") as runner:
+            spans = runner.divide("predict", blocks) if len(blocks := runner.layout.blocks) else []
+            function = runner.send(columns_of)
+
+            def run(indices: Sequence[int], types: Types | None) -> list[Any]:
+                write = partial(_write_part, function, types)
+                works = [(partial(write, folder.draft(at), spans[at]), spans[at]) for at in indices]
+                return runner.run("predict", works) if works else []
+
+            results = run(range(len(spans)), None)
+            written = {at: types for at, (types, _) in enumerate(results) if types}
+            first = next(iter(written.values()), None)
+            run([at for at, types in written.items() if types != first], first)
+        if not written:
+            write_part(folder.draft(0), [no_rows], None)
+        folder.commit(list(written) or [0])
+    return reduce(merge, (counts for _, counts in results), Counts())
+
+
+def _write_part(
+    columns_of: PerTile, types: Types | None, location: Location, blocks: Grid, read: Read
+) -> tuple[Types | None, Counts]:
+    total, tiles = Counts(), chain.from_iterable(map(read, blocks))
+    return write_part(location, _counted(map(columns_of, tiles), total), types), total
+
+
+def _counted(results: Iterable[tuple[Columns, Counts]], total: Counts) -> Iterator[Columns]:
+    for columns, counts in results:
+        total.merge(counts)
+        yield columns
 
 
 def _columns(

@@ -23,7 +23,9 @@ from dgd.values.fields import EXACT_FLOATS, BadCell, Kind
 from dgd.values.texts import as_text, as_type
 
 Columns = Mapping[str, Column]
+Types = Mapping[str, pa.DataType]
 
+PART_MARK = {b"dgd": b"predictions"}
 _MARK, _ROWS_AT_ONCE = {"dgd predictions": {"format_version": 1}}, 2**17
 _FORMULA = r"^\s*[=+\-@]|^[\t\r]"
 _NUMBER = r"^\s*[-+]([\d.,]+([eE][-+]?\d+)?)?\s*$"
@@ -39,10 +41,18 @@ def write_columns(location: Location, pieces: Iterable[Columns]) -> None:
     write(file, _joined(pieces))
 
 
-def _joined(pieces: Iterable[Columns]) -> Iterator[pa.Table]:
-    """Join pieces into larger ones, with the types that the first has."""
+def write_part(location: Location, pieces: Iterable[Columns], types: Types | None) -> Types | None:
+    """Write one Parquet file of a folder, and return its types. Without rows, write none."""
+    tables = _joined(pieces, types)
+    if (first := next(tables, None)) is None:
+        return None
+    _parquet(File(location), chain([first.replace_schema_metadata(PART_MARK)], tables))
+    return dict(zip(first.column_names, first.schema.types, strict=True))
+
+
+def _joined(pieces: Iterable[Columns], types: Types | None = None) -> Iterator[pa.Table]:
+    """Join pieces into larger ones, by default with the types that the first has."""
     waiting: list[pa.Table] = []
-    types: dict[str, pa.DataType] = {}
     for piece in pieces:
         types = types or {name: column.values.type for name, column in piece.items()}
         waiting.append(

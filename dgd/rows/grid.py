@@ -72,3 +72,8 @@ def cut(span: range, size: int) -> Iterator[range]:
     """Yield `span` in pieces of `size` rows."""
     for start in range(span.start, span.stop, size):
         yield range(start, min(start + size, span.stop))
+
+
+def even_size(n_rows: int, most: int) -> int:
+    """Return the size that cuts rows into the fewest equal spans of up to `most`."""
+    return -(-n_rows // max(-(-n_rows // most), 1)) or 1

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from dgd.rows.arrays import Array
 from dgd.rows.grid import Grid, cut
@@ -45,6 +45,21 @@ class Reading:
     spans: Iterable[range] = ()  # in order, so that it can fetch ahead
     inputs: Inputs = field(default_factory=dict)  # the values of `input_keys()`
     verify: bool = True  # if not, checksums may be skipped
+    again: Callable[[], bool] = bool  # whether the rows now being read are likely to be read again
+
+
+class Bounds(NamedTuple):
+    """What a file's name or footer says of a column in some of its rows."""
+
+    ends: "Column"  # the lowest and the highest value; or one, which every row has
+    complete: bool = True  # no value is missing
+
+
+class Condition(Protocol):
+    def may_keep(self, bounds: Callable[[str], Bounds | None]) -> bool:
+        """Tell whether it may keep any of the rows whose columns lie within `bounds`."""
+
+    def identity(self) -> Any: ...
 
 
 class Source(ABC):
@@ -86,15 +101,25 @@ class Source(ABC):
         return self
 
     def scan(self, all_levels: bool = False) -> Iterator[Tile] | None:
-        """Return the tiles in order, if that saves making an index.
+        """Return the tiles in order, read by this process, if that saves keeping the rows.
 
         Each has levels of its own, unless `all_levels` asks for those to be found first.
         """
         return None
 
-    def unindexed_bytes(self) -> int:
-        """Return the size of the files that an index would have to read."""
-        return 0
+    def unindexed(self) -> "Source | None":
+        """Return a source for one pass, if that saves keeping the rows.
+
+        Its layout is an estimate, and its tiles do not know their rows' numbers.
+        """
+        return None
+
+    def pruned(self, conditions: Sequence[Condition], numbered: bool) -> "Source":
+        """Return the source without the parts in which a condition keeps no row, if it can tell.
+
+        With `numbered`, the other rows keep their numbers.
+        """
+        return self
 
     def fields(self) -> Mapping[str, Field]:
         """Return the named columns that tiles can be asked to carry."""
@@ -123,6 +148,9 @@ class Source(ABC):
     def with_empty_rows(self) -> "Source":
         """Return the source with a text file's rows of empty cells, which fits leave out."""
         return self
+
+    def retain(self, lease: Any) -> None:
+        """Hold what keeps its decoded rows on a cluster's workers, for as long as it is in use."""
 
     def pin_order(self) -> None:
         """Note that a view chooses rows by their numbers, so their order must not change."""

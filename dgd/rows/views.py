@@ -27,6 +27,9 @@ class Step(ABC):
     any_columns: ClassVar[bool] = False  # it does not depend on which the features are
     changes_values: ClassVar[bool] = False  # features are no longer what their columns hold
     needs_all_levels: ClassVar[bool] = False  # and not just those of its tile
+    needs_numbers: ClassVar[bool] = False  # each row's, as the whole source counts them
+    prunes: ClassVar[bool] = False  # it is a `Condition`
+    leaves_no_rest: ClassVar[bool] = False  # the rows that it drops are unlikely to be wanted later
 
     @abstractmethod
     def __call__(self, tile: Tile) -> Tile: ...
@@ -105,11 +108,25 @@ class View(Source):
         return self.base.changed()
 
     def indexed(self) -> Source:
-        return self._on(self.base.indexed())
+        return self._on(self._pruned_base().indexed())
 
     def scan(self, all_levels: bool = False) -> Iterator[Tile] | None:
-        tiles = self.base.scan(all_levels or any(step.needs_all_levels for step in self.steps))
+        all_levels |= any(step.needs_all_levels for step in self.steps)
+        tiles = self._pruned_base().scan(all_levels)
         return None if tiles is None else (through(self.steps, tile) for tile in tiles)
+
+    def unindexed(self) -> Source | None:
+        if any(step.needs_numbers for step in self.steps):
+            return None
+        base = self._pruned_base().unindexed()
+        return base and self._on(base)
+
+    def _pruned_base(self) -> Source:
+        conditions: list[Any] = [step for step in self.steps if step.prunes]
+        # Codes that a user sees must not depend on what was pruned.
+        if not conditions or any(step.needs_all_levels for step in self.steps):
+            return self.base
+        return self.base.pruned(conditions, any(step.needs_numbers for step in self.steps))
 
     def carrying(self, needs: Sequence[Need]) -> Source:
         return self._on(self.base.carrying(needs))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Self
+from urllib.parse import urlsplit
 
 from fsspec import AbstractFileSystem
 from fsspec.core import split_protocol, url_to_fs
@@ -46,6 +47,18 @@ class Location:
         return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
 
     @property
+    def shown(self) -> str:
+        """Its name without the password and the query of a URL, which may be secrets."""
+        if not self.is_http:
+            return str(self)
+        url = urlsplit(self.path)
+        return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+
+    @property
+    def is_http(self) -> bool:
+        return self.path.startswith(("http://", "https://"))
+
+    @property
     def parent(self) -> Self:
         return type(self)(self.fs, self.path.rpartition("/")[0])
 
@@ -70,7 +83,7 @@ class Location:
         return {self.fs.protocol} if isinstance(self.fs.protocol, str) else set(self.fs.protocol)
 
     @property
-    def _is_object_storage(self) -> bool:
+    def is_object_storage(self) -> bool:
         return bool(self._protocols & _OBJECT_STORAGE)
 
     @property
@@ -84,7 +97,7 @@ class Location:
     def exists(self) -> bool:
         """Whether anything is here. On object storage, markers of empty folders do not count."""
         self.fs.invalidate_cache()
-        if not self._is_object_storage or "/" not in self.path:  # a bucket exists while empty
+        if not self.is_object_storage or "/" not in self.path:  # a bucket exists while empty
             return bool(self.fs.exists(self.path))
         try:
             return self.fs.info(self.path)["type"] == "file" or self._holds_a_file()
@@ -194,7 +207,7 @@ class Location:
         """Open a file that takes this name only once it is whole. `durable` waits for the disk."""
         if self.is_local:
             return self._drafting(durable, Path.replace)
-        return self._uploading() if self._is_object_storage else self._moving()
+        return self._uploading() if self.is_object_storage else self._moving()
 
     @contextmanager
     def _uploading(self) -> Iterator[BinaryIO]:

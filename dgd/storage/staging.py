@@ -20,13 +20,13 @@ class Staging:
         self._target = Path(target.path).resolve()
         self._folder = self._target.with_name(f".{self._target.name}.writing")
         self._new, self._old = self._folder / "new", self._folder / "old"
-        self.new = Location.of(self._new)
+        self.new, self.lock = Location.of(self._new), Location.of(self._folder / "lock")
 
     @contextmanager
     def locked(self, patience: float = 0) -> Iterator["Staging"]:
         """Hold the writer's lock, which the system frees if its holder dies, and tidy up."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self._folder / "lock")
+        lock = FileLock(self.lock.path)
         try:
             lock.acquire(timeout=patience)
         except Timeout:
@@ -40,7 +40,7 @@ class Staging:
             try:
                 self._tidy()
                 with suppress(OSError):  # some systems cannot remove a file that is open
-                    (self._folder / "lock").unlink()
+                    Path(self.lock.path).unlink()
                     self._folder.rmdir()
             finally:
                 lock.release()

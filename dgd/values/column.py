@@ -50,7 +50,11 @@ class Column:
 
     @classmethod
     def joined(cls, columns: Sequence[Self]) -> Self:
-        return replace(columns[0], values=pa.concat_arrays([each.values for each in columns]))
+        arrays = [each.values for each in columns]
+        if len(arrays) > 1 and pa.types.is_dictionary(type := arrays[0].type):
+            wide = pa.dictionary(pa.int32(), type.value_type)  # together they have more values
+            arrays = arrays if type == wide else [each.cast(wide) for each in arrays]
+        return replace(columns[0], values=pa.concat_arrays(arrays))
 
     def __len__(self) -> int:
         return len(self.values)

@@ -54,6 +54,7 @@ class Field:
     is_index: bool = False  # it labels the rows, so it is a feature only if it is named as one
     width: int = 1  # of a vector
     sparse: bool = False
+    long: bool = False  # it is known to hold integers that float64 would round
 
 
 class LazyFields(Mapping[str, Field]):

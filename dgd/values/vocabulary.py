@@ -76,7 +76,7 @@ class Vocabulary:
         """With `untyped` the known levels are of version 1, which wrote any 3.0 as 3."""
         self._column, self._known, self._untyped = column, Known(known), untyped
         self._labels: dict[Spelling | None, dict[str, str | None]] = {}  # by cell
-        self._dropped_na = False
+        self._dropped_na, self._n_readings = False, 0
 
     def labels(self, distinct: "Column") -> list[str | None]:
         """Return the label of each of some distinct cells, or None if it is missing."""
@@ -85,6 +85,7 @@ class Vocabulary:
         cells = (distinct.values if spelling else distinct.labels()).to_pylist()
         if new := [cell for cell in cells if cell not in label_of_cell]:
             label_of_cell.update(self._read(new, spelling))
+            self._n_readings += 1
             if len(label_of_cell) > MAX_LEVELS:
                 raise too_many_levels(self._column)
         return list(map(label_of_cell.__getitem__, cells))
@@ -99,7 +100,7 @@ class Vocabulary:
         """Name the levels in the light of all cells. Return whether their names so far stand."""
         stand = True
         for spelling, before in self._labels.items():
-            if spelling:
+            if spelling and self._n_readings > 1:
                 cells = [cell for s, own in self._labels.items() if s for cell in own]
                 final = self._read(cells, spelling)
                 stand &= all(final[cell] == label for cell, label in before.items())

@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 
 import dgd
-from dgd.data.steps import DropMissing, RowRange
+from dgd.data.steps import DropMissing, Filter, RowRange
 from dgd.engine.assignment import Session
 from dgd.engine.runner import Runner
-from dgd.rows.grid import cut
 from dgd.rows.reduction import Reduction
-from dgd.rows.source import Reading, Source
+from dgd.rows.source import Source
 from dgd.rows.views import View, parts_of
 
 
@@ -43,7 +42,7 @@ def test_few_rows_need_nothing_of_dask(monkeypatch):
 
 
 class Unparsed(Source):
-    """Stands for files of ten pieces whose x is 0 to 999. `indexed` parses them."""
+    """Stands for files whose x is 0 to 999. `indexed` parses them."""
 
     def __init__(self):
         self.rows = dgd.Dataset(np.arange(1000.0)[:, None]).source
@@ -59,13 +58,8 @@ class Unparsed(Source):
         self.parsed = True
         return self.rows
 
-    def scan(self, all_levels=False):
-        return None if self.parsed else self._pieces()
-
-    def _pieces(self):
-        with self.rows.reader(Reading()) as read:
-            for span in cut(range(1000), 100):
-                yield from read(span)
+    def unindexed(self):
+        return None if self.parsed else self.rows
 
 
 @pytest.fixture(params=[[], [DropMissing()]], ids=["plain", "view"])
@@ -81,12 +75,11 @@ def test_the_first_pass_is_made_while_parsing(source):
     heard = []
     with Runner(source) as runner:
         runner.observe(heard.append, None)
-        runner.through([RowRange(0, 900)])
+        runner.through([Filter(lambda X, y: X[:, 0] < 900)])
         assert (runner.n_rows, runner.resident(), runner.schema.n_features) == (math.inf, None, 1)
         assert runner.memory > 0
         assert runner.reduce(SUM) == sum(range(900))
         assert (runner.n_passes, runner.n_rows, parsed(source)) == (1, math.inf, False)
-        assert heard[0] == 0
         assert heard[-1] == 1
         assert runner.reduce(SUM) == sum(range(900))
         assert (runner.n_passes, runner.n_rows, parsed(source)) == (2, 1000, True)
@@ -99,8 +92,9 @@ def test_the_first_pass_is_made_while_parsing(source):
         lambda runner: runner.keep_rows(resident=True),
         lambda runner: runner.reduce(SUM, range(10)),
         lambda runner: runner.walk("sum", Sum.add, Sum(), [0]),
+        lambda runner: (runner.through([RowRange(0, 1000)]), runner.reduce(SUM)),
     ],
-    ids=["layout", "keep_rows", "some rows", "walk"],
+    ids=["layout", "keep_rows", "some rows", "walk", "row numbers"],
 )
 def test_anything_else_parses_first(source, need):
     with Runner(source) as runner:

@@ -183,7 +183,7 @@ def test_sparse_files_are_followed_too():
 
 def test_a_held_file_is_refused_before_it_is_parsed(monkeypatch):
     append("jan.csv")
-    monkeypatch.delattr(CsvFile, "pieces")
+    monkeypatch.delattr(CsvFile, "batches")
     refused(["feb.csv", "copy.csv"], "copy.csv")
 
 

@@ -56,7 +56,7 @@ def test_parquet_plain_partitioned_and_remote():
 
 def test_text_is_parsed_once_and_leaves_nothing(pieces, monkeypatch, tmp_path):
     parse, lines = csv_file._Parser.parse, []
-    monkeypatch.setattr(csv_file._Parser, "parse", lambda *a: lines.append(a[-2]) or parse(*a))
+    monkeypatch.setattr(csv_file._Parser, "parse", lambda *a: lines.append(a[1]) or parse(*a))
     (scratch := tmp_path / "scratch").mkdir()
     with dask.config.set({"temporary-directory": str(scratch)}):
         train, test = opened().split(test_where="rooms == 2")
@@ -88,7 +88,7 @@ def test_a_condition_is_applied_while_files_are_parsed(name, pieces, monkeypatch
     (frame.to_csv if name == "f.csv" else frame.to_parquet)(name, index=False)
     data = dgd.open_dataset(name, target="y", keep=["day", "town"])
     model = dgd.LinearRegression().fit(data.where("day >= 2021-01-01 and town != 'c' and a < 0.9"))
-    assert data.unread.unindexed_bytes()
+    assert (data.unread.is_indexed, bool(data.unread.unindexed())) == (False, name == "f.csv")
     rows = frame[(frame.day >= "2021-01-01") & (frame.town != "c") & (frame.a < 0.9)]
     slope, intercept = np.polyfit(rows.a, rows.y, 1)
     assert model.n_samples_ == len(rows)
@@ -96,7 +96,7 @@ def test_a_condition_is_applied_while_files_are_parsed(name, pieces, monkeypatch
     with pytest.raises(dgd.DataError, match="no rows"):
         dgd.LinearRegression().fit(data.where("day >= 2030-01-01"))
     dgd.LinearRegression().fit(data.split(test_where="town == 'c'")[0])
-    assert not data.unread.unindexed_bytes()  # the other half need not be parsed again
+    assert not data.unread.unindexed()  # the other half need not be parsed again
 
 
 def test_files_under_a_client(client, pieces):
@@ -107,6 +107,6 @@ def test_files_under_a_client(client, pieces):
 def test_a_scan_makes_no_index(small_pieces):
     files = opened().unread
     assert np.concatenate([tile.y[:, 0] for tile in files.scan()]).tolist() == HOUSES.price.tolist()
-    assert files.unindexed_bytes()
+    assert not files.is_indexed
     files.indexed()
-    assert (files.scan(), files.unindexed_bytes()) == (None, 0)
+    assert (files.scan(), files.is_indexed) == (None, True)

@@ -17,7 +17,7 @@ from typing import Any, Self
 
 from dgd.errors import DataError, unknown_name
 from dgd.rows.schema import plain_name
-from dgd.values.fields import MISSING_NUMBERS, Field, Kind, Spelling
+from dgd.values.fields import EXACT_FLOATS, MISSING_NUMBERS, Field, Kind, Spelling
 from dgd.values.labels import kind_of_times
 
 BLANKS = " "  # as a delimiter, it stands for any run of spaces and tabs
@@ -132,7 +132,8 @@ class Dialect:
             kind = Kind.INTEGER if whole else Kind.FLOAT
         amounts = sum(bool(re.match(r"\W{0,3}\d", cell)) for cell in cells) > 2  # $12, or 12 kg
         holds_labels = kind is Kind.TEXT and not (any(numbers) or amounts)
-        return Field(self.names[column], kind, pa.string(), spelling, holds_labels)
+        long = kind is Kind.INTEGER and max(map(len, cells)) >= len(str(EXACT_FLOATS))
+        return Field(self.names[column], kind, pa.string(), spelling, holds_labels, long=long)
 
     def spelling(self, column: int) -> Spelling:
         """Return how a column is written. Its own decimal mark counts before that of the others."""

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from urllib.parse import unquote
 
 from dgd.errors import DataError
-from dgd.formats.files.file import shown
 from dgd.storage.location import Location
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ class DeltaTable:
         with _opened(location) as table:
             if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
                 raise DataError(
-                    f"The Delta table {shown(location)} uses column mapping, which dgd does not "
+                    f"The Delta table {location.shown} uses column mapping, which dgd does not "
                     f"read. {EXPORT}"
                 )
             schema = pa.schema(table.schema().to_arrow())
@@ -59,7 +58,7 @@ class DeltaTable:
         for at, (path, size) in enumerate(zip(map(unquote, paths), sizes, strict=True)):
             if re.match(r"(\w+:)?/", path) or ".." in path.split("/"):
                 raise DataError(
-                    f"The Delta table {shown(location)} names files outside its folder, as a "
+                    f"The Delta table {location.shown} names files outside its folder, as a "
                     f"shallow clone does. {EXPORT}"
                 )
             partition = {name: column[at] for name, column in values.items()}
@@ -70,7 +69,7 @@ class DeltaTable:
 @contextmanager
 def _opened(location: Location) -> Iterator[Any]:
     """Open the table with deltalake, and explain that package's errors."""
-    name = shown(location)
+    name = location.shown
     try:
         import deltalake
     except ImportError:

@@ -26,6 +26,7 @@ from fsspec.utils import infer_compression
 
 from dgd.errors import DataError
 from dgd.storage.location import Location
+from dgd.storage.versions import Version, version_of
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -60,7 +61,7 @@ class File:
     _listeners: dict[object, list[str]] = field(default_factory=dict, init=False, compare=False)
 
     def __str__(self) -> str:
-        return shown(self.location) + (f"/{self.member}" if self.member else "")
+        return self.location.shown + (f"/{self.member}" if self.member else "")
 
     def __repr__(self) -> str:
         return f"File({str(self)!r})"
@@ -90,6 +91,11 @@ class File:
         return not self.compression and self.member is None
 
     @property
+    def has_ranges(self) -> bool:
+        """Whether any range of its bytes can be read without those before."""
+        return self.is_plain and not self.location.is_http
+
+    @property
     def size(self) -> int:
         """The stored bytes. They are asked for only if the listing had none, as on HTTP."""
         if self.listed_size is not None:
@@ -102,9 +108,9 @@ class File:
             return self.listed_size == 0
         return self.listed_size <= _MOST_BYTES_OF_NOTHING and not self.head()
 
-    def stamp(self) -> tuple[str, ...] | None:
+    def stamp(self) -> Version | None:
         """Return a value that changes when the file is rewritten. None if it is gone."""
-        return self.location.stamp()
+        return version_of(self.location)
 
     def format(self) -> str:
         """Return the format that the name says, or else that the content starts with."""
@@ -117,16 +123,19 @@ class File:
         """Return the first few kilobytes, decompressed."""
         if self.listed_size == 0:
             return b""
-        if self.is_plain and not is_http(self.location):  # open() would fetch megabytes ahead
+        if self.has_ranges:  # open() would fetch megabytes ahead
             return self.location.fs.cat_file(self.location.path, start=0, end=_HEAD_BYTES)
         with explaining_errors(self), self._stored(seekable=False) as stored:
             return self._decompressed(stored).read(_HEAD_BYTES)
 
     @contextmanager
-    def open(self) -> Iterator[BinaryIO]:
-        """Open the decompressed bytes. They are seekable unless they are compressed text."""
+    def open(self, ahead: int | None = None) -> Iterator[BinaryIO]:
+        """Open the decompressed bytes. They are seekable unless they are compressed text.
+
+        `ahead` limits how many more than are asked for get fetched from object storage.
+        """
         with ExitStack() as stack:
-            stored = stack.enter_context(self._stored(seekable=not self.compression))
+            stored = stack.enter_context(self._stored(not self.compression, ahead))
             if listeners := list(self._listeners.values()):
                 stored = io.BufferedReader(_Hashing(stored, listeners))
             stream = stack.enter_context(self._decompressed(stored))
@@ -182,9 +191,9 @@ class File:
         return [digest.hexdigest() for digest in digests]
 
     @contextmanager
-    def _stored(self, seekable: bool) -> Iterator[Any]:
+    def _stored(self, seekable: bool, ahead: int | None = None) -> Iterator[Any]:
         """Open the file or the member, still compressed as its name says."""
-        with _open(self.location, seekable or self.member is not None) as stream:
+        with _open(self.location, seekable or self.member is not None, ahead) as stream:
             if self.member is None:
                 yield stream
                 return
@@ -249,21 +258,9 @@ def format_of(start: bytes) -> str:
     return "svmlight" if _SVMLIGHT.match(start) else "csv"
 
 
-def is_http(location: Location) -> bool:
-    return location.path.startswith(("http://", "https://"))
-
-
 def plain_path(location: Location) -> str:
     """Return the path. Of an HTTP URL, that is without host, query and escapes."""
-    return unquote(urlsplit(location.path).path) if is_http(location) else location.path
-
-
-def shown(location: Location) -> str:
-    """Name a location without the password and the query of a URL, which may be secrets."""
-    if not is_http(location):
-        return str(location)
-    url = urlsplit(location.path)
-    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+    return unquote(urlsplit(location.path).path) if location.is_http else location.path
 
 
 def zip_members(location: Location) -> list[zipfile.ZipInfo]:
@@ -303,17 +300,18 @@ def whole_lines(stream: Any, size: int, file: File) -> Any:
     return piece + rest
 
 
-def _open(location: Location, seekable: bool) -> Any:
+def _open(location: Location, seekable: bool, ahead: int | None = None) -> Any:
     if location.is_local:
         return open(location.path, "rb")  # noqa: PTH123
     if location.in_process:  # fsspec gives every reader the same object, and so one position
         return io.BufferedReader(io.BytesIO(location.read_bytes()))
     # Without blocks, HTTP needs one request and no server that knows of ranges.
-    options = {"block_size": 0} if is_http(location) and not seekable else {}
+    options = {"block_size": 0} if location.is_http and not seekable else {}
+    options |= {"block_size": ahead} if ahead and location.is_object_storage else {}
     try:
         return io.BufferedReader(location.fs.open(location.path, "rb", **options))
     except FileNotFoundError:
-        raise FileNotFoundError(f"{shown(location)} is gone, or access to it has ended.") from None
+        raise FileNotFoundError(f"{location.shown} is gone, or access to it has ended.") from None
 
 
 def _windows(size: int) -> list[tuple[int, int]]:

@@ -1,8 +1,10 @@
 """CSV and Parquet files as one table, with their columns matched by name."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -10,14 +12,32 @@ import pyarrow as pa
 from dgd.errors import DataError, listing
 from dgd.formats.files.csv_file import CsvFile
 from dgd.formats.files.csv_options import ReadOptions, plain_names
+from dgd.formats.files.division import byte_ranges, joined, may_match, row_groups, text_piece_bytes
 from dgd.formats.files.file import File
-from dgd.formats.tables.table import Batch, Request, Table, Work, find_columns, typed_field
+from dgd.formats.tables.table import (
+    WHOLE,
+    Batch,
+    Division,
+    Part,
+    Piece,
+    Request,
+    Table,
+    Work,
+    find_columns,
+    in_full_batches,
+    typed_field,
+)
+from dgd.read_ahead import ReadAhead
+from dgd.rows.schema import plain_name
+from dgd.rows.source import Bounds
 from dgd.storage.location import Location
+from dgd.storage.versions import Version, versions_of
 from dgd.values.column import Column
 from dgd.values.fields import Field, Kind, Spelling
 from dgd.values.labels import read_values
 
 _IN_A_PATH = Spelling(decimal=".", na_values=(), match_case=True)
+_FOOTERS_AT_ONCE, _MOST_REMEMBERED = 32, 64
 
 
 class ColumnFile(Protocol):
@@ -27,16 +47,33 @@ class ColumnFile(Protocol):
 
     def field(self, position: int) -> Field: ...
 
-    def pieces(self, columns: Mapping[str, int], request: Request) -> Iterator[Work]:
+    def batches(self, columns: Mapping[str, int], request: Request, part: Part) -> Iterator[Work]:
         """Yield calls that each give some rows of the columns at these positions."""
 
 
 class FileTable(Table):
-    """The first file says which columns there are, unless the files have a schema in common."""
+    """The first file says which columns there are, unless the files have a schema in common.
 
-    def __init__(self, files: list[File], options: ReadOptions, named: Sequence[str]) -> None:
-        self.files, self.options, self.named = files, options, named
-        self._first = self._open(files[0])
+    Args:
+        files: In the order of their rows.
+        options: For text files.
+        named: The columns that the user has named, which help to find a header.
+        fixed: The portable version of each file, if any other is an error.
+    """
+
+    _away = False  # in another process than the one that listed the files
+
+    def __init__(
+        self,
+        files: list[File],
+        options: ReadOptions,
+        named: Sequence[str],
+        fixed: Sequence[Any] | None = None,
+    ) -> None:
+        self.files, self.options, self.named, self.fixed = files, options, named, fixed
+        self.in_process = any(file.location.in_process for file in files)
+        self._require_fixed([version := files[0].stamp()])
+        self._first = self._open(Part(0, version))
         self.names = column_names(files[0], self._first)
         self._fields: dict[int, Field] = {}
 
@@ -51,40 +88,138 @@ class FileTable(Table):
         return [file.location for file in self.files]
 
     def stamps(self, names: Sequence[str] = ()) -> Any:
-        return [file.stamp() for file in self.files]
+        self._require_fixed(versions := versions_of(self.locations()))
+        return tuple(versions)
 
-    def identity(self) -> Any:
-        return identity_of(self.files, self.options)
+    def identity(self, stamps: Any) -> Any:
+        return identity_of(stamps, self.options)
 
     def field(self, position: int) -> Field:
         if position not in self._fields:
             self._fields[position] = self._field(self.names[position], position)
         return self._fields[position]
 
-    def pieces(self, request: Request) -> Iterator[Work]:
-        for file in self.files:
-            stamp, opened = file.stamp(), self._open(file)
-            names = column_names(file, opened)
-            extra = plain_names(names) - plain_names(self.names) - {""}
-            if extra and request.all_columns:
-                raise DataError(
-                    f"{file} has {listing(sorted(extra))}, which {self} has not. Name the columns "
-                    "to use with features."
-                )
-            found = find_columns(request.names, names, file)
-            own = {name: names[j] for name, j in zip(request.names, found, strict=True)}
-            at = {name: j for j, name in enumerate(opened.names)}
-            stored = {name: at[spelt] for name, spelt in own.items() if spelt in at}
-            for work in opened.pieces(stored, request):
+    def pieces(self, stamps: Any, division: Division) -> list[Piece]:
+        total = sum(version.size or 0 for version in stamps if version)
+        most = text_piece_bytes(total, getattr(self._first, "line_bytes", 0))
+        divide = partial(self._divide, division, most if division.cuts_text else total, {})
+        parts = map(Part, range(len(stamps)), stamps)
+        remote = not (self.files[0].location.is_local or self.in_process or len(stamps) == 1)
+        with ReadAhead(divide, parts, _FOOTERS_AT_ONCE) if remote else nullcontext() as coming:
+            return list(joined(chain.from_iterable(coming or map(divide, parts)), division.n_rows))
+
+    def batches(self, request: Request, piece: Piece = WHOLE) -> Iterator[Work]:
+        whole = (Part(at, file.stamp()) for at, file in enumerate(self.files))
+        works = (work for part in piece.parts or whole for work in self._works(request, part))
+        return works if piece.n_rows is None else in_full_batches(works, request.batch_rows)
+
+    def place(self, piece: Piece, row: int, empty_rows: bool) -> str:
+        for part in piece.parts:
+            if part.n_rows is None:
+                with suppress(DataError, OSError):
+                    return super().place(piece, row, empty_rows)
+                return f"a row of {self.files[part.file]}"
+            if row < part.n_rows:
+                break
+            row -= part.n_rows
+        return f"row {part.first_row + row} of {self.files[part.file]}"
+
+    def require_unchanged(self, piece: Piece) -> None:
+        for part in piece.parts:
+            require_same_file(
+                self.files[part.file], part.version, self._away, self.fixed is not None
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_away": True}
+
+    def _require_fixed(self, versions: Sequence[Version | None]) -> None:
+        for file, now, then in zip(self.files, versions, self.fixed or (), strict=False):
+            if now is None or now.portable != tuple(then):
+                raise changed(file, now, in_a_job=True)
+
+    def _works(self, request: Request, part: Part) -> Iterator[Work]:
+        file = self.files[part.file]
+        try:
+            opened = self._open(part)
+            own, stored = self._matched(request, file, opened)
+            for work in opened.batches(stored, request, part):
                 yield partial(_completed, work, file, own)
-            require_same_file(file, stamp)
+        except (DataError, OSError):
+            self.require_unchanged(Piece((part,)))  # a change may have caused the error
+            raise
+        self.require_unchanged(Piece((part,)))
 
-    def _open(self, file: File) -> ColumnFile:
-        if (self.options.format or file.format()) == "parquet":
-            from dgd.formats.files.parquet_file import ParquetFile
+    def _matched(
+        self, request: Request, file: File, opened: ColumnFile
+    ) -> tuple[dict[str, str], dict[str, int]]:
+        """Return how a file spells each wanted column, and where those are that it stores."""
+        names = column_names(file, opened)
+        differs = request.all_columns and names != self.names
+        if differs and (extra := plain_names(names) - plain_names(self.names) - {""}):
+            raise DataError(
+                f"{file} has {listing(sorted(extra))}, which {self} has not. Name the columns to "
+                "use with features."
+            )
+        found = find_columns(request.names, names, file)
+        own = {name: names[j] for name, j in zip(request.names, found, strict=True)}
+        at = {name: j for j, name in enumerate(opened.names)}
+        return own, {name: at[spelt] for name, spelt in own.items() if spelt in at}
 
-            return ParquetFile(file)
-        return CsvFile(file, self.options, self.named)
+    def _divide(
+        self, division: Division, most: int, by_partition: dict[Any, Any], whole: Part
+    ) -> list[Piece]:
+        """Return the pieces of one file. `by_partition` remembers which partitions may match."""
+        file, conditions = self.files[whole.file], division.conditions
+        if whole.version is None:
+            raise changed(file, None, in_a_job=False)
+        if (key := tuple(file.partition.items())) not in by_partition:
+            by_partition[key] = may_match(conditions, partial(self._in_path, file))
+        matches = by_partition[key]
+        if not (matches or division.numbered):
+            return []
+        size = whole.version.size or 0
+        if not file.has_ranges:
+            return [Piece((whole,), size)]
+        if self._format(file) != "parquet":
+            return byte_ranges(whole, size, most)
+        parquet: Any = self._open(whole)
+
+        def bounds(group: int, name: str) -> Bounds | None:
+            if parquet.names.count(name) == 1:
+                return parquet.bounds(group, parquet.names.index(name))
+            return self._in_path(file, name)
+
+        def wanted(group: int) -> bool:
+            return matches and may_match(conditions, partial(bounds, group))
+
+        return list(row_groups(whole, parquet, wanted))
+
+    def _in_path(self, file: File, name: str) -> Bounds | None:
+        """Return the value that a file's partition gives a column, unless the files store it."""
+        stored = plain_name(name) in plain_names(self._first.names)
+        return None if stored or name not in file.partition else Bounds(_constant(file, name))
+
+    def _format(self, file: File) -> str:
+        return self.options.format or file.format()
+
+    def _open(self, part: Part) -> ColumnFile:
+        """Read a file's footer or header. The last few are remembered."""
+        recent, file = self.memo.setdefault("opened", {}), self.files[part.file]
+        opened: ColumnFile | None = recent.get(
+            key := (file.location.path, file.member, part.version)
+        )
+        if opened is None:
+            if self._format(file) == "parquet":
+                from dgd.formats.files.parquet_file import ParquetFile
+
+                opened = ParquetFile(file, part.version and part.version.size)
+            else:
+                opened = CsvFile(file, self.options, self.named)
+            if len(recent) >= _MOST_REMEMBERED:
+                recent.clear()
+            recent[key] = opened
+        return opened
 
     def _field(self, name: str, position: int) -> Field:
         first = self.files[0]
@@ -106,14 +241,30 @@ class FileTable(Table):
         return len({file.partition.get(name) for file in self.files}) == 1
 
 
-def identity_of(files: Sequence[File], options: ReadOptions) -> Any:
+def identity_of(versions: Sequence[Version | None], options: ReadOptions) -> Any:
     """Return what a checkpoint knows files by."""
-    return [[file.location.stamp() for file in files], repr(options)]
+    return [[version and version.portable for version in versions], repr(options)]
 
 
-def require_same_file(file: File, stamp: object) -> None:
-    if file.stamp() != stamp:
-        raise DataError(f"{file} was rewritten while it was being read. Run the call again.")
+def changed(file: File, now: Version | None, in_a_job: bool) -> Exception:
+    """Return the error for a file that is not as it was."""
+    if in_a_job:
+        what = "has vanished" if now is None else "has changed"
+        return DataError(
+            f"{file} {what} since the job was submitted. Restore it, or submit a new job."
+        )
+    if now is None:
+        return FileNotFoundError(f"{file} is gone, or access to it has ended.")
+    return DataError(f"{file} was rewritten while it was being read. Run the call again.")
+
+
+def require_same_file(
+    file: File, then: Version | None, elsewhere: bool = False, in_a_job: bool = False
+) -> None:
+    """Raise unless a file has the version that this process, or one `elsewhere`, saw."""
+    now = file.stamp()
+    if now != then and not (elsewhere and now and then and now.portable == then.portable):
+        raise changed(file, now, in_a_job)
 
 
 def column_names(file: File, opened: ColumnFile) -> list[str]:
@@ -125,16 +276,24 @@ def column_names(file: File, opened: ColumnFile) -> list[str]:
 
 def _completed(work: Work, file: File, own: Mapping[str, str]) -> Batch:
     """Add the columns that are the same in all of a file's rows: its partition's, or nulls."""
-    batch, columns = work(), {}
-    for name, spelt in own.items():
-        if name in batch.columns:
-            columns[name] = batch.columns[name]
-            continue
-        value = Column(pa.array([file.partition.get(spelt)], pa.string()), _IN_A_PATH)
-        if file.schema is not None:
-            value = _typed(value, file.schema.field(spelt).type)
-        columns[name] = replace(value, values=pa.repeat(value.values[0], batch.n_rows))
-    return replace(batch, columns=columns, file=file)
+    batch = work()
+    if len(batch.columns) == len(own):
+        return batch
+    columns, first = dict(batch.columns), pa.repeat(pa.scalar(0, pa.int32()), batch.n_rows)
+    for name in own.keys() - columns.keys():
+        value = _constant(file, own[name])
+        if value.values.null_count:
+            columns[name] = replace(value, values=pa.nulls(batch.n_rows, value.values.type))
+        else:
+            columns[name] = replace(
+                value, values=pa.DictionaryArray.from_arrays(first, value.values)
+            )
+    return replace(batch, columns=columns)
+
+
+def _constant(file: File, name: str) -> Column:
+    value = Column(pa.array([file.partition.get(name)], pa.string()), _IN_A_PATH)
+    return value if file.schema is None else _typed(value, file.schema.field(name).type)
 
 
 def _typed(text: Column, type: pa.DataType) -> Column:

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from dgd.errors import DataError, listing
 from dgd.formats.files.choice import OTHER_FORMATS, TARS, choose, is_note
-from dgd.formats.files.file import File, explaining_errors, is_http, plain_path, shown, zip_members
+from dgd.formats.files.file import File, explaining_errors, plain_path, zip_members
 from dgd.formats.files.logged import ICEBERG_METADATA, MARKS, Logs
 from dgd.formats.files.walk import Entry, Parts, Selection, is_hidden, natural, walk
 from dgd.storage.location import Location, PathLike, StorageOptions
@@ -38,7 +38,7 @@ def find_files(paths: Paths, storage_options: StorageOptions) -> list[File] | No
             if len(given) == 1:
                 return None
             raise FileNotFoundError(
-                f"There are no CSV or Parquet files at {shown(location)}. Check the path."
+                f"There are no CSV or Parquet files at {location.shown}. Check the path."
             )
         files += found
     _require_readable(files)
@@ -71,15 +71,15 @@ class _Search:
         location.fs.invalidate_cache()
         if file := _single(location):
             return self._file(file)
-        if is_http(location) and "?" in location.path:
-            raise FileNotFoundError(f"{shown(location)} is not there, or access to it is refused.")
+        if location.is_http and "?" in location.path:
+            raise FileNotFoundError(f"{location.shown} is not there, or access to it is refused.")
         if _is_zarr(location):
             return None
         if location.fs.isdir(location.path):
             return self._folder(Selection(location), location)
         magic = re.search(r"[*?\[]", plain_path(location))
         if not magic:  # a server may call any file a page
-            return [File(location)] if is_http(location) and location.exists() else None
+            return [File(location)] if location.is_http and location.exists() else None
         depth = magic.string[magic.start() :].count("/") + 1
         root, *segments = ["", *location.path.rsplit("/", depth)][-depth - 1 :]
         selection = Selection(Location(location.fs, root), "/".join(segments))
@@ -94,7 +94,7 @@ class _Search:
         if current := self._logs.current(file, place):
             return [current]
         raise DataError(
-            f"{file} lies in the Delta table {shown(place.table)}, but is not among its current "
+            f"{file} lies in the Delta table {place.table.shown}, but is not among its current "
             "files. Open the table's folder. To read this file anyway, copy it elsewhere."
         )
 
@@ -106,7 +106,7 @@ class _Search:
         absent = set(self._logs.expected(selection, folders)) - {entry.parts for entry in entries}
         entries += [Entry(parts, selection.locate(parts), None) for parts in absent]
         if not entries and root != given:
-            raise FileNotFoundError(f"No file matches {shown(given)}. Check the pattern.")
+            raise FileNotFoundError(f"No file matches {given.shown}. Check the pattern.")
         inherited = _partition_above(plain_path(root))
         files = {
             entry.parts: _placed(
@@ -114,7 +114,7 @@ class _Search:
             )
             for entry in sorted(entries, key=lambda entry: natural(entry.parts))
         }
-        has_zarr = self._drop_zarr(files, shown(root))
+        has_zarr = self._drop_zarr(files, root.shown)
         removed_from = self._apply_logs(files)
         named = [selection.names(parts) or file.schema is not None for parts, file in files.items()]
         found = self._chosen(list(files.values()), named)
@@ -123,7 +123,7 @@ class _Search:
         if found:
             return found
         if removed_from:
-            raise DataError(f"The log of {removed_from} names no current file at {shown(given)}.")
+            raise DataError(f"The log of {removed_from} names no current file at {given.shown}.")
         if has_zarr or len(self.left_out) == before:
             return None
         raise _nothing_to_read(given, self.left_out[before:])
@@ -142,7 +142,7 @@ class _Search:
                 files[parts] = current
             else:
                 del files[parts]
-                removed_from = shown(place.table)
+                removed_from = place.table.shown
                 self.left_out += [str(file)] if place.kind == "Spark" and file.size else []
         if strays and (removed_from or any(file.schema for file in files.values())):
             self.left_out += [str(files.pop(parts)) for parts in strays]
@@ -218,7 +218,7 @@ def _single(location: Location) -> File | None:
     file = File(location, listed_size=info["size"])
     if info["type"] != "file":
         return None
-    if is_http(location):
+    if location.is_http:
         # Every URL that answers counts as a file, a folder's index page too.
         is_named = file.kind or file.compression or "?" in location.path
         if not is_named and (info.get("mimetype") == "text/html" or _is_zarr(location)):
@@ -265,7 +265,7 @@ def _may_be_parquet(file: File) -> bool:
 def _nothing_to_read(location: Location, left_out: list[str]) -> DataError:
     holds = f" It holds {listing(left_out, 3)}: unpack or convert that." if left_out else ""
     return DataError(
-        f"{shown(location)} is not a zarr group, and has no CSV, Parquet or svmlight files.{holds}"
+        f"{location.shown} is not a zarr group, and has no CSV, Parquet or svmlight files.{holds}"
     )
 
 

@@ -15,7 +15,7 @@ from urllib.parse import unquote
 
 from dgd.errors import DataError
 from dgd.formats.files.delta import EXPORT, LOG, DeltaTable
-from dgd.formats.files.file import File, is_http, plain_path, shown
+from dgd.formats.files.file import File, plain_path
 from dgd.formats.files.walk import Parts, Selection
 from dgd.storage.location import Location
 
@@ -63,7 +63,7 @@ class Logs:
             return file if file.name in self._committed(place.table) else None
         if place.kind != "Delta":
             raise DataError(
-                f"{shown(place.table)} is an Apache {place.kind} table, whose folder keeps removed "
+                f"{place.table.shown} is an Apache {place.kind} table, whose folder keeps removed "
                 f"rows too. dgd does not read its log. {EXPORT}"
             )
         table = self._delta(place.table)
@@ -71,7 +71,7 @@ class Logs:
             return None
         if live.has_deleted_rows:
             raise DataError(
-                f"The Delta table {shown(place.table)} has deletion vectors, which dgd does not "
+                f"The Delta table {place.table.shown} has deletion vectors, which dgd does not "
                 f"apply. Remove them with REORG TABLE ... APPLY (PURGE). Or: {EXPORT}"
             )
         partition = {**file.partition, **live.partition}
@@ -93,7 +93,7 @@ class Logs:
         folder = location
         while (folder := folder.parent).path:
             if folder not in self._kinds:
-                if is_http(folder):  # a server may answer to any name
+                if folder.is_http:  # a server may answer to any name
                     return None
                 self._kinds[folder] = _kind(folder, [m for m in MARKS if _is_folder(folder / m)])
             if kind := self._kinds[folder]:
@@ -135,5 +135,5 @@ def _committed(folder: Location) -> set[str]:
             records = map(json.loads, batch.read_bytes().splitlines()[1:])
             names |= {unquote(record["path"].rpartition("/")[2]) for record in records}
         except (ValueError, KeyError) as error:
-            raise DataError(f"Spark's log {shown(batch)} is damaged ({error}). {EXPORT}") from None
+            raise DataError(f"Spark's log {batch.shown} is damaged ({error}). {EXPORT}") from None
     return names

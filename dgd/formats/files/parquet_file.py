@@ -1,11 +1,12 @@
 """A Parquet file, read a few megabytes at a time, as its writer's metadata describes it."""
 
 import importlib.util
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import pyarrow as pa
@@ -14,28 +15,32 @@ import pyarrow.parquet as pq
 from dgd import thresholds
 from dgd.errors import DataError
 from dgd.formats.files.file import File
-from dgd.formats.tables.table import SAMPLED_ROWS, Batch, Place, Request, Work, typed_field
+from dgd.formats.tables.table import SAMPLED_ROWS, Batch, Part, Place, Request, Work, typed_field
+from dgd.rows.grid import even_size
+from dgd.rows.source import Bounds
+from dgd.storage.ranges import RangeFile, read_range
 from dgd.values.column import Column
-from dgd.values.fields import Field
+from dgd.values.fields import EXACT_FLOATS, Field, Kind
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _PANDAS_TYPES = b"pandas.period", b"pandas.interval"
 _MOST_SAMPLES = 100  # that are read to find a vector that is not null
+_TAIL_BYTES = 2**12  # hold most footers. Arrow would read 16 times as much.
+_MOST_FETCHED_BYTES, _REMOTE_BUFFER, _LOCAL_BUFFER = 2**26, 2**22, 2**18
+_UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
 
 
 class ParquetFile:
-    def __init__(self, file: File) -> None:
-        self._file = file
-        with self._opened() as parquet:
-            self._footer, schema = parquet.metadata, parquet.schema_arrow
+    def __init__(self, file: File, size: int | None) -> None:
+        self._file, self._size = file, size if file.has_ranges else None
+        self._footer, schema = self._read_footer()
         if any(
             (each.metadata or {}).get(b"ARROW:extension:name") in _PANDAS_TYPES for each in schema
         ):
             _register_pandas_types()
-            with self._opened() as parquet:
-                schema = parquet.schema_arrow
-        self._schema = schema
-        self.names = ["" if _UNNAMED_INDEX.fullmatch(name) else name for name in schema.names]
+            self._footer, schema = self._read_footer()
+        self._schema, self._stored = schema, schema.names
+        self.names = ["" if _UNNAMED_INDEX.fullmatch(name) else name for name in self._stored]
 
     def field(self, position: int) -> Field:
         stored, pandas = self._schema.field(position), self._schema.pandas_metadata or {}
@@ -46,19 +51,65 @@ class ParquetFile:
             each for each in pandas.get("columns", ()) if each.get("field_name") == stored.name
         )
         category = any(each.get("pandas_type") == "categorical" for each in described)
-        is_index = stored.name in pandas.get("index_columns", ())
-        return replace(field, categorical=field.categorical or category, is_index=is_index)
+        return replace(
+            field,
+            categorical=field.categorical or category,
+            is_index=stored.name in pandas.get("index_columns", ()),
+            long=field.kind is Kind.INTEGER and self._has_long_integers(position),
+        )
 
-    def pieces(self, columns: Mapping[str, int], request: Request) -> Iterator[Work]:
-        stored = {name: self._schema.field(j).name for name, j in columns.items()}
+    def row_groups(self) -> list[tuple[int, int]]:
+        """Return the rows of each row group, and its bytes before compression."""
+        groups = map(self._footer.row_group, range(self._footer.num_row_groups))
+        return [(group.num_rows, group.total_byte_size) for group in groups]
+
+    def bounds(self, group: int, position: int) -> Bounds | None:
+        """Return what a row group's statistics say of a column, if they can be relied on."""
+        if (leaf := self._leaves.get(self._stored[position])) is None:
+            return None
+        found = self._footer.row_group(group).column(leaf).statistics
+        if found is None or not found.has_min_max:
+            return None
+        type = self._schema.field(position).type
+        type = type.value_type if pa.types.is_dictionary(type) else type
+        complete = found.has_null_count and not found.null_count and not pa.types.is_floating(type)
+        with suppress(pa.ArrowException, ValueError, OverflowError, TypeError, KeyError):
+            if pa.types.is_timestamp(type):  # Python's would lose the nanoseconds
+                unit = _UNITS[json.loads(found.logical_type.to_json())["timeUnit"]]
+                ends = pa.array([found.min_raw, found.max_raw], pa.timestamp(unit, type.tz))
+            else:
+                ends = pa.array([found.min, found.max], type)
+            return Bounds(Column.of(ends[:1] if ends[0] == ends[1] else ends), complete)
+        return None
+
+    def batches(self, columns: Mapping[str, int], request: Request, part: Part) -> Iterator[Work]:
+        stored = {name: self._stored[j] for name, j in columns.items()}
         names = list(dict.fromkeys(stored.values()))
-        size = thresholds.PARQUET_PIECE_BYTES // 8 // max(self._row_values(names), 1)
+        most = request.batch_rows or max(
+            thresholds.PARQUET_PIECE_BYTES // 8 // max(self._row_values(names), 1), 256
+        )
+        groups = range(self._footer.num_row_groups)[part.start : part.stop]
         encoded = [stored[name] for name in request.labels if name in stored]
-        first = 0
-        with self._opened(read_dictionary=encoded) as parquet:
-            for batch in parquet.iter_batches(max(size, 256), columns=names):
-                yield partial(_batch, batch, stored, partial(_place, self._file, first))
-                first += len(batch)
+        first = part.first_row
+        with self._opened(groups, names, read_dictionary=encoded) as parquet:
+            for group in groups:
+                size = even_size(self._footer.row_group(group).num_rows, most)
+                for batch in parquet.iter_batches(size, [group], names, request.threads):
+                    yield partial(_batch, batch, stored, partial(place_in, self._file, first))
+                    first += len(batch)
+
+    @cached_property
+    def _leaves(self) -> dict[str, int]:
+        """The position of each column that is not nested among the columns that are stored."""
+        leaves = map(self._footer.schema.column, range(self._footer.num_columns))
+        return {leaf.name: at for at, leaf in enumerate(leaves) if leaf.name == leaf.path}
+
+    def _has_long_integers(self, position: int) -> bool:
+        if self._schema.field(position).type not in (pa.int64(), pa.uint64()):
+            return False
+        found = (self.bounds(group, position) for group in range(self._footer.num_row_groups))
+        ends = (end for each in found if each for end in each.ends.values.to_pylist())
+        return any(abs(end) >= EXACT_FLOATS for end in ends)
 
     def _row_values(self, names: Sequence[str]) -> int:
         """Return about how many values these columns have in a row, with those in lists."""
@@ -79,21 +130,65 @@ class ParquetFile:
                     return Column.of(batch[name])
         return empty
 
+    def _read_footer(self) -> tuple[Any, pa.Schema]:
+        location, size = self._file.location, self._size
+        with self._explaining_errors():
+            if size is not None:
+                tail = read_range(location, max(size - _TAIL_BYTES, 0), size)
+                length = int.from_bytes(tail[-8:-4], "little") + 8
+                if len(tail) < length <= size and tail.endswith(b"PAR1"):
+                    tail = read_range(location, size - length, size - len(tail)) + tail
+            with self._file.open() if size is None else pa.BufferReader(tail) as stream:
+                parquet = pq.ParquetFile(stream)
+                return parquet.metadata, parquet.schema_arrow
+
     @contextmanager
-    def _opened(self, **options: Any) -> Iterator[Any]:
-        location = self._file.location
-        direct = location.is_local and self._file.is_plain
-        try:
-            with pa.OSFile(location.path) if direct else self._file.open() as stream:
+    def _opened(
+        self, groups: Sequence[int] = (), names: Sequence[str] = (), **options: Any
+    ) -> Iterator[Any]:
+        """Open the file, in order to read these columns of these row groups."""
+        location, buffer_size = self._file.location, _LOCAL_BUFFER
+        with self._explaining_errors():
+            stream: Any
+            if self._size is None:
+                stream = self._file.open()
+            elif location.is_local:
+                stream = pa.OSFile(location.path)
+            else:
+                wanted = self._ranges(groups, names)
+                if not wanted or sum(map(len, wanted)) > _MOST_FETCHED_BYTES:
+                    wanted, buffer_size = [], max(_REMOTE_BUFFER * 16 // max(len(names), 16), 2**18)
+                stream = nullcontext(RangeFile(location, self._size, wanted))
+            with stream as opened:
                 yield pq.ParquetFile(
-                    stream,
+                    opened,
+                    metadata=None if self._size is None else self._footer,
                     pre_buffer=False,
-                    buffer_size=2**18,
+                    buffer_size=buffer_size,
                     page_checksum_verification=True,
                     **options,
                 )
+
+    def _ranges(self, groups: Sequence[int], names: Sequence[str]) -> list[range]:
+        """Return the bytes that hold some columns of some row groups."""
+        footer, whole, inner = self._footer, set(names), tuple(f"{name}." for name in names)
+        paths = (footer.schema.column(leaf).path for leaf in range(footer.num_columns))
+        leaves = [at for at, path in enumerate(paths) if path in whole or path.startswith(inner)]
+        ranges = []
+        for group in map(footer.row_group, groups):
+            for chunk in map(group.column, leaves if group.num_rows else ()):
+                start = min(filter(None, [chunk.dictionary_page_offset, chunk.data_page_offset]))
+                ranges.append(range(start, start + chunk.total_compressed_size))
+        return ranges
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
         except (pa.ArrowException, OSError) as error:
-            if getattr(error, "errno", None):
+            # A fault of the storage, which may pass, has a number or a class of its own.
+            is_arrows = isinstance(error, pa.ArrowException) or type(error) is OSError
+            if getattr(error, "errno", None) or not is_arrows:
                 raise
             raise DataError(
                 f"{self._file} is not a Parquet file, or is damaged ({error}). Export it again."
@@ -108,8 +203,8 @@ def _register_pandas_types() -> None:
 
 def _batch(batch: Any, stored: Mapping[str, str], place: Place) -> Batch:
     columns = {name: Column.of(batch[own]) for name, own in stored.items()}
-    return Batch(columns, len(batch), place, place)
+    return Batch(columns, len(batch), place)
 
 
-def _place(file: File, first: int, row: int) -> str:
+def place_in(file: File, first: int, row: int) -> str:
     return f"row {first + row} of {file}"

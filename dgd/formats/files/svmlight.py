@@ -12,9 +12,10 @@ from dgd.errors import DataError
 from dgd.formats.files.csv_options import ReadOptions
 from dgd.formats.files.file import File, explaining_errors, whole_lines
 from dgd.formats.files.file_table import identity_of, require_same_file
-from dgd.formats.tables.parsed import Block, Parsed, Places
-from dgd.formats.tables.rows import Memo
+from dgd.formats.tables.decoding import Block
+from dgd.formats.tables.parsed import Parsed, RowsOfFiles
 from dgd.formats.tables.spill import Spilled, SpillFile
+from dgd.formats.tables.table import Memo
 from dgd.rows import Layout, Read, Reading, Schema, Source, SparseRows
 from dgd.storage.location import Location
 
@@ -51,10 +52,10 @@ class Svmlight(Source):
             self._memo[stamps] = self._parse(stamps)
         return self._memo[stamps]
 
-    def _parse(self, stamps: Sequence[object]) -> Parsed:
-        spill, places, blocks, sizes, facts = SpillFile(), Places(), [], list[int](), []
+    def _parse(self, stamps: Sequence[Any]) -> Parsed:
+        spill, places, blocks, sizes, facts = SpillFile(), RowsOfFiles(), [], list[int](), []
         for file, stamp in zip(self.files, stamps, strict=True):
-            places.add(sum(sizes), partial("row {1} of {0}".format, file), file)
+            places.files.append((file, sum(sizes)))
             for X, y in self.pieces(file):
                 facts.append(self.extent(X))
                 if len(y):
@@ -63,7 +64,7 @@ class Svmlight(Source):
                     sizes.append(len(y))
             require_same_file(file, stamp)
         schema = self.schema_of(facts, sum(sizes)).changed(place_of_row=places)
-        identity = partial(identity_of, self.files, self._options)
+        identity = identity_of(stamps, self._options)
         return Parsed(schema, Spilled.of(spill, sizes, blocks), identity)
 
     @staticmethod

@@ -12,7 +12,6 @@ from urllib.parse import quote, unquote
 
 from fsspec.utils import glob_translate
 
-from dgd.formats.files.file import is_http
 from dgd.storage.location import Location
 
 Parts = tuple[str, ...]
@@ -38,7 +37,7 @@ class Selection:
 
     def locate(self, parts: Parts) -> Location:
         path = "/".join(parts)
-        return self.root / (quote(path) if is_http(self.root) else path)
+        return self.root / (quote(path) if self.root.is_http else path)
 
     def holds(self, parts: Parts) -> bool:
         """Whether the file is selected."""
@@ -86,7 +85,7 @@ def walk(selection: Selection) -> tuple[list[Entry], set[Parts]]:
     root, folders = selection.root, set[Parts]()
     if root.is_local:
         found = _on_disk(selection, Path(root.path or "/"), (), [], folders)
-    elif is_http(root):
+    elif root.is_http:
         found = _on_pages(selection, (), folders)
     else:
         found = _in_store(selection, folders)

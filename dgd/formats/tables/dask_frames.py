@@ -13,7 +13,7 @@ from dgd.formats import dask_plans
 from dgd.formats.columns import Columns, Computed
 from dgd.formats.tables.frames import Adopted, Frame
 from dgd.formats.tables.selection import explain
-from dgd.formats.tables.table import SAMPLED_ROWS, Request, Work
+from dgd.formats.tables.table import SAMPLED_ROWS, WHOLE, Piece, Request, Work
 from dgd.formats.tables.uses import BadColumn, Codes, Use, as_matrix, by_position, recode
 from dgd.rows import Array, Grid
 from dgd.rows.source import Inputs
@@ -40,9 +40,9 @@ class DaskFrame(Frame):
             frame = frame.assign(**{self.names[-1]: frame.index})
         return DaskFrame(frame[[frame.columns[j] for j in positions]], str(self))
 
-    def pieces(self, request: Request) -> Iterator[Work]:
+    def batches(self, request: Request, piece: Piece = WHOLE) -> Iterator[Work]:
         for partition in self.selected(self.find(request.names)).frame.partitions:
-            yield from Frame(partition.compute(), str(self)).pieces(request)
+            yield from Frame(partition.compute(), str(self)).batches(request)
 
     def open(self, need: Need) -> Columns:
         typed = partial(_typed, self.find([need.name])[0])
@@ -144,8 +144,7 @@ def _values(
     tables = {
         name: codes[name].known(Vocabulary(name).labels(own)) for name, own in distinct.items()
     }
-    for position, table in by_position(uses, tables).items():
-        recode(values, position, table)
+    recode(values, by_position(uses, tables))
     return values
 
 

@@ -14,7 +14,16 @@ from dgd.formats.columns import Columns, InMemory, ReadRows, Storage
 from dgd.formats.libraries import is_a
 from dgd.formats.side_by_side import Catalogue
 from dgd.formats.tables.selection import explain
-from dgd.formats.tables.table import SAMPLED_ROWS, Batch, Request, Table, Work, typed_field
+from dgd.formats.tables.table import (
+    SAMPLED_ROWS,
+    WHOLE,
+    Batch,
+    Piece,
+    Request,
+    Table,
+    Work,
+    typed_field,
+)
 from dgd.formats.tables.uses import BadColumn, Codes, Use, as_matrix, by_position, is_sparse
 from dgd.rows import Array, Grid, Levels, Reading
 from dgd.rows.grid import cut
@@ -73,12 +82,12 @@ class Frame(Table, Catalogue):
             self._held[need.name] = Held((len(column), 1), np.dtype(np.int64), column)
         return self._held[need.name]
 
-    def pieces(self, request: Request) -> Iterator[Work]:
+    def batches(self, request: Request, piece: Piece = WHOLE) -> Iterator[Work]:
         series = dict(zip(request.names, map(self.series, self.find(request.names)), strict=True))
         for rows in cut(range(len(self.series(0))), thresholds.TILE_ROWS):
-            yield partial(_batch, series, rows, partial(self.place, rows.start))
+            yield partial(_batch, series, rows, partial(self._place, rows.start))
 
-    def place(self, first: int, row: int) -> str:
+    def _place(self, first: int, row: int) -> str:
         return f"row {first + row} of {self}"
 
     def adopt(self, uses: Sequence[Use], positions: Sequence[int]) -> Adopted:
@@ -91,9 +100,9 @@ class Frame(Table, Catalogue):
                 else:
                     values = _numbers(use, series, sparse)
             except BadCell as bad:
-                raise explain(BadColumn(use, bad), self.place(0, bad.row), uses) from None
+                raise explain(BadColumn(use, bad), self._place(0, bad.row), uses) from None
             except BadColumn as bad:
-                raise explain(bad, self.place(0, bad.cell.row), uses) from None
+                raise explain(bad, self._place(0, bad.cell.row), uses) from None
             arrays.append(values)
         if sparse:
             from scipy.sparse import hstack
@@ -161,7 +170,7 @@ def _rows(series: Any, rows: slice) -> Any:
 def _batch(series: Mapping[str, Any], rows: range, place: Any) -> Batch:
     part = slice(rows.start, rows.stop)
     columns = {name: Column.of(_rows(each, part)) for name, each in series.items()}
-    return Batch(columns, len(rows), place, place)
+    return Batch(columns, len(rows), place)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,16 @@ from dgd import thresholds
 from dgd.errors import DataError
 from dgd.formats.libraries import is_a
 from dgd.formats.tables.spill import SpillFile
-from dgd.formats.tables.table import SAMPLED_ROWS, Batch, Request, Table, Work, typed_field
+from dgd.formats.tables.table import (
+    SAMPLED_ROWS,
+    WHOLE,
+    Batch,
+    Piece,
+    Request,
+    Table,
+    Work,
+    typed_field,
+)
 from dgd.rows.source import digest_of_array
 from dgd.values.column import Column
 from dgd.values.fields import Field
@@ -48,7 +57,7 @@ class Query(Table):
         self._hold(self.find(names))
         return self._version
 
-    def identity(self) -> Any:
+    def identity(self, stamps: Any) -> Any:
         first = self._spill.get(self._pieces[0][1], slice(SAMPLED_ROWS)) if self._pieces else []
         plain = (c for c in first if pa.types.is_primitive(c.values.type))
         return [digest_of_array(column.floats().to_numpy(False)) for column in plain]
@@ -56,13 +65,16 @@ class Query(Table):
     def pin_order(self) -> None:
         self._pinned = True
 
-    def pieces(self, request: Request) -> Iterator[Work]:
+    def batches(self, request: Request, piece: Piece = WHOLE) -> Iterator[Work]:
         self._hold(found := self.find(request.names))
         at, first = dict(zip(request.names, map(self._held.index, found), strict=True)), 0
         for n_rows, stored in self._pieces:
             columns = {name: stored[index] for name, index in at.items()}
             yield partial(_batch, self._spill, columns, n_rows, partial(_place, self._title, first))
             first += n_rows
+
+    def place(self, piece: Piece, row: int, empty_rows: bool) -> str:
+        return _place(self._title, 0, row)
 
     def _sample(self, position: int, empty: Column) -> Column:
         if self._once:
@@ -166,7 +178,7 @@ def _equal(first: Column, second: Column) -> bool:
 
 
 def _batch(spill: SpillFile, stored: dict[str, Any], n_rows: int, place: Any) -> Batch:
-    return Batch({name: spill.get(each) for name, each in stored.items()}, n_rows, place, place)
+    return Batch({name: spill.get(each) for name, each in stored.items()}, n_rows, place)
 
 
 def _place(title: str, first: int, row: int) -> str:

@@ -4,22 +4,15 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
-from typing import Any, Self
+from typing import Self
 
 from dgd.formats.tables.selection import Selection
-from dgd.formats.tables.table import Table
+from dgd.formats.tables.table import Memo, Table
 from dgd.rows import Layout, Read, Reading, Source
 from dgd.rows.roles import Roles
 from dgd.storage.location import Location
 from dgd.values.column import Column
 from dgd.values.fields import Field, Kind, Need
-
-
-class Memo(dict[Any, Any]):
-    """What has been worked out about the rows. It stays behind when they are pickled."""
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(self), ()
 
 
 class TableRows(Source):

@@ -1,11 +1,16 @@
 """Keeps the pieces that have been parsed: the first in memory, the rest in a temporary file."""
 
 import mmap
+import os
+import shutil
+import sys
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from threading import Lock
 from typing import Any, NamedTuple, Self
 
 import dask
@@ -17,9 +22,15 @@ from dgd.rows import Array, Grid
 from dgd.values.column import Column
 
 _EVERY_ROW = slice(None)
+_SPARED_BYTES = 2**30
+
+
+class NoRoom(OSError):
+    """The temporary file cannot be written."""
 
 
 class _OnDisk(NamedTuple):
+    file: Any
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -31,14 +42,14 @@ class _ColumnOnDisk(NamedTuple):
 
 
 class SpillFile:
-    """Holds arrays and `Column`s. One thread puts them in, and then any may get them.
+    """Holds arrays and `Column`s, for any thread.
 
-    The file has no name, so the system frees it even if the process is killed. It is read through
-    a map, because forked processes share the position in a file.
+    The file has no name, so the system frees it even if the process is killed. Forked processes
+    share the position in a file, so each writes to its own, and all read through a map.
     """
 
     def __init__(self) -> None:
-        self._file: Any = None
+        self._files: dict[int, tuple[Any, Lock]] = {}  # by process
         self._in_memory = 0
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -72,7 +83,7 @@ class SpillFile:
         values = np.empty((len(span), *stored.shape[1:]), stored.dtype)
         if values.size:
             start = stored.offset + span.start * values[:1].nbytes
-            skip, number = start % mmap.ALLOCATIONGRANULARITY, self._file.fileno()
+            skip, number = start % mmap.ALLOCATIONGRANULARITY, stored.file.fileno()
             with mmap.mmap(
                 number, skip + values.nbytes, access=mmap.ACCESS_READ, offset=start - skip
             ) as mapped:
@@ -81,22 +92,42 @@ class SpillFile:
 
     def _write(self, values: Array) -> _OnDisk:
         try:
-            if self._file is None:
-                if folder := dask.config.get("temporary-directory", None):
-                    Path(folder).mkdir(parents=True, exist_ok=True)
-                self._file = tempfile.TemporaryFile(prefix="dgd-", dir=folder or None)  # noqa: SIM115
-                weakref.finalize(self, self._file.close)
-            self._file.write(bytes(-self._file.tell() % 8))
-            offset = self._file.tell()
-            self._file.write(np.ascontiguousarray(values).data)
-            self._file.flush()
+            file, lock = self._files.get(os.getpid()) or self._create()
+            data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+            with lock:
+                offset = file.seek(-file.tell() % 8, os.SEEK_CUR)
+                while data:
+                    data = data[file.write(data) :]
         except OSError as error:
-            raise OSError(
+            raise NoRoom(
                 error.errno,
                 f"The parsed rows cannot be kept in a temporary file: {error.strerror}. Set dask's "
                 "temporary-directory to a larger disk, or ingest the files first",
             ) from None
-        return _OnDisk(offset, values.shape, values.dtype)
+        return _OnDisk(file, offset, values.shape, values.dtype)
+
+    def _create(self) -> tuple[Any, Lock]:
+        Path(folder := _folder()).mkdir(parents=True, exist_ok=True)
+        file = tempfile.TemporaryFile(prefix="dgd-", dir=folder, buffering=0)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return self._files.setdefault(os.getpid(), (file, Lock()))
+
+
+def disk_is_nearly_full() -> bool:
+    """Tell whether what is left of the temporary disk should go to others."""
+    try:
+        total, _, free = shutil.disk_usage(_folder())
+    except OSError:  # the folder is not there yet
+        return False
+    return free < min(total // 20, _SPARED_BYTES)
+
+
+def _folder() -> str:
+    """Return dask's folder for temporary files: on a worker, its own."""
+    if distributed := sys.modules.get("distributed"):
+        with suppress(ValueError, AttributeError):  # not inside a worker's task
+            return distributed.get_worker().local_directory
+    return dask.config.get("temporary-directory", None) or tempfile.gettempdir()
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,13 +141,6 @@ class Spilled:
     @classmethod
     def of(cls, spill: SpillFile, sizes: Sequence[int], items: Sequence[Any]) -> Self:
         return cls(spill, Grid.of_sizes(sizes), dict(enumerate(items)))
-
-    def within(self, span: range) -> Iterator[tuple[Any, slice]]:
-        """Yield what is stored for each piece that `span` reaches into, and the rows it takes."""
-        for index in self.grid.overlapping(span):
-            piece = self.grid[index]
-            stop = min(span.stop, piece.stop) - piece.start
-            yield self.items[index], slice(max(span.start - piece.start, 0), stop)
 
     def part(self, spans: Sequence[range] | Grid) -> Self:
         wanted = (index for span in spans for index in self.grid.overlapping(span))

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from dgd.errors import DataError
+from dgd.jit import kernel
 from dgd.rows import Floats, Levels
 from dgd.values import times, vectors
 from dgd.values.column import Column
@@ -183,6 +184,13 @@ class Codes:
         return np.array([*map(self._code_of.__getitem__, labels), np.nan], np.float32)
 
 
-def recode(matrix: Floats, position: int, table: Floats) -> None:
-    """Replace the indices in a column by their entries in `table`."""
-    matrix[:, position] = table[matrix[:, position].astype(np.intp)]
+def recode(matrix: Floats, tables: Mapping[int, Floats]) -> None:
+    """Replace the indices in some columns, by their position, with their entries in a table."""
+    for position, table in tables.items():
+        _recode(matrix, position, table)
+
+
+@kernel
+def _recode(matrix: Floats, position: int, table: Floats) -> None:
+    for i in range(len(matrix)):
+        matrix[i, position] = table[int(matrix[i, position])]
