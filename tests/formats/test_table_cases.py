@@ -1,6 +1,7 @@
 """Tables whose values are easily rounded, misspelt or taken for something else."""
 
 import json
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -127,3 +128,21 @@ def test_dates_that_begin_late(spelling, stored):
     assert data.where("day is null").n_samples == 3000
     february = data.where("day >= 2024-02-01").to_dask()[0].compute()
     assert february[:, 0].tolist() == list(range(3031, 3000 + N))
+
+
+def test_memory_does_not_grow_with_files_times_levels():
+    def peak(n_files):
+        (parts := Path(f"parts{n_files}")).mkdir()
+        for k in range(n_files):
+            rows = "".join(f"shop{k}-{j},{j}\n" for j in range(200))
+            (parts / f"{k}.csv").write_text("shop,y\n" + rows)
+        tracemalloc.start()
+        try:
+            store = dgd.open_dataset(parts, target="y", categorical="shop").to_zarr(f"{parts}.zarr")
+            assert len(store.levels["shop"]) == 200 * n_files
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(2)  # so that imports do not count
+    assert peak(200) < 6 * peak(50)  # the square would be 16 times as much
