@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from types import MappingProxyType
 from typing import Any
 
@@ -13,7 +13,11 @@ import dask
 import psutil
 from dask.utils import parse_bytes
 
-_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+from dgd.errors import unknown_name
+
+_SETTINGS = "dgd.memory", "dgd.cache", "dgd.progress"
+_CONTAINER_LIMITS = "sys/fs/cgroup/memory.max", "sys/fs/cgroup/memory/memory.limit_in_bytes"
+_LIMIT_FILES = {"cgroup2": "memory.max", "cgroup": "memory.limit_in_bytes"}  # by file system
 _overrides: ContextVar[Mapping[str, Any]] = ContextVar("dgd_settings", default=MappingProxyType({}))
 
 
@@ -38,18 +42,46 @@ def client() -> Any:
 
 
 def _get(name: str) -> Any:
+    given = dask.config.get("dgd", None) or {}
+    if not isinstance(given, Mapping):
+        raise ValueError(f"dgd must hold settings such as dgd.memory, not {given!r}.")
+    for key in given:
+        if f"dgd.{key}" not in _SETTINGS:
+            raise ValueError(*unknown_name(f"dgd.{key}", _SETTINGS, "dgd's settings").args)
     value = _overrides.get().get(name)
-    return dask.config.get(f"dgd.{name}", None) if value is None else value
+    return given.get(name) if value is None else value
 
 
 @cache
-def machine_memory() -> int:
-    """Return the bytes of memory that this machine or container has."""
+def machine_memory(root: Path = Path("/")) -> int:
+    """Return the bytes of memory that this machine, container or batch job has."""
     limit = psutil.virtual_memory().total
-    for path in _CONTAINER_LIMITS:
+    for path in *(root / path for path in _CONTAINER_LIMITS), *_cgroup_limit_files(root):
         with suppress(OSError, ValueError):  # absent, or "max"
-            limit = min(limit, int(Path(path).read_text()))
+            limit = min(limit, int(path.read_text()))
     return limit
+
+
+def _cgroup_limit_files(root: Path) -> Iterator[Path]:
+    """Yield the files that limit the memory of this process's cgroup and of its ancestors."""
+    try:
+        groups, mounts = (
+            (root / "proc/self" / name).read_text(errors="replace").splitlines()
+            for name in ("cgroup", "mountinfo")
+        )
+    except OSError:  # not Linux
+        return
+    own = {}
+    for _, controllers, path in (line.split(":", 2) for line in groups):
+        if not controllers or "memory" in controllers.split(","):
+            own["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+    for fields in map(str.split, mounts):
+        top, mount_point, kind = fields[3], fields[4], fields[fields.index("-") + 1]
+        # A container mounts only its own part of the hierarchy, from `top` down.
+        if kind in own and own[kind].is_relative_to(top):
+            group = own[kind].relative_to(top)
+            for each in group, *group.parents:
+                yield root / mount_point.lstrip("/") / each / _LIMIT_FILES[kind]
 
 
 def memory(worker_limit: int | None = None) -> int:
