@@ -9,10 +9,11 @@ import numpy as np
 
 from dgd.data import steps
 from dgd.data.categories import Categorise, FillLabels, Lead
+from dgd.data.census import with_kept
 from dgd.data.conditions import Where, settle
-from dgd.data.dataset import Dataset, listed
+from dgd.data.dataset import Dataset, Lineage, listed
 from dgd.data.named import ByName, DropMissingIn, ShareBy, locate
-from dgd.data.opening import make_regression, open_store
+from dgd.data.opening import make_regression
 from dgd.errors import DataError
 from dgd.rows import Source, Step, View
 from dgd.rows.roles import Roles
@@ -59,31 +60,48 @@ def recipe_of(data: Dataset) -> Recipe:
     return {**origin, "views": views, "fill_values": _plain(data.lineage.fill_values)}
 
 
+def with_rows_fixed(recipe: Recipe, storage_options: StorageOptions) -> Recipe:
+    """Return a recipe for the rows that a zarr store has now, whatever is appended to it later."""
+    if not {"open", "arrays"} & recipe.keys():
+        return recipe
+    fixed = {**recipe, "extent": {"lengths": {}, "manifest": {}}}
+    with_kept(follow(fixed, storage_options).source)  # the extent notes each array that is opened
+    return fixed
+
+
 def follow(recipe: Recipe, storage_options: StorageOptions) -> Dataset:
     """Return the dataset that `recipe` describes."""
     data: Dataset
     if "generate" in recipe:
         data = make_regression(**recipe["generate"])
-    elif "open" in recipe:
-        given = dict(recipe["open"])
-        location, fill = (
-            Location.of(given.pop("path"), storage_options),
-            given.pop("missing_chunks", "") == "fill",
-        )
-        roles = Roles(**given, untyped="times" not in recipe)
-        data = open_store(location, roles, fill, False, ())
     else:
-        from dgd.formats.zarr.array import open_array
-
-        arguments = dict(recipe["arrays"])
-        arrays = [
-            path and open_array(Location.of(path, storage_options))
-            for path in arguments.pop("paths")
-        ]
-        data = Dataset(*arrays, **arguments)
+        data = _stored(recipe, storage_options)
     base, _ = parts_of(data.source)  # the steps that opening adds are among the recipe's
     source = reduce(_through, recipe["views"], base)
     return Dataset.from_source(source, data.lineage.filled(_typed(recipe["fill_values"])))
+
+
+def _stored(recipe: Recipe, storage_options: StorageOptions) -> Dataset:
+    """Open the zarr group or the zarr arrays of a recipe."""
+    from dgd.formats.zarr.array import open_array
+    from dgd.formats.zarr.extent import Extent
+    from dgd.formats.zarr.group import open_group
+
+    fixed = recipe.get("extent")
+    extent = fixed and Extent(fixed["lengths"], fixed["manifest"])
+    if "open" in recipe:
+        given = dict(recipe["open"])
+        location = Location.of(given.pop("path"), storage_options)
+        lineage, fill = Lineage.opened(location, **given), given.pop("missing_chunks", "") == "fill"
+        roles = Roles(**given, untyped="times" not in recipe)
+        return Dataset.from_source(open_group(location, roles, fill, extent), lineage)
+
+    def array_at(path: str) -> Any:
+        array = open_array(Location.of(path, storage_options))
+        return extent.array(path, array) if extent else array
+
+    arguments = dict(recipe["arrays"])
+    return Dataset(*[path and array_at(path) for path in arguments.pop("paths")], **arguments)
 
 
 def _encode_step(step: Step) -> dict[str, Any]:

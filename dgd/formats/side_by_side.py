@@ -23,6 +23,14 @@ from dgd.values.fields import Field, Need
 Stamps = tuple[tuple[Location, object], ...]
 
 
+class FixedRows(ABC):
+    """Takes the place of an array's stamp where only its first rows are read, so it may grow."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """Return a value that changes when those rows do."""
+
+
 class Catalogue(ABC):
     """The named columns of the same rows, with their own types."""
 
@@ -153,12 +161,21 @@ class SideBySide(Source):
         return list(dict.fromkeys(key for array in self._arrays for key in array.input_keys()))
 
     def identity(self) -> Any:
-        folders = [location.parent.digest() for location, _ in self.stamps]
+        folders: list[Any] = [
+            (stamp if isinstance(stamp, FixedRows) else location.parent).digest()
+            for location, stamp in self.stamps
+        ]
+        if any(isinstance(stamp, FixedRows) for _, stamp in self.stamps):
+            # Codes alone do not tell these rows from the same ones with other labels.
+            folders.append([sorted(self.schema.levels.items()), self.schema.target_levels])
         arrays = [array.identity() for array in self.features + self.targets + self.weights]
         return [folders, arrays + [None] * len(self.schema.kept), self.schema.target_names]
 
     def changed(self) -> bool:
-        return any(location.stamp() != stamp for location, stamp in self.stamps)
+        return any(
+            not isinstance(stamp, FixedRows) and location.stamp() != stamp
+            for location, stamp in self.stamps
+        )
 
     def refreshed(self) -> Source:
         if self.reopen and self.changed():

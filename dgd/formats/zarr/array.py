@@ -1,6 +1,7 @@
 """Choose the reader for one zarr array, and read its labels."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,7 +15,7 @@ from zarr.storage import FsspecStore, LocalStore, MemoryStore, ZipStore
 
 from dgd.errors import DataError
 from dgd.formats.columns import Columns, Converted
-from dgd.formats.side_by_side import Stamps, pieces_of, require_numbers
+from dgd.formats.side_by_side import FixedRows, Stamps, pieces_of, require_numbers
 from dgd.formats.zarr.conventions import exact_values, numbers
 from dgd.formats.zarr.general import DecodedChunks
 from dgd.formats.zarr.plain import ChunkPolicy, PlainChunks
@@ -25,6 +26,14 @@ from dgd.values.labels import label_of
 
 _MOST_CHUNKS_ACROSS = 256
 _CODE = np.dtype(np.float32)
+
+
+class FixedArray(zarr.Array):  # type: ignore[type-arg]
+    """An array that keeps its number of rows, however many are stored."""
+
+    @abstractmethod
+    def stamp(self, location: Location) -> FixedRows:
+        """Return what tells whether those rows have changed."""
 
 
 @contextmanager
@@ -65,7 +74,7 @@ def locate(array: Any) -> Location | None:
 def reopened(array: Any) -> Any:
     """Open the array again, as it is stored now and at an absolute path."""
     location = locate(array)
-    return array if location is None else open_array(location)
+    return array if location is None or isinstance(array, FixedArray) else open_array(location)
 
 
 def open_array(location: Location) -> Any:
@@ -78,7 +87,9 @@ def stamps_of(array: Any) -> Stamps:
     if (location := locate(array)) is None:
         return ()
     metadata = location / ("zarr.json" if array.metadata.zarr_format == 3 else ".zarray")
-    return ((metadata, metadata.stamp()),)
+    return (
+        (metadata, array.stamp(location) if isinstance(array, FixedArray) else metadata.stamp()),
+    )
 
 
 def dimensions_of(array: Any) -> tuple[str, ...] | None:

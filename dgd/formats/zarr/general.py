@@ -79,7 +79,7 @@ class DecodedChunks(Columns):
 
     def _slabs(self) -> Grid:
         lead = self.axes[0]
-        return Grid.even(self.frame[0], 1) if lead is None else _grids(self.array, False)[lead]
+        return Grid.even(self.frame[0], 1) if lead is None else grids_of(self.array, False)[lead]
 
     def _bands(self) -> Grid:
         slabs = self._slabs()
@@ -106,7 +106,7 @@ class DecodedChunks(Columns):
 
     def _stored(self, region: list[range]) -> Iterator[tuple[str, list[range]]]:
         """Yield the key of each file under `region`, and the part of the region that it holds."""
-        grids = _grids(self.array, True)
+        grids = grids_of(self.array, True)
         for at in product(*(grid.overlapping(r) for grid, r in zip(grids, region, strict=True))):
             pairs = zip(map(Grid.__getitem__, grids, at), region, strict=True)
             shared = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs]
@@ -153,7 +153,7 @@ async def _blosc_size(chunk: Any) -> int:
     return int.from_bytes(field.to_bytes(), "little") if len(field) == 4 else MAX_CHUNK_BYTES
 
 
-def _grids(array: Any, files: bool) -> list[Grid]:
+def grids_of(array: Any, files: bool) -> list[Grid]:
     """Divide each axis by files (shards, if there are any) or by chunks."""
     try:
         sizes = (files and array.shards) or array.chunks

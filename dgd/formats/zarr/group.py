@@ -22,6 +22,7 @@ from dgd.formats.zarr.array import (
     zarr_columns,
 )
 from dgd.formats.zarr.conventions import type_of, with_missing
+from dgd.formats.zarr.extent import Extent
 from dgd.formats.zarr.members import Members, Reference
 from dgd.formats.zarr.sparse import CompressedRows
 from dgd.formats.zarr.stores import group_folder
@@ -37,19 +38,21 @@ from dgd.values.fields import EXACT_FLOATS, TIMES, Field, Form, Kind, LazyFields
 _FEW_ARRAYS = 4  # each thread may hold a file of each open
 
 
-def open_group(location: Location, roles: Roles, fill_missing: bool) -> SideBySide:
-    """Open a zarr group as a table whose columns have `roles`."""
+def open_group(
+    location: Location, roles: Roles, fill_missing: bool, extent: Extent | None = None
+) -> SideBySide:
+    """Open a zarr group as a table whose columns have `roles`: all of its rows, or an `extent`."""
     recover(location)
     with reading_metadata(location):
-        table = _Group(location, fill_missing).table(roles)
-    return replace(table, reopen=partial(open_group, location, roles, fill_missing))
+        table = _Group(location, fill_missing, extent).table(roles)
+    return replace(table, reopen=partial(open_group, location, roles, fill_missing, extent))
 
 
 class _Group(Catalogue):
-    def __init__(self, location: Location, fill_missing: bool) -> None:
-        self._location, self._fill_missing = location, fill_missing
+    def __init__(self, location: Location, fill_missing: bool, extent: Extent | None) -> None:
+        self._location, self._fill_missing, self._extent = location, fill_missing, extent
         self.folder = group_folder(location)
-        self._members = Members(self.folder)
+        self._members = Members(self.folder, extent)
         self._manifest, self._array = self._members.manifest, self._members.array
         self._labels_allowed, self._declared, self._coded = (
             set[str](),
@@ -146,7 +149,7 @@ class _Group(Catalogue):
         return SideBySide(schema, X, y, weight, stamps, catalogue=self)
 
     def with_roles(self, roles: Roles) -> SideBySide:
-        return open_group(self._location, roles, self._fill_missing)
+        return open_group(self._location, roles, self._fill_missing, self._extent)
 
     def fields(self) -> Mapping[str, Field]:
         others = () if self._manifest else self._members.column_names
@@ -212,9 +215,7 @@ class _Group(Catalogue):
         if others or not self._members.is_sparse(name):
             self._require_dense(features)
             return None
-        n_rows = self._manifest.rows_before_append if self._manifest else None
-        matrix = self._members.node(name)
-        return CompressedRows.of(matrix, self._location, n_rows, self._fill_missing)
+        return CompressedRows.of(self._members, name, self._location, self._fill_missing)
 
     def _require_dense(self, references: list[Reference]) -> None:
         for reference in references:

@@ -10,13 +10,14 @@ import zarr
 
 from dgd.errors import DataError
 from dgd.formats.zarr.array import dimensions_of, is_text, labels_in, open_store
+from dgd.formats.zarr.extent import Extent
 from dgd.formats.zarr.manifest import Manifest
-from dgd.formats.zarr.sparse import PARTS
 from dgd.formats.zarr.stores import can_be_listed
 from dgd.rows import Levels
 from dgd.rows.schema import positions
 from dgd.storage.location import Location
 
+PARTS = "indptr", "indices", "data"  # of a sparse matrix
 # One of anndata's further matrices, such as "layers/counts", or a column: "layers/counts/CD4".
 _FURTHER = re.compile(r"(?P<matrix>(?:layers|obsm)/[^/]+)(?P<column>/.*)?", re.DOTALL)
 _NULLABLE = "nullable-integer", "nullable-boolean", "nullable-string-array"
@@ -41,8 +42,8 @@ def names_a_matrix(names: Sequence[str]) -> bool:
 class Members:
     """The arrays and labelled columns of a group. `array` fills the mappings, by the name given."""
 
-    def __init__(self, location: Location) -> None:
-        self._location = location
+    def __init__(self, location: Location, extent: Extent | None = None) -> None:
+        self._location, self._extent = location, extent
         try:
             self.group = zarr.open(open_store(location), mode="r", use_consolidated=False)
         except (FileNotFoundError, NotADirectoryError):
@@ -55,6 +56,9 @@ class Members:
                 "the arrays to dgd.Dataset(X, y)."
             )
         self.manifest = Manifest.of(self.group.attrs, location)
+        self._committed = self.manifest.rows_before_append if self.manifest else None
+        if extent and self.manifest:
+            self.manifest = extent.earlier(self.manifest)
         self.is_anndata = _encoding(self.group) == "anndata"
         self.levels: dict[str, Levels] = {}  # of the arrays that hold labels
         self.categories: dict[str, Any] = {}  # the arrays that anndata's codes point into
@@ -88,9 +92,25 @@ class Members:
                     self.ordered.add(name)
                 found = found["codes"]
             elif _encoding(found) in _NULLABLE:
-                self.masks[name], found = found["mask"], found["values"]
-            self._arrays[name] = found if _is_array(found) else None
+                self.masks[name], found = self._fixed(found["mask"]), found["values"]
+            self._arrays[name] = self._fixed(found) if _is_array(found) else None
         return self._arrays[name]
+
+    def sparse_rows(self, name: str) -> int:
+        """Return the number of rows to read from a sparse matrix."""
+        stored = self.node(name).attrs["shape"][0]
+        n_rows = stored if self._committed is None else self._committed
+        return self._extent.length(name, n_rows) if self._extent else n_rows
+
+    def _fixed(self, array: Any) -> Any:
+        """Return the array as far as the extent reaches, if there is one."""
+        if self._extent is None:
+            return array
+        length = self._committed
+        if length is not None and array.path.startswith("X/"):
+            indptr = self.group["X/indptr"]
+            length = length + 1 if array.path == indptr.path else int(indptr[length])
+        return self._extent.array(array.path, array, length)
 
     def is_sparse(self, name: str) -> bool:
         """Whether the name is that of a group which stands for a matrix."""
@@ -98,10 +118,14 @@ class Members:
         is_group = isinstance(node, zarr.Group)
         return is_group and (name == "X" or _encoding(node) in ("csr_matrix", "csc_matrix"))
 
+    def part(self, matrix: str, part: str) -> Any:
+        """Return one of the arrays of a sparse matrix."""
+        return self._fixed(self.node(matrix)[part])
+
     def parts(self, name: str) -> list[Any]:
         """Return every array that holds some of the named values."""
         if self.is_sparse(name):
-            return [self.array(f"{name}/{part}") for part in sorted(PARTS)]
+            return [self.part(name, part) for part in sorted(PARTS)]
         parts = self.array(name), self.masks.get(name), self.categories.get(name)
         return [part for part in parts if part is not None]
 

@@ -3,17 +3,16 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from dgd.errors import DataError
 from dgd.formats.columns import Columns, ReadRows, Storage
 from dgd.formats.zarr.array import zarr_columns
+from dgd.formats.zarr.members import PARTS, Members
 from dgd.rows import Reading, SparseRows
 from dgd.rows.schema import tile_dtype
-
-PARTS = "indptr", "indices", "data"
 
 
 @dataclass(frozen=True)
@@ -23,17 +22,18 @@ class CompressedRows(Columns):
     data: Columns
 
     @classmethod
-    def of(cls, group: Any, place: object, n_rows: int | None, fill_missing: bool) -> Self:
-        """Open the matrix in `group`: its first `n_rows` rows, or all."""
+    def of(cls, members: Members, name: str, place: object, fill_missing: bool) -> Self:
+        """Open the named matrix of a group."""
+        group = members.node(name)
         if (kind := group.attrs.get("encoding-type")) != "csr_matrix":
             raise DataError(
                 f"{group.path} in {place} is a group of the type {kind!r}. dgd reads rows, so a "
                 "sparse matrix must be a 'csr_matrix': convert it with tocsr(), and write it "
                 "again."
             )
-        stored, width = group.attrs["shape"]
-        parts = [zarr_columns(group[n], fill_missing, one_of_many=False) for n in PARTS]
-        n_rows = stored if n_rows is None else n_rows
+        n_rows, (_, width) = members.sparse_rows(name), group.attrs["shape"]
+        arrays = (members.part(name, part) for part in PARTS)
+        parts = [zarr_columns(array, fill_missing, one_of_many=False) for array in arrays]
         if parts[0].shape[0] <= n_rows or any(part.dtype.kind not in "iu" for part in parts[:2]):
             raise DataError(
                 f"The indptr or indices of {group.path} in {place} do not fit it. Write it again."
