@@ -49,14 +49,14 @@ def register(commands: Any) -> None:
 def fit(args: Namespace) -> None:
     """Fit a model, and print its coefficients and score."""
     _require_distinct(args.out, args.report, args.checkpoint, *args.data)
-    _require_distinct(args.report, *args.data)
+    _require_distinct(args.report, args.coef_init, *args.data)
     options.require_writable(args.out, args.report)
     if args.groups and args.groups not in (args.categorical or ()):
         args.keep = [*(args.keep or ()), args.groups]
     with options.configured(args):
-        model = options.make_model(args)
+        model, start = options.make_model(args), options.load_start(args)
         train, test = options.open_split(args)
-        model.fit(train, checkpoint=args.checkpoint)
+        model.fit(train, coef_init=start, checkpoint=args.checkpoint)
         options.say_dropped(train)
         if args.out:
             model.save(args.out)

@@ -216,12 +216,13 @@ def _number_or_text(text: str) -> Any:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    """Add the options of `make_model` and `open_split`."""
+    """Add the options of `make_model`, `load_start` and `open_split`."""
     group = parser.add_argument_group("model")
     add(group, "--model", choices=MODELS, default="linear")
     add(group, "--solver", "auto, normal, gd, minibatch, sgd, newton or lbfgs", default="auto")
     parameter = "any parameter of the model, such as learning_rate=0.1"
     add(group, "--set NAME=VALUE", parameter, type=setting, action="append", default=[])
+    add(group, "--coef-init MODEL", "start from this saved model, matched by term name")
     held_out = group.add_mutually_exclusive_group()
     add(held_out, "--test-size F", "the share of rows to hold out", type=float)
     add(held_out, "--test-where EXPR", "the rows to hold out")
@@ -233,6 +234,10 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 def make_model(args: Namespace) -> "LinearModel":
     model = getattr(dgd, MODELS[args.model])(solver=args.solver, random_state=args.seed)
     return model.set_params(**dict(args.set))
+
+
+def load_start(args: Namespace) -> "LinearModel | None":
+    return None if args.coef_init is None else dgd.load(args.coef_init)
 
 
 def open_split(args: Namespace) -> "tuple[dgd.Dataset, dgd.Dataset | None]":

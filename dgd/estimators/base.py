@@ -27,6 +27,7 @@ from dgd.fitting.describe import coefficient_panel
 from dgd.fitting.fit import Training, fit
 from dgd.fitting.model import FittedModel, Specification
 from dgd.fitting.predict import Counts, Missing, Output, Predictor, Unknown
+from dgd.fitting.start import Start
 from dgd.rows import Floats, Schema
 from dgd.rows.randomness import RandomState
 from dgd.solvers.penalty import Penalty
@@ -119,7 +120,7 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         y: Any = None,
         sample_weight: Any = None,
         *,
-        coef_init: ArrayLike | None = None,
+        coef_init: "ArrayLike | LinearModel | None" = None,
         intercept_init: ArrayLike | None = None,
         checkpoint: PathLike | None = None,
         storage_options: StorageOptions = None,
@@ -131,7 +132,8 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
                 `open_dataset` takes.
             y: The target, or the name of its column. A `Dataset` has its own.
             sample_weight: Likewise, a weight for each row.
-            coef_init: Where a descent starts. By default, at zero.
+            coef_init: Where a descent starts: numbers shaped as `coef_`, or a fitted model, whose
+                terms are matched by name and whose intercept comes along. By default, at zero.
             intercept_init: The same for the intercept.
             checkpoint: The path of a file, from which a fit that was killed goes on.
             storage_options: For `checkpoint`, as fsspec takes them.
@@ -140,7 +142,7 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
             None if checkpoint is None else CheckpointFile(Location.of(checkpoint, storage_options))
         )
         data = as_dataset(X, y, sample_weight)
-        return self.train(data, Training(coef_init, intercept_init, file))
+        return self.train(data, Training(self.start_from(coef_init), intercept_init, file))
 
     def predict(self, X: Any, *, unknown: Unknown = "error", missing: Missing = "error") -> Any:
         """Predict each row: as a dask array for a `Dataset` or lazy input, else as numpy.
@@ -263,6 +265,12 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
             message = "A column-vector y was passed when a 1d array was expected. Use y.ravel()."
             _warn(message, DataConversionWarning)
         return specification
+
+    def start_from(self, coef_init: "ArrayLike | LinearModel | None") -> ArrayLike | Start | None:
+        """Return `coef_init` as `Training` takes it."""
+        if isinstance(coef_init, LinearModel):
+            return Start.of(coef_init.fitted_model(), self.specification())
+        return coef_init
 
     def train(self, data: Dataset, training: Training) -> Self:
         """Fit, for callers that watch the progress or place the checkpoints themselves."""

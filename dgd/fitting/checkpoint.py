@@ -4,7 +4,7 @@ Any later dgd goes on from its θ. Only the code that wrote it also reads the `R
 the same bits, so solvers and passes can change without a new version of the format.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
@@ -44,6 +44,7 @@ class _UntypedDigest(str):
 class CheckpointFile:
     location: Location
     earlier: Sequence[Location] = ()  # to go on from if there is none at `location`
+    is_due: Callable[[], bool] = lambda: True  # asked before each write, which it may skip
 
     def read(self) -> Checkpoint | None:
         for location in self.location, *self.earlier:
@@ -62,6 +63,8 @@ class CheckpointFile:
     def write(
         self, checkpoint: Checkpoint, identity: Identity, snapshot: Snapshot, replay: Replay
     ) -> None:
+        if not self.is_due():
+            return
         arrays: Arrays = {}
         parameters = identity.recorded(snapshot.iterate.n_updates if snapshot.iterate else 0)
         content = replace(checkpoint, parameters=parameters, snapshot=snapshot, replay=None)  # type: ignore[arg-type]

@@ -16,7 +16,6 @@ from dgd import config
 from dgd.data import census, matching
 from dgd.data.dataset import Dataset
 from dgd.design.learning import Design, find_classes, find_levels, find_separation, find_terms
-from dgd.design.terms import Terms
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, listing
 from dgd.fitting.checkpoint import Checkpoint, CheckpointFile
@@ -24,6 +23,7 @@ from dgd.fitting.folds import folds_of
 from dgd.fitting.identity import Identity
 from dgd.fitting.model import FittedModel, Specification
 from dgd.fitting.model_file import require_savable
+from dgd.fitting.start import Start
 from dgd.rows import Passes
 from dgd.solvers.descent.separation import NoOptimum, can_separate
 from dgd.solvers.monitor import Monitor
@@ -40,7 +40,7 @@ from dgd.stats.means import Centring
 class Training:
     """The circumstances of a fit, as opposed to the model's parameters."""
 
-    coef_init: ArrayLike | None = None
+    coef_init: ArrayLike | Start | None = None
     intercept_init: ArrayLike | None = None
     checkpoint: CheckpointFile | None = None
     watch: Callable[[Progress], None] | None = None  # by default, a bar if a person is watching
@@ -61,7 +61,7 @@ def fit(
         design = learn_design(specification, passes)
         design.require_references()
         objective, terms = specification.objective(passes), design.terms
-        start = monitor.origin or _given_start(training, terms, objective)
+        start = monitor.origin or _given_start(training, design, objective)
         if start and start.theta.shape != (objective.schema.n_targets, terms.count + 1):
             raise DataError(
                 "The checkpoint has other terms than this fit: an earlier dgd wrote it, which did "
@@ -154,12 +154,14 @@ def _identity(
     return Identity(given, folds, updates)
 
 
-def _given_start(training: Training, terms: Terms, objective: Objective) -> Iterate | None:
+def _given_start(training: Training, design: Design, objective: Objective) -> Iterate | None:
     if training.coef_init is None and training.intercept_init is None:
         return None
-    k = objective.schema.n_targets
+    k, terms, first = objective.schema.n_targets, design.terms, training.coef_init
     coef, intercept = np.zeros((k, terms.count)), np.zeros(k)
-    starts = ("coef", training.coef_init, coef), ("intercept", training.intercept_init, intercept)
+    if isinstance(first, Start):
+        first, intercept = first.matched(design, objective.fit_intercept)
+    starts = ("coef", first, coef), ("intercept", training.intercept_init, intercept)
     for name, given, part in starts:
         if given is not None:
             if np.size(given) != part.size or not np.isfinite(given).all():
