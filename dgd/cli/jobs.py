@@ -1,4 +1,4 @@
-"""`dgd submit`, `status`, `wait`, `cancel`, `resume`, `jobs` and `cluster up`."""
+"""`dgd submit`, `status`, `logs`, `wait`, `cancel`, `resume`, `jobs` and `cluster up`."""
 
 import dataclasses
 import json
@@ -25,7 +25,7 @@ def register(commands: Any) -> None:
     options.add_data(parser)
     options.add_model(parser)
 
-    parsers = {run: command(commands, run) for run in (status, wait, cancel, resume)}
+    parsers = {run: command(commands, run) for run in (status, logs, wait, cancel, resume)}
     for parser in parsers.values():
         add(parser, "job DIR", "the job's folder")
     flag(parsers[status], "--json", "print one JSON object")
@@ -46,15 +46,20 @@ def register(commands: Any) -> None:
 def submit(args: Namespace) -> None:
     """Start a fit on a cluster, and return while it runs."""
     with options.configured(args):
-        model = options.make_model(args)
+        model, start = options.make_model(args), options.load_start(args)
         train, _ = options.open_split(args)
-        print(dgd.submit(model, train, args.job).path)
+        print(dgd.submit(model, train, args.job, coef_init=start).path)
 
 
 def status(args: Namespace) -> None:
     """Show a job's state, progress and error."""
     now = dgd.Job(args.job).status()
     show(json.dumps(dataclasses.asdict(now)) if args.json else now)
+
+
+def logs(args: Namespace) -> None:
+    """Show each attempt's events and tracebacks."""
+    show(dgd.Job(args.job).logs())
 
 
 def wait(args: Namespace) -> int:
@@ -68,8 +73,9 @@ def wait(args: Namespace) -> int:
         elif now.active and time.monotonic() > next_log:
             say(now)
             next_log = time.monotonic() + _LOG_SECONDS
-    if now.state != "done":
+    if now.state != "done" or not now.converged:
         say(f"dgd: the job is {now}")
+    if now.state != "done":
         return 1
     model = job.result()
     if args.out:

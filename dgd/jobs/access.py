@@ -1,15 +1,16 @@
 """The way to a job's folder and data, and the check that every worker has it."""
 
 import asyncio
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from dgd import __version__
+from dgd import __version__, config
 from dgd.data.dataset import Dataset
 from dgd.data.recipes import Recipe, follow
 from dgd.errors import ClusterError, listing
@@ -17,6 +18,11 @@ from dgd.jobs.folder import Folder
 from dgd.storage.location import Location, StorageOptions
 
 _SECRET_NAME = re.compile("key|secret|token|pass|credential|auth|connection", re.IGNORECASE)
+_STORAGE_VARIABLES = "AWS_", "AZURE_", "FSSPEC_"
+_SECRET_IN_URL = re.compile(
+    r"(://[^/:@\s]*:(?=[^/@\s]+@)|[?&][\w-]*(?:sig|signature|token|credential|keyid)=)[^&@\s'\"]+",
+    re.IGNORECASE,
+)
 _WORKER_PATIENCE = 60
 
 
@@ -37,9 +43,11 @@ class Access:
 
     def without_secrets(self, text: str) -> str:
         """Mask the credentials in `text`: storage libraries sometimes quote one in an error."""
-        for secret in _credentials({"folder": self.folder_options, "data": self.data_options}):
+        variables = {k: v for k, v in os.environ.items() if k.startswith(_STORAGE_VARIABLES)}
+        options = {"folder": self.folder_options, "data": self.data_options, **variables}
+        for secret in sorted(_credentials(options), key=len, reverse=True):  # one may hold another
             text = text.replace(secret, "***")
-        return text
+        return _SECRET_IN_URL.sub(r"\1***", text)
 
 
 def require_no_credentials(recipe: Recipe) -> None:
@@ -62,7 +70,39 @@ def _credentials(value: Any, sensitive: bool = False) -> Iterator[str]:
         yield value
 
 
-def check_cluster(client: Any, access: Access, recipe: Recipe) -> None:
+@contextmanager
+def checked_cluster(client: Any, access: Access, recipe: Recipe) -> Iterator[Any]:
+    """Yield a client whose cluster can run the job, and keep a worker there meanwhile.
+
+    Args:
+        client: A client, a scheduler's address, or None for the current client.
+    """
+    with _connected(client) as connected:
+        # An adaptive cluster grows only for a waiting task, and keeps a worker that holds a result.
+        demand = connected.submit(bytes, 1, pure=False)
+        try:
+            _check_cluster(connected, access, recipe)
+            with config.override(client=connected):
+                yield connected
+        finally:
+            demand.release()
+
+
+def _connected(client: Any) -> AbstractContextManager[Any]:
+    from distributed import Client, get_client
+
+    if isinstance(client, str):
+        return Client(client, set_as_default=False)
+    try:
+        return nullcontext(get_client() if client is None else client)
+    except ValueError:
+        raise ValueError(
+            "A job needs a cluster. Pass client=distributed.Client(address), and start one with "
+            "`dgd cluster up` if you have none."
+        ) from None
+
+
+def _check_cluster(client: Any, access: Access, recipe: Recipe) -> None:
     """Raise unless each process has this dgd, and each worker reaches the data and the folder."""
     try:
         client.wait_for_workers(1, timeout=_WORKER_PATIENCE)

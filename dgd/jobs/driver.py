@@ -3,6 +3,7 @@
 import secrets
 import threading
 import time
+import traceback
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -16,14 +17,16 @@ from dgd.errors import DataError
 from dgd.estimators.loading import unfitted
 from dgd.fitting import model_file
 from dgd.fitting.fit import Training
+from dgd.jobs import pace
 from dgd.jobs.access import Access
 from dgd.jobs.folder import Attempt, Folder
+from dgd.jobs.log import Event
 from dgd.jobs.status import Status
 from dgd.solvers.progress import Progress
 
-_HEARTBEAT_SECONDS = 1.0
 _RETRY_SECONDS = 0.5, 1, 2, 4, 8, 15  # a storage error that outlasts these is a lasting one
 _MOST_STILL_ATTEMPTS = 20  # in a row without a checkpoint: the job is what kills its workers
+_MOST_EVENTS = 100  # in one attempt's log
 _NOT_TRANSIENT = ValueError, ArithmeticError, TypeError, LookupError, MemoryError, ImportError
 
 
@@ -68,16 +71,22 @@ class _Driver:
         self._folder, self._worker = access.folder, get_worker()
         self._status = Status("pending", worker=self._worker.address)
         self._must_stop, self._ended = threading.Event(), threading.Event()
+        self._news, self._reporting = threading.Event(), threading.Lock()
+        self._began = self._next_save = time.monotonic()
+        self._events: list[Event] = []
 
     def run(self) -> None:
         heartbeat = threading.Thread(target=self._beat, name="dgd-heartbeat", daemon=True)
         heartbeat.start()
+        self._log(f"started on {self._worker.address}")
         try:
             outcome = self._fit_with_retries()
         except _Stopped:
             outcome = None
+            self._log(f"stopped at iteration {self._status.iteration:,}")
         finally:
             self._ended.set()
+            self._news.set()
             heartbeat.join()
         for delay in _RETRY_SECONDS:
             with suppress(Exception):
@@ -99,13 +108,18 @@ class _Driver:
                 failures, reached = failures + 1 if saved == reached else 1, saved
                 self._status = self._status.with_error(error, self._access.without_secrets)
                 if isinstance(error, _NOT_TRANSIENT) or failures > len(_RETRY_SECONDS):
+                    self._log("gave up after this error:", error)
                     return replace(self._status, state="failed")
+                self._log(
+                    f"trying again in {_RETRY_SECONDS[failures - 1]:g} s after this error:", error
+                )
                 self._must_stop.wait(_RETRY_SECONDS[failures - 1])
                 self._require_wanted()
 
     def _fit(self) -> Status:
         folder, description = self._folder, self._folder.description()
-        checkpoint = folder.checkpoint(self._attempt)
+        self._status = replace(self._status, started=folder.started())
+        checkpoint = replace(folder.checkpoint(self._attempt), is_due=self._save_is_due)
         recent = checkpoint.earlier[:_MOST_STILL_ATTEMPTS]
         if len(recent) == _MOST_STILL_ATTEMPTS and not any(file.exists() for file in recent):
             raise MemoryError(
@@ -113,21 +127,34 @@ class _Driver:
                 "memory: give the workers more, or submit with a smaller dgd.memory."
             )
         model = unfitted(description["model"])
+        training = Training(folder.start(description), checkpoint=checkpoint, watch=self._watch)
         with config.override(client=self._client, **description["settings"]):
-            data = self._access.data(description["data"])
-            require_same_data(description, data)
             self._status = replace(self._status, state="running")
-            model.train(data, Training(checkpoint=checkpoint, watch=self._watch))
-            require_same_data(description, data)
+            self._news.set()
+            data = self._unchanged_data(description)
+            try:
+                model.train(data, training)
+            except DataError:
+                self._unchanged_data(description)  # a rewritten store looks like a damaged one
+                raise
+            self._unchanged_data(description)
         if folder.revoked(self._attempt):
             raise _Stopped
-        loss = float(model.history_["loss"][-1])
-        done = replace(self._status.without_error(), iteration=model.n_iter_, loss=loss)
-        self._status = done
-        folder.report(self._attempt, done)
+        self._status = done = replace(
+            self._status.without_error(),
+            iteration=model.n_iter_,
+            loss=float(model.history_["loss"][-1]),
+            converged=bool(model.converged_),
+        )
+        self._report()
         model_file.write(model.fitted_model(), model.get_params(), folder.model, once=True)
         folder.drop_earlier_checkpoints(self._attempt)
         return replace(done, state="done")
+
+    def _unchanged_data(self, description: dict[str, Any]) -> Dataset:
+        data = self._access.data(description["data"])
+        require_same_data(description, data)
+        return data
 
     def _watch(self, progress: Progress) -> None:
         self._require_wanted()
@@ -139,6 +166,24 @@ class _Driver:
             rows_per_second=progress.rows_per_second,
             seconds_left=progress.seconds_left,
         )
+
+    def _save_is_due(self) -> bool:
+        now = time.monotonic()
+        if now < self._next_save and not self._must_stop.is_set():
+            return False
+        self._next_save = now + pace.CHECKPOINT.pause(now - self._began)
+        return True
+
+    def _log(self, message: str, error: Exception | None = None) -> None:
+        trace = "".join(traceback.format_exception(error)) if error else ""
+        self._events.append(Event(time.time(), message, self._access.without_secrets(trace)))
+        del self._events[1 : 1 - _MOST_EVENTS]  # the first names the worker
+        with suppress(Exception):  # the next event writes this one too
+            self._folder.write_log(self._attempt, self._events)
+
+    def _report(self) -> None:
+        with self._reporting:  # so that a slow beat cannot overwrite a later status
+            self._folder.report(self._attempt, self._status)
 
     def _saved_at(self) -> object:
         """Return how far the checkpoint is, to tell many transient errors from a lasting one."""
@@ -154,21 +199,23 @@ class _Driver:
             raise _Stopped
 
     def _beat(self) -> None:
-        """Report the status each second, and notice when the attempt must stop."""
-        while not self._must_stop.is_set():
+        """Report the status now and then, and notice when the attempt must stop."""
+        while not (self._must_stop.is_set() or self._ended.is_set()):
             with suppress(Exception):  # a beat that cannot be made is a beat missed
                 if self._folder.revoked(self._attempt):
                     self._must_stop.set()
                 # A driver that is cut off from its scheduler is not running anything.
                 self._client.sync(self._client.scheduler.identity, n_workers=0, callback_timeout=3)
-                self._folder.report(self._attempt, self._status)
-            if self._ended.wait(_HEARTBEAT_SECONDS if self._status.state == "running" else 0.1):
-                return
+                self._report()
+            if self._news.wait(pace.HEARTBEAT.pause(time.monotonic() - self._began)):
+                self._news.clear()
 
 
 def require_same_data(description: dict[str, Any], data: Dataset) -> None:
     """Raise unless `data` has the fingerprint that the job was submitted with."""
-    if fingerprint(data.source) != description["fingerprint"]:
+    if fingerprint(data.source) != description.get(
+        "extent_fingerprint", description["fingerprint"]
+    ):
         raise DataError(
             "The data has changed since the job was submitted, so its work is of other rows. "
             "Restore the data, or submit a new job."

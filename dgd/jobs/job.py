@@ -1,9 +1,10 @@
 """`dgd.submit` and `dgd.Job`."""
 
 import secrets
-import time
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,35 +12,44 @@ import numpy as np
 
 from dgd import __version__, config
 from dgd.data.dataset import Dataset
-from dgd.data.recipes import recipe_of
-from dgd.jobs.access import Access, check_cluster, require_no_credentials
+from dgd.data.recipes import recipe_of, with_rows_fixed
+from dgd.errors import DataError
+from dgd.jobs import pace
+from dgd.jobs.access import Access, checked_cluster, require_no_credentials
+from dgd.jobs.log import lines_of
 from dgd.jobs.status import Status
 from dgd.rows import Floats
 from dgd.storage.location import Location, PathLike, StorageOptions
 
 if TYPE_CHECKING:
-    from dgd.estimators.base import LinearModel
+    from numpy.typing import ArrayLike
 
-_POLL_SECONDS = 0.2
-_CANCEL_PATIENCE, _START_PATIENCE = 5.0, 30.0
+    from dgd.estimators.base import LinearModel
+    from dgd.fitting.start import Start
+
+_CANCEL_PATIENCE, _START_PATIENCE = 7.0, 30.0
 
 
 def submit(
     model: "LinearModel",
-    data: Dataset,
+    data: Dataset | PathLike,
     job_dir: PathLike,
     *,
     client: Any = None,
+    coef_init: "ArrayLike | LinearModel | None" = None,
     storage_options: StorageOptions = None,
 ) -> "Job":
     """Start fitting `model` on a cluster. The job goes on after this process exits.
 
     Args:
         model: An estimator, which is left as it is.
-        data: A `Dataset` of stored or generated rows, with any built-in views.
+        data: A `Dataset` of stored or generated rows, with any built-in views; or the path of a
+            zarr group. Rows that are appended later are not fitted.
         job_dir: A new folder that the workers can reach. It holds all of the job's state.
-        client: A `distributed.Client`. By default, the current one.
-        storage_options: For `job_dir`. By default, those of the data if it is on the same storage.
+        client: A `distributed.Client`, or a scheduler's address. By default, the current client.
+        coef_init: Where a descent starts, as in `fit`: a fitted model, or numbers.
+        storage_options: For `job_dir`, and for a path of data on the same storage. By default,
+            those of the data if it is on the same storage.
 
     Returns:
         The job, once a worker has started it.
@@ -59,16 +69,20 @@ def submit(
     """
     from dgd.data.arguments import as_dataset
     from dgd.data.census import fingerprint
+    from dgd.data.opening import open_dataset
+    from dgd.engine.assignment import require_unchanged
     from dgd.estimators.loading import describe
 
+    if isinstance(data, str) and Location.of(job_dir, storage_options).shares_protocol(data):
+        data = open_dataset(data, storage_options=storage_options)
     data = as_dataset(data)
-    recipe = recipe_of(data)
+    recipe, opened = recipe_of(data), data.unread
     require_no_credentials(recipe)
     model.validate(data)
-    description = {
+    start = _storable_start(model, coef_init)
+    description: dict[str, Any] = {
         "dgd_version": __version__,
         "model": describe(model),
-        "data": recipe,
         "settings": config.portable(),
     }
     stored = data.lineage.location
@@ -77,11 +91,14 @@ def submit(
         storage_options = data_options
     access = Access(str(Location.of(job_dir, storage_options)), storage_options, data_options)
     access.folder.require_unused()
-    client = _connected(client)
-    check_cluster(client, access, recipe)
-    with config.override(client=client):
-        access.folder.create({**description, "fingerprint": fingerprint(data.source)})
-    _launch(client, access)
+    description["data"] = recipe = with_rows_fixed(recipe, data_options)
+    require_unchanged(opened)  # the arrays' lengths and the levels are of one moment
+    with checked_cluster(client, access, recipe) as connected:
+        description["fingerprint"] = fingerprint(data.source)
+        if "extent" in recipe:
+            description["extent_fingerprint"] = fingerprint(access.data(recipe).source)
+        access.folder.create(description, start)
+        _launch(connected, access)
     return Job(job_dir, storage_options=storage_options, data_storage_options=data_options)
 
 
@@ -142,21 +159,29 @@ class Job:
 
     def status(self) -> Status:
         """Return the job's state and progress, without waiting."""
-        return self._folder.status()
+        status = self._folder.status()
+        if status.state == "done" and status.converged is None:  # an earlier dgd did not report it
+            with suppress(DataError):  # `result` tells of a damaged model
+                return replace(status, converged=bool(self._model().converged_))
+        return status
+
+    def logs(self) -> str:
+        """Return each attempt's events, with the traceback of each error, as lines of text."""
+        return "\n".join(line for each in self._folder.logs() for line in lines_of(*each))
 
     def watch(self, timeout: float | None = None) -> Iterator[Status]:
-        """Yield the status a few times a second, up to the first that is not pending or running.
+        """Yield the status, up to the first that is not pending or running.
+
+        It looks five times a second at first, and every three seconds after half a minute.
 
         Args:
             timeout: Seconds after which to raise `TimeoutError`. The job goes on.
         """
-        deadline = time.monotonic() + (np.inf if timeout is None else timeout)
-        while (status := self.status()).active:
-            yield status
-            if time.monotonic() >= deadline:
-                raise TimeoutError(f"The job at {self.path} goes on: {status}.")
-            time.sleep(_POLL_SECONDS)
-        yield status
+        for _ in pace.WATCH.turns(np.inf if timeout is None else timeout):
+            yield (status := self.status())
+            if not status.active:
+                return
+        raise TimeoutError(f"The job at {self.path} goes on: {status}.")
 
     def history(self) -> dict[str, Floats]:
         """Return the fit's history up to its last checkpoint, as in a model's `history_`."""
@@ -200,31 +225,32 @@ class Job:
         if attempt is None or (before := self.status()).state in ("done", "failed"):
             return
         folder.cancel(attempt)
-        deadline = time.monotonic() + _CANCEL_PATIENCE
-        while before.active and folder.reported(attempt)[0].active and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+        for _ in pace.WATCH.turns(_CANCEL_PATIENCE):
+            if not (before.active and folder.reported(attempt)[0].active):
+                return
 
     def resume(self, client: Any = None) -> "Job":
         """Go on from the last checkpoint. A running job is taken over, and a done one left alone.
 
         Args:
-            client: A `distributed.Client`, of any cluster. By default, the current one.
+            client: A `distributed.Client` or a scheduler's address, of any cluster. By default,
+                the current client.
 
         Returns:
             This job.
 
         Raises:
-            DataError: The data has changed since the job was submitted.
+            DataError: The job's rows have changed since it was submitted.
             ClusterError: A worker has another dgd, or cannot reach the data or the folder.
         """
         from dgd.jobs.driver import require_same_data
 
         if not self._folder.model.exists():
-            client, description = _connected(client), self._folder.description()
-            check_cluster(client, self._access, description["data"])
-            with config.override(client=client):
-                require_same_data(description, self._access.data(description["data"]))
-            _launch(client, self._access)
+            description = self._folder.description()
+            data = self._access.data(description["data"])
+            with checked_cluster(client, self._access, description["data"]) as connected:
+                require_same_data(description, data)
+                _launch(connected, self._access)
         return self
 
     def __repr__(self) -> str:
@@ -234,6 +260,18 @@ class Job:
         from dgd.estimators.loading import load
 
         return load(str(self._folder.model), storage_options=self._access.folder_options)
+
+
+def _storable_start(model: "LinearModel", coef_init: Any) -> "Start | list[float] | None":
+    from dgd.fitting.start import Start
+
+    start = model.start_from(coef_init)
+    if start is None or isinstance(start, Start):
+        return start
+    with suppress(TypeError, ValueError):
+        if np.isfinite(numbers := np.asarray(start, np.float64)).all():
+            return numbers.ravel().tolist()
+    raise ValueError(f"coef_init must be a fitted model or finite numbers, not {coef_init!r:.80}.")
 
 
 def _launch(client: Any, access: Access) -> None:
@@ -246,22 +284,8 @@ def _launch(client: Any, access: Access) -> None:
         return
     driver = start_driver(client, access, launch, attempt.number)
     client.scheduler_info()  # a round trip: the scheduler now has the task
-    deadline = time.monotonic() + _START_PATIENCE
-    while folder.status().state == "pending" and time.monotonic() < deadline:
+    for _ in pace.START.turns(_START_PATIENCE):
+        if folder.status().state != "pending":
+            return
         if driver.done():
             driver.result()
-        time.sleep(0.05)
-
-
-def _connected(client: Any) -> Any:
-    from distributed import get_client
-
-    if client is not None:
-        return client
-    try:
-        return get_client()
-    except ValueError:
-        raise ValueError(
-            "A job needs a cluster. Pass client=distributed.Client(address), and start one with "
-            "`dgd cluster up` if you have none."
-        ) from None

@@ -26,6 +26,9 @@ class Status:
         error_type: The name of that error's class.
         learning_rate: After a divergence, a learning rate that works.
         error_args: The arguments that the error was made from, if they were all text.
+        started: When the job was submitted, in seconds since 1970, as `time.time()` counts.
+        elapsed: The seconds from then until now, or until its last report once it has stopped.
+        converged: The model's `converged_` once the job is done, and None until then.
     """
 
     state: State
@@ -38,6 +41,9 @@ class Status:
     error_type: str | None = None
     learning_rate: float | None = None
     error_args: list[str] | None = None
+    started: float | None = None
+    elapsed: float | None = None
+    converged: bool | None = None
 
     @property
     def active(self) -> bool:
@@ -74,14 +80,22 @@ class Status:
         parts: list[str] = [self.state]
         if self.loss is not None:
             parts += [f"iteration {self.iteration:,}", f"loss {self.loss:.6g}"]
+        if self.converged is False:
+            parts.append("not converged")
         if self.rows_per_second:
             parts.append(f"{self.rows_per_second:,.0f} rows/s")
+        if self.elapsed is not None:
+            parts.append(f"{_duration(self.elapsed)} elapsed")
         if self.active and self.seconds_left is not None:
-            parts.append(f"{timedelta(seconds=round(min(self.seconds_left, 1e9)))} left")
+            parts.append(f"{_duration(self.seconds_left)} left")
         if self.error is not None:
             prefix = "retrying after " if self.active else ""
             parts.append(f"{prefix}{self.error_type}: {self.error}")
         return ", ".join(parts)
+
+
+def _duration(seconds: float) -> timedelta:
+    return timedelta(seconds=round(min(seconds, 1e9)))
 
 
 def _own_errors(base: type[Exception]) -> Iterator[type[Exception]]:
