@@ -49,7 +49,9 @@ def open_group(
 
 
 class _Group(Catalogue):
-    def __init__(self, location: Location, fill_missing: bool, extent: Extent | None) -> None:
+    def __init__(
+        self, location: Location, fill_missing: bool, extent: Extent | None = None
+    ) -> None:
         self._location, self._fill_missing, self._extent = location, fill_missing, extent
         self.folder = group_folder(location)
         self._members = Members(self.folder, extent)
