@@ -1,4 +1,4 @@
-"""How kernels are compiled, and the two processor instructions that numba lacks."""
+"""How kernels are compiled, and the processor instructions that numba lacks."""
 
 import hashlib
 import re
@@ -106,3 +106,22 @@ def prefetch(_: Any, address: Any) -> Any:
         builder.call(function, [builder.inttoptr(arguments[0], pointer), read, keep_close, data])
 
     return numba.void(numba.int64), generate
+
+
+@intrinsic
+def add_four_doubles(_: Any, total: Any, at: Any, values: Any, first: Any) -> Any:
+    """total[at:at + 4] += values[first:first + 4] in one instruction. Both are contiguous."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        four = ir.VectorType(ir.DoubleType(), 4).as_pointer()
+        arrays = (
+            context.make_array(signature.args[j])(context, builder, arguments[j]) for j in (0, 2)
+        )
+        target, source = (
+            builder.bitcast(builder.gep(array.data, [offset]), four)
+            for array, offset in zip(arrays, arguments[1::2], strict=True)
+        )
+        sums = builder.fadd(builder.load(target, align=8), builder.load(source, align=8))
+        builder.store(sums, target, align=8)
+
+    return numba.void(total, numba.uint64, values, numba.uint64), generate

@@ -19,7 +19,7 @@ _LOG_SECONDS = 10
 
 def register(commands: Any) -> None:
     parser = command(commands, submit)
-    add(parser, "data DATA", "a zarr group that the workers can reach")
+    add(parser, "data DATA", f"{options.DATA}, which the workers can reach", nargs="+")
     add(parser, "--job DIR", "a new folder for the job", required=True)
     options.add_scheduler(parser, required=True)
     options.add_data(parser)

@@ -1,5 +1,7 @@
 """Datasets as JSON, so that a job folder can say what to fit without holding code or secrets."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from functools import reduce
@@ -9,12 +11,13 @@ import numpy as np
 
 from dgd.data import steps
 from dgd.data.categories import Categorise, FillLabels, Lead
-from dgd.data.census import with_kept
+from dgd.data.census import fingerprint, with_kept
 from dgd.data.conditions import Where, settle
 from dgd.data.dataset import Dataset, Lineage, listed
 from dgd.data.named import ByName, DropMissingIn, ShareBy, locate
 from dgd.data.opening import make_regression
 from dgd.errors import DataError
+from dgd.formats.tables.rows import TableRows
 from dgd.rows import Source, Step, View
 from dgd.rows.roles import Roles
 from dgd.rows.views import parts_of
@@ -45,12 +48,14 @@ _WAY_OUT = "Write the rows with to_zarr(), and submit what it returns."
 def recipe_of(data: Dataset) -> Recipe:
     """Return how to open `data` again, and all the steps of its view."""
     origin, source = data.lineage.origin, data.unread
-    if origin is None and parts_of(source)[0].locations() and not data.lineage.location:
-        raise DataError(
-            "A cluster's workers do not parse CSV or Parquet. Write the rows with `dgd ingest` or "
-            "to_zarr(), and submit that store."
-        )
-    if origin is None or source.layout().in_process:
+    base = parts_of(source)[0]
+    if base.files and not isinstance(base, TableRows):
+        raise DataError(f"A cluster's workers do not parse svmlight files. {_WAY_OUT}")
+    if has_files := isinstance(base, TableRows) and not base.table.in_process:
+        from dgd.data.file_recipes import encode
+
+        origin = {"files": encode(base)}  # type: ignore[arg-type]
+    if origin is None or (not has_files and source.layout().in_process):
         raise DataError(
             f"A job outlives this process, so it cannot use arrays that are held or computed here. "
             f"{_WAY_OUT}"
@@ -74,11 +79,24 @@ def follow(recipe: Recipe, storage_options: StorageOptions) -> Dataset:
     data: Dataset
     if "generate" in recipe:
         data = make_regression(**recipe["generate"])
+    elif "files" in recipe:
+        from dgd.data.file_recipes import decode
+
+        data = Dataset.from_source(decode(recipe["files"], storage_options))
     else:
         data = _stored(recipe, storage_options)
-    base, _ = parts_of(data.source)  # the steps that opening adds are among the recipe's
+    base, _ = parts_of(data.unread)  # the steps that opening adds are among the recipe's
     source = reduce(_through, recipe["views"], base)
     return Dataset.from_source(source, data.lineage.filled(_typed(recipe["fill_values"])))
+
+
+def fingerprint_of(data: Dataset) -> str:
+    """Return the digest that a job holds its data to. That of files takes no reading."""
+    base = parts_of(data.unread)[0]
+    if not isinstance(base, TableRows):
+        return fingerprint(data.source)
+    versions = [version.portable for version in base.table.stamps()]
+    return hashlib.sha256(json.dumps(versions).encode()).hexdigest()
 
 
 def _stored(recipe: Recipe, storage_options: StorageOptions) -> Dataset:

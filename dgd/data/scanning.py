@@ -210,7 +210,8 @@ class _Plan:
     def in_process(self) -> bool:
         """Whether the rows must be read here. If a cluster is in use, a warning says so once."""
         table = self._table
-        if not table.files or (client := current_client()) is None:
+        checked = getattr(table, "fixed", None)  # when its job was submitted
+        if checked or not table.files or (client := current_client()) is None:
             return table.in_process
         if (key := ("reach", client.id)) not in self.known:
             self.known[key] = fault = out_of_reach(client, table.locations(), self.stamps)

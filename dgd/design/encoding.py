@@ -16,6 +16,7 @@ from dgd.rows.sparse import Codes
 
 MISSING, UNSEEN, _INVALID = 1, 2, 4  # what can be wrong with a row's categories
 _REFERENCE, _UNKNOWN = -1, -2
+_SLAB = 256
 
 
 class Encoder:
@@ -119,22 +120,30 @@ def _encode(
     """Return the dense terms, each category's term, each row's faults, and all faults."""
     n, k = len(rows), len(positions)
     numbers, faults = np.empty((n, len(dense)), X.dtype), np.zeros(n, np.uint8)
-    for t in range(n if len(dense) else 0):
-        for j in range(len(dense)):
-            numbers[t, j] = X[rows[t], np.uint64(dense[j])]
-            faults[t] |= 0 if np.isfinite(numbers[t, j]) else MISSING
     terms = np.empty((k, n), np.int32)
-    for j in range(k):
-        term_of, position = table[bounds[j] : bounds[j + 1]], np.uint64(positions[j])
-        for t in range(n):
-            code = X[rows[t], position]
-            if 0 <= code < len(term_of) and code == np.uint32(code):
-                terms[j, t] = term_of[np.uint32(code)]
-                if terms[j, t] == _UNKNOWN:
-                    faults[t] |= UNSEEN
-            else:
-                terms[j, t] = _UNKNOWN
-                faults[t] |= MISSING if np.isnan(code) else _INVALID
+    for first in range(0, n, _SLAB):  # each slab stays in the cache while its columns are read
+        slab, own = rows[first : first + _SLAB], faults[first : first + _SLAB]
+        for j in range(len(dense)):
+            column, position = numbers[first:, j], np.uint64(dense[j])
+            for t in range(len(slab)):
+                column[t] = X[slab[t], position]
+        for j in range(k):
+            term_of, position = table[bounds[j] : bounds[j + 1]], np.uint64(positions[j])
+            out = terms[j, first:]
+            for t in range(len(slab)):
+                code = X[slab[t], position]
+                if 0 <= code < len(term_of) and code == np.int32(code):
+                    out[t] = term_of[np.uint32(np.int32(code))]
+                    if out[t] == _UNKNOWN:
+                        own[t] |= UNSEEN
+                else:
+                    out[t] = _UNKNOWN
+                    own[t] |= MISSING if np.isnan(code) else _INVALID
+        values, check = numbers[first : first + _SLAB].ravel(), 0.0
+        for at in range(len(values)):
+            check += 0.0 * values[at]  # which is zero only if the value is finite
+        for t in range(0 if check == 0 else len(slab)):
+            own[t] |= 0 if np.isfinite(numbers[first + t]).all() else MISSING
     found = 0
     for t in range(n):
         found |= faults[t]

@@ -84,6 +84,7 @@ class Runner:
             self._stop_tasks()
         finally:
             self._bar.close()
+            vars(self._count).pop("report", None)  # a cycle would keep the source's leases alive
             one_blas_thread.__exit__()
         if error is None or isinstance(error, DataError):
             require_unchanged(self._opened)

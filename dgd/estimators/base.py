@@ -1,6 +1,7 @@
 """What all estimators share. They hold parameters, and a `FittedModel` once they have one."""
 
 import inspect
+import os
 import traceback
 import warnings
 from abc import ABC, abstractmethod
@@ -167,12 +168,13 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         """Stream a row for each row to a .csv, .parquet or .zarr, and return how many they were.
 
         It has the columns `keep` (by default the data's kept ones) and `prediction`, which is
-        empty where a feature is missing.
+        empty where a feature is missing. A path that ends in "/" gets Parquet parts in the order
+        of the rows, which the workers write side by side.
         """
         from dgd.fitting.writing import write
 
-        location = Location.of(path, storage_options)
-        return write(self.fitted_model(), data, location, keep, unknown)
+        location, in_parts = Location.of(path, storage_options), os.fspath(path).endswith("/")
+        return write(self.fitted_model(), data, location, keep, unknown, in_parts)
 
     def count_unseen(self, data: Dataset) -> int:
         """Count the rows with a level that the model was not fitted on."""

@@ -37,7 +37,7 @@ def write_columns(location: Location, pieces: Iterable[Columns]) -> None:
     writers = {"csv": _csv, "tsv": _csv, "parquet": _parquet, "pq": _parquet, "zarr": _zarr}
     write = writers.get(file.suffix)
     if write is None or (file.compression and (write is not _csv or file.compression not in compr)):
-        raise ValueError(f"{location} must end in .csv (or .csv.gz), .tsv, .parquet or .zarr.")
+        raise ValueError(f"{location} must end in .csv (or .csv.gz), .tsv, .parquet, .zarr or /.")
     write(file, _joined(pieces))
 
 

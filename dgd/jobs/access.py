@@ -13,8 +13,10 @@ from urllib.parse import urlsplit
 from dgd import __version__, config
 from dgd.data.dataset import Dataset
 from dgd.data.recipes import Recipe, follow
+from dgd.engine.reach import out_of_reach
 from dgd.errors import ClusterError, listing
 from dgd.jobs.folder import Folder
+from dgd.rows.views import parts_of
 from dgd.storage.location import Location, StorageOptions
 
 _SECRET_NAME = re.compile("key|secret|token|pass|credential|auth|connection", re.IGNORECASE)
@@ -53,6 +55,7 @@ class Access:
 def require_no_credentials(recipe: Recipe) -> None:
     """Raise if a URL in `recipe`, which will be written down, may hold a credential."""
     paths = [recipe.get("open", {}).get("path"), *recipe.get("arrays", {}).get("paths", ())]
+    paths += (entry["path"] for entry in recipe.get("files", {}).get("list", ()))
     for parts in (urlsplit(path) for path in paths if path and "://" in path):
         if parts.password or parts.query:
             raise ValueError(
@@ -122,6 +125,12 @@ def _check_cluster(client: Any, access: Access, recipe: Recipe) -> None:
     faults = {"the scheduler": client.run_on_scheduler(wrong_version)}
     _require_none(faults | client.run(wrong_version, on_error="ignore"), f"Install dgd {wanted}.")
 
+    remedy = "Use a shared file system or object storage that all workers can reach."
+    if "files" in recipe:
+        base: Any = parts_of(access.data(recipe).unread)[0]
+        if fault := out_of_reach(client, base.locations(), base.table.stamps()):
+            raise ClusterError(f"The job was not started: {fault}. {remedy}")
+
     location = access.folder.location
     existed, probe = location.exists(), location.write_probe()
     try:
@@ -131,7 +140,7 @@ def _check_cluster(client: Any, access: Access, recipe: Recipe) -> None:
         if location.is_local and not existed:
             with suppress(OSError):
                 location.fs.rmdir(location.path)
-    _require_none(faults, "Use a shared file system or object storage that all workers can reach.")
+    _require_none(faults, remedy)
 
 
 async def _out_of_reach(access: Access, recipe: Recipe, probe: Location) -> str | None:

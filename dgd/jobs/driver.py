@@ -11,8 +11,8 @@ from typing import Any
 from distributed import fire_and_forget, get_worker, worker_client
 
 from dgd import config
-from dgd.data.census import fingerprint
 from dgd.data.dataset import Dataset
+from dgd.data.recipes import fingerprint_of
 from dgd.errors import DataError
 from dgd.estimators.loading import unfitted
 from dgd.fitting import model_file
@@ -213,9 +213,7 @@ class _Driver:
 
 def require_same_data(description: dict[str, Any], data: Dataset) -> None:
     """Raise unless `data` has the fingerprint that the job was submitted with."""
-    if fingerprint(data.source) != description.get(
-        "extent_fingerprint", description["fingerprint"]
-    ):
+    if fingerprint_of(data) != description.get("extent_fingerprint", description["fingerprint"]):
         raise DataError(
             "The data has changed since the job was submitted, so its work is of other rows. "
             "Restore the data, or submit a new job."

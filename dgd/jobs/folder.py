@@ -70,6 +70,7 @@ class Folder:
         """Write job.json, in the lowest version that can hold it."""
         views = description["data"]["views"]
         version = max((_SINCE_VERSION.get(view["view"], 1) for view in views), default=1)
+        version = 2 if "files" in description["data"] else version
         content = {"format": "dgd job", "format_version": version, **description}
         if start is not None:
             content |= {"format_version": 2, "start": _START if isinstance(start, Start) else start}

@@ -12,13 +12,14 @@ import numpy as np
 
 from dgd import __version__, config
 from dgd.data.dataset import Dataset
-from dgd.data.recipes import recipe_of, with_rows_fixed
+from dgd.data.recipes import fingerprint_of, recipe_of, with_rows_fixed
 from dgd.errors import DataError
 from dgd.jobs import pace
 from dgd.jobs.access import Access, checked_cluster, require_no_credentials
 from dgd.jobs.log import lines_of
 from dgd.jobs.status import Status
 from dgd.rows import Floats
+from dgd.rows.views import parts_of
 from dgd.storage.location import Location, PathLike, StorageOptions
 
 if TYPE_CHECKING:
@@ -43,8 +44,8 @@ def submit(
 
     Args:
         model: An estimator, which is left as it is.
-        data: A `Dataset` of stored or generated rows, with any built-in views; or the path of a
-            zarr group. Rows that are appended later are not fitted.
+        data: A `Dataset` of files or of stored or generated rows, with any built-in views; or
+            the path of a zarr group. Files and rows that are added later are not fitted.
         job_dir: A new folder that the workers can reach. It holds all of the job's state.
         client: A `distributed.Client`, or a scheduler's address. By default, the current client.
         coef_init: Where a descent starts, as in `fit`: a fitted model, or numbers.
@@ -55,7 +56,7 @@ def submit(
         The job, once a worker has started it.
 
     Raises:
-        DataError: The rows are in this process or in CSV or Parquet, or use `filter` or `map`.
+        DataError: The rows are in this process, or use `filter` or `map`.
         ClusterError: A worker has another dgd, or cannot reach the data or the folder.
         FileExistsError: `job_dir` is not empty.
 
@@ -68,7 +69,6 @@ def submit(
         1000
     """
     from dgd.data.arguments import as_dataset
-    from dgd.data.census import fingerprint
     from dgd.data.opening import open_dataset
     from dgd.engine.assignment import require_unchanged
     from dgd.estimators.loading import describe
@@ -85,8 +85,9 @@ def submit(
         "model": describe(model),
         "settings": config.portable(),
     }
-    stored = data.lineage.location
-    data_options = data.lineage.storage_options
+    remote = (each for each in parts_of(opened)[0].locations() if not each.is_local)
+    stored = data.lineage.location or next(remote, None)
+    data_options = stored.storage_options if stored else None
     if storage_options is None and stored and stored.shares_protocol(job_dir):
         storage_options = data_options
     access = Access(str(Location.of(job_dir, storage_options)), storage_options, data_options)
@@ -94,9 +95,9 @@ def submit(
     description["data"] = recipe = with_rows_fixed(recipe, data_options)
     require_unchanged(opened)  # the arrays' lengths and the levels are of one moment
     with checked_cluster(client, access, recipe) as connected:
-        description["fingerprint"] = fingerprint(data.source)
+        description["fingerprint"] = fingerprint_of(data)
         if "extent" in recipe:
-            description["extent_fingerprint"] = fingerprint(access.data(recipe).source)
+            description["extent_fingerprint"] = fingerprint_of(access.data(recipe))
         access.folder.create(description, start)
         _launch(connected, access)
     return Job(job_dir, storage_options=storage_options, data_storage_options=data_options)
@@ -248,6 +249,8 @@ class Job:
         if not self._folder.model.exists():
             description = self._folder.description()
             data = self._access.data(description["data"])
+            if "files" in description["data"]:  # before the workers find fault with them
+                require_same_data(description, data)
             with checked_cluster(client, self._access, description["data"]) as connected:
                 require_same_data(description, data)
                 _launch(connected, self._access)

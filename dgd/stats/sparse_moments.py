@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dgd.jit import kernel
+from dgd.jit import add_four_doubles, inlined_kernel, kernel
 from dgd.rows import Array, Floats, Positions, Reduction, Schema, SparseRows, Tile
 from dgd.rows.arrays import of_rows
 from dgd.rows.sparse import Codes
@@ -17,6 +17,7 @@ from dgd.stats.moments import Arrowhead, DiagonalMoments, Moments, Triangle
 from dgd.storage.records import record
 
 _CONSTANT = 1e-11  # a centred sum of squares that is this share of the raw one is rounding error
+_SLAB_VALUES = 2**11  # that stay in the first-level cache
 
 
 @record("SparseMoments", "dense shift sums row_sums")
@@ -51,12 +52,11 @@ class SparseMoments:
             self.shift = self.dense.means.shift[len(self.dense.means.shift) - len(self.shift) :]
         rest = tile.y, tile.weights, tile.rows, self.shift, self.sums
         assert tile.S is not None
-        if not isinstance(self.dense, DiagonalMoments):
-            self.row_sums += _add_products(tile.X, tile.S.compressed(), *rest)
-        elif isinstance(tile.S, Codes):
-            _add_levels(tile.X, tile.S, *rest)
+        diagonal = isinstance(self.dense, DiagonalMoments)
+        if isinstance(tile.S, Codes):
+            _add_levels(tile.X, tile.S, *rest, diagonal)
         else:
-            self.row_sums += _add_diagonal(tile.X, tile.S, *rest)
+            self.row_sums += (_add_diagonal if diagonal else _add_products)(tile.X, tile.S, *rest)
         if not np.isfinite(self.row_sums):
             tile.require_finite()
 
@@ -178,19 +178,57 @@ def _add_diagonal(
 
 @kernel
 def _add_levels(
-    X: Array, S: Codes, y: Floats, w: Floats, rows: Positions, shift: Floats, sums: Floats
+    X: Array,
+    S: Codes,
+    y: Floats,
+    w: Floats,
+    rows: Positions,
+    shift: Floats,
+    sums: Floats,
+    diagonal: bool,
 ) -> None:
-    """Do as `_add_diagonal` for categories, whose values are 1 and need no sums of rows."""
-    d, weights = X.shape[1], of_rows(w, rows)
-    for category in range(len(S.columns)):
-        columns = of_rows(S.columns[category], rows)
-        for k in range(len(shift)):
-            for t in range(len(rows)):
+    """Add to `sums` for categories. Their values are 1, so all levels of a row add the same."""
+    d, width, flat = X.shape[1], np.uint64(sums.shape[1]), sums.ravel()
+    size, four = np.uint64(2 + len(shift)), np.uint64(4)
+    in_fours, n_slab = size - size % four, max(_SLAB_VALUES // (2 + len(shift)), 1)
+    values = np.empty((n_slab, 2 + len(shift)))
+    for first in range(0, len(rows), n_slab):
+        slab = rows[first : first + n_slab]
+        _weigh(X[:, :0] if diagonal else X[:, :], y, w, slab, shift, values)
+        for category in range(len(S.columns)):
+            columns = of_rows(S.columns[category], slab)
+            for t in range(len(slab)):
                 if columns[t] >= 0:
-                    j = np.uint32(columns[t] - d)
-                    sums[j, 2 + k] += weights[t] * (y[rows[t], k] - shift[k])
-                    if k == 0:
-                        sums[j, 1] = sums[j, 0] = sums[j, 0] + weights[t]
+                    row, at = np.uint64(columns[t] - d) * width, np.uint64(t) * size
+                    for j in range(np.uint64(0), in_fours, four):
+                        add_four_doubles(flat, row + j, values, at + j)
+                    for j in range(size - in_fours):
+                        flat[row + in_fours + j] += values[t, in_fours + j]
+    weights = of_rows(w, rows)
+    for category in range(0 if diagonal else len(S.columns)):
+        columns = of_rows(S.columns[category], rows)
+        for earlier in range(category):
+            others = of_rows(S.columns[earlier], rows)
+            for t in range(len(rows)):
+                if min(columns[t], others[t]) >= 0:
+                    row = np.uint64(columns[t] - d) * width
+                    flat[row + size + np.uint64(others[t] - d)] += weights[t]
+
+
+@inlined_kernel
+def _weigh(X: Array, y: Floats, w: Floats, rows: Positions, shift: Floats, out: Floats) -> None:
+    """Set each row of `out` to w·[1, 1, (x, y) − shift]."""
+    d, weights = X.shape[1], of_rows(w, rows)
+    for t in range(len(rows)):
+        out[t, 0] = out[t, 1] = weights[t]
+    for j in range(d):
+        column, centre = out[:, 2 + j], shift[j]
+        for t in range(len(rows)):
+            column[t] = weights[t] * (X[rows[t], j] - centre)
+    for k in range(len(shift) - d):
+        column, centre = out[:, 2 + d + k], shift[d + k]
+        for t in range(len(rows)):
+            column[t] = weights[t] * (y[rows[t], k] - centre)
 
 
 @kernel

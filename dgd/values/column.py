@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from dgd.jit import kernel
 from dgd.values import times
 from dgd.values.adoption import arrow_array, kind_of
 from dgd.values.fields import (
@@ -192,12 +193,12 @@ class Column:
             raise self._first("is not a single value")
         was_encoded = pa.types.is_dictionary(self.values.type)
         encoded = self.values if was_encoded else self.values.dictionary_encode()
-        indices, values = encoded.indices.cast(pa.int32()), encoded.dictionary
+        indices, values = encoded.indices, encoded.dictionary
+        indices = indices if indices.type == pa.int32() else indices.cast(pa.int32())
         indices = (indices.fill_null(-1) if indices.null_count else indices).to_numpy()
         if was_encoded:
-            used = np.zeros(len(values) + 1, bool)
-            used[indices] = True
-            used = used[:-1] & values.is_valid().to_numpy(zero_copy_only=False)
+            used = _occurring(indices, len(values))
+            used &= values.is_valid().to_numpy(zero_copy_only=False) if values.null_count else True
             if not used.all():
                 renumbered = np.where(used, used.cumsum() - 1, -1)
                 indices = np.append(renumbered, -1).astype(np.int32)[indices]
@@ -246,3 +247,12 @@ class Column:
     def _first(self, fault: str) -> BadCell:
         row = max(pc.index(self.values.is_valid(), True).as_py(), 0)
         return BadCell(row, self.values[row].as_py() if len(self) else None, fault)
+
+
+@kernel
+def _occurring(indices: NDArray[np.int32], size: int) -> NDArray[np.bool_]:
+    """Mark the indices below `size` that occur."""
+    found = np.zeros(size + 1, np.bool_)
+    for index in indices:
+        found[min(np.uint32(index), np.uint32(size))] = True
+    return found[:size]

@@ -146,7 +146,7 @@ def write_predictions(trial):
     expected = oracle.fitted.predict(oracle.inputs)
     if is_classifier(model):
         expected = np.c_[expected, oracle.fitted.predict_proba(oracle.inputs)[:, 1]]
-    for name in "out.csv", "out.parquet", "out.zarr":
+    for name in "out.csv", "out.parquet", "out.zarr", "parts/":
         file = trial.outputs / name
         counts = model.write_predictions(
             trial.data, file.url, keep=["x0"], storage_options=file.options
@@ -162,6 +162,8 @@ def _read_predictions(file):
     if file.url.endswith(".zarr"):
         group = zarr.open_group(file.url, mode="r", storage_options=file.options)
         return pd.DataFrame({name: array[:] for name, array in group.arrays()})
+    if file.url.endswith("/"):
+        return pd.read_parquet(file.url, storage_options=file.options)
     with file.open("rb") as opened:
         return pd.read_csv(opened) if file.url.endswith(".csv") else pd.read_parquet(opened)
 

@@ -42,7 +42,7 @@ class Idle(Combination):
         return self.axis in axes and axes.isdisjoint(self.meets)
 
 
-_IN_MEMORY, _FILES = ["arrays", "pandas", "polars"], ["csv", "parquet_folder"]
+_IN_MEMORY = ["arrays", "pandas", "polars"]
 _DASK_FRAMES = ["dask_parquet", "dask_merged", "dask_shuffled"]
 _FOLDS, _GLMS = ["lasso_cv", "elastic_net_cv"], ["logistic_newton", "logistic_l1", "poisson_lbfgs"]
 
@@ -52,12 +52,6 @@ NOT_OFFERED = [
         {"run": ["job"], "source": [*_IN_MEMORY, *_DASK_FRAMES]},
         dgd.DataError,
         r"cannot use arrays that are held or computed here.*to_zarr",
-    ),
-    Refusal(
-        "workers do not parse files",
-        {"run": ["job"], "source": _FILES},
-        dgd.DataError,
-        r"do not parse CSV or Parquet.*to_zarr",
     ),
     Refusal(
         "a job holds no code",
@@ -104,7 +98,7 @@ NOT_OFFERED = [
 IDLE = [
     Idle(
         "these rows are fitted in the caller's process, whatever the scheduler",
-        {"run": ["workers"], "source": [*_IN_MEMORY, *_FILES]},
+        {"run": ["workers"], "source": _IN_MEMORY},
         axis="run",
         meets=("source",),
     ),

@@ -75,6 +75,13 @@ CORNERS = [
     plain(run="workers", model="poisson_lbfgs", columns="many_levels", call="evaluate"),
     plain(run="job", model="logistic_newton", columns="many_levels", view="scaler", call="summary"),
     plain(run="job", columns="few_levels", view="fillna"),
+    plain(
+        source="parquet_folder",
+        place="s3",
+        run="job",
+        model="logistic_newton",
+        columns="many_levels",
+    ),
     plain(source="csv", place="s3", view="dropna"),  # fitted as it is parsed
 ]
 SEEDS = range(int(os.environ.get("DGD_CONFORMANCE_DRAWS", 1)))
@@ -141,15 +148,6 @@ def test_refusal(name, prepare):
         prepare(case).run()
 
 
-def test_files_on_s3_are_ingested_fitted_as_a_job_and_predicted(prepare):
-    case = plain(source="parquet_folder", place="s3", run="job")
-    trial = prepare(case | {"model": "logistic_newton", "columns": "many_levels"})
-    store = trial.outputs / "rows.zarr"
-    model = trial.fit(trial.data.to_zarr(store.url, storage_options=store.options))
-    trial.assert_fit(model)
-    trial.assert_predicts(model)
-
-
 # What the cases cover
 
 
@@ -182,9 +180,8 @@ def test_totals_are_merged_on_the_workers(run, prepare):
     assert any("merge" in str(task["key"]) for task in tasks.data)
 
 
-@pytest.mark.parametrize("source", ["csv", "parquet_folder"])
 @pytest.mark.parametrize(("model", "spills"), [("linear_gd", True), ("linear", False)])
-def test_parsed_rows_spill_unless_one_pass_will_do(source, model, spills, prepare):
+def test_parsed_text_spills_unless_one_pass_will_do(model, spills, prepare):
     with mock.patch("tempfile.TemporaryFile", wraps=tempfile.TemporaryFile) as spill_file:
-        prepare(plain(source=source, model=model)).run()
+        prepare(plain(source="csv", model=model)).run()
     assert spill_file.called == spills

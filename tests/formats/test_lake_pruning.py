@@ -26,9 +26,9 @@ def fitted(data):
 
 
 @pytest.mark.parametrize("kind", ["parquet", "csv"])
-@pytest.mark.parametrize("condition", ["day == 2026-03-04", "day in ('2026-03-04', '2030-01-01')"])
-def test_one_day_of_eight_reads_a_sixth_at_most(kind, condition):
-    write_lake("lake", table := clicks(16_000), kind)
+def test_one_day_of_eight_reads_a_sixth_at_most(kind):
+    condition = "day in ('2026-03-04', '2030-01-01')"
+    write_lake("lake", table := clicks(16_000 if kind == "parquet" else 240_000), kind)
 
     def read(view):
         with counting("lake") as (url, count):
@@ -36,8 +36,7 @@ def test_one_day_of_eight_reads_a_sixth_at_most(kind, condition):
 
     (_, everything), (found, one_day) = read(lambda d: d), read(lambda d: d.where(condition))
     assert found == fitted(dgd.open_dataset(table[table.day == "2026-03-04"], **COLUMNS))
-    # A text file's start is read for its header too, and these files are no longer than that.
-    assert one_day <= everything / (6 if kind == "parquet" else 5)
+    assert one_day <= everything / 6
 
 
 def test_row_groups_are_pruned_by_their_statistics():

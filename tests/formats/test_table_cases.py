@@ -88,17 +88,17 @@ def late_classes(long):
     )
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ["frame", "csv", "zarr"])  # a Parquet footer tells of them
 @pytest.mark.parametrize("long", [[BIG + 1], [BIG, BIG + 1]])
 def test_long_classes_after_a_short_one_are_not_rounded(long, form):
     with pytest.raises(dgd.DataError, match=r"too long for float64.*categorical"):
         dgd.LogisticRegression().fit(held(late_classes(long), form), "y")
 
 
-@pytest.mark.parametrize("form", ["frame", "csv", "parquet"])
+@pytest.mark.parametrize("form", FORMS)
 def test_long_classes_of_a_table_are_exact_as_categories(form):
     def fit(long):
-        rows = held(late_classes(long), form)
+        rows = held(late_classes(long), form, f"t{len(long)}")
         return dgd.LogisticRegression().fit(dgd.open_dataset(rows, target="y", categorical="y"))
 
     model = fit([BIG + 1])

@@ -44,7 +44,7 @@ _QUOTE = ord('"')
 class CsvFile:
     def __init__(self, file: File, options: ReadOptions, wanted: Sequence[str]) -> None:
         self._file = file
-        with explaining_errors(file, options.encoding), file.open(_START_BYTES) as stream:
+        with explaining_errors(file, options.encoding), file.open(_START_BYTES * 9 // 8) as stream:
             text = io.TextIOWrapper(stream, options.encoding)
             start = whole_lines(text, _START_BYTES, file).removeprefix("\ufeff")
             self._dialect = sniff(start, options, wanted, file)

@@ -132,7 +132,7 @@ class File:
     def open(self, ahead: int | None = None) -> Iterator[BinaryIO]:
         """Open the decompressed bytes. They are seekable unless they are compressed text.
 
-        `ahead` limits how many more than are asked for get fetched from object storage.
+        `ahead` limits how many more than are asked for get fetched from remote storage.
         """
         with ExitStack() as stack:
             stored = stack.enter_context(self._stored(not self.compression, ahead))
@@ -307,7 +307,7 @@ def _open(location: Location, seekable: bool, ahead: int | None = None) -> Any:
         return io.BufferedReader(io.BytesIO(location.read_bytes()))
     # Without blocks, HTTP needs one request and no server that knows of ranges.
     options = {"block_size": 0} if location.is_http and not seekable else {}
-    options |= {"block_size": ahead} if ahead and location.is_object_storage else {}
+    options |= {"block_size": ahead} if ahead and not location.is_http else {}
     try:
         return io.BufferedReader(location.fs.open(location.path, "rb", **options))
     except FileNotFoundError:

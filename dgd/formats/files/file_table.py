@@ -113,6 +113,13 @@ class FileTable(Table):
         works = (work for part in piece.parts or whole for work in self._works(request, part))
         return works if piece.n_rows is None else in_full_batches(works, request.batch_rows)
 
+    def column(self, name: str) -> Iterator[Column]:
+        known = {tuple(file.partition.items()): file for file in self.files}
+        values = [self._in_path(file, name) for file in known.values()]
+        if None in values:
+            return super().column(name)
+        return iter([Column.joined([each.ends for each in values if each])])  # each value once
+
     def place(self, piece: Piece, row: int, empty_rows: bool) -> str:
         for part in piece.parts:
             if part.n_rows is None:

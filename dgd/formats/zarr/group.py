@@ -56,7 +56,7 @@ class _Group(Catalogue):
         self.folder = group_folder(location)
         self._members = Members(self.folder, extent)
         self._manifest, self._array = self._members.manifest, self._members.array
-        self._labels_allowed, self._declared, self._coded = (
+        self._targets, self._declared, self._coded = (
             set[str](),
             set[str](),
             dict[str, Levels](),
@@ -101,7 +101,7 @@ class _Group(Catalogue):
             for name in roles.categorical
             if self._members.has(name)
         }
-        self._labels_allowed = {*self._declared, *(target.array_name for target in targets)}
+        self._targets = {target.array_name for target in targets}
         self._many = len({each.array_name for each in features + targets}) > _FEW_ARRAYS
         if sparse:
             self._frame = {"": sparse.shape[0]}
@@ -266,14 +266,14 @@ class _Group(Catalogue):
     def _needs_own_codes(self, name: str) -> bool:
         """Tell whether an array holds labels that float64 could not stand for."""
         if is_text(array := self._array(name)):
-            return name in self._labels_allowed
+            return name in self._declared or name in self._targets
         if name not in self._declared or name in self._members.levels or self._across(name):
             return False
         type = type_of(array, self._stored_times)
         if type != Kind.INTEGER or self._counts_time(name):
             return type in TIMES or self._counts_time(name)
         first = next(pieces_of(self._read(name, any_type=False)), np.zeros(1))
-        return bool((np.abs(first) >= EXACT_FLOATS).any())
+        return name in self._targets or bool((np.abs(first) >= EXACT_FLOATS).any())
 
     def _placed(self, references: list[Reference]) -> Iterator[tuple[int, Reference]]:
         """Yield each reference with the position of its first column."""

@@ -45,7 +45,14 @@ class Eliminated:
     coupling: Floats  # CᵀG⁻¹
 
     @classmethod
-    def of(cls, moments: Arrowhead, fit_intercept: bool, ridge: Floats) -> Self:
+    def of(
+        cls,
+        moments: Arrowhead,
+        fit_intercept: bool,
+        ridge: Floats,
+        among: NDArray[np.bool_] | None = None,
+    ) -> Self:
+        """Factor it. Of the head's features, only those `among` count."""
         h = moments.levels.start
         levels = LevelsInverse.of(moments, fit_intercept, ridge[h:])
         border = moments.border[:, :h].T
@@ -53,7 +60,12 @@ class Eliminated:
             border = border + np.outer(moments.means.values[:h], moments.weights)
         coupling = levels(border)
         head = factors.by_cholesky(
-            moments.head, fit_intercept, ridge[:h], True, coupling @ border.T
+            moments.head,
+            fit_intercept,
+            ridge[:h],
+            True,
+            coupling @ border.T,
+            among is None or among[:h],
         )
         assert head is not None
         return cls(head, levels, coupling)

@@ -98,14 +98,41 @@ class Equations:
 
     def condition(self, ridge: Floats, support: NDArray[np.bool_] | bool) -> float:
         """Return the condition of XᵀX + ridge on the columns `support`, or infinity."""
-        support = np.full(self.n_features, support)
-        sizes = self.category_sizes if self.fit_intercept else ()
-        for terms in category_terms(self.n_features, sizes):
-            shares = (self.moments.means.values[: self.n_features] * support)[terms]
-            if shares.sum() > 1 - 1e-12:  # all levels add up to the intercept, with no rounding
-                support[terms.start + shares.argmax()] = False
-        factor = factors.by_cholesky(self.moments.whole(), self.fit_intercept, ridge, among=support)
+        among = self._with_references(np.full(self.n_features, support))
+        factor = factors.by_cholesky(self.moments.whole(), self.fit_intercept, ridge, among=among)
         return factor.condition if factor else np.inf
+
+    def balanced(self, factor: AnyFactor, coef: Floats, ridge: Floats) -> tuple[Floats, float]:
+        """Return a ridge's `coef` without one known error, and the condition of what is left.
+
+        Adding the same to all levels of a category only changes the intercept, so XᵀX hardly
+        tells how much to add. The penalty does: Σ ridge·coef over those levels is zero.
+        """
+        usable = self.sizes > 0
+        categories = [t for t in self._whole_categories(usable) if ridge[t][usable[t]].all()]
+        for terms in categories:
+            weights = (ridge * usable)[terms]
+            coef[:, terms] -= (coef[:, terms] @ weights / weights.sum())[:, None] * usable[terms]
+        if not categories or factor.condition <= factors.MILD_CONDITION:
+            return coef, factor.condition
+        if not isinstance(self.moments, Arrowhead):
+            return coef, self.condition(ridge, usable)
+        among = self._with_references(usable)
+        rest = Eliminated.of(self.moments, self.fit_intercept, ridge, among).head
+        return coef, np.inf if len(rest.dependent) else rest.condition
+
+    def _whole_categories(self, support: NDArray[np.bool_]) -> list[slice]:
+        """Return the categories whose levels in `support` add up to the intercept."""
+        shares = self.moments.means.values[: self.n_features] * support
+        every = category_terms(self.n_features, self.category_sizes if self.fit_intercept else ())
+        return [terms for terms in every if shares[terms].sum() > 1 - 1e-12]
+
+    def _with_references(self, support: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Return `support` without the commonest level of each whole category."""
+        shares, result = self.moments.means.values[: self.n_features] * support, support.copy()
+        for terms in self._whole_categories(support):
+            result[terms.start + shares[terms].argmax()] = False
+        return result
 
     def by_coordinates(self, strengths: Strengths) -> tuple[Floats, bool]:
         """Return what coordinate descent finds, and whether that can be trusted."""

@@ -44,8 +44,11 @@ def from_equations(objective: Objective, equations: Equations) -> Solution:
         return _lasso(objective, equations)
     ridge = equations.strengths(objective.penalty).l2
     equations, factor, coef = trusted_factor(objective, equations, ridge)
+    condition = factor.condition
+    if ridge.any() and not isinstance(equations.moments, Triangle):
+        coef, condition = equations.balanced(factor, coef, ridge)
     theta, squares = equations.completed(coef)
-    if _needs_refining(equations, factor, squares):
+    if _needs_refining(equations, condition, squares):
         theta, squares = refine(
             objective, equations, lambda _, downhill: factor.solve(downhill), factor.error, theta
         )
@@ -113,10 +116,10 @@ def by_qr(objective: Objective, equations: Equations) -> Equations:
     return replace(equations, moments=replace(triangle, log_weight=equations.moments.log_weight))
 
 
-def _needs_refining(equations: Equations, factor: AnyFactor, squares: Floats) -> bool:
+def _needs_refining(equations: Equations, condition: float, squares: Floats) -> bool:
     means = equations.moments.means
     tiny = means.count * len(means.shift) <= _TINY_VALUES
-    hard = factor.condition > (_TINY_CONDITION if tiny else factors.MILD_CONDITION)
+    hard = condition > (_TINY_CONDITION if tiny else factors.MILD_CONDITION)
     return bool(hard or (squares < _NEAR_PERFECT * equations.total_squares).any())
 
 
