@@ -11,20 +11,20 @@ from dgd.data.scanning import Scanned
 from dgd.formats.files.csv_options import ReadOptions
 from dgd.formats.files.file import File
 from dgd.formats.files.file_table import FileTable, changed
-from dgd.rows import Schema
+from dgd.formats.files.svmlight import Svmlight
+from dgd.rows import Schema, Source
 from dgd.rows.roles import Roles
 from dgd.storage.location import Location, StorageOptions
 
 _ROLES = "target", "features", "weight", "categorical", "keep", "target_is_optional", "untyped"
+_SPARSE = "n_features", "n_targets", "n_sparse", "row_entries", "first_index"
 
 
-def encode(source: Scanned) -> dict[str, Any]:
+def encode(source: Source) -> dict[str, Any]:
     """Describe the files as they are now."""
-    table, roles = source.table, source.roles
-    assert isinstance(table, FileTable)
-    schemas = list(dict.fromkeys(file.schema for file in table.files if file.schema is not None))
+    schemas = list(dict.fromkeys(file.schema for file in source.files if file.schema is not None))
     entries = []
-    for file, version in zip(table.files, table.stamps(), strict=True):
+    for file, version in zip(source.files, source.versions(), strict=True):
         if version is None:
             raise changed(file, None, in_a_job=False)
         facts = {
@@ -35,6 +35,11 @@ def encode(source: Scanned) -> dict[str, Any]:
         }
         entries.append({"path": str(file.location), "version": version.portable})
         entries[-1] |= {name: fact for name, fact in facts.items() if fact}
+    if isinstance(source, Svmlight):
+        shape = {name: getattr(source.schema, name) for name in _SPARSE}
+        return {"list": entries, "read_options": asdict(source.options), "svmlight": shape}
+    assert isinstance(source, Scanned) and isinstance(source.table, FileTable)
+    table, roles = source.table, source.roles
     return {
         "list": entries,
         "schemas": [base64.b64encode(each.serialize()).decode() for each in schemas],
@@ -45,9 +50,9 @@ def encode(source: Scanned) -> dict[str, Any]:
     }
 
 
-def decode(recipe: Mapping[str, Any], storage_options: StorageOptions) -> Scanned:
+def decode(recipe: Mapping[str, Any], storage_options: StorageOptions) -> Source:
     """Open the files. Reading one that has another version is an error."""
-    stored = (pa.py_buffer(base64.b64decode(each)) for each in recipe["schemas"])
+    stored = (pa.py_buffer(base64.b64decode(each)) for each in recipe.get("schemas", ()))
     schemas, files = [None, *map(pa.ipc.read_schema, stored)], []
     for entry in recipe["list"]:
         member, size = entry.get("member", [None, entry["version"][0]])
@@ -55,7 +60,10 @@ def decode(recipe: Mapping[str, Any], storage_options: StorageOptions) -> Scanne
         location = Location.of(entry["path"], storage_options)
         files.append(File(location, *partition, schemas[entry.get("schema", 0)], size, member))
     fixed = [entry["version"] for entry in recipe["list"]]
-    table = FileTable(files, ReadOptions.of(recipe["read_options"]), recipe["named"], fixed)
+    options = ReadOptions.of(recipe["read_options"])
+    if "svmlight" in recipe:
+        return Svmlight(files, options, fixed, Schema(**recipe["svmlight"]))
+    table = FileTable(files, options, recipe["named"], fixed)
     return Scanned(table, Roles(**recipe["roles"], other=recipe["like"] and _other(recipe["like"])))
 
 

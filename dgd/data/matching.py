@@ -1,6 +1,7 @@
 """Match a dataset to the columns that a model wants."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from dgd.data.categories import Recode
 from dgd.data.dataset import Dataset
 from dgd.data.opening import is_path
 from dgd.engine.lazy import lazy_array
+from dgd.engine.leases import one_call
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, listing
 from dgd.formats.libraries import is_lazy, is_query
@@ -25,9 +27,11 @@ from dgd.storage.location import Location
 from dgd.values.fields import EXACT_FLOATS, TIMES, Kind
 
 
-def passes_over(data: Dataset) -> Runner:
-    """Return passes over the rows of positive weight, as a fit or a score sees them."""
-    return Runner(census.weighed(data.source))
+@contextmanager
+def passes_over(data: Dataset) -> Iterator[Runner]:
+    """Yield passes over the rows of positive weight, as a fit or a score sees them."""
+    with one_call(), Runner(census.weighed(data.source)) as runner:
+        yield runner
 
 
 def unindexed_bytes(data: Dataset) -> int:

@@ -17,7 +17,6 @@ from dgd.data.dataset import Dataset, Lineage, listed
 from dgd.data.named import ByName, DropMissingIn, ShareBy, locate
 from dgd.data.opening import make_regression
 from dgd.errors import DataError
-from dgd.formats.tables.rows import TableRows
 from dgd.rows import Source, Step, View
 from dgd.rows.roles import Roles
 from dgd.rows.views import parts_of
@@ -49,12 +48,10 @@ def recipe_of(data: Dataset) -> Recipe:
     """Return how to open `data` again, and all the steps of its view."""
     origin, source = data.lineage.origin, data.unread
     base = parts_of(source)[0]
-    if base.files and not isinstance(base, TableRows):
-        raise DataError(f"A cluster's workers do not parse svmlight files. {_WAY_OUT}")
-    if has_files := isinstance(base, TableRows) and not base.table.in_process:
+    if has_files := bool(base.files) and not any(file.location.in_process for file in base.files):
         from dgd.data.file_recipes import encode
 
-        origin = {"files": encode(base)}  # type: ignore[arg-type]
+        origin = {"files": encode(base)}
     if origin is None or (not has_files and source.layout().in_process):
         raise DataError(
             f"A job outlives this process, so it cannot use arrays that are held or computed here. "
@@ -93,9 +90,9 @@ def follow(recipe: Recipe, storage_options: StorageOptions) -> Dataset:
 def fingerprint_of(data: Dataset) -> str:
     """Return the digest that a job holds its data to. That of files takes no reading."""
     base = parts_of(data.unread)[0]
-    if not isinstance(base, TableRows):
+    if not base.files:
         return fingerprint(data.source)
-    versions = [version.portable for version in base.table.stamps()]
+    versions = [version.portable for version in base.versions()]
     return hashlib.sha256(json.dumps(versions).encode()).hexdigest()
 
 

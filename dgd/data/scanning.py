@@ -1,7 +1,6 @@
 """The rows of files or of a query: which of their pieces to read, where, and with what index."""
 
 import warnings
-import weakref
 from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import partial, reduce
@@ -92,7 +91,7 @@ class Scanned(TableRows):
         layout = Layout(blocks, blocks, working, plan.in_process, worth_caching=True)
         schema = schema.changed(carried=self.schema.carried)
         identity = partial(self.table.identity, plan.stamps)
-        return Indexed(schema, plan.reads, index, layout, large, identity, self, plan.leases)
+        return Indexed(schema, plan.reads, index, layout, large, identity, self)
 
     def _index(self, plan: "_Plan") -> tuple[Schema, Index, Grid, set[int]]:
         census, tables = self._levels(plan, keeps=True)
@@ -109,9 +108,7 @@ class Scanned(TableRows):
         labelled = plan.decoder.labelled
         census = plan.known.get(plan.census_key) or Census.zero(labelled)
         if plan.census_key not in plan.known and plan.live and (labelled or plan.has_text):
-            source = Counting(
-                self.schema, plan.reads, plan.live, plan.in_process, Memo(), keeps, plan.leases
-            )
+            source = Counting(self.schema, plan.reads, plan.live, plan.in_process, Memo(), keeps)
             start, nbytes = partial(Census.zero, labelled), _CELLS_BYTES * len(labelled)
             with Runner(source, title="reading") as runner:
                 census = runner.reduce(Reduction("index", start, Census.add, nbytes))
@@ -194,10 +191,6 @@ class _Plan:
         self.reads = PieceReader(
             table, decoder, schema.carried, known["kept"], division.n_rows, threads
         )
-        self.leases = known.get("leases", lambda: None)()
-        if self.leases is None:  # they last only while a call holds the rows
-            self.leases = Memo()
-            known["leases"] = weakref.ref(self.leases)
 
     @property
     def would_keep(self) -> bool:

@@ -17,6 +17,7 @@ from dgd.data.census import in_sequence
 from dgd.data.intake import Intake, begin_intake
 from dgd.engine.assignment import Work
 from dgd.engine.lazy import require_same_count
+from dgd.engine.leases import one_call
 from dgd.engine.reach import must_write_here
 from dgd.engine.runner import Runner
 from dgd.formats.zarr.transaction import Transaction, begin_transaction
@@ -30,6 +31,7 @@ Written = tuple[Destination, tuple[int, int], Schema]  # with its rows and entri
 Begin = Callable[[Schema, int], Destination]  # takes about how many rows there are
 
 
+@one_call()
 def write_zarr(
     source: Source, location: Location, mode: str, chunk_rows: int | None, compress: bool
 ) -> None:

@@ -91,7 +91,7 @@ class Dispatcher:
 
     def close(self) -> None:
         self._session.stop()
-        self._executor.close()
+        self._executor.close(holds_cache=self._thread_bytes is not None)
 
     def start_caching(self, thread_bytes: int) -> None:
         """Let full passes cache their blocks, leaving `thread_bytes` free for each thread."""
@@ -104,10 +104,6 @@ class Dispatcher:
             return value
         self._pin()
         return self._executor.send(value)
-
-    def lease(self) -> Any:
-        """Hand over what keeps a source's own rows on the workers, unless it holds a cache too."""
-        return self._executor.lease() if self._thread_bytes is None else None
 
     def count_rows(self, n_rows: int) -> None:
         self._n_passes.add(n_rows / self._n_rows)

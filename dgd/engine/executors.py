@@ -16,6 +16,7 @@ from dask.task_spec import Task, TaskRef
 
 from dgd import config
 from dgd.engine.assignment import Session
+from dgd.engine.leases import hand_over, release
 from dgd.engine.parcels import Parcel, Sent
 
 Graph = dict[Hashable, Any]
@@ -57,10 +58,7 @@ class LocalScheduler:
     def send(self, value: Any) -> Any:
         return value
 
-    def lease(self) -> Any:
-        return None
-
-    def close(self) -> None:
+    def close(self, holds_cache: bool) -> None:
         self._pool.shutdown(cancel_futures=True)
 
 
@@ -92,11 +90,11 @@ class Cluster:
                     pending[-1].exception(timeout=0.2)
             results = self._client.gather(futures)
         except BaseException:
-            _release(futures)
+            release(futures)
             raise
         # While a future of a task group is held, the scheduler reuses the group for the next pass.
         group = next(iter(places))[0]  # type: ignore[index]
-        _release(self._latest.get(group, []) + futures[1:])
+        release(self._latest.get(group, []) + futures[1:])
         self._latest[group] = futures[:1]
         return results
 
@@ -125,19 +123,17 @@ class Cluster:
             self._sent[id(value)] = value, sent, content
         return self._sent[id(value)][1]
 
-    def lease(self) -> Any:
-        """Hand over the futures that keep the session, and what it holds, on the workers."""
-        leases, self._leases = self._leases, {}
-        return leases
-
     def pin(self, session: Session) -> None:
         """Keep `session` alive on the workers, and send each block to the same worker."""
         self._session = session
         self._renew_leases()
 
-    def close(self) -> None:
-        _release([*self._leases.values(), *(f for held in self._latest.values() for f in held)])
-        _release([*self._parcels.values(), *(content for *_, content in self._sent.values())])
+    def close(self, holds_cache: bool) -> None:
+        """Release all. What sources have kept stays for the call, unless a cache would stay too."""
+        (release if holds_cache else hand_over)(self._leases.values())
+        release(future for held in self._latest.values() for future in held)
+        release([*self._parcels.values(), *(content for *_, content in self._sent.values())])
+        self._sent.clear()
 
     def _look_at_workers(self) -> None:
         workers = self._client.scheduler_info(n_workers=-1)["workers"]
@@ -153,7 +149,7 @@ class Cluster:
         if self._session is None:
             return
         present = set(self._slots)
-        _release([self._leases.pop(worker) for worker in self._leases.keys() - present])
+        release([self._leases.pop(worker) for worker in self._leases.keys() - present])
         for worker in present - self._leases.keys():
             token = self._session.token
             self._leases[worker] = self._client.submit(
@@ -203,8 +199,3 @@ def _configured_get() -> Any:
 
 def _first(result: Any, *_: Any) -> Any:
     return result
-
-
-def _release(futures: list[Any]) -> None:
-    for future in futures:
-        future.release()

@@ -32,7 +32,6 @@ from dgd.rows import (
 from dgd.rows.journal import Journal
 from dgd.rows.reduction import Result, State
 from dgd.rows.tile import concatenate, fits_one_tile, tile_rows
-from dgd.rows.views import parts_of
 
 
 class Runner:
@@ -79,12 +78,9 @@ class Runner:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            if self._started and error is None:
-                parts_of(self._source)[0].retain(self._started.lease())
             self._stop_tasks()
         finally:
             self._bar.close()
-            vars(self._count).pop("report", None)  # a cycle would keep the source's leases alive
             one_blas_thread.__exit__()
         if error is None or isinstance(error, DataError):
             require_unchanged(self._opened)

@@ -16,6 +16,7 @@ from dgd import config
 from dgd.data import census, matching
 from dgd.data.dataset import Dataset
 from dgd.design.learning import Design, find_classes, find_levels, find_separation, find_terms
+from dgd.engine.leases import one_call
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, listing
 from dgd.fitting.checkpoint import Checkpoint, CheckpointFile
@@ -46,6 +47,7 @@ class Training:
     watch: Callable[[Progress], None] | None = None  # by default, a bar if a person is watching
 
 
+@one_call()
 def fit(
     specification: Specification, data: Dataset, training: Training, parameters: Mapping[str, Any]
 ) -> FittedModel:

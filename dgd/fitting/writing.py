@@ -13,6 +13,7 @@ from dgd.data.arguments import as_table
 from dgd.data.census import PerTile, in_sequence
 from dgd.data.dataset import listed
 from dgd.data.named import Carried, Named
+from dgd.engine.leases import one_call
 from dgd.engine.reach import must_write_here
 from dgd.engine.runner import Runner
 from dgd.engine.tree import merge
@@ -26,6 +27,7 @@ from dgd.storage.location import Location
 from dgd.values.column import Column
 
 
+@one_call()
 def write(
     model: FittedModel,
     X: Any,

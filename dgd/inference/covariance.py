@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import eigh
 
+from dgd.engine.leases import one_call
 from dgd.errors import DataError
 from dgd.fitting.model import FittedModel
 from dgd.inference.hessian import Basis, Factored, Hessian, hessian_of, row_squares, square_root
@@ -23,6 +24,7 @@ from dgd.stats.moments import reciprocal
 _FURTHEST = 0.25  # standard errors from the optimum, at which a 95% interval still covers 94%
 
 
+@one_call()
 def summarise(
     model: FittedModel,
     title: str,

@@ -127,8 +127,8 @@ def _check_cluster(client: Any, access: Access, recipe: Recipe) -> None:
 
     remedy = "Use a shared file system or object storage that all workers can reach."
     if "files" in recipe:
-        base: Any = parts_of(access.data(recipe).unread)[0]
-        if fault := out_of_reach(client, base.locations(), base.table.stamps()):
+        base = parts_of(access.data(recipe).unread)[0]
+        if fault := out_of_reach(client, base.locations(), base.versions()):
             raise ClusterError(f"The job was not started: {fault}. {remedy}")
 
     location = access.folder.location

@@ -149,15 +149,16 @@ class Source(ABC):
         """Return the source with a text file's rows of empty cells, which fits leave out."""
         return self
 
-    def retain(self, lease: Any) -> None:
-        """Hold what keeps its decoded rows on a cluster's workers, for as long as it is in use."""
-
     def pin_order(self) -> None:
         """Note that a view chooses rows by their numbers, so their order must not change."""
 
     def locations(self) -> list["Location"]:
         """Return the files and folders that the rows are read from."""
         return []
+
+    def versions(self) -> Any:
+        """Return the version of each of its `files`."""
+        return ()
 
     def changed(self) -> bool:
         """Return whether the store was rewritten since it was opened."""

@@ -19,6 +19,9 @@ from dgd import thresholds
 from dgd.data.census import gaps
 from dgd.engine.runner import Runner
 from dgd.estimators.least_squares import LeastSquares
+from dgd.formats.tables.decoding import Decoded
+from dgd.formats.tables.index import Census
+from dgd.formats.tables.levels import Cells
 from dgd.inference.rank import Components
 from dgd.inference.sandwich import Clusters
 from dgd.inference.support import Support
@@ -30,6 +33,7 @@ from dgd.stats.means import Means
 from dgd.stats.moments import Triangle
 from dgd.stats.precise import PreciseGradient
 from dgd.stats.sparse_moments import SparseMoments
+from dgd.values.column import Column
 
 RNG = np.random.default_rng(0)
 X = np.c_[RNG.normal(size=(90, 2)) + np.array([0, 50]), RNG.integers(0, 4, 90)]
@@ -58,6 +62,7 @@ def calls(stored, folder):
     yield dgd.LinearRegression().fit(stored(np.c_[X, X[:, 0]], Y)).coef_
     yield dgd.LinearRegression().fit(stored(X, X.sum(axis=1))).coef_
     yield dense.where("x0 > 0").to_zarr(folder / "copy", mode="w").to_dask()[0].compute()
+    yield labels.to_zarr(folder / "coded", mode="w").to_dask()[0].compute()
     nested = stored(np.c_[X, X[:, 2] // 2], Y, categorical=[2, 3])
     with dask.config.set({"dgd.memory": "1kB"}):  # no room for XᵀX
         yield dgd.LinearRegression().fit(nested).summary(nested, columns=["x0"]).stderr
@@ -157,9 +162,21 @@ def test_every_total_merges_in_any_grouping(small_blocks, monkeypatch, tmp_path)
     modules = (found.name for found in pkgutil.walk_packages(dgd.__path__, "dgd."))
     kinds = (kind for name in modules for kind in vars(importlib.import_module(name)).values())
     totals = {kind for kind in kinds if isinstance(kind, type) and "merge" in vars(kind)}
-    assert {kind for kind in totals if is_dataclass(kind)} - seen == {
-        LeastSquares
-    }  # a model, not a total
+    others = {LeastSquares, Census, Cells}  # a model; and the totals of the next test
+    assert {kind for kind in totals if is_dataclass(kind)} - seen == others
+
+
+def test_a_census_merges_in_any_grouping():
+    batches = [Column.of(RNG.integers(0, 40, 9).astype(str)).distinct()[0] for _ in range(12)]
+    whole, parts = Census.zero(["town"]), [Census.zero(["town"]) for _ in batches]
+    for at, (part, distinct) in enumerate(zip(parts, batches, strict=True)):
+        for total in whole, part:
+            total.add((at // 3, Decoded(9, None, [distinct], {}, at == 5)))
+    found = in_any_grouping([Census.zero(["town"]), *parts])
+    assert (found.n_rows, found.has_empty_rows) == (dict.fromkeys(range(4), 27), True)
+    expected = list(dict.fromkeys(cell for each in batches for cell in each.values.to_pylist()))
+    for total in whole, found:
+        assert total.cells[0].united()[0].values.to_pylist() == expected
 
 
 def test_any_task_may_run_twice(small_blocks, monkeypatch, tmp_path):

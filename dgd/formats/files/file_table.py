@@ -72,7 +72,7 @@ class FileTable(Table):
     ) -> None:
         self.files, self.options, self.named, self.fixed = files, options, named, fixed
         self.in_process = any(file.location.in_process for file in files)
-        self._require_fixed([version := files[0].stamp()])
+        require_fixed(files, [version := files[0].stamp()], fixed)
         self._first = self._open(Part(0, version))
         self.names = column_names(files[0], self._first)
         self._fields: dict[int, Field] = {}
@@ -88,8 +88,7 @@ class FileTable(Table):
         return [file.location for file in self.files]
 
     def stamps(self, names: Sequence[str] = ()) -> Any:
-        self._require_fixed(versions := versions_of(self.locations()))
-        return tuple(versions)
+        return stamps_of(self.files, self.fixed)
 
     def identity(self, stamps: Any) -> Any:
         return identity_of(stamps, self.options)
@@ -139,11 +138,6 @@ class FileTable(Table):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_away": True}
-
-    def _require_fixed(self, versions: Sequence[Version | None]) -> None:
-        for file, now, then in zip(self.files, versions, self.fixed or (), strict=False):
-            if now is None or now.portable != tuple(then):
-                raise changed(file, now, in_a_job=True)
 
     def _works(self, request: Request, part: Part) -> Iterator[Work]:
         file = self.files[part.file]
@@ -251,6 +245,20 @@ class FileTable(Table):
 def identity_of(versions: Sequence[Version | None], options: ReadOptions) -> Any:
     """Return what a checkpoint knows files by."""
     return [[version and version.portable for version in versions], repr(options)]
+
+
+def stamps_of(files: Sequence[File], fixed: Sequence[Any] | None) -> tuple[Version | None, ...]:
+    require_fixed(files, versions := versions_of([file.location for file in files]), fixed)
+    return tuple(versions)
+
+
+def require_fixed(
+    files: Sequence[File], versions: Sequence[Version | None], fixed: Sequence[Any] | None
+) -> None:
+    """Raise unless the files have the portable versions that a job has `fixed`, if one has."""
+    for file, now, then in zip(files, versions, fixed or (), strict=False):
+        if now is None or now.portable != tuple(then):
+            raise changed(file, now, in_a_job=True)
 
 
 def changed(file: File, now: Version | None, in_a_job: bool) -> Exception:

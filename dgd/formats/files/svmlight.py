@@ -11,7 +11,7 @@ import numpy as np
 from dgd.errors import DataError
 from dgd.formats.files.csv_options import ReadOptions
 from dgd.formats.files.file import File, explaining_errors, whole_lines
-from dgd.formats.files.file_table import identity_of, require_same_file
+from dgd.formats.files.file_table import identity_of, require_same_file, stamps_of
 from dgd.formats.tables.decoding import Block
 from dgd.formats.tables.parsed import Parsed, RowsOfFiles
 from dgd.formats.tables.spill import Spilled, SpillFile
@@ -23,14 +23,27 @@ _PIECE_BYTES = 2**21
 
 
 class Svmlight(Source):
-    """Reads svmlight files. Even the schema takes a parse, to find the number of columns."""
+    """Reads svmlight files in one process. Even the schema takes a parse, unless it is `known`.
 
-    def __init__(self, files: list[File], options: ReadOptions) -> None:
-        self.files, self._options, self._memo = files, options, Memo()
+    `fixed` has the version of each file, if any other is an error.
+    """
+
+    def __init__(
+        self,
+        files: list[File],
+        options: ReadOptions,
+        fixed: Sequence[Any] | None = None,
+        known: Schema | None = None,
+    ) -> None:
+        self.files, self.options, self._memo = files, options, Memo()
+        self._fixed, self._known = fixed, known
 
     @property
     def schema(self) -> Schema:  # type: ignore[override]
-        return self.indexed().schema
+        return self._known or self.indexed().schema
+
+    def versions(self) -> Any:
+        return stamps_of(self.files, self._fixed)
 
     def layout(self) -> Layout:
         return self.indexed().layout()
@@ -46,7 +59,7 @@ class Svmlight(Source):
         return bool(self._memo)
 
     def indexed(self) -> Parsed:
-        stamps = tuple(file.stamp() for file in self.files)
+        stamps = self.versions()
         if stamps not in self._memo:
             self._memo.clear()
             self._memo[stamps] = self._parse(stamps)
@@ -64,7 +77,7 @@ class Svmlight(Source):
                     sizes.append(len(y))
             require_same_file(file, stamp)
         schema = self.schema_of(facts, sum(sizes)).changed(place_of_row=places)
-        identity = identity_of(stamps, self._options)
+        identity = identity_of(stamps, self.options)
         return Parsed(schema, Spilled.of(spill, sizes, blocks), identity)
 
     @staticmethod
@@ -75,7 +88,7 @@ class Svmlight(Source):
     def schema_of(self, facts: list[tuple[int, int, int]], n_rows: int) -> Schema:
         """Return the columns, from the `extent` of each piece."""
         lowest, highest, entries = np.array(facts or [(1, 1, 0)]).T
-        zero_based, width = self._options.zero_based, self._options.n_features
+        zero_based, width = self.options.zero_based, self.options.n_features
         first = int(lowest.min() > 0 if zero_based is None else not zero_based)
         width = width or max(int(highest.max()) + 1 - first, 1)
         if lowest.min() < first or highest.max() - first >= width:

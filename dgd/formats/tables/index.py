@@ -149,7 +149,6 @@ class Indexed(Source):
     large: set[int]  # the pieces that have several blocks
     digests: Any
     origin: Source  # the same rows, which can be asked for other columns
-    leases: Memo  # whatever keeps the parsed text on a cluster's workers
 
     @property
     def files(self) -> Sequence[Any]:  # type: ignore[override]
@@ -164,9 +163,6 @@ class Indexed(Source):
     def carrying(self, needs: Sequence[Need]) -> Source:
         same = tuple(needs) == self.schema.carried
         return self if same else self.origin.carrying(needs).indexed()
-
-    def retain(self, lease: Any) -> None:
-        self.leases[id(lease)] = lease
 
     def part(self, spans: Sequence[range] | Grid) -> Any:
         return _Excerpt(self.schema, self, spans) if self.arrangement.in_process else self

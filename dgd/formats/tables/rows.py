@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
-from typing import Self
+from typing import Any, Self
 
 from dgd.formats.tables.selection import Selection
 from dgd.formats.tables.table import Memo, Table
@@ -56,6 +56,9 @@ class TableRows(Source):
 
     def locations(self) -> list[Location]:
         return self.table.locations()
+
+    def versions(self) -> Any:
+        return self.table.stamps()
 
     def layout(self) -> Layout:
         return self.indexed().layout()

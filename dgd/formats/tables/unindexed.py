@@ -60,10 +60,6 @@ class Counting(Unindexed):
     """Yields what a `Census` adds, in place of tiles. With `keeps`, parsed text is kept."""
 
     keeps: bool
-    leases: Memo
-
-    def retain(self, lease: Any) -> None:
-        self.leases[id(lease)] = lease
 
     def _of_piece(self, at: int) -> Iterator[Any]:
         reads, piece = self.reads, self.pieces[at]
