@@ -125,3 +125,13 @@ def add_four_doubles(_: Any, total: Any, at: Any, values: Any, first: Any) -> An
         builder.store(sums, target, align=8)
 
     return numba.void(total, numba.uint64, values, numba.uint64), generate
+
+
+@intrinsic
+def doubles_at(_: Any, address: Any) -> Any:
+    """Return a pointer to float64. Its caller must keep the memory alive."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], ir.DoubleType().as_pointer())
+
+    return numba.types.CPointer(numba.float64)(numba.int64), generate

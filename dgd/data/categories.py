@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, unknown_name
+from dgd.jit import kernel
 from dgd.rows import Floats, Levels, Reduction, Schema, Source, Step, Tile
 from dgd.rows.schema import plain_name
 from dgd.values.fields import EXACT_FLOATS, TIMES, Kind, Spelling
@@ -134,8 +135,14 @@ def renumbered(tile: Tile, plan: Mapping[int, Renumbering]) -> Tile:
     X, y = tile.X.copy(), tile.y.copy()
     for j, (_, table) in plan.items():
         column = y[:, 0] if j == TARGET else X[:, j]
-        column[:] = table[np.nan_to_num(column, nan=-1).astype(np.intp)]
+        _renumber(column, table)
     return replace(tile, schema=_with_levels(tile.schema, plan), X=X, y=y)
+
+
+@kernel
+def _renumber(codes: Floats, table: Floats) -> None:
+    for i in range(len(codes)):
+        codes[i] = table[int(codes[i]) if 0 <= codes[i] < len(table) else -1]
 
 
 def _with_levels(schema: Schema, plan: Mapping[int, Renumbering]) -> Schema:

@@ -12,10 +12,9 @@ from dgd.engine.executors import current_client
 from dgd.engine.reach import out_of_reach
 from dgd.engine.runner import Runner
 from dgd.engine.tree import merge
-from dgd.errors import DataError
 from dgd.formats.tables.decoding import Decoder
 from dgd.formats.tables.index import Census, Index, Indexed, Places, is_large, working_bytes
-from dgd.formats.tables.levels import CodeTable
+from dgd.formats.tables.levels import CodeTable, tables_of
 from dgd.formats.tables.reading import KeptPieces, PieceReader
 from dgd.formats.tables.rows import TableRows
 from dgd.formats.tables.sequence import in_order
@@ -98,7 +97,8 @@ class Scanned(TableRows):
         counted = (census.n_rows[at] for at in range(len(plan.live)))
         sizes = [_size(piece, 0 if piece.pruned else next(counted)) for piece in plan.pieces]
         pieces = [piece for piece, size in zip(plan.pieces, sizes, strict=True) if size]
-        index = Index(self.table, pieces, Grid.of_sizes(sizes), tables, self._empty_rows)
+        by_name = dict(zip(plan.decoder.labelled, tables, strict=True))
+        index = Index(self.table, pieces, Grid.of_sizes(sizes), by_name, self._empty_rows)
         schema = self._with_levels([each.levels for each in tables])
         blocks = index.blocks(self.selection.schema.row_bytes, plan.reads.batch_rows)
         return schema.changed(place_of_row=Places(index)), index, *blocks
@@ -121,12 +121,7 @@ class Scanned(TableRows):
         schema = self._with_levels([each.levels for each in known]) if known else self.schema
 
         def by_all_levels(distinct: Sequence[Column]) -> tuple[Schema, list[Any]]:
-            tables = list(map(CodeTable.codes, known, distinct))
-            if any(each is None for each in tables):
-                raise DataError(
-                    f"{self.table} changed while it was being read. Run the call again."
-                )
-            return schema, tables
+            return schema, tables_of(known, distinct)
 
         def by_own_levels(distinct: Sequence[Column]) -> tuple[Schema, list[Floats]]:
             codes = [Codes() for _ in vocabularies]

@@ -21,6 +21,7 @@ _KINDS = (
     (Kind.DURATION, (pa.types.is_duration,)),
     (Kind.VECTOR, (is_vector,)),
 )
+_AS_THEY_ARE = pa.DoubleArray, pa.FloatArray, pa.IntegerArray, pa.TimestampArray, pa.StringArray
 _REFUSALS = pa.ArrowException, OverflowError, TypeError, ValueError
 
 
@@ -33,6 +34,8 @@ def kind_of(type: pa.DataType) -> Kind:
 
 def arrow_array(values: Any) -> pa.Array:
     """Return a column as one Arrow array. Values that Arrow has no type for become their labels."""
+    if isinstance(values, pa.Array):
+        return _simplified(values)
     if hasattr(values, "to_arrow"):  # polars
         values = values.to_arrow() if str(values.dtype) != "Object" else values.to_numpy()
     if hasattr(values, "factorize"):
@@ -92,6 +95,8 @@ def _checked(cells: Any) -> Any:
 
 
 def _simplified(values: pa.Array) -> pa.Array:
+    if isinstance(values, _AS_THEY_ARE):
+        return values
     type = values.type
     if pa.types.is_dictionary(type):
         dictionary = _simplified(values.dictionary)

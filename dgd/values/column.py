@@ -187,16 +187,25 @@ class Column:
             or pc.all(pc.match_substring_regex(self.labels(), _VALUE), min_count=0).as_py()
         )
 
-    def distinct(self) -> tuple[Self, NDArray[np.int32]]:
-        """Return the values that occur, and each row's index in them: −1 for a null."""
+    def encoded(self) -> tuple[Self, NDArray[np.int32]]:
+        """Return a dictionary, of which some values may be in no row, and each row's index in it.
+
+        A null has the index −1.
+        """
         if self.kind is Kind.VECTOR or pa.types.is_nested(self.values.type):
             raise self._first("is not a single value")
         was_encoded = pa.types.is_dictionary(self.values.type)
         encoded = self.values if was_encoded else self.values.dictionary_encode()
-        indices, values = encoded.indices, encoded.dictionary
+        indices = encoded.indices
         indices = indices if indices.type == pa.int32() else indices.cast(pa.int32())
         indices = (indices.fill_null(-1) if indices.null_count else indices).to_numpy()
-        if was_encoded:
+        return type(self)(encoded.dictionary, self.spelling), indices
+
+    def distinct(self) -> tuple[Self, NDArray[np.int32]]:
+        """Return the values that occur, and each row's index in them: −1 for a null."""
+        dictionary, indices = self.encoded()
+        values = dictionary.values
+        if pa.types.is_dictionary(self.values.type):
             used = _occurring(indices, len(values))
             used &= values.is_valid().to_numpy(zero_copy_only=False) if values.null_count else True
             if not used.all():

@@ -53,6 +53,7 @@ class CsvFile:
         self._as_bytes = codecs.lookup(options.encoding).name == "utf-8" and "\r" not in newlines
         self._delimiter = self._dialect.options.delimiter or ","
         self.names, self.line_bytes = self._dialect.names, len(start) // (start.count("\n") + 1)
+        self.nbytes = len(start)
 
     def field(self, position: int) -> Field:
         return self._dialect.field(position)

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from threading import Event
 from typing import TYPE_CHECKING, Any, BinaryIO
 from urllib.parse import unquote, urlsplit
@@ -66,16 +66,16 @@ class File:
     def __repr__(self) -> str:
         return f"File({str(self)!r})"
 
-    @property
+    @cached_property
     def name(self) -> str:
         return (self.member or plain_path(self.location)).rpartition("/")[2]
 
-    @property
+    @cached_property
     def compression(self) -> str | None:
         name = self.name.lower()
         return "lz4" if name.endswith(".lz4") else infer_compression(name)
 
-    @property
+    @cached_property
     def suffix(self) -> str:
         """The ending in lower case, before that of any compression."""
         return ["", *self.name.lower().split(".")[1:]][-2 if self.compression else -1]
@@ -90,7 +90,7 @@ class File:
         """Whether `location` itself holds the bytes."""
         return not self.compression and self.member is None
 
-    @property
+    @cached_property
     def has_ranges(self) -> bool:
         """Whether any range of its bytes can be read without those before."""
         return self.is_plain and not self.location.is_http

@@ -37,13 +37,15 @@ from dgd.values.fields import Field, Kind, Spelling
 from dgd.values.labels import read_values
 
 _IN_A_PATH = Spelling(decimal=".", na_values=(), match_case=True)
-_FOOTERS_AT_ONCE, _MOST_REMEMBERED = 32, 64
+_FOOTERS_AT_ONCE, _LATEST_FILES = 32, 16
+_REMEMBERED_BYTES = 2**22  # as stored: they take ten times as much in memory
 
 
 class ColumnFile(Protocol):
     """One file of named columns. A new format implements this."""
 
     names: list[str]  # empty for a column without a name
+    nbytes: int  # of what it has read of the file, and holds
 
     def field(self, position: int) -> Field: ...
 
@@ -205,22 +207,16 @@ class FileTable(Table):
         return self.options.format or file.format()
 
     def _open(self, part: Part) -> ColumnFile:
-        """Read a file's footer or header. The last few are remembered."""
-        recent, file = self.memo.setdefault("opened", {}), self.files[part.file]
-        opened: ColumnFile | None = recent.get(
-            key := (file.location.path, file.member, part.version)
-        )
-        if opened is None:
-            if self._format(file) == "parquet":
-                from dgd.formats.files.parquet_file import ParquetFile
+        """Read a file's footer or header, unless that is remembered."""
+        file, remembered = self.files[part.file], self.memo.setdefault("opened", _Remembered())
+        if (opened := remembered.get(key := (part.file, part.version))) is not None:
+            return opened
+        if self._format(file) == "parquet":
+            from dgd.formats.files.parquet_file import ParquetFile
 
-                opened = ParquetFile(file, part.version and part.version.size)
-            else:
-                opened = CsvFile(file, self.options, self.named)
-            if len(recent) >= _MOST_REMEMBERED:
-                recent.clear()
-            recent[key] = opened
-        return opened
+            size, first = part.version and part.version.size, getattr(self, "_first", None)
+            return remembered.add(key, ParquetFile(file, size, first))
+        return remembered.add(key, CsvFile(file, self.options, self.named))
 
     def _field(self, name: str, position: int) -> Field:
         first = self.files[0]
@@ -240,6 +236,24 @@ class FileTable(Table):
 
     def _is_constant(self, name: str) -> bool:
         return len({file.partition.get(name) for file in self.files}) == 1
+
+
+class _Remembered:
+    """The first few megabytes of footers and headers, and the latest few. Passes go in cycles."""
+
+    def __init__(self) -> None:
+        self._first, self._latest = dict[Any, ColumnFile](), dict[Any, ColumnFile]()
+        self._nbytes = 0
+
+    def get(self, key: Any) -> ColumnFile | None:
+        return self._first.get(key) or self._latest.get(key)
+
+    def add(self, key: Any, opened: ColumnFile) -> ColumnFile:
+        self._nbytes += opened.nbytes
+        if len(self._latest) >= _LATEST_FILES:
+            self._latest = {}
+        (self._first if self._nbytes <= _REMEMBERED_BYTES else self._latest)[key] = opened
+        return opened
 
 
 def identity_of(versions: Sequence[Version | None], options: ReadOptions) -> Any:
@@ -295,7 +309,7 @@ def _completed(work: Work, file: File, own: Mapping[str, str]) -> Batch:
     if len(batch.columns) == len(own):
         return batch
     columns, first = dict(batch.columns), pa.repeat(pa.scalar(0, pa.int32()), batch.n_rows)
-    for name in own.keys() - columns.keys():
+    for name in (name for name in own if name not in batch.columns):
         value = _constant(file, own[name])
         if value.values.null_count:
             columns[name] = replace(value, values=pa.nulls(batch.n_rows, value.values.type))

@@ -31,14 +31,21 @@ _UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
 
 
 class ParquetFile:
-    def __init__(self, file: File, size: int | None) -> None:
+    """`like` is another file of the table, which probably has the same columns."""
+
+    def __init__(self, file: File, size: int | None, like: Any = None) -> None:
         self._file, self._size = file, size if file.has_ranges else None
-        self._footer, schema = self._read_footer()
+        parquet = self._read_footer()
+        self._footer, self.nbytes = parquet.metadata, parquet.metadata.serialized_size
+        if isinstance(like, ParquetFile) and like._has_columns_of(self._footer):  # noqa: SLF001
+            vars(self).update({name: vars(like)[name] for name in ("_schema", "_stored", "names")})
+            return
+        schema = parquet.schema_arrow
         if any(
             (each.metadata or {}).get(b"ARROW:extension:name") in _PANDAS_TYPES for each in schema
         ):
             _register_pandas_types()
-            self._footer, schema = self._read_footer()
+            schema = self._read_footer().schema_arrow
         self._schema, self._stored = schema, schema.names
         self.names = ["" if _UNNAMED_INDEX.fullmatch(name) else name for name in self._stored]
 
@@ -130,7 +137,12 @@ class ParquetFile:
                     return Column.of(batch[name])
         return empty
 
-    def _read_footer(self) -> tuple[Any, pa.Schema]:
+    def _has_columns_of(self, footer: Any) -> bool:
+        return (
+            footer.schema.equals(self._footer.schema) and footer.metadata == self._footer.metadata
+        )
+
+    def _read_footer(self) -> Any:
         location, size = self._file.location, self._size
         with self._explaining_errors():
             if size is not None:
@@ -139,8 +151,7 @@ class ParquetFile:
                 if len(tail) < length <= size and tail.endswith(b"PAR1"):
                     tail = read_range(location, size - length, size - len(tail)) + tail
             with self._file.open() if size is None else pa.BufferReader(tail) as stream:
-                parquet = pq.ParquetFile(stream)
-                return parquet.metadata, parquet.schema_arrow
+                return pq.ParquetFile(stream)
 
     @contextmanager
     def _opened(

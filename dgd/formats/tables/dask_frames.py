@@ -14,7 +14,7 @@ from dgd.formats.columns import Columns, Computed
 from dgd.formats.tables.frames import Adopted, Frame
 from dgd.formats.tables.selection import explain
 from dgd.formats.tables.table import SAMPLED_ROWS, WHOLE, Piece, Request, Work
-from dgd.formats.tables.uses import BadColumn, Codes, Use, as_matrix, by_position, recode
+from dgd.formats.tables.uses import BadColumn, Codes, Use, as_matrix, by_position
 from dgd.rows import Array, Grid
 from dgd.rows.source import Inputs
 from dgd.values.column import Column
@@ -137,15 +137,15 @@ def _values(
     uses: Sequence[Use], title: str, first: int, partition: Any, codes: dict[str, Codes]
 ) -> Array:
     columns = {use.name: _typed(j, partition) for j, use in enumerate(uses)}
+
+    def known(name: str, column: Column) -> Array:
+        distinct, indices = column.distinct()
+        return codes[name].known(Vocabulary(name).labels(distinct))[indices]
+
     try:
-        values, distinct = as_matrix(uses, columns, len(partition))
+        return as_matrix(uses, columns, len(partition), codes=known)[0]
     except BadColumn as bad:
         raise explain(bad, f"row {first + bad.cell.row} of {title}", uses) from None
-    tables = {
-        name: codes[name].known(Vocabulary(name).labels(own)) for name, own in distinct.items()
-    }
-    recode(values, by_position(uses, tables))
-    return values
 
 
 @dataclass(frozen=True)

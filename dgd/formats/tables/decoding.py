@@ -10,7 +10,7 @@ import numpy as np
 from dgd import thresholds
 from dgd.formats.tables.selection import Selection, explain
 from dgd.formats.tables.table import Batch, Request
-from dgd.formats.tables.uses import BadColumn, as_matrix, recode
+from dgd.formats.tables.uses import BadColumn, Coder, as_matrix, recode
 from dgd.rows import Array, Floats, Schema, SparseRows, Tile
 from dgd.rows.grid import cut, even_size
 from dgd.rows.tile import EMPTY, every_row, tile_rows
@@ -73,8 +73,11 @@ class Decoder:
             empty_rows=self.empty_rows,
         )
 
-    def decode(self, needs: Sequence[Need], with_block: bool, batch: Batch) -> Decoded:
-        block, distinct = self._block(batch) if with_block else (None, [])
+    def decode(
+        self, needs: Sequence[Need], with_block: bool, batch: Batch, codes: Coder | None = None
+    ) -> Decoded:
+        """With `codes`, labelled columns get their final codes at once."""
+        block, distinct = self._block(batch, codes) if with_block else (None, [])
         carried = {need: _in_form(batch.columns[need.name], need) for need in needs}
         return Decoded(batch.n_rows, block, distinct, carried, batch.empty is not None)
 
@@ -89,12 +92,12 @@ class Decoder:
                     raise BadColumn(use, bad) from None
         return Decoded(batch.n_rows, None, distinct, {}, batch.empty is not None)
 
-    def _block(self, batch: Batch) -> tuple[Block, list[Column]]:
+    def _block(self, batch: Batch, codes: Coder | None) -> tuple[Block, list[Column]]:
         selection, columns, n_rows = self.selection, batch.columns, batch.n_rows
         sparse = bool(selection.schema.n_sparse)
         with self._explaining(batch):
-            X, distinct = as_matrix(selection.features, columns, n_rows, sparse)
-            y, classes = as_matrix(selection.targets, columns, n_rows)
+            X, distinct = as_matrix(selection.features, columns, n_rows, sparse, codes)
+            y, classes = as_matrix(selection.targets, columns, n_rows, codes=codes)
             weights, _ = as_matrix(selection.weights, columns, n_rows)
         X = list(SparseRows.of(X, np.float64)) if sparse else X
         weight = weights[:, 0] if selection.weights else None
@@ -132,7 +135,7 @@ def tiles_of(
 ) -> Iterator[Tile]:
     """Yield some rows of a batch, whose first row has the number `first`.
 
-    `tables` give the codes of the labelled features, then of the target.
+    `tables` give the codes of the labelled features, then of the target, unless it has them.
     """
     block, S = decoded.block, None
     assert block is not None
@@ -144,10 +147,10 @@ def tiles_of(
         part = slice(span.start, span.stop)
         y, weight = get(block.y, part), get(block.weight, part)
         X: Any = get(block.X, part) if S is None else S.take(every_row(span.stop)[part])
-        if schema.levels:
+        if schema.levels and tables:
             X = X if X.flags.owndata else X.copy()
             recode(X, dict(zip(schema.levels, tables, strict=False)))
-        if schema.target_levels is not None:
+        if schema.target_levels is not None and tables:
             recode(y := y.copy(), {0: tables[-1]})
         others = {need: column[part] for need, column in carried.items()}
         tile = Tile.whole(schema, X, y, weight, first + span.start, others)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,10 +11,10 @@ from typing import Any, Self
 from dgd import thresholds, unique
 from dgd.errors import DataError
 from dgd.formats.tables.decoding import Decoded, tiles_of
-from dgd.formats.tables.levels import Cells, CodeTable
+from dgd.formats.tables.levels import Cells, CodeTable, RowCodes, tables_of
 from dgd.formats.tables.reading import Cursor, PieceReader
 from dgd.formats.tables.table import Memo, Piece, Table
-from dgd.rows import Floats, Grid, Layout, Read, Reading, Schema, Source, Tile
+from dgd.rows import Grid, Layout, Read, Reading, Schema, Source, Tile
 from dgd.rows.grid import even_size
 from dgd.values.fields import Need
 
@@ -69,7 +69,7 @@ class Index(unique.Unique):
         table: Table,
         pieces: Sequence[Piece],
         rows: Grid,
-        tables: Sequence[CodeTable],
+        tables: Mapping[str, CodeTable],
         empty_rows: bool,
     ) -> None:
         super().__init__()
@@ -99,14 +99,6 @@ class Index(unique.Unique):
             else:
                 room -= len(rows)
         return Grid(starts, self.rows.stop), large
-
-    def codes(self, at: int, distinct: Sequence[Any]) -> list[Floats]:
-        """Return the codes of a batch's values, for each labelled column."""
-        found: list[Any] = list(map(CodeTable.codes, self.tables, distinct))
-        if any(each is None for each in found):
-            self.table.require_unchanged(self.pieces[at])
-            raise DataError(f"{self.table} changed while it was being read. Run the call again.")
-        return found
 
 
 def files_of(table: Table, piece: Piece, first: int) -> Iterator[tuple[Any, int]]:
@@ -169,10 +161,14 @@ class Indexed(Source):
 
     @contextmanager
     def reader(self, reading: Reading) -> Iterator[Read]:
-        spans, cursor = list(reading.spans), Cursor(self.pieces)
+        spans, cursor = list(reading.spans), Cursor(self.pieces, RowCodes(self.index.tables))
         whole = range(spans[0].start, spans[-1].stop) if spans else range(0)
         whole = whole if len(whole) == sum(map(len, spans)) else range(0)
-        yield partial(self._read, cursor, reading, whole)
+        try:
+            yield partial(self._read, cursor, reading, whole)
+        except DataError:
+            cursor.close()  # which names a file whose change may be the cause
+            raise
         cursor.close()
 
     def _read(self, cursor: Cursor, reading: Reading, whole: range, span: range) -> Iterator[Tile]:
@@ -187,24 +183,21 @@ class Indexed(Source):
             if piece.n_rows is None or others_too or reading.again():
                 reader.keep(piece)
             if (stored := reader.stored(piece)) is None:
-                batches, options = cursor.read(piece, rows), {}
-            else:
-                batches, options = _within(stored, rows), {"get": reader.kept.spill.get}
-            for first, decoded in batches:
-                distinct = decoded.distinct if stored is None else options["get"](decoded.distinct)
-                part = range(max(rows.start - first, 0), min(rows.stop - first, decoded.n_rows))
-                tables = index.codes(at, distinct)
-                yield from tiles_of(
-                    self.schema, decoded, tables, part, own.start + first, **options
-                )
+                for first, decoded in cursor.read(piece, rows):
+                    part = _part(rows, first, decoded)
+                    yield from tiles_of(self.schema, decoded, (), part, own.start + first)
+                continue
+            get, first = reader.kept.spill.get, 0
+            for decoded in stored:
+                if part := _part(rows, first, decoded):
+                    tables = tables_of(index.tables.values(), get(decoded.distinct))
+                    yield from tiles_of(self.schema, decoded, tables, part, own.start + first, get)
+                first += decoded.n_rows
 
 
-def _within(batches: Sequence[Decoded], rows: range) -> Iterator[tuple[int, Decoded]]:
-    first = 0
-    for decoded in batches:
-        if max(first, rows.start) < min(first + decoded.n_rows, rows.stop):
-            yield first, decoded
-        first += decoded.n_rows
+def _part(rows: range, first: int, decoded: Decoded) -> range:
+    """Return which of a batch's rows are among `rows`, if it begins at `first`."""
+    return range(max(rows.start - first, 0), min(rows.stop - first, decoded.n_rows))
 
 
 @dataclass(frozen=True)

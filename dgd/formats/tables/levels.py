@@ -1,5 +1,6 @@
 """The distinct cells of a column as a total that merges, and the table that gives them codes."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Self
@@ -8,15 +9,24 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dgd.errors import DataError
 from dgd.formats.tables.uses import Codes
+from dgd.jit import kernel
 from dgd.rows import Floats, Levels
 from dgd.values.column import Column
 from dgd.values.fields import Spelling
 from dgd.values.keys import keys_of
-from dgd.values.labels import MAX_LEVELS, too_many_levels
+from dgd.values.labels import MAX_LEVELS, in_order, too_many_levels
 from dgd.values.vocabulary import Vocabulary
 
 _FEWEST_UNITED = 2**16
+
+
+class Changed(DataError):
+    def __init__(self, message: str = "") -> None:
+        super().__init__(
+            message or "The table changed while it was being read. Run the call again."
+        )
 
 
 @dataclass
@@ -61,32 +71,63 @@ class CodeTable:
     """
 
     def __init__(self, cells: Cells, vocabulary: Vocabulary) -> None:
-        columns, codes = cells.united(), Codes()
+        columns = cells.united()
         labels = list(map(vocabulary.labels, columns))
         if not vocabulary.settle():  # later cells gave earlier ones other labels
             labels = list(map(vocabulary.labels, columns))
-        self._known = {
-            column.spelling: _by_key(column.values, codes.table(own)[:-1])
+        codes = Codes(in_order(vocabulary.levels))  # which spares most stores a renumbering
+        self._known: dict[Any, Any] = {
+            column.spelling: _by_key(column.values, codes.known(own)[:-1])
             for column, own in zip(columns, labels, strict=True)
         }
         self.levels: Levels = codes.levels
 
-    def codes(self, distinct: Column) -> Floats | None:
-        """Return each cell's code, then NaN for the index −1. None if a cell is not known."""
-        cells = _as_text(distinct)
-        codes: Any = np.full(len(cells) + 1, np.nan, np.float32)
-        present = cells.is_valid().to_numpy(False) if cells.null_count else slice(None)
-        if cells.null_count == len(cells):
-            return codes
-        if distinct.spelling not in self._known:
-            return None
-        seed, keys, known = self._known[distinct.spelling]
-        wanted = keys_of(cells, seed)[present]
-        at = keys.searchsorted(wanted)
-        if at.max() == len(keys) or not np.array_equal(keys[at], wanted):
-            return None
-        codes[:-1][present] = known[at]
+    def codes(self, dictionary: Column) -> Floats:
+        """Return each cell's code, then NaN for the index −1. An unknown cell has infinity."""
+        cells = _as_text(dictionary)
+        codes = np.full(len(cells) + 1, np.inf)
+        seed, keys, known = self._known.get(dictionary.spelling, (0, (), ()))
+        if len(keys):
+            wanted = keys_of(cells, seed)
+            at = keys.searchsorted(wanted).clip(max=len(keys) - 1)
+            codes[:-1] = np.where(keys[at] == wanted, known[at], np.inf)
+        codes[np.flatnonzero(cells.is_null()) if cells.null_count else []] = codes[-1] = np.nan
         return codes
+
+
+class RowCodes:
+    """Gives rows their codes, for one task. The batches of a row group share a dictionary."""
+
+    def __init__(self, tables: Mapping[str, CodeTable]) -> None:
+        self._tables, self._latest = tables, dict[str, tuple[Column, Floats]]()
+
+    def __call__(self, name: str, column: Column) -> Floats:
+        """Raises `Changed` if a cell is not known."""
+        dictionary, indices = column.encoded()
+        latest = self._latest.get(name)
+        if latest is None or latest[0] != dictionary:
+            latest = self._latest[name] = dictionary, self._tables[name].codes(dictionary)
+        codes, any_unknown = _looked_up(latest[1], indices)
+        if any_unknown:
+            raise Changed
+        return codes
+
+
+def tables_of(tables: Iterable[CodeTable], distinct: Sequence[Column]) -> list[Floats]:
+    """Return the codes of values that occur, for each labelled column, or raise `Changed`."""
+    found = list(map(CodeTable.codes, tables, distinct))
+    if any(np.isinf(codes).any() for codes in found):
+        raise Changed
+    return found
+
+
+@kernel
+def _looked_up(table: Floats, indices: NDArray[np.int32]) -> tuple[Floats, bool]:
+    codes, size, n_unknown = np.empty(len(indices)), np.uint32(len(table) - 1), 0
+    for i in range(len(indices)):
+        codes[i] = table[min(np.uint32(indices[i]), size)]
+        n_unknown += codes[i] == np.inf
+    return codes, n_unknown > 0
 
 
 def _as_text(distinct: Column) -> pa.Array:

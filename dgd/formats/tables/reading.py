@@ -11,6 +11,7 @@ from dgd.errors import DataError
 from dgd.formats.tables.decoding import Block, Decoded, Decoder
 from dgd.formats.tables.spill import NoRoom, SpillFile, disk_is_nearly_full
 from dgd.formats.tables.table import Batch, Piece, Request, Table, results_of
+from dgd.formats.tables.uses import Coder
 from dgd.unique import Unique
 from dgd.values.fields import Need
 
@@ -57,7 +58,8 @@ class PieceReader:
         """Yield the batches' sizes and labelled values, and read no other column."""
         names = self.decoder.labelled
         request = Request(names, labels=names, empty_rows=self.decoder.empty_rows)
-        return self.batches(piece, request, self.decoder.distinct)
+        larger = replace(self, batch_rows=4 * self.batch_rows)  # codes take little room
+        return larger.batches(piece, request, self.decoder.distinct)
 
     def stored(self, piece: Piece) -> list[Decoded] | None:
         """Return the batches as the spill file has them, if it has all that is needed."""
@@ -116,8 +118,8 @@ class PieceReader:
 class Cursor:
     """Reads rows that are not kept. It goes on in a piece, rather than begin it again."""
 
-    def __init__(self, reader: PieceReader) -> None:
-        self._reader = reader
+    def __init__(self, reader: PieceReader, codes: Coder) -> None:
+        self._reader, self._codes = reader, codes
         self._piece: Piece | None = None
         self._batches: Any = None
         self._first = 0  # of the latest batch
@@ -153,7 +155,8 @@ class Cursor:
             self._reader.table.require_unchanged(piece)
 
     def _decode(self, batch: Batch) -> Decoded:
-        return self._reader.decoder.decode(self._reader.needs, True, batch)
+        reader = self._reader
+        return reader.decoder.decode(reader.needs, True, batch, self._codes)
 
 
 def _same(batch: Batch) -> Batch:

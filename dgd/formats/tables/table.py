@@ -182,19 +182,20 @@ def results_of(
 def in_full_batches(works: Iterable[Work], n_rows: int) -> Iterator[Work]:
     """Join small batches, up to `n_rows`, because each takes a fixed time to convert."""
     run: list[Batch] = []
-    total = 0
+    total, types = 0, list[Any]()
     for batch in map(operator.call, works):
-        if run and (total + batch.n_rows > n_rows or _types(batch) != _types(run[0])):
+        before, types = (
+            types,
+            [(each.values.type, each.spelling) for each in batch.columns.values()],
+        )
+        alike = run and types == before and list(batch.columns) == list(run[0].columns)
+        if run and (total + batch.n_rows > n_rows or not alike):
             yield partial(_joined, run)
             run, total = [], 0
         run.append(batch)
         total += batch.n_rows
     if run:
         yield partial(_joined, run)
-
-
-def _types(batch: Batch) -> dict[str, Any]:
-    return {name: (each.values.type, each.spelling) for name, each in batch.columns.items()}
 
 
 def _joined(batches: Sequence[Batch]) -> Batch:

@@ -1,21 +1,25 @@
 """How a typed column becomes features, a target or weights: as numbers, or as codes of levels."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from dgd.errors import DataError
-from dgd.jit import kernel
+from dgd.jit import doubles_at, kernel
 from dgd.rows import Floats, Levels
 from dgd.values import times, vectors
 from dgd.values.column import Column
 from dgd.values.fields import NUMBERS, TIMES, BadCell, Field, Kind, Spelling
 
+Coder = Callable[[str, Column], Floats]
+
 MOST_DENSE = 10_000  # entries of a sparse vector, which beside a category is made dense
+_SLAB_VALUES = 2**11  # that stay in the first-level cache
 
 
 @dataclass(frozen=True)
@@ -120,22 +124,29 @@ class BadColumn(ValueError):
 
 
 def as_matrix(
-    uses: Sequence[Use], columns: Mapping[str, Column], n_rows: int, sparse: bool = False
+    uses: Sequence[Use],
+    columns: Mapping[str, Column],
+    n_rows: int,
+    sparse: bool = False,
+    codes: Coder | None = None,
 ) -> tuple[Any, dict[str, Column]]:
     """Return the columns side by side in float64, and the distinct values of the labelled ones.
 
-    A labelled column holds indices into its distinct values, and −1 for a null.
+    A labelled column holds indices into its distinct values, and −1 for a null. Or it holds what
+    `codes` makes of its name and its cells.
 
     Raises:
         BadColumn: If a cell is not a number.
     """
-    parts, distinct = [], {}
+    parts, distinct = list[Any](), {}
 
-    def scalars(use: Use) -> pa.Array:
+    def scalars(use: Use) -> Floats:
         if not use.labelled:
-            return use.floats(columns[use.name])
+            return use.floats(columns[use.name]).to_numpy(zero_copy_only=False)
+        if codes:
+            return codes(use.name, columns[use.name])
         distinct[use.name], indices = columns[use.name].distinct()
-        return pa.array(indices.astype(np.float64))
+        return indices.astype(np.float64)
 
     def converted(use: Use) -> Any:
         try:
@@ -147,11 +158,7 @@ def as_matrix(
 
     for is_vector, run in groupby(uses if n_rows else (), lambda use: use.is_vector):
         arrays = list(map(converted, run))
-        if is_vector:
-            parts += arrays
-        else:
-            batch = pa.RecordBatch.from_arrays(arrays, [""] * len(arrays))
-            parts.append(batch.to_tensor(null_to_nan=True).to_numpy())
+        parts += arrays if is_vector else [_side_by_side(arrays, n_rows)]
     parts = parts or [np.empty((n_rows, sum(len(use.names) for use in uses)))]
     if sparse:
         from scipy.sparse import csr_array, hstack
@@ -159,6 +166,26 @@ def as_matrix(
         return hstack(list(map(csr_array, parts)), "csr", np.float64), distinct
     joined = parts[0] if len(parts) == 1 else np.hstack(parts)
     return np.require(joined, np.float64, ["C", "W"]), distinct
+
+
+def _side_by_side(arrays: Sequence[Floats], n_rows: int) -> Floats:
+    arrays = [np.ascontiguousarray(each, np.float64).reshape(n_rows) for each in arrays]
+    if len(arrays) == 1:
+        return arrays[0][:, None]
+    # Addresses, because numba would compile anew for each length of a tuple.
+    return _interleaved(np.array([each.ctypes.data for each in arrays], np.int64), n_rows)
+
+
+@kernel
+def _interleaved(addresses: NDArray[np.int64], n_rows: int) -> Floats:
+    matrix, size = np.empty((n_rows, len(addresses))), max(_SLAB_VALUES // len(addresses), 16)
+    for first in range(0, n_rows, size):
+        slab = matrix[first : first + size]
+        for j in range(len(addresses)):
+            column = doubles_at(addresses[j] + 8 * first)
+            for i in range(len(slab)):
+                slab[i, j] = column[i]
+    return matrix
 
 
 class Codes:
