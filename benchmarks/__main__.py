@@ -15,6 +15,7 @@ SUITES = {
     "models": "penalties, other losses and standard errors",
     "sparse": "categories and hashed features (needs DGD_FLIGHTS for one case)",
     "survey": "every model on shapes that nothing was tuned to, worst ratio first",
+    "auto": "the solver that is chosen, beside each that can be named",
     "calls": "every other call and command, on threads, a cluster and S3 (needs SeaweedFS)",
     "spark": "the headline fits beside Spark ML (needs Java)",
     "accuracy": "correct digits on the NIST problems",

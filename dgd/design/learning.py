@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dgd import thresholds
 from dgd.design.encoding import Encode, Encoder
 from dgd.design.separation import Limits, Separation, SetAside
 from dgd.design.target import Classes, ClassWeight, InRange
@@ -89,7 +90,9 @@ def find_classes(
     """Find the labels of y in the rows that are not set aside. Balancing them takes a pass."""
     balanced = class_weight == "balanced"
     add = partial(_add_through, _setting_aside(separation, passes.schema), Tally.add_labels)
-    found = _tally(passes, add, lambda t: len(t.labels) > 1 and not balanced)
+    first = next(iter(passes.layout.blocks), range(0))[: thresholds.TILE_ROWS]
+    if balanced or not first or len((found := _sample(passes, add, first)).labels) < 2:
+        found = _tally(passes, add, lambda t: len(t.labels) > 1 and not balanced)
     require_rows(found.n_rows)
     return Classes.of(passes.schema, found.labels, class_weight)
 

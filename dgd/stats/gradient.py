@@ -29,6 +29,7 @@ from dgd.storage.records import record
 _NARROW = 32  # below this many columns, a row costs less than the exp and log of its loss
 _FLATTEST = 1e-60  # rows keep some weight, so that every column keeps a scale
 _SLAB = 1024  # narrow rows that stay in the cache from one stage to the next
+_SHORT = 2**14
 
 
 @record("Gradient", "loss slope weight count loss_at_zero")
@@ -171,7 +172,8 @@ def _in_stages(
     sparse_scale: float,
 ) -> float:
     """Compute the gradient in three loops (Xθ, residuals, Xᵀr), so that exp and log vectorise."""
-    total, size = 0.0, _SLAB if S is None else max(len(rows), 1)
+    # A long θ and its slope take turns in the cache, so each gets all the rows at once.
+    total, size = 0.0, _SLAB if S is None or len(theta) < _SHORT else max(len(rows), 1)
     for first in range(0, len(rows), size):
         slab = rows[first : first + size]
         values = times(X, S, slab, centre, theta, sparse_scale)

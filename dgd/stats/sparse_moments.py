@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dgd.jit import add_four_doubles, inlined_kernel, kernel
+from dgd.jit import add_four_doubles, inlined_kernel, kernel, prefetch
 from dgd.rows import Array, Floats, Positions, Reduction, Schema, SparseRows, Tile
 from dgd.rows.arrays import of_rows
 from dgd.rows.sparse import Codes
@@ -191,7 +191,7 @@ def _add_levels(
     d, width, flat = X.shape[1], np.uint64(sums.shape[1]), sums.ravel()
     size, four = np.uint64(2 + len(shift)), np.uint64(4)
     in_fours, n_slab = size - size % four, max(_SLAB_VALUES // (2 + len(shift)), 1)
-    values = np.empty((n_slab, 2 + len(shift)))
+    values, places = np.empty((n_slab, 2 + len(shift))), np.empty(n_slab, np.int64)
     for first in range(0, len(rows), n_slab):
         slab = rows[first : first + n_slab]
         _weigh(X[:, :0] if diagonal else X[:, :], y, w, slab, shift, values)
@@ -204,15 +204,16 @@ def _add_levels(
                         add_four_doubles(flat, row + j, values, at + j)
                     for j in range(size - in_fours):
                         flat[row + in_fours + j] += values[t, in_fours + j]
-    weights = of_rows(w, rows)
-    for category in range(0 if diagonal else len(S.columns)):
-        columns = of_rows(S.columns[category], rows)
-        for earlier in range(category):
-            others = of_rows(S.columns[earlier], rows)
-            for t in range(len(rows)):
-                if min(columns[t], others[t]) >= 0:
-                    row = np.uint64(columns[t] - d) * width
-                    flat[row + size + np.uint64(others[t] - d)] += weights[t]
+        for category in range(0 if diagonal else len(S.columns)):
+            columns, weights = of_rows(S.columns[category], slab), values[:, 0]
+            for earlier in range(category):
+                others = of_rows(S.columns[earlier], slab)
+                for t in range(len(slab)):
+                    places[t] = (columns[t] - d) * np.int64(width) + np.int64(size) + others[t] - d
+                    prefetch(flat.ctypes.data + 8 * places[t])
+                for t in range(len(slab)):
+                    if min(columns[t], others[t]) >= 0:
+                        flat[np.uint64(places[t])] += weights[t]
 
 
 @inlined_kernel

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 from dgd import thresholds, unique
@@ -146,6 +146,10 @@ class Indexed(Source):
     def files(self) -> Sequence[Any]:  # type: ignore[override]
         return self.index.table.files
 
+    @cached_property
+    def is_local(self) -> bool:
+        return all(file.location.is_local for file in self.files)
+
     def layout(self) -> Layout:
         return self.arrangement
 
@@ -180,7 +184,9 @@ class Indexed(Source):
                 continue
             rows = range(max(span.start - own.start, 0), min(span.stop, own.stop) - own.start)
             others_too = at in self.large and not whole.start <= own.start < own.stop <= whole.stop
-            if piece.n_rows is None or others_too or reading.again():
+            # Of a local file, a glance at the first rows reads no more than those.
+            glance = self.is_local and at not in self.large and 4 * rows.stop < len(own)
+            if piece.n_rows is None or others_too or (reading.again() and not glance):
                 reader.keep(piece)
             if (stored := reader.stored(piece)) is None:
                 for first, decoded in cursor.read(piece, rows):

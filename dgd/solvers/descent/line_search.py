@@ -209,6 +209,10 @@ class LineSearchDescent(Descent):
     def learn(self, before: Point, length: float) -> None:
         """Take note of a move to `state.point`, by this share of the proposal."""
 
+    def follow(self, before: Point, length: float) -> Point:
+        """Take any further steps of this iteration, and return the point before the last."""
+        return before
+
     def forget(self) -> None:
         """Drop what was learned from earlier moves."""
 
@@ -227,6 +231,7 @@ class LineSearchDescent(Descent):
         state.iteration += 1
         state.n_failures = 0 if length else state.n_failures + 1
         self.learn(before, length)
+        before = self.follow(before, length)
         move = self.watch_separation and self._uncentred(state.point.theta - before.theta)
         del before
         left = self.estimate()

@@ -1,8 +1,11 @@
 """Newton's method: a pass for the Hessian and a pass for the gradient, each iteration.
 
+Near the optimum an iteration goes on with chord steps: the same Hessian, and a BFGS update.
+
 With an L1 penalty the step is the lasso's solution on the quadratic model.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,6 +32,7 @@ from dgd.stats.moments import reciprocal
 from dgd.storage.records import record
 
 _LEAST_DAMPING = 1e-12  # of the mean curvature
+_MOST_CHORD_STEPS = 8  # a Hessian costs about four gradients, and may take another after it
 
 
 def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
@@ -55,6 +59,7 @@ class _Model:
 class Newton(LineSearchDescent):
     state: NewtonState
     _model: _Model
+    _first_size: float  # of the step that a smooth model was made for
 
     def __init__(self, problem: Problem, plan: Plan, start: Point) -> None:
         super().__init__(problem, plan, start)
@@ -82,15 +87,12 @@ class Newton(LineSearchDescent):
             replace(columns, condition=factor.condition),
             factor.step if local.penalty.smooth else as_active_set(factor, strengths).step,
         )
-        return self.estimate().step
+        self._first_size = (first := self.estimate()).size
+        return first.step
 
     def estimate(self) -> Estimate:
         problem, point, means = self.problem, self.state.point, self._model.means
-        coef_step = partial(self._model.step, point.theta[:, :-1])
-        downhill, p = -point.weight * point.gradient, len(problem.spread)
-        step = problem.centring_on(means.shift[:p], means.remainder[:p]).solve(
-            downhill, coef_step, means.weight
-        )
+        step = self._solve(-point.gradient)
         gain = abs(np.vdot(problem.subgradient(point), step)) * point.weight
         size = float(np.sqrt(gain / means.weight))
         return Estimate(step, size, max(size, problem.unit) if self._model.damped else size)
@@ -102,6 +104,36 @@ class Newton(LineSearchDescent):
             state.damping = min(max(100 * state.damping, _LEAST_DAMPING * mean), mean)
         elif length == 1 or not length:
             state.damping *= 0.1 if length and state.damping > _LEAST_DAMPING * mean else 0.0
+
+    def follow(self, before: Point, length: float) -> Point:
+        """Go on with the same Hessian, while that will end sooner than with a new one."""
+        if not (self.problem.objective.penalty.smooth and self.settings.tol) or self._model.damped:
+            return before
+        state, last = self.state, self._first_size / 2  # chord steps shrink half as fast
+        while length == 1 and self.tolerance < (left := self.estimate()).size < last:
+            n_steps = math.log(self.tolerance / left.size) / math.log(left.size / last)
+            if n_steps > _MOST_CHORD_STEPS or self._needs_precision(left):
+                break
+            step, before, last = self._secant_step(before), state.point, left.size
+            state.point, length = self._search(step)
+        return before
+
+    def _solve(self, downhill: Floats) -> Floats:
+        """Return the latest Hessian's step for minus a mean gradient."""
+        point, means, p = self.state.point, self._model.means, len(self.problem.spread)
+        centring = self.problem.centring_on(means.shift[:p], means.remainder[:p])
+        coef_step = partial(self._model.step, point.theta[:, :-1])
+        return centring.solve(point.weight * downhill, coef_step, means.weight)
+
+    def _secant_step(self, before: Point) -> Floats:
+        """Return the step of the Hessian after BFGS's update for the last move."""
+        point = self.state.point
+        move, change = point.theta - before.theta, point.gradient - before.gradient
+        if not (curvature := np.vdot(move, change)) > 0:
+            return self._solve(-point.gradient)
+        alpha = -np.vdot(move, point.gradient) / curvature
+        step = self._solve(-point.gradient - alpha * change)
+        return step + (alpha - np.vdot(change, step) / curvature) * move
 
     def columns(self) -> Columns:
         return self._model.columns
