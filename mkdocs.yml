@@ -7,6 +7,7 @@ nav:
   - Tutorial: tutorial.md
   - data.md
   - files.md
+  - lakes.md
   - values.md
   - models.md
   - inference.md

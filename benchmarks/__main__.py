@@ -24,7 +24,7 @@ SUITES = {
     "memory": "peak memory under a cap, and growth with size",
     "disk": "a store larger than memory (needs that much free disk)",
     "scale": "the cost of a cluster, and of checkpoints",
-    "faults": "100 kills at random moments (about ten minutes)",
+    "faults": "kills at random moments, in jobs on stores and on a lake (about 15 minutes)",
     "s3": "a fit from object storage (needs SeaweedFS)",
 }
 
