@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cache, cached_property, partial, reduce
+from functools import cache, cached_property, lru_cache, partial, reduce
 from itertools import product
 from typing import Any
 
@@ -23,7 +23,7 @@ from dgd.rows.source import Bounds
 from dgd.values.column import Column
 from dgd.values.fields import NUMBERS, TIMES, BadCell, Form, Kind, Need, Spelling
 from dgd.values.labels import read_values
-from dgd.values.times import in_ticks
+from dgd.values.times import DAY, in_ticks
 from dgd.values.vocabulary import folded
 
 Outcomes = set[bool | None]
@@ -82,7 +82,18 @@ class Where(ByName):
     def _tree(self) -> Node:
         return parser.parse(self.condition)
 
+    @cached_property
+    def _domains(self) -> dict[int, Form]:
+        tests = (leaf for leaf in parser.leaves(self._tree) if isinstance(leaf, Comparison))
+        return {id(leaf): self._find_domain(leaf) for leaf in tests}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_domains"}
+
     def _domain(self, leaf: Comparison) -> Form:
+        return self._domains.get(id(leaf)) or self._find_domain(leaf)
+
+    def _find_domain(self, leaf: Comparison) -> Form:
         """Return as what the two sides are compared, or raise if a literal cannot be that."""
         names = parser.columns_in(leaf)
         columns, readings = [self.named[n] for n in names], [self.readings.get(n) for n in names]
@@ -183,7 +194,8 @@ class Where(ByName):
                 *_comparable(values, self._values(leaf, right.name, tile, known))
             )
         if isinstance(right.value, Moment):
-            ticks, tick = in_ticks(values)
+            days = pa.types.is_date32(values.type)  # which need no widening
+            ticks, tick = (values.view(pa.int32()), DAY) if days else in_ticks(values)
             return _compare_integers(ticks, operator, Fraction(right.value.nanoseconds, tick))
         if domain is Form.NUMBER:
             number = (
@@ -254,13 +266,19 @@ def _reading(source: Source, named: Named, dated: bool) -> str | None:
 def _compare_integers(values: pa.Array, operator: str, number: Fraction) -> pa.Array:
     """Compare integers with any number, without rounding either."""
     whole = math.ceil(number) if operator in ("lt", "ge") else math.floor(number)
-    if operator not in ("eq", "ne") or number.denominator == 1:
-        try:
-            return _KERNELS[operator](values, pa.scalar(str(whole)).cast(values.type))
-        except pa.ArrowInvalid:  # the number lies beyond all values of this type
-            pass
+    comparable = operator not in ("eq", "ne") or number.denominator == 1
+    if comparable and (scalar := _scalar(whole, values.type)) is not None:
+        return _KERNELS[operator](values, scalar)
     always = operator == "ne" or operator in (("lt", "le") if whole > 0 else ("gt", "ge"))
     return pc.equal(values, values) if always else pc.not_equal(values, values)
+
+
+@lru_cache
+def _scalar(number: int, type: pa.DataType) -> pa.Scalar | None:
+    """Return the number in a type, or None if it lies beyond all values of that."""
+    with suppress(pa.ArrowInvalid):
+        return pa.scalar(str(number)).cast(type)
+    return None
 
 
 def _comparable(first: pa.Array, second: pa.Array) -> list[pa.Array]:

@@ -3,13 +3,14 @@
 import errno
 import hashlib
 import os
+import posixpath
 import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, BinaryIO, Self
 from urllib.parse import urlsplit
 
@@ -68,12 +69,14 @@ class Location:
 
     def overlaps(self, other: "Location") -> bool:
         """Whether one of the two is the other, or lies inside it."""
-        paths = [PurePosixPath(str(each)) for each in (self, other)]
-        if self.is_local and other.is_local:
-            if self.exists() and other.exists() and Path(self.path).samefile(other.path):
-                return True
-            paths = [PurePosixPath(Path(each.path).resolve().as_posix()) for each in (self, other)]
-        return paths[0].is_relative_to(paths[1]) or paths[1].is_relative_to(paths[0])
+        paths = [str(self), str(other)]
+        if self.is_local and other.is_local:  # with os.path, as a lake has many files to compare
+            with suppress(OSError):
+                if os.path.samefile(self.path, other.path):  # noqa: PTH121
+                    return True
+            paths = [os.path.realpath(each.path).replace(os.sep, "/") for each in (self, other)]
+        first, second = (posixpath.normpath(path).rstrip("/") + "/" for path in paths)
+        return first.startswith(second) or second.startswith(first)
 
     def shares_protocol(self, path: PathLike) -> bool:
         return split_protocol(os.fspath(path))[0] in self._protocols

@@ -7,7 +7,10 @@ impossible, or they agree. Whoever reads the rows on either side of a cut finds 
 import re
 from typing import BinaryIO, NamedTuple
 
+import numpy as np
+
 MOST_LINES_IN_A_CELL = 1000
+_GLANCE_BYTES = 2**17
 _QUOTES = re.compile(rb'"+')
 
 
@@ -20,6 +23,9 @@ def find_cut(stream: BinaryIO, span: range, delimiters: bytes) -> int | None:
     """Return a byte in `span` at which a row surely begins, if there is one to be found."""
     stream.seek(span.start - 1)
     at = span.start - 1 + len(stream.readline())
+    if _is_unquoted(stream):
+        return at if at < span.stop else None
+    stream.seek(at)
     readings = {False: _Reading(at), True: _Reading(None)}  # by whether a cell is open
     n_beyond = 0
     while n_beyond < 2 * MOST_LINES_IN_A_CELL:
@@ -34,6 +40,16 @@ def find_cut(stream: BinaryIO, span: range, delimiters: bytes) -> int | None:
         if not (line and readings):
             break
     return None
+
+
+def _is_unquoted(stream: BinaryIO) -> bool:
+    """Tell whether no quote follows for as long as a cell may last, as in most files."""
+    n_lines = 0
+    while n_lines <= MOST_LINES_IN_A_CELL and (text := stream.read(_GLANCE_BYTES)):
+        if b'"' in text:
+            return False
+        n_lines += int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
+    return True
 
 
 def _after(

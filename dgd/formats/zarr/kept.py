@@ -121,10 +121,11 @@ class Kept:
     def from_ticks(self, ticks: Array, text: ReadRows, rows: range) -> Column:
         """Return times. If a cell has no ticks, return text, which its user reads or refuses."""
         type = self._type or pa.timestamp("us")
+        if ticks.min(initial=0) > _NO_TICKS:
+            own = ticks.astype(f"i{type.byte_width}", copy=False)
+            return Column(pa.Array.from_buffers(type, len(own), [None, pa.py_buffer(own)]))
         if pa.types.is_date32(type):
             return Column(times.from_ticks(ticks, pa.int64()).cast(pa.int32()).view(type))
-        if ticks.min(initial=0) > _NO_TICKS:
-            return Column(pa.Array.from_buffers(type, len(ticks), [None, pa.py_buffer(ticks)]))
         values = times.from_ticks(np.where(ticks == _NO_TICKS, times.NO_TIME, ticks), type)
         if not (unread := ticks == _NO_TICKS).any():
             return Column(values)
