@@ -25,7 +25,6 @@ SHAPES = {
     "clicks, fewer": (300_000, 12, (7, 150, 900), False),
     "nested": (2_000_000, 4, (20, 200, 2000), True),
     "many categories": (1_000_000, 2, (10,) * 12, False),
-    "large categories": (2_000_000, 3, (3000, 20_000), False),
 }
 MODELS = {
     dgd.LogisticRegression: ("newton", "lbfgs"),

@@ -25,10 +25,16 @@ class KeptPieces(Unique):
         self.found: dict[Any, list[Any]] = {}  # for each batch of a piece
         self.locks: defaultdict[Piece, Lock] = defaultdict(Lock)
 
+    def has_room(self) -> bool:
+        """Tell whether to keep more. Once the disk was full, the answer stays no."""
+        if disk_is_nearly_full():
+            self.is_full = True
+        return not self.is_full
+
     def put(self, value: Any) -> Any:
-        """Store a value, unless the disk is full. Then nothing more is kept."""
+        """Store a value, unless the disk is full."""
         try:
-            return None if self.is_full else self.spill.put(value)
+            return self.spill.put(value) if self.has_room() else None
         except NoRoom:
             self.is_full = True
             return None
@@ -78,8 +84,7 @@ class PieceReader:
     def keep(self, piece: Piece) -> None:
         """Store what is not stored yet, if there is room."""
         with self.kept.locks[piece]:
-            self.kept.is_full |= disk_is_nearly_full()
-            if not self.kept.is_full and self.stored(piece) is None:
+            if self.stored(piece) is None and self.kept.has_room():
                 for _ in self.keeping(piece):
                     if self.kept.is_full:
                         break
@@ -96,14 +101,13 @@ class PieceReader:
         for decoded in self.batches(
             piece, request, partial(self.decoder.decode, needs, with_block)
         ):
-            kept.is_full |= disk_is_nearly_full()
             if decoded.block and (stored := kept.put([list(decoded.block), decoded.distinct])):
                 block, distinct = Block(*stored[0]), stored[1]
                 blocks.append(decoded._replace(block=block, distinct=distinct, carried={}))
             for need, column in decoded.carried.items():
                 columns[need].append(kept.put(column))
             yield decoded
-        if not kept.is_full:
+        if not kept.is_full:  # so none of the batches is missing
             kept.found |= {self._key(piece, need): each for need, each in columns.items()}
             kept.found |= {self._key(piece, None): blocks} if with_block else {}
 
