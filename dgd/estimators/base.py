@@ -173,7 +173,8 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         """
         from dgd.fitting.writing import write
 
-        location, in_parts = Location.of(path, storage_options), os.fspath(path).endswith("/")
+        location = Location.of(path, storage_options)
+        in_parts = os.fspath(path).endswith("/") and not location.path.lower().endswith(".zarr")
         return write(self.fitted_model(), data, location, keep, unknown, in_parts)
 
     def count_unseen(self, data: Dataset) -> int:

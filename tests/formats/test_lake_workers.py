@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
+import zarr
 from lakes import COLUMNS, clicks, counting, write_lake
 
 import dgd
@@ -23,6 +24,7 @@ from benchmarks.processes import until
 from dgd import thresholds
 from dgd.engine.parcels import Parcel
 from dgd.fitting import writing
+from dgd.fitting.fit import Training
 from dgd.formats.files.csv_file import CsvFile
 from dgd.formats.files.file import File
 from dgd.formats.files.parquet_file import ParquetFile
@@ -189,8 +191,6 @@ def test_a_file_that_changes_during_a_fit_is_named(kind):
     def rewrite(progress):
         write_lake("lake", TABLE[TABLE.day == "2026-03-05"][1:], kind)
 
-    from dgd.fitting.fit import Training
-
     with (
         dask.config.set({"dgd.cache": False}),
         pytest.MonkeyPatch.context() as patch,
@@ -261,6 +261,11 @@ def test_other_files_are_never_replaced():
     with pytest.raises(dgd.DataError, match="is the input"):
         model.write_predictions(data, "lake/")
     assert len(pd.read_parquet("out")) == 500
+
+
+def test_a_zarr_path_with_a_slash_stays_zarr():
+    dgd.Ridge().fit(data := lake()).write_predictions(data, "p.zarr/")
+    assert zarr.open_group("p.zarr")["prediction"].shape == (len(TABLE),)
 
 
 def test_all_parts_have_the_same_types():
