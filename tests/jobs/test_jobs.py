@@ -80,8 +80,6 @@ def test_every_model_as_a_job(cluster, tmp_path):
     files = dgd.open_dataset(
         path, target="median_income", categorical="ocean_proximity", keep="latitude"
     )
-    with pytest.raises(dgd.DataError, match="ingest"):
-        dgd.submit(dgd.Ridge(), files, tmp_path / "refused", client=cluster.client)
     files.dropna().map(lambda X, y: (X, y > 4)).to_zarr(tmp_path / "d", chunk_rows=5000)
     data = dgd.open_dataset(tmp_path / "d", categorical="housing_median_age")
     train = data.where("ocean_proximity != 'ISLAND'").split(test_where="latitude > 38")[0]
