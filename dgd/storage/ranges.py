@@ -3,6 +3,7 @@
 import io
 from bisect import bisect_right
 from collections.abc import Iterable
+from typing import Any
 
 from dgd.storage.location import Location
 
@@ -45,10 +46,22 @@ class RangeFile(io.RawIOBase):
         return self._at
 
     def read(self, size: int = -1) -> bytes:
-        start = self._at
-        self._at = stop = self._size if size < 0 else min(start + size, self._size)
+        stop = self._size if size < 0 else min(self._at + size, self._size)
+        content = self._between(self._at, stop) if self._at < stop else b""
+        self._at += len(content)
+        return content
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+    def _between(self, start: int, stop: int) -> bytes:
         if (index := bisect_right(self._starts, start) - 1) >= 0:
             first, content = self._starts[index], self._fetched[index]
             if stop <= first + len(content):
                 return content[start - first : stop - first]
-        return read_range(self._location, start, stop)
+        return self._location.fs.cat_file(self._location.path, start=start, end=stop)

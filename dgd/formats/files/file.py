@@ -258,6 +258,11 @@ def format_of(start: bytes) -> str:
     return "svmlight" if _SVMLIGHT.match(start) else "csv"
 
 
+def place_in(file: File, first: int, row: int) -> str:
+    """Say where a row is, counting from the file's row `first`."""
+    return f"row {first + row} of {file}"
+
+
 def plain_path(location: Location) -> str:
     """Return the path. Of an HTTP URL, that is without host, query and escapes."""
     return unquote(urlsplit(location.path).path) if location.is_http else location.path

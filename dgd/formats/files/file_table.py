@@ -13,7 +13,7 @@ from dgd.errors import DataError, listing
 from dgd.formats.files.csv_file import CsvFile
 from dgd.formats.files.csv_options import ReadOptions, plain_names
 from dgd.formats.files.division import byte_ranges, joined, may_match, row_groups, text_piece_bytes
-from dgd.formats.files.file import File
+from dgd.formats.files.file import File, place_in
 from dgd.formats.tables.table import (
     WHOLE,
     Batch,
@@ -130,7 +130,7 @@ class FileTable(Table):
             if row < part.n_rows:
                 break
             row -= part.n_rows
-        return f"row {part.first_row + row} of {self.files[part.file]}"
+        return place_in(self.files[part.file], part.first_row, row)
 
     def require_unchanged(self, piece: Piece) -> None:
         for part in piece.parts:

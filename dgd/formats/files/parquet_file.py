@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from dgd import thresholds
 from dgd.errors import DataError
-from dgd.formats.files.file import File
+from dgd.formats.files.file import File, place_in
 from dgd.formats.tables.table import SAMPLED_ROWS, Batch, Part, Place, Request, Work, typed_field
 from dgd.rows.grid import even_size
 from dgd.rows.source import Bounds
@@ -215,7 +215,3 @@ def _register_pandas_types() -> None:
 def _batch(batch: Any, stored: Mapping[str, str], place: Place) -> Batch:
     columns = {name: Column.of(batch[own]) for name, own in stored.items()}
     return Batch(columns, len(batch), place)
-
-
-def place_in(file: File, first: int, row: int) -> str:
-    return f"row {first + row} of {file}"

@@ -19,6 +19,7 @@ from fsspec import AbstractFileSystem
 
 from dgd.errors import DataError
 from dgd.storage.location import Location
+from dgd.storage.ranges import RangeFile
 
 _HEADER = struct.Struct("<4s22xHH")  # a signature, and the lengths of the name and the extras
 _HEADER_BYTES = 1024  # usually enough for both
@@ -72,10 +73,10 @@ class ZipMembers(AbstractFileSystem):
         member = self._member(path)
         wanted = range(member.file_size)[start:end]
         if member.compress_type == zipfile.ZIP_STORED and len(wanted) < member.file_size:
-            file = _Bytes(self.archive, member.header_offset, _HEADER.size)
+            file = _bytes(self.archive, member.header_offset, _HEADER.size)
             with _reading(self.archive):
                 first = member.header_offset + _HEADER.size + _rest_of_header(file) + wanted.start
-            return _Bytes(self.archive, first, len(wanted)).readall()
+            return _bytes(self.archive, first, len(wanted)).readall()
         with self._open(path) as stream, _reading(self.archive):
             stream.seek(wanted.start)
             return stream.read(len(wanted))
@@ -83,7 +84,7 @@ class ZipMembers(AbstractFileSystem):
     def _open(self, path: str, mode: str = "rb", **_: Any) -> Any:
         member = self._member(path)
         size = member.compress_size + _HEADER_BYTES
-        raw = _Bytes(self.archive, member.header_offset, size + 2**17)  # the longest header
+        raw = _bytes(self.archive, member.header_offset, size + 2**17)  # the longest header
         file = io.BufferedReader(raw, min(size, _BUFFER_BYTES))
         with _reading(self.archive):
             file.read(_rest_of_header(file))
@@ -111,37 +112,11 @@ class _Member(zipfile.ZipExtFile):
             return super().read(n)
 
 
-class _Bytes(io.RawIOBase):
-    """Up to `size` bytes of a file, from `start`."""
-
-    def __init__(self, file: Location, start: int, size: int) -> None:
-        self._file, self._at, self._end = file, start, start + size
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._end)[whence]
-        return self._at
-
-    def readall(self) -> bytes:
-        return self._take(self._end - self._at)
-
-    def readinto(self, buffer: Any) -> int:
-        content = self._take(len(buffer))
-        buffer[: len(content)] = content
-        return len(content)
-
-    def _take(self, size: int) -> bytes:
-        start, end = self._at, min(self._at + size, self._end)
-        if start >= end:
-            return b""
-        content = self._file.fs.cat_file(self._file.path, start=start, end=end)
-        self._at += len(content)
-        return content
+def _bytes(file: Location, start: int, size: int) -> RangeFile:
+    """Return up to `size` bytes of a file, from `start`."""
+    stream = RangeFile(file, start + size)
+    stream.seek(start)
+    return stream
 
 
 def _rest_of_header(file: Any) -> int:
