@@ -30,12 +30,17 @@ def listing(names: Iterable[object], most: int = 8) -> str:
 
 def unknown_name(name: str, known: Iterable[str], place: str) -> DataError:
     """The error for a misspelt column, with the nearest name."""
-    by_lower_case = {candidate.lower(): candidate for candidate in known}
-    nearest = get_close_matches(str(name).lower(), by_lower_case, n=1)
-    hint = f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+    known = list(dict.fromkeys(known))
     return DataError(
-        f"There is no {name!r} in {place}.{hint} It has {listing(by_lower_case.values())}."
+        f"There is no {name!r} in {place}.{nearest(name, known)} It has {listing(known)}."
     )
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """Return a sentence that suggests the nearest name, if one is near."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    found = get_close_matches(str(name).lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[found[0]]!r}?" if found else ""
 
 
 def format_bytes(size: float) -> str:

@@ -109,8 +109,8 @@ def prefetch(_: Any, address: Any) -> Any:
 
 
 @intrinsic
-def add_four_doubles(_: Any, total: Any, at: Any, values: Any, first: Any) -> Any:
-    """total[at:at + 4] += values[first:first + 4] in one instruction. Both are contiguous."""
+def add_four_doubles(_: Any, total: Any, at: Any, values: Any, first: Any, factor: Any) -> Any:
+    """total[at:at + 4] += factor · values[first:first + 4], all at once. Both are contiguous."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         four = ir.VectorType(ir.DoubleType(), 4).as_pointer()
@@ -119,12 +119,16 @@ def add_four_doubles(_: Any, total: Any, at: Any, values: Any, first: Any) -> An
         )
         target, source = (
             builder.bitcast(builder.gep(array.data, [offset]), four)
-            for array, offset in zip(arrays, arguments[1::2], strict=True)
+            for array, offset in zip(arrays, arguments[1:4:2], strict=True)
         )
-        sums = builder.fadd(builder.load(target, align=8), builder.load(source, align=8))
+        factors = ir.Constant(four.pointee, ir.Undefined)
+        for lane in range(4):
+            factors = builder.insert_element(factors, arguments[4], ir.IntType(32)(lane))
+        scaled = builder.fmul(builder.load(source, align=8), factors)
+        sums = builder.fadd(builder.load(target, align=8), scaled)
         builder.store(sums, target, align=8)
 
-    return numba.void(total, numba.uint64, values, numba.uint64), generate
+    return numba.void(total, numba.uint64, values, numba.uint64, numba.float64), generate
 
 
 @intrinsic

@@ -14,11 +14,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dgd.data.clocks import Clock
 from dgd.data.named import ByName, Named, kind_of_text, locate
 from dgd.errors import DataError
-from dgd.expressions import parser
-from dgd.expressions.parser import Comparison, IsNull, Literal, Moment, Node
-from dgd.rows import Schema, Source, Tile
+from dgd.expressions import parser, tree
+from dgd.expressions.evaluation import Rows, evaluate
+from dgd.expressions.functions import OF_TIMES
+from dgd.expressions.tree import Call, Comparison, IsNull, Literal, Logic, Moment, Node
+from dgd.rows import Floats, Schema, Source, Tile
 from dgd.rows.source import Bounds
 from dgd.values.column import Column
 from dgd.values.fields import NUMBERS, TIMES, BadCell, Form, Kind, Need, Spelling
@@ -71,8 +74,8 @@ class Where(ByName):
         return {name: each.name for name, each in self.named.items()}
 
     def needs(self) -> Iterable[Need]:
-        for leaf in parser.leaves(self._tree):
-            for name in parser.columns_in(leaf):
+        for leaf in tree.leaves(self._tree):
+            for name in tree.columns_in(leaf):
                 yield from self.named[name].needs(*self._form(leaf, name))
 
     def identity(self) -> Any:
@@ -84,7 +87,11 @@ class Where(ByName):
 
     @cached_property
     def _domains(self) -> dict[int, Form]:
-        tests = (leaf for leaf in parser.leaves(self._tree) if isinstance(leaf, Comparison))
+        tests = (
+            leaf
+            for leaf in tree.leaves(self._tree)
+            if _is_plain(leaf) and isinstance(leaf, Comparison)
+        )
         return {id(leaf): self._find_domain(leaf) for leaf in tests}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -95,7 +102,7 @@ class Where(ByName):
 
     def _find_domain(self, leaf: Comparison) -> Form:
         """Return as what the two sides are compared, or raise if a literal cannot be that."""
-        names = parser.columns_in(leaf)
+        names = tree.columns_in(leaf)
         columns, readings = [self.named[n] for n in names], [self.readings.get(n) for n in names]
         literal = next(
             (side for side in (leaf.left, leaf.right) if isinstance(side, Literal)), None
@@ -124,7 +131,7 @@ class Where(ByName):
 
     def _form(self, leaf: Comparison | IsNull, name: str) -> tuple[Form, str | None]:
         """Return the form in which a test needs a column, with the format of its dates."""
-        if isinstance(leaf, IsNull):
+        if isinstance(leaf, IsNull) or not _is_plain(leaf):
             return Form.AS_IS, None
         if (domain := self._domain(leaf)) is Form.TIME:
             reading = self.readings.get(name, _NUMBERS)
@@ -134,8 +141,11 @@ class Where(ByName):
         ].kind in TIMES else domain, None
 
     def _evaluate(self, node: Node, tile: Tile, known: dict[Any, pa.Array]) -> pa.Array:
+        if not isinstance(node, Logic) and not _is_plain(node):
+            truths = evaluate(node, _Computed(self, tile))
+            return pa.array(truths == 1, mask=np.isnan(truths))
         if isinstance(node, IsNull):
-            return pa.array(self.named[node.column.name].missing(tile))
+            return pa.array(self.named[node.operand.name].missing(tile))
         if isinstance(node, Comparison):
             return self._compare(node, tile, known)
         parts = [self._evaluate(part, tile, known) for part in node.parts]
@@ -145,9 +155,9 @@ class Where(ByName):
 
     def _outcomes(self, node: Node, bounds: Callable[[str], Bounds | None]) -> Outcomes:
         """Return the values that a condition may have in rows that lie within `bounds`."""
-        if isinstance(node, Comparison | IsNull):
+        if not isinstance(node, Logic):
             with suppress(DataError):  # it is for the rows themselves to raise
-                return self._outcomes_of_test(node, bounds)
+                return self._outcomes_of_test(node, bounds) if _is_plain(node) else _ANY
             return _ANY
         parts = [self._outcomes(part, bounds) for part in node.parts]
         if node.word == "not":
@@ -158,7 +168,7 @@ class Where(ByName):
     def _outcomes_of_test(
         self, leaf: Comparison | IsNull, bounds: Callable[[str], Bounds | None]
     ) -> Outcomes:
-        names = parser.columns_in(leaf)
+        names = tree.columns_in(leaf)
         named = self.named[names[0]]
         if len(names) > 1 or not named.carried or (found := bounds(named.name)) is None:
             return _ANY
@@ -218,8 +228,7 @@ class Where(ByName):
             try:
                 column = named.column(tile, *form)
             except BadCell as bad:
-                advice = f"The condition {self.condition!r} needs that, so correct one of the two"
-                raise named.error(bad, tile, advice) from None
+                raise self.error(named, bad, tile) from None
             values = column.numbers() if domain is Form.NUMBER else column.values
             if domain in (Form.TEXT, Form.LABEL) and self._ignores_case(name):
                 encoded = values.dictionary_encode()
@@ -228,8 +237,35 @@ class Where(ByName):
             known[name, domain] = values
         return known[name, domain]
 
+    def error(self, named: Named, bad: BadCell, tile: Tile) -> DataError:
+        advice = f"The condition {self.condition!r} needs that, so correct one of the two"
+        return named.error(bad, tile, advice)
+
     def _ignores_case(self, name: str) -> bool:
         return getattr(self.named[name].spelling, "match_case", None) is False
+
+
+def _is_plain(test: Node) -> bool:
+    """Tell whether a test has only columns and literals, which are compared exactly."""
+    return all(isinstance(side, tree.Column | Literal) for side in tree.children(test))
+
+
+class _Computed(Rows):
+    """The columns of a test that computes with them, in float64."""
+
+    def __init__(self, step: Where, tile: Tile) -> None:
+        self._step, self._tile = step, tile
+
+    def numbers(self, name: str) -> Floats:
+        named, reading = self._step.named[name], self._step.readings.get(name, _NUMBERS)
+        form = (Form.AS_IS, None) if reading == _NUMBERS else (Form.TIME, reading)
+        try:
+            return named.column(self._tile, *form).floats().to_numpy(zero_copy_only=False)
+        except BadCell as bad:
+            raise self._step.error(named, bad, self._tile) from None
+
+    def clock(self, name: str) -> Floats:
+        return Clock(self._step.named[name], self._step.readings.get(name)).read(self._tile)[0]
 
 
 def settle(
@@ -239,17 +275,29 @@ def settle(
 
     Which columns of text hold dates or numbers, and in which form, is decided here, once.
     """
-    tree = parser.parse(condition)
-    source, named = locate(source, parser.columns_in(tree), keep=[Kind.TEXT, *TIMES])
+    root = parser.parse(condition)
+    source, named = locate(source, tree.columns_in(root), keep=[Kind.TEXT, *TIMES])
+    calls = [each for each in tree.walk(root) if isinstance(each, Call) and each.name in OF_TIMES]
+    for call in calls:
+        (column,) = map(named.__getitem__, tree.columns_in(call))
+        if not (
+            column.is_text or column.kind in (TIMES if call.name == "days" else [Kind.TIMESTAMP])
+        ):
+            raise DataError(
+                f"In {condition!r}, {call.name} needs timestamps, but {column.name!r} has none."
+            )
     if readings is None:
-        readings = {}
-        for leaf in parser.leaves(tree):
-            sides = () if isinstance(leaf, IsNull) else (leaf.left, leaf.right)
-            dated = any(isinstance(getattr(side, "value", None), Moment) for side in sides)
-            for name in (
-                parser.columns_in(leaf) if dated or len(parser.columns_in(leaf)) > 1 else ()
-            ):
+        readings, timed = {}, tree.columns_in(*calls)
+        for leaf in tree.leaves(root):
+            sides, names = tree.children(leaf), tree.columns_in(leaf)
+            moment = any(isinstance(getattr(side, "value", None), Moment) for side in sides)
+            for name in names if moment or len(names) > 1 or not _is_plain(leaf) else ():
                 if named[name].is_text and readings.get(name, _NUMBERS) == _NUMBERS:
+                    dated = (
+                        moment
+                        if _is_plain(leaf)
+                        else name in timed and named[name].kind is not Kind.DURATION
+                    )
                     reading = _reading(source, named[name], dated)
                     readings |= {name: reading} if reading else {}
     return source, Where(named, condition, True, readings)

@@ -109,7 +109,7 @@ def locate(
     (base, steps), schema = parts_of(source), source.schema
     fields, roles = base.fields(), _roles(schema)
     changed = any(step.changes_values for step in steps)
-    known = list(dict.fromkeys([*schema.kept, *roles, *fields]))
+    known = names_in(source)
     found = []
     for name in map(known.__getitem__, positions(names, known, "the data, or its kept columns")):
         own = name if name in fields else _spelt(name, fields)
@@ -129,6 +129,12 @@ def locate(
                 replace(named, kind=kind_of_text(source, named)) if _is_unknown(field) else named
             )
     return source, dict(zip(names, found, strict=True))
+
+
+def names_in(source: Source) -> list[str]:
+    """Return the names that `locate` can find."""
+    schema = source.schema
+    return list(dict.fromkeys([*schema.kept, *_roles(schema), *parts_of(source)[0].fields()]))
 
 
 def kind_of_text(source: Source, named: Named) -> Kind:

@@ -1,6 +1,6 @@
 """Turn tiles of a dataset's columns into tiles of a model's terms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from dgd.design.separation import LIMIT, Limits, Separation
 from dgd.design.terms import Category, Terms
 from dgd.errors import DataError, UnseenLevel, listing
 from dgd.jit import kernel
-from dgd.rows import Array, Indices, Positions, Schema, SparseRows, Step, Tile
+from dgd.rows import Array, Floats, Indices, Positions, Schema, SparseRows, Step, Tile
 from dgd.rows.sparse import Codes
 
 MISSING, UNSEEN, _INVALID = 1, 2, 4  # what can be wrong with a row's categories
@@ -23,15 +23,18 @@ class Encoder:
     """Encodes the tiles of one schema. With a `separation`, they get the extra `LIMIT`."""
 
     def __init__(self, terms: Terms, given: Schema, separation: Separation | None = None) -> None:
-        self._dense, self._given = terms.dense, given
+        self._dense, self._given, self._products = terms.dense, given, terms.products
         self._limits = (
             Limits(separation, given, {c.position: c.levels for c in terms.categories})
             if separation
             else None
         )
-        self._positions = np.array([c.position for c in terms.categories], np.intp)
+        crossed = [each.category for each in terms.products if each.category]
+        self._positions = np.array([c.position for c in (*terms.categories, *crossed)], np.intp)
+        self._n_categories = len(terms.categories)
         n_sparse = terms.count - len(self._dense)
-        entries = len(terms.categories) or given.row_entries or n_sparse
+        entries = len(terms.categories) + sum(each.row_entries for each in terms.products)
+        entries = entries or given.row_entries or n_sparse
         self.schema = given.changed(
             n_features=terms.count,
             names=None,
@@ -40,11 +43,12 @@ class Encoder:
             row_entries=entries if n_sparse else 0,
             category_sizes=tuple(len(category.terms) for category in terms.categories),
         )
-        self._term_of = None if terms.categories else np.argsort(terms.columns).astype(np.uint32)
-        tables, first = [], len(self._dense)
+        self._term_of = None if terms.is_coded else np.argsort(terms.columns).astype(np.uint32)
+        tables, first = [], len(self._dense) + sum(each.count for each in terms.products)
         for category in terms.categories:
             tables.append(_term_numbers(category, given.levels[category.position], first))
             first += len(category.terms)
+        tables += [_term_numbers(each, given.levels[each.position], 0) for each in crossed]
         self._table = np.concatenate([np.empty(0, np.int32), *tables])
         self._bounds = np.cumsum([0, *map(len, tables)])
 
@@ -56,14 +60,36 @@ class Encoder:
             tile.X, tile.rows, self._dense, self._positions, self._table, self._bounds
         )
         rest = replace(tile, X=tile.X[:, :0]).compact()
+        S = Codes.of_categories(columns[: self._n_categories])
+        if self._products:
+            S = Codes(S.columns, *self._entries(tile, iter(columns[self._n_categories :])))
+            if allowed & MISSING:  # else the step that made these columns has looked
+                faults[np.isnan(S.values).any(axis=0)] |= MISSING
         if self._limits:
             rest = rest.with_extra(LIMIT, signs := self._limits(tile))
             faults[signs != 0] &= ~np.uint8(UNSEEN)  # no other level could move a limit
             found = np.bitwise_or.reduce(faults)
         if int(found) & ~allowed:
             self._refuse(tile, faults & ~np.uint8(allowed))
-        S = Codes(columns) if self.schema.n_sparse else None
-        return replace(rest, schema=self.schema, X=X, S=S), faults
+        return replace(rest, schema=self.schema, X=X, S=S if self.schema.n_sparse else None), faults
+
+    def _entries(self, tile: Tile, levels: Iterator[Array]) -> tuple[NDArray[np.int32], Floats]:
+        """Return the places and values of the products. `levels` has their categories' terms."""
+        shape = sum(each.row_entries for each in self._products), len(tile)
+        places, values, start = np.empty(shape, np.int32), np.empty(shape), 0
+        first, bases = len(self._dense), dict[int, Any]()
+        for product in self._products:
+            own, scales = (each[start : start + product.row_entries] for each in (places, values))
+            own[0] = next(levels) if product.category else 0
+            scales[0] = 1.0 if product.number is None else tile.active(tile.X[:, product.number])
+            count = 1
+            for j, spline in product.splines:
+                if j not in bases:
+                    bases[j] = spline.basis(np.ascontiguousarray(tile.active(tile.X[:, j])))
+                count = _cross(own, scales, count, *bases[j], spline.width)
+            _shift(own, first)
+            first, start = first + product.count, start + count
+        return places, values
 
     def _rearranged(self, tile: Tile, term_of: Positions) -> Tile:
         if tile.S is None:
@@ -98,14 +124,38 @@ class Encoder:
 
 def _term_numbers(category: Category, labels: Sequence[str], first: int) -> NDArray[np.int32]:
     """Return each label's term, if the category's terms are numbered from `first`."""
-    numbers = np.arange(first, first + len(category.terms), dtype=np.int32)
-    if category.has_reference:
-        numbers = np.insert(numbers, 0, _REFERENCE)
-    if list(labels) == category.levels:
-        return numbers
-    position = category.known.position
-    found = [position.get(label, -1) for label in category.known.spell(labels)]
-    return np.append(numbers, np.int32(_UNKNOWN))[np.array(found, np.intp)]
+    known, n_levels, lowest = category.known, len(category.levels), int(category.has_reference)
+    if len(labels) == n_levels and list(labels) == category.levels:
+        found = np.arange(n_levels)
+    else:
+        found = np.array([known.position.get(each, -1) for each in known.spell(labels)], np.intp)
+    numbers = (found + (first - lowest)).astype(np.int32)
+    numbers[(found < lowest) | (found >= n_levels)] = _REFERENCE
+    numbers[found < 0] = _UNKNOWN
+    return numbers
+
+
+@kernel
+def _cross(
+    places: Array, values: Floats, count: int, columns: Array, splines: Floats, width: int
+) -> int:
+    """Replace each of the first `count` entries by its products with a spline's, and count anew."""
+    k = len(columns)
+    for entry in range(count - 1, -1, -1):
+        for r in range(k - 1, -1, -1):  # backwards, so that nothing is overwritten too soon
+            new = entry * k + r
+            for i in range(places.shape[1]):
+                present = min(places[entry, i], columns[r, i]) >= 0
+                places[new, i] = places[entry, i] * width + columns[r, i] if present else -1
+                values[new, i] = values[entry, i] * splines[r, i]
+    return count * k
+
+
+@kernel
+def _shift(places: NDArray[np.int32], first: int) -> None:
+    flat = places.ravel()
+    for at in range(len(flat)):
+        flat[at] = flat[at] + first if flat[at] >= 0 else -1
 
 
 @kernel

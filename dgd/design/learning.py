@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress
 from typing import Self
 
@@ -11,7 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd import thresholds
+from dgd.design.census import sample, tally
 from dgd.design.encoding import Encode, Encoder
+from dgd.design.frame import ModelFrame
+from dgd.design.framing import Framing
 from dgd.design.separation import Limits, Separation, SetAside
 from dgd.design.target import Classes, ClassWeight, InRange
 from dgd.design.terms import Terms
@@ -28,7 +31,6 @@ _REMEMBERED = (
 )
 _SAMPLED_ROWS = 256
 _FEWEST_IDS, _ID_SHARE = 50, 0.8
-_GROWTH = 4  # of the rows that are counted, from one look at the counts to the next
 
 Add = Callable[[Tally, Tile], None]
 Marks = Mapping[int, NDArray[np.bool_]]  # for each level of each column
@@ -36,13 +38,17 @@ Marks = Mapping[int, NDArray[np.bool_]]  # for each level of each column
 
 @dataclass(frozen=True)
 class Design:
-    """How a table's columns become the X and y of a loss."""
+    """How a table's columns become the X and y of a loss.
+
+    A formula first makes its model frame of them. Without one they are that frame already.
+    """
 
     family: Family
     columns: Schema  # that it was learned from
     terms: Terms
     classes: Classes | None
     separation: Separation = field(default_factory=Separation)
+    formula: ModelFrame | None = None
 
     @classmethod
     def of(
@@ -52,18 +58,40 @@ class Design:
         terms: Terms,
         classes: Classes | None = None,
         separation: Separation | None = None,
+        formula: ModelFrame | None = None,
     ) -> Self:
         """Make a design that keeps of `schema` only what new rows must match, and no file."""
-        categories = sorted(terms.categories, key=lambda category: category.position)
-        levels = {category.position: tuple(category.levels) for category in categories}
-        kept = {name: getattr(schema, name) for name in _REMEMBERED}
         labels = tuple(classes.labels) if classes and classes.labels.dtype == object else None
+        if formula and not formula.is_plain:
+            levels = formula.input_levels(schema)
+            labels = schema.target_levels and () if formula.response else labels
+        else:
+            categories = sorted(terms.categories, key=lambda category: category.position)
+            levels = {category.position: tuple(category.levels) for category in categories}
+        kept = {name: getattr(schema, name) for name in _REMEMBERED}
         columns = Schema(schema.n_features).changed(levels=levels, target_levels=labels, **kept)
-        return cls(family, columns, terms, classes, separation or Separation())
+        return cls(family, columns, terms, classes, separation or Separation(), formula)
+
+    @property
+    def frame(self) -> ModelFrame | None:
+        """The formula's model frame, if it has to be computed."""
+        return self.formula if self.formula and not self.formula.is_plain else None
+
+    @cached_property
+    def variables(self) -> Schema:
+        """The columns that the terms are made of, and the targets as they are fitted."""
+        return Framing(self.frame).schema_after(self.columns) if self.frame else self.columns
+
+    @property
+    def term_names(self) -> list[str]:
+        return self.terms.names(self.variables.feature_names)
+
+    def level_name(self, position: int, level: str) -> str:
+        return (self.frame or self.columns).level_name(position, level)
 
     def require_references(self) -> None:
         """Raise if a level that was named as a reference is in no row."""
-        for j, leading in self.columns.leading.items():
+        for j, leading in self.variables.leading.items():
             levels = self.columns.levels.get(j, leading)
             if set(leading).isdisjoint([*levels, *self.separation.levels]):
                 place = f"the rows' levels of {self.columns.name(j)!r}, to be the reference"
@@ -76,10 +104,15 @@ class Design:
         their limit, classes are not weighted, and rows are in the order of `Terms.for_prediction`.
         `allowed` are the faults of categories that do not raise.
         """
+        passes.through([Framing(self.frame, not training, allowed)] if self.frame else [])
+        self.encode(passes, training, allowed)
+
+    def encode(self, passes: Passes, training: bool = True, allowed: int = 0) -> None:
+        """Do what `apply` does, for passes that yield the model frame."""
         passes.through(_target_steps(self.family, self.classes, passes.schema, weighted=training))
         if training:
-            passes.through(_setting_aside(self.separation, passes.schema, self.columns.levels))
-        if self.terms.categories or (training and not self.terms.are_columns_of(passes.schema)):
+            passes.through(_setting_aside(self.separation, passes.schema, self.variables.levels))
+        if self.terms.is_coded or (training and not self.terms.are_columns_of(passes.schema)):
             encoder = Encoder(self.terms, passes.schema, None if training else self.separation)
             passes.through([Encode(encoder, allowed)])
 
@@ -111,14 +144,20 @@ def find_levels(passes: Passes, refuse_ids: bool) -> dict[int, Levels]:
 
 
 def find_separation(
-    passes: Passes, family: Family, classes: Classes | None, refuse_ids: bool
+    passes: Passes,
+    family: Family,
+    classes: Classes | None,
+    refuse_ids: bool,
+    frame: ModelFrame | None = None,
 ) -> tuple[dict[int, Levels], Separation]:
     """Set aside separated levels until there are none. Return the other levels, and those.
 
     A level is separated if all of its rows have one separation sign, and that is not 0. Taking its
-    rows away may leave a level of another column with one sign, or with no rows.
+    rows away may leave a level of another column with one sign, or with no rows. A level that
+    the `frame` has only in products with numbers cannot be separated.
     """
     schema = passes.schema
+    spanned = frame.spanned if frame else schema.levels.keys()
     target = _target_steps(family, classes, schema, weighted=False)
 
     def count(separation: Separation, enough: Callable[[Tally], bool]) -> Tally:
@@ -126,14 +165,20 @@ def find_separation(
         steps = [*target, *_setting_aside(separation, schema)]
         return _tally(passes, partial(_add_through, steps, add), enough)
 
+    def staying(found: Tally) -> Marks:
+        return {j: _mixed(c) if j in spanned else c.any(axis=1) for j, c in found.counts.items()}
+
+    def all_stay(wanted: Marks, found: Tally) -> bool:
+        return all(marks[wanted[j]].all() for j, marks in staying(found).items())
+
     left: Marks = {j: np.ones(len(levels), bool) for j, levels in schema.levels.items()}
-    found = count(Separation(), lambda t: _all_mixed(left, t) and not _suggests_an_id(t))
+    found = count(Separation(), lambda t: all_stay(left, t) and not _suggests_an_id(t))
     require_rows(found.n_rows)
     occurring = _marked(schema, {j: c.sum(axis=1) > 0 for j, c in found.counts.items()})
     _require_fittable(schema, occurring, found.n_rows, refuse_ids)
     separation = Separation(found.n_rows)
     while found.n_rows:
-        left, before = {j: _mixed(c) for j, c in found.counts.items()}, len(separation)
+        left, before = staying(found), len(separation)
         for j, counts in sorted(found.counts.items()):
             aside = counts.any(axis=1) & ~left[j]
             signs = np.where(counts[aside, 0] > 0, -1, 1).astype(np.int8)
@@ -145,9 +190,10 @@ def find_separation(
         safe = all(counts[left[j], 1].all() for j, counts in found.counts.items())
         if safe or len(separation) == before:
             return _marked(schema, left), separation
-        found = count(separation, partial(_all_mixed, left))
+        found = count(separation, partial(all_stay, left))
+    names = separation.names((frame or schema).level_name)
     raise DataError(
-        f"Every row is in a separated level ({listing(separation.names(schema))}): those levels "
+        f"Every row is in a separated level ({listing(names)}): those levels "
         "predict y without error, so there is no finite fit. Use alpha > 0, or leave out their "
         "columns."
     )
@@ -183,22 +229,11 @@ def _add_through(steps: Sequence[Step], add: Add, total: Tally, tile: Tile) -> N
 
 
 def _tally(passes: Passes, add: Add, enough: Callable[[Tally], bool]) -> Tally:
-    """Count in ever more blocks, until that is `enough` or all rows are counted."""
-    blocks, found, done = passes.layout.blocks, Tally(), 1
-    require_rows(len(blocks))
-    found.merge(_sample(passes, add, blocks[0]))
-    while done < len(blocks) and not (found.n_rows and enough(found)):
-        first, done = done, min(_GROWTH * done, len(blocks))
-        rows = range(blocks[first].start, blocks[done - 1].stop)
-        found.merge(passes.reduce(Reduction("census", Tally, add), rows))
-    return found
+    return tally(passes, Reduction("census", Tally, add), lambda t: t.n_rows > 0 and enough(t))
 
 
 def _sample(passes: Passes, add: Add, rows: range) -> Tally:
-    """Count in a few rows, which `n_passes` leaves out."""
-    before, found = passes.n_passes, passes.reduce(Reduction("census", Tally, add), rows)
-    passes.count_passes(before - passes.n_passes)
-    return found
+    return sample(passes, Reduction("census", Tally, add), rows)
 
 
 def _marked(schema: Schema, marks: Marks) -> dict[int, Levels]:
@@ -209,10 +244,6 @@ def _mixed(counts: NDArray[np.int64]) -> NDArray[np.bool_]:
     """Return which levels are not separated, from their counts of the signs −1, 0 and 1."""
     down, neither, up = (counts > 0).T
     return neither | (down & up)
-
-
-def _all_mixed(wanted: Marks, found: Tally) -> bool:
-    return all(_mixed(counts)[wanted[j]].all() for j, counts in found.counts.items())
 
 
 def _settles_levels(found: Tally) -> bool:

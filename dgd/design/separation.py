@@ -3,7 +3,7 @@
 Their rows are set aside, and such a level has no term. It predicts its limit, a margin of ±∞.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -46,10 +46,9 @@ class Separation:
             np.append(self.counts, counts),
         )
 
-    def names(self, columns: Schema) -> list[str]:
-        """Return the names that the levels would have as terms."""
-        pairs = zip(self.positions.tolist(), self.levels, strict=True)
-        return [f"{columns.name(j)}[{level}]" for j, level in pairs]
+    def names(self, name_of: Callable[[int, str], str]) -> list[str]:
+        """Return the names that the levels would have as terms, from their columns and labels."""
+        return list(map(name_of, self.positions.tolist(), self.levels))
 
     def is_sound(self, categorical: Sequence[int]) -> bool:
         """Check a separation that was read from a file."""

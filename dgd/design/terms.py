@@ -1,12 +1,14 @@
 """From a dataset's columns to a model's terms.
 
-Solvers see the dense terms first and the largest category last. Users see them in the order of
+Solvers see the dense terms first, then any sparse products, and the largest category last. Users see them in the order of
 their columns.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +17,9 @@ from dgd.rows import Floats, Indices, Schema
 from dgd.storage.records import record
 from dgd.values.labels import in_order
 from dgd.values.vocabulary import Known
+
+if TYPE_CHECKING:
+    from dgd.design.bases import Spline
 
 
 @record("Category", "position levels has_reference")
@@ -30,9 +35,40 @@ class Category:
     def terms(self) -> list[str]:
         return self.levels[1:] if self.has_reference else self.levels
 
+    @property
+    def others(self) -> Sequence[str]:
+        """The levels besides `levels` that are known, and have no term."""
+        return ()
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether each row has one of its terms."""
+        return not self.has_reference
+
     @cached_property
     def known(self) -> Known:
-        return Known(self.levels)
+        return Known([*self.levels, *self.others] if self.others else self.levels)
+
+
+@dataclass(frozen=True)
+class Product:
+    """A category's levels times splines times a number, any of which may be absent.
+
+    A row has few terms that are not zero: one, for each choice of one of each spline's non-zeros.
+    """
+
+    category: Category | None
+    splines: Sequence[tuple[int, "Spline"]]  # each after the position of its argument
+    number: int | None
+
+    @property
+    def row_entries(self) -> int:
+        return math.prod(spline.degree + 1 for _, spline in self.splines)
+
+    @property
+    def count(self) -> int:
+        levels = len(self.category.terms) if self.category else 1
+        return levels * math.prod(spline.width for _, spline in self.splines)
 
 
 @record("Terms", "n_features categories full")
@@ -44,6 +80,7 @@ class Terms:
     categories: list[Category] = field(default_factory=list)
     # Of sparse features, those far from zero. As dense columns they are centred exactly.
     full: list[int] | None = None
+    products: ClassVar[Sequence[Product]] = ()
 
     @classmethod
     def of_levels(
@@ -63,6 +100,11 @@ class Terms:
     @property
     def count(self) -> int:
         return self.n_features + sum(len(category.terms) - 1 for category in self.categories)
+
+    @property
+    def is_coded(self) -> bool:
+        """Whether some terms are not columns as they stand."""
+        return bool(self.categories or self.products)
 
     @cached_property
     def dense(self) -> Indices:
@@ -122,6 +164,10 @@ class Terms:
         levels: list[str | None] = [level for c in self.categories for level in c.terms]
         levels = [*[None] * (self.count - len(levels)), *levels]
         return list(zip(self.columns.tolist(), levels, strict=True))
+
+    def sources(self, features: list[str]) -> list[str]:
+        """Return what each term comes from, in the user's order: `country` for `country[FR]`."""
+        return [features[j] for j in self.columns[self.order].tolist()]
 
     def names(self, features: list[str]) -> list[str]:
         """Return the terms' names, in the user's order."""

@@ -27,7 +27,7 @@ from dgd.fitting.checkpoint import CheckpointFile
 from dgd.fitting.describe import coefficient_panel
 from dgd.fitting.fit import Training, fit
 from dgd.fitting.model import FittedModel, Specification
-from dgd.fitting.predict import Counts, Missing, Output, Predictor, Unknown
+from dgd.fitting.predict import Counts, Missing, Output, Unknown
 from dgd.fitting.start import Start
 from dgd.rows import Floats, Schema
 from dgd.rows.randomness import RandomState
@@ -65,7 +65,9 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
     """The parameters and attributes that all of dgd's models have.
 
     Args:
-        fit_intercept: Whether to fit an intercept.
+        formula: The response and the terms, such as "log(y) ~ bs(x, df=5) + a * b". By default
+            each feature is a term. The model keeps what the formula learns, and takes raw rows.
+        fit_intercept: Whether to fit an intercept. A formula can leave it out too, with "- 1".
         solver: "normal" (XᵀX in one pass) for the squared loss, "newton" or "lbfgs" for others,
             and "gd", "minibatch" or "sgd" for all. "auto" takes the fastest that fits in
             `dgd.memory`, and is the only one that takes an L1 penalty.
@@ -76,6 +78,9 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         batch_size: Rows per update of "minibatch". By default, one chunk.
         shuffle: Whether "sgd" and "minibatch" take rows in a new order each epoch.
         random_state: The seed of that order.
+        unknown: What a level that the model has not seen does in a prediction: it raises
+            ("error"), adds nothing ("reference") or gives NaN ("nan").
+        missing: What a missing value does there: it raises ("error") or gives NaN ("nan").
 
     Attributes:
         coef_: The coefficients, shaped as in scikit-learn.
@@ -98,6 +103,7 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         batch_ids_: The ids that `partial_fit` was given.
     """
 
+    formula: str | None = None
     fit_intercept: bool = True
     solver: str = "auto"
     learning_rate: float | Schedule | Literal["auto"] = "auto"
@@ -106,6 +112,8 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
     batch_size: int | None = None
     shuffle: bool = True
     random_state: RandomState = None
+    unknown: Unknown = "error"
+    missing: Missing = "error"
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Let `help` show the shared parameters, and keep scikit-learn's mixins from `score`."""
@@ -142,17 +150,19 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         file = (
             None if checkpoint is None else CheckpointFile(Location.of(checkpoint, storage_options))
         )
-        data = as_dataset(X, y, sample_weight)
+        data = self.training_data(X, y, sample_weight)
         return self.train(data, Training(self.start_from(coef_init), intercept_init, file))
 
-    def predict(self, X: Any, *, unknown: Unknown = "error", missing: Missing = "error") -> Any:
+    def predict(
+        self, X: Any, *, unknown: Unknown | None = None, missing: Missing | None = None
+    ) -> Any:
         """Predict each row: as a dask array for a `Dataset` or lazy input, else as numpy.
 
         Args:
-            X: New rows. Named columns are matched by name.
-            unknown: A level that the model has not seen raises ("error"), adds nothing
-                ("reference") or gives NaN ("nan").
-            missing: A missing value raises ("error") or gives NaN ("nan").
+            X: New rows. Named columns are matched by name. A dict is one row, and a list of dicts
+                several.
+            unknown: In place of the model's own.
+            missing: Likewise.
         """
         return self._per_row(X, None, unknown, missing)
 
@@ -162,7 +172,7 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         path: PathLike,
         *,
         keep: Sequence[str] | None = None,
-        unknown: Unknown = "error",
+        unknown: Unknown | None = None,
         storage_options: StorageOptions = None,
     ) -> Counts:
         """Stream a row for each row to a .csv, .parquet or .zarr, and return how many they were.
@@ -175,20 +185,20 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
 
         location = Location.of(path, storage_options)
         in_parts = os.fspath(path).endswith("/") and not location.path.lower().endswith(".zarr")
-        return write(self.fitted_model(), data, location, keep, unknown, in_parts)
+        return write(self.fitted_model(), data, location, keep, self._unknown(unknown), in_parts)
 
     def count_unseen(self, data: Dataset) -> int:
         """Count the rows with a level that the model was not fitted on."""
         return predict.count_unseen(self.fitted_model(), data)
 
     def score(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, unknown: Unknown = "error"
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, unknown: Unknown | None = None
     ) -> float:
         """Return scikit-learn's score for this model, which is the first entry of `evaluate`."""
         return next(iter(self.evaluate(X, y, sample_weight, unknown=unknown).values()))
 
     def evaluate(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, unknown: Unknown = "error"
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, unknown: Unknown | None = None
     ) -> dict[str, float]:
         """Return the model's usual metrics, in one pass.
 
@@ -198,6 +208,7 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         """
         model = self.fitted_model()
         data = model.prepare(X, y, sample_weight)
+        unknown = self._unknown(unknown) if unknown or self.unknown != "nan" else "error"
         return predict.reduce_scored(model, data, unknown, predict.scoring).scores()
 
     def summary(
@@ -260,14 +271,28 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
     def specification(self) -> Specification:
         """Check the parameters, and return what they ask for."""
 
-    def validate(self, data: Dataset) -> Specification:
-        """Raise the errors that a fit would raise before it reads any rows."""
-        specification, schema = self.specification(), data.schema
-        specification.require_target(schema)
-        if not (schema.flat_target or specification.several_targets):
+    def training_data(self, X: Any, y: Any = None, sample_weight: Any = None) -> Dataset:
+        """Return the arguments of `fit` as a `Dataset`."""
+        if self.formula is None:
+            return as_dataset(X, y, sample_weight)
+        from dgd.fitting.binding import table_for
+
+        return table_for(self.formula, X, y, sample_weight)
+
+    def validate(self, data: Dataset) -> tuple[Specification, Dataset]:
+        """Return what is to be fitted, and on which view. Raise what can be known without rows."""
+        specification = self.specification()
+        predict.allowed_faults(self.unknown, self.missing)
+        if self.formula is not None:
+            from dgd.fitting.binding import bind
+
+            specification, data = bind(self.formula, specification, data)
+        specification.require_target(schema := data.schema)
+        computed = specification.formula and specification.formula.response
+        if not (schema.flat_target or specification.several_targets or computed):
             message = "A column-vector y was passed when a 1d array was expected. Use y.ravel()."
             _warn(message, DataConversionWarning)
-        return specification
+        return specification, data
 
     def start_from(self, coef_init: "ArrayLike | LinearModel | None") -> ArrayLike | Start | None:
         """Return `coef_init` as `Training` takes it."""
@@ -277,8 +302,9 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
 
     def train(self, data: Dataset, training: Training) -> Self:
         """Fit, for callers that watch the progress or place the checkpoints themselves."""
-        parameters = self.get_params() if training.checkpoint else {}
-        return self.adopt(fit(self.validate(data), data, training, parameters))
+        given = self.get_params() if training.checkpoint else {}
+        parameters = {name: v for name, v in given.items() if name not in ("unknown", "missing")}
+        return self.adopt(fit(*self.validate(data), training, parameters))
 
     def adopt(self, model: FittedModel) -> Self:
         """Become this fit: keep it, and copy out `coef_` and the other attributes."""
@@ -320,10 +346,13 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
             type(self).__name__, family, penalty, fit_intercept, settings, **others
         )
 
-    def _per_row(self, X: Any, output: Output | None, unknown: str, missing: str) -> Any:
-        model = self.fitted_model()
-        predictor = Predictor(model, unknown, missing)
+    def _per_row(self, X: Any, output: Output | None, unknown: Any, missing: Any) -> Any:
+        model, missing = self.fitted_model(), self.missing if missing is None else missing
+        predictor = predict.predictor_of(model, self._unknown(unknown), missing)
         return predict.per_row(model, X, output or predict.prediction(model), predictor)
+
+    def _unknown(self, given: Unknown | None) -> Unknown:
+        return self.unknown if given is None else given
 
     def _title(self) -> str:
         return " ".join(repr(self).split()) + f" on {self.n_samples_:,} rows"

@@ -1,11 +1,10 @@
 """Least squares, plain or with a given penalty."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
 from sklearn.base import clone
 
-from dgd.data.arguments import as_dataset
 from dgd.estimators.base import LinearModel
 from dgd.estimators.sklearn_types import MultiOutputMixin, RegressorMixin
 from dgd.families.gaussian import Gaussian
@@ -21,12 +20,16 @@ class LeastSquares(MultiOutputMixin, RegressorMixin, LinearModel):
     ) -> Self:
         """Become the exact fit on these rows and all that were seen before, which are not read.
 
-        Columns and levels are matched by name. A `batch_id` that was seen before is refused. It
-        may be text, a number or a date, and counts by its value: 5, 5.0 and "5" are one batch.
+        Columns and levels are matched by name. A formula keeps the knots, means and pooled levels
+        of the first rows. A `batch_id` that was seen before is refused. It may be text, a number
+        or a date, and counts by its value: 5, 5.0 and "5" are one batch.
         """
-        earlier = self.fitted_model() if "_fitted" in vars(self) else None
-        data = (earlier.prepare if earlier else as_dataset)(X, y, sample_weight)
-        return self.adopt(update.partial_fit(self.validate(data), earlier, data, batch_id))
+        if "_fitted" not in vars(self):
+            specification, data = self.validate(self.training_data(X, y, sample_weight))
+            return self.adopt(update.partial_fit(specification, None, data, batch_id))
+        earlier = self.fitted_model()
+        specification, data = self._as_fitted(), earlier.prepare(X, y, sample_weight)
+        return self.adopt(update.partial_fit(specification, earlier, data, batch_id))
 
     def merge(self, other: Self) -> Self:
         """Return a new model: the exact fit on the rows of both, matched by name."""
@@ -34,10 +37,21 @@ class LeastSquares(MultiOutputMixin, RegressorMixin, LinearModel):
             raise ValueError(
                 f"A {type(self).__name__} cannot be merged with a {type(other).__name__}."
             )
-        own, theirs = self.specification(), other.specification()
+        own, theirs = self._as_fitted(), other._as_fitted()
         if (own.fit_intercept, own.penalty) != (theirs.fit_intercept, theirs.penalty):
             raise ValueError(f"{self!r} and {other!r} minimise different things. Fit both alike.")
         return clone(self).adopt(update.merge(own, self.fitted_model(), other.fitted_model()))
+
+    def _as_fitted(self) -> Specification:
+        """Return the specification of the parameters as they are now, with the fit's formula."""
+        specification, formula = self.specification(), self.fitted_model().design.formula
+        if (formula and formula.text) != self.formula:
+            raise ValueError("The formula has changed since the fit, so its moments are of no use.")
+        if formula is None:
+            return specification
+        if not formula.is_plain and formula.every_level != specification.keeps_every_level:
+            raise ValueError("A formula has other terms with a penalty than without. Fit anew.")
+        return replace(specification, formula=formula, fit_intercept=formula.intercept)
 
     def _least_squares(
         self, alpha: Any, l1_ratio: Any, on_mean: bool, **others: Any

@@ -57,19 +57,19 @@ class LogisticRegression(_Classified, ClassifierMixin, LinearModel):
     standardize: bool = False
 
     def decision_function(
-        self, X: Any, *, unknown: Unknown = "error", missing: Missing = "error"
+        self, X: Any, *, unknown: Unknown | None = None, missing: Missing | None = None
     ) -> Any:
         """Return the log-odds of `classes_[1]`. The arguments are those of `predict`."""
         return self._per_row(X, Output(np.asarray), unknown, missing)
 
     def predict_proba(
-        self, X: Any, *, unknown: Unknown = "error", missing: Missing = "error"
+        self, X: Any, *, unknown: Unknown | None = None, missing: Missing | None = None
     ) -> Any:
         """Return each row's probabilities, with a column for each of `classes_`."""
         return self._per_row(X, Output(partial(_for_both, expit), (2,)), unknown, missing)
 
     def predict_log_proba(
-        self, X: Any, *, unknown: Unknown = "error", missing: Missing = "error"
+        self, X: Any, *, unknown: Unknown | None = None, missing: Missing | None = None
     ) -> Any:
         """Return the logarithm of `predict_proba`, accurate also where that rounds to 0."""
         return self._per_row(X, Output(partial(_for_both, log_expit), (2,)), unknown, missing)

@@ -1,1 +1,1 @@
-"""Row-wise expressions, which are parsed into a tree and never run as code."""
+"""One tree of row-wise expressions for conditions and formulas: parse, evaluate, SQL."""

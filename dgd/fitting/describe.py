@@ -12,7 +12,8 @@ def facts(model: FittedModel) -> dict[str, object]:
     finished = solution.converged or model.specification.settings.tol == 0
     effort = f"{solution.solver}, {passes}, {model.history['seconds'][-1]:.2f} s"
     found = {
-        "target": listing(model.columns.target_names or ()),
+        "formula": model.design.formula and model.design.formula.text,
+        "target": listing(model.variables.target_names or ()),
         "classes": listing(classes.labels.tolist() if classes else ()),
         "through": str(model.columns.transforms),
         "penalty": _penalty(model),
@@ -58,7 +59,7 @@ def coefficient_panel(model: FittedModel, title: str, most: int = MOST_ROWS) -> 
         ("intercept", model.theta[:, -1]),
         *zip(model.term_names[:most], model.coef.T, strict=False),
     ]
-    headings = ["coefficient"] if k == 1 else model.columns.target_names or map(str, range(k))
+    headings = ["coefficient"] if k == 1 else model.variables.target_names or map(str, range(k))
     notes = [f"and {p - most:,} more terms, in coef_"] if p > most else []
     table = [[name, *(f"{value:.10g}" for value in values)] for name, values in rows]
     return Panel(title, facts(model), ["term", *headings], table, notes)

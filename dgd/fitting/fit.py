@@ -15,7 +15,9 @@ from numpy.typing import ArrayLike
 from dgd import config
 from dgd.data import census, matching
 from dgd.data.dataset import Dataset
+from dgd.design.framing import Framing, learn_frame
 from dgd.design.learning import Design, find_classes, find_levels, find_separation, find_terms
+from dgd.design.terms import Terms
 from dgd.engine.leases import one_call
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, listing
@@ -83,28 +85,41 @@ def fit(
             else:
                 solution = solve(objective, settings, monitor)
         except NoOptimum as error:
-            names = compress(terms.names(design.columns.feature_names), error.terms[terms.order])
+            names = compress(design.term_names, error.terms[terms.order])
             raise DataError(design.family.separation_message.format(terms=listing(names))) from None
     record = monitor.history(), round(passes.n_passes), data.lineage.fill_values
     return FittedModel(specification, design, solution, *record, warnings=monitor.warnings)
 
 
-def learn_design(specification: Specification, passes: Passes, refuse_ids: bool = True) -> Design:
-    """Find the classes, the separated levels and the terms, and make `passes` yield them."""
-    family = specification.family
+def learn_design(
+    specification: Specification, passes: Passes, earlier: Design | None = None
+) -> Design:
+    """Find the classes, the separated levels and the terms, and make `passes` yield them.
+
+    A formula keeps what an `earlier` design has learned, and adds only levels to that.
+    """
+    family, formula, columns = specification.family, specification.formula, passes.schema
+    frame, refuse_ids = formula if formula and not formula.is_plain else None, earlier is None
+    if frame:
+        frame = learn_frame(frame, passes, earlier and earlier.frame)
+        passes.through([Framing(frame)])
     classes = find_classes(passes, specification.class_weight) if family.has_classes else None
     if passes.schema.levels and can_separate(family, specification.penalty):
-        levels, separation = find_separation(passes, family, classes, refuse_ids)
+        levels, separation = find_separation(passes, family, classes, refuse_ids, frame)
     else:
         levels, separation = find_levels(passes, refuse_ids), None
     if separation and specification.class_weight == "balanced":
         classes = find_classes(passes, "balanced", separation)
-    terms = find_terms(passes, levels, specification.fit_intercept, specification.keeps_every_level)
+    if frame:
+        terms: Terms = (formula := frame.having(levels)).terms
+    else:
+        every_level = specification.keeps_every_level
+        terms = find_terms(passes, levels, specification.fit_intercept, every_level)
     if not (terms.count or separation):
         raise DataError("Every feature is a category with one level, so there is nothing to fit.")
-    design = Design.of(family, passes.schema, terms, classes, separation)
+    design = Design.of(family, columns, terms, classes, separation, formula)
     require_savable(design)
-    design.apply(passes)
+    design.encode(passes)
     return design
 
 

@@ -2,23 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dgd.data import matching
+from dgd.data import matching, picking
 from dgd.data.arguments import as_dataset
 from dgd.data.categories import FillLabels
+from dgd.data.clocks import with_clocks
 from dgd.data.dataset import Dataset
 from dgd.data.steps import FillMissing
+from dgd.design.frame import ModelFrame
 from dgd.design.learning import Design
 from dgd.design.separation import SeparatedLevels
 from dgd.design.target import ClassWeight
 from dgd.design.terms import Terms
 from dgd.errors import DataError, listing
 from dgd.families.base import Family
-from dgd.rows import Floats, Passes, Schema
+from dgd.rows import Floats, Passes, Schema, Step
 from dgd.solvers.monitor import History
 from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.penalty import Penalty
@@ -40,6 +43,7 @@ class Specification:
     class_weight: ClassWeight = None
     several_targets: bool = False
     keeps_y_shape: bool = False  # a y of shape (n, 1) gives a `coef_` of shape (1, p)
+    formula: ModelFrame | None = None  # as it applies to the data's columns
 
     @property
     def keeps_every_level(self) -> bool:
@@ -51,6 +55,8 @@ class Specification:
 
     def require_target(self, schema: Schema) -> None:
         """Raise unless the data has a y that this model can take."""
+        if schema.n_targets and self.formula and (response := self.formula.response):
+            schema = schema.changed(n_targets=len(response), target_levels=None)
         if not schema.n_targets:
             raise DataError(
                 f"{self.name} requires y to be passed, but the target y is None. "
@@ -96,6 +102,10 @@ class FittedModel:
         return self.design.columns
 
     @property
+    def variables(self) -> Schema:
+        return self.design.variables
+
+    @property
     def terms(self) -> Terms:
         return self.design.terms
 
@@ -110,13 +120,13 @@ class FittedModel:
 
     @property
     def term_names(self) -> list[str]:
-        return self.terms.names(self.columns.feature_names)
+        return self.design.term_names
 
     @property
     def separated(self) -> SeparatedLevels:
         """The levels that were set aside, as users see them."""
         separation = self.design.separation
-        names = separation.names(self.columns)
+        names = separation.names(self.design.level_name)
         limits = self.family.mean(np.where(separation.signs > 0, np.inf, -np.inf))
         levels = SeparatedLevels(zip(names, separation.counts.tolist(), strict=True))
         levels.limits = dict(zip(names, limits.tolist(), strict=True))
@@ -135,14 +145,21 @@ class FittedModel:
     def flat(self) -> bool:
         """Whether `coef_` is 1-D, as scikit-learn has it for this model and this y."""
         if self.specification.keeps_y_shape:
-            return self.columns.flat_target
-        return self.columns.n_targets == 1 and not self.family.has_classes
+            return self.variables.flat_target
+        return self.variables.n_targets == 1 and not self.family.has_classes
+
+    @property
+    def fills(self) -> list[Step]:
+        """The steps that fill the gaps of new rows, as `fillna` filled those of the training rows."""
+        labels, numbers = self.columns.fills, self.fill_values
+        steps: list[Step] = [FillLabels(list(labels), list(labels.values()))] if labels else []
+        return steps if numbers is None else [*steps, FillMissing(numbers)]
 
     def attributes(self) -> dict[str, Any]:
         """Return the public attributes of a fitted estimator."""
-        solution, classes, targets = self.solution, self.design.classes, self.columns.target_names
+        solution, classes, targets = self.solution, self.design.classes, self.variables.target_names
         coef, intercept = self.coef.copy(), self.theta[:, -1].copy()
-        by_target = self.specification.several_targets and not self.columns.flat_target
+        by_target = self.specification.several_targets and not self.variables.flat_target
         scalar = not (classes or (by_target and self.specification.fit_intercept))
         return {
             "coef_": coef[0] if self.flat else coef,
@@ -188,18 +205,22 @@ class FittedModel:
         `before` makes a view while all of the data's own columns are still there.
         """
         wanted = self.columns if target else self.columns.changed(n_targets=0, target_names=None)
-        data = as_dataset(X, y, sample_weight, like=wanted)
+        data, formula = as_dataset(X, y, sample_weight, like=wanted), self.design.formula
         wanted.transforms.require_in(data.schema.transforms, "The model was fitted on")
-        data = matching.reopened(data, wanted)
+        if formula:
+            data = picking.reopened(data, wanted, formula.inputs)
+        else:
+            data = matching.reopened(data, wanted)
         if target and self.family.has_classes:
             data = matching.with_exact_classes(data)
-        data = matching.reordered(before(data) if before else data, wanted, self.specification.name)
-        if wanted.fills:
-            data = data.through(FillLabels(list(wanted.fills), list(wanted.fills.values())))
+        data = before(data) if before else data
+        data = picking.picked(data, wanted) if formula else data
+        data = matching.reordered(data, wanted, self.specification.name)
         if target:
             self.specification.require_target(data.schema)
             if (found := data.schema.n_targets) != wanted.n_targets:
                 raise DataError(
                     f"y has {found} columns, but the model predicts {wanted.n_targets}."
                 )
-        return data if self.fill_values is None else data.through(FillMissing(self.fill_values))
+        data = reduce(Dataset.through, self.fills, data)
+        return with_clocks(data, formula.inputs.clocks, formula.inputs.zones) if formula else data

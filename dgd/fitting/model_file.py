@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dgd import __version__
+from dgd.design.frame import ModelFrame
 from dgd.design.learning import Design
 from dgd.design.separation import Separation
 from dgd.design.target import Classes
@@ -29,6 +30,7 @@ FORMAT_VERSION = 2
 _OTHER_HEADER_BYTES = 2**15  # enough for all but the categories
 _ATTRIBUTE = re.compile(r"[a-z][a-z0-9_]*_")
 _COLUMNS = "types", "leading", "fills", "mapped_levels", "decoded_times"  # frozen tags, too
+_INPUTS = "levels", "n_targets", "target_names", "target_levels", "flat_target"  # likewise
 _PRIVATE = "_terms", "_first_index", "_moments", "_residual_squares"  # frozen tags
 
 
@@ -86,7 +88,8 @@ def _storable(value: Any) -> Any:
 def require_savable(design: Design) -> None:
     """Raise if a model of this design could not be written, before work goes into fitting it."""
     if categories := design.terms.categories:
-        size = len(json.dumps(texts.extract(encode(design.terms), []))) + _OTHER_HEADER_BYTES
+        stored = encode(design.frame or design.terms, {})
+        size = len(json.dumps(texts.extract(stored, []))) + _OTHER_HEADER_BYTES
         if size > archive.MAX_HEADER_BYTES:
             raise DataError(
                 f"A model of these {len(categories):,} categorical columns could not be saved: its "
@@ -102,7 +105,8 @@ def write(
     arrays: Arrays = {}
     names: list[str] = []
     solution = model.solution
-    private = model.terms, model.columns.first_index, solution.moments, solution.residual_squares
+    terms = None if model.design.frame else model.terms  # a model frame makes its own
+    private = terms, model.columns.first_index, solution.moments, solution.residual_squares
     fitted = model.attributes() | dict(zip(_PRIVATE, private, strict=True))
     fitted["separated_"] = model.design.separation or None
     header = {
@@ -115,6 +119,10 @@ def write(
             encode({name: getattr(model.columns, name) for name in _COLUMNS}), names
         ),
     }
+    if formula := model.design.formula:
+        header["formula"] = texts.extract(
+            encode(_formula_part(model.design, formula), arrays, "formula"), names
+        )
     arrays |= texts.as_arrays(names)
     archive.write_archive(location, "model", FORMAT_VERSION, header, arrays, once)
 
@@ -131,7 +139,26 @@ def read(
         stored = decode(texts.restore(header.get("columns"), names)) or {"types": None}
         columns = {name: stored[name] for name in _COLUMNS if name in stored}
         columns["transforms"] = Transforms.from_json(header.get("transforms"))
+        if "formula" in header:
+            formula, more = _formula(decode(texts.restore(header["formula"], names), arrays))
+            specification = replace(specification, formula=formula, fit_intercept=formula.intercept)
+            columns |= more
         return _model(specification, fitted, columns), parameters
+
+
+def _formula_part(design: Design, formula: ModelFrame) -> dict[str, Any]:
+    """Return a formula, with what the fitted attributes do not say of the columns that it reads."""
+    named = {name: getattr(design.columns, name) for name in _INPUTS if design.frame}
+    return {"frame": formula, **named}
+
+
+def _formula(stored: dict[str, Any]) -> tuple[ModelFrame, dict[str, Any]]:
+    """Undo `_formula_part`."""
+    formula: ModelFrame = stored["frame"]
+    for variable in *formula.variables, *formula.response:
+        variable.check()
+    named = {name: stored[name] for name in _INPUTS if not formula.is_plain}
+    return formula, {name: tuple(v) if isinstance(v, list) else v for name, v in named.items()}
 
 
 def _model(
@@ -143,7 +170,12 @@ def _model(
     terms, first_index, moments, squares = map(fitted.pop, _PRIVATE)
     take, family = fitted.pop, specification.family
     coef, intercept, aliased = take("coef_"), take("intercept_"), take("aliased_")
-    if not terms.is_sound() or terms.n_features != take("n_features_in_"):
+    formula, n_features = specification.formula, take("n_features_in_")
+    if formula and not formula.is_plain:
+        terms, sound = formula.terms, formula.is_sound(n_features)
+    else:
+        sound = terms.is_sound() and terms.n_features == n_features
+    if not sound:
         raise ValueError("its terms are not of its features")
     if coef.ndim not in (1, 2) or coef.shape[-1] != terms.count:
         raise ValueError("its coefficients are not one for each term")
@@ -153,7 +185,7 @@ def _model(
         raise ValueError("its moments have the wrong shape")
     names, fill = take("feature_names_in_", None), take("fill_values_")
     classes = Classes(take("classes_"), take("class_weight_")) if family.has_classes else None
-    lengths = [(names, terms.n_features), (fill, terms.n_features), (aliased, terms.count)]
+    lengths = [(names, n_features), (fill, n_features), (aliased, terms.count)]
     lengths += [(classes.labels, 2), (classes.weights, 2)] if classes else []
     if any(values is not None and values.shape != (length,) for values, length in lengths):
         raise ValueError("one of its attributes has the wrong length")
@@ -162,17 +194,20 @@ def _model(
         raise ValueError("its separated levels are not of its categories")
     if columns["types"] is None:  # empty text was a level then, and is read as a gap now
         columns["fills"] = {c.position: "" for c in terms.categories if "" in c.levels}
-    schema = Schema(terms.n_features).changed(
-        names=None if names is None else tuple(names),
-        n_targets=len(theta),
-        target_names=tuple(take("target_names_") or ()) or None,
-        flat_target=(coef.ndim, np.ndim(intercept)) == (1, 0) or family.has_classes,
-        first_index=first_index,
-        **columns,
+    schema = (
+        Schema(n_features)
+        .changed(
+            names=None if names is None else tuple(names),
+            n_targets=len(theta),
+            target_names=tuple(take("target_names_") or ()) or None,
+            flat_target=(coef.ndim, np.ndim(intercept)) == (1, 0) or family.has_classes,
+            first_index=first_index,
+        )
+        .changed(**columns)
     )
     history, n_passes, batch_ids, _ = map(take, ("history_", "n_passes_", "batch_ids_", "n_iter_"))
     solver, n_rows, converged = Solver(take("solver_")), take("n_samples_"), take("converged_")
     aliased = None if aliased is None else terms.theta(aliased, 0)[0, :-1] > 0
     solution = Solution(solver, theta, n_rows, converged, fitted, moments, aliased, squares)
-    design = Design.of(family, schema, terms, classes, separation)
+    design = Design.of(family, schema, terms, classes, separation, formula)
     return FittedModel(specification, design, solution, history, n_passes, fill, batch_ids)

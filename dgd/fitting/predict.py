@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,18 +12,24 @@ from numpy.typing import DTypeLike
 from dgd.data import matching
 from dgd.data.dataset import Dataset
 from dgd.design.encoding import MISSING, UNSEEN, Encoder
+from dgd.design.frame import ModelFrame
+from dgd.design.framing import Framing
 from dgd.design.separation import limits_of
 from dgd.errors import require
 from dgd.families.base import Family
 from dgd.fitting.model import FittedModel
-from dgd.rows import Array, Floats, Reduction, Schema, Tile
+from dgd.formats.dicts import DictReader, dict_rows
+from dgd.rows import Array, Floats, Reduction, Schema, Step, Tile
 from dgd.rows.products import margins
 from dgd.rows.tile import EMPTY
+from dgd.rows.views import through
 from dgd.stats import metrics
 
 Result = TypeVar("Result")
 Unknown = Literal["error", "reference", "nan"]
 Missing = Literal["error", "nan"]
+
+_SERVING = WeakKeyDictionary[FittedModel, dict[Any, Any]]()  # beside a model, so never pickled
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,8 @@ class Counts:
         self.n_unseen += other.n_unseen
 
 
-def _allowed_faults(unknown: str, missing: str = "error") -> int:
+def allowed_faults(unknown: str, missing: str = "error") -> int:
+    """Check the two options, and return the faults that they let pass."""
     require(
         unknown in ("error", "reference", "nan"),
         "unknown",
@@ -78,11 +86,13 @@ class Predictor:
         missing: str,
         ends: Callable[[Tile], Floats] | None = None,
     ) -> None:
-        self._terms, self._allowed = model.terms, _allowed_faults(unknown, missing)
+        self._terms, self._allowed = model.terms, allowed_faults(unknown, missing)
         self._separation, theta = model.design.separation, model.terms.for_prediction(model.theta)
         self._function = partial(_ends, ends) if ends else partial(margins_or_limits, theta=theta)
         self._blanking = MISSING | UNSEEN if unknown == "nan" else MISSING
         self._known: tuple[object, Encoder] | None = None
+        frame = model.design.frame
+        self._framing = frame and partial(_framed, {}, frame)
         self.leaves_gaps = "nan" in (unknown, missing)
 
     def __call__(self, tile: Tile) -> tuple[Floats, Counts]:
@@ -95,7 +105,8 @@ class Predictor:
 
     def _predict(self, tile: Tile, allowed: int) -> tuple[Floats, Counts]:
         counts = Counts(len(tile))
-        if self._terms.categories:
+        tile = self._framing(tile, allowed) if self._framing else tile
+        if self._terms.is_coded:
             encoded, faults = self._encoder(tile.schema)(tile, allowed)
             values = self._function(encoded)
             values[faults & self._blanking > 0] = np.nan
@@ -114,6 +125,12 @@ class Predictor:
         if known is None or (known[0] is not schema.levels and known[0] != schema.levels):
             known = self._known = schema.levels, Encoder(self._terms, schema, self._separation)
         return known[1]
+
+
+def _framed(steps: dict[int, Framing], frame: ModelFrame, tile: Tile, allowed: int) -> Tile:
+    if allowed not in steps:
+        steps[allowed] = Framing(frame, new=True, allowed=allowed, with_y=False)
+    return steps[allowed](tile)
 
 
 def margins_or_limits(tile: Tile, theta: Floats) -> Floats:
@@ -152,6 +169,9 @@ def _add_scores(add_finite: Callable[[Any, Tile], None], total: Any, tile: Tile)
 def per_row(model: FittedModel, X: Any, output: Output, predictor: Predictor) -> Any:
     """Return `output` for each row: a dask array for a `Dataset` or lazy input, else numpy."""
     function = partial(_converted, predictor, output.convert)
+    if rows := dict_rows(X):
+        reader, fills = _serving(model, None, partial(_dict_reader, model))
+        return function(through(fills, reader(rows))).reshape(-1, *output.row_shape)
     source = model.prepare(X, target=False).unread
     indexed = source.indexed()
     if (every_row := source.with_empty_rows()) is not source:
@@ -160,6 +180,27 @@ def per_row(model: FittedModel, X: Any, output: Output, predictor: Predictor) ->
         output.dtype_with_gaps if predictor.leaves_gaps or every_row is not source else output.dtype
     )
     return matching.per_row("predict", X, indexed, function, output.row_shape, dtype)
+
+
+def predictor_of(model: FittedModel, unknown: str, missing: str) -> Predictor:
+    """Return a model's `Predictor`, which keeps its tables from one call to the next."""
+    allowed_faults(unknown, missing)
+    return _serving(model, (unknown, missing), partial(Predictor, model, unknown, missing))
+
+
+def _serving(model: FittedModel, key: Any, make: Callable[[], Result]) -> Result:
+    known = _SERVING.setdefault(model, {})
+    return known[key] if key in known else known.setdefault(key, make())
+
+
+def _dict_reader(model: FittedModel) -> tuple[DictReader, list[Step]]:
+    inputs = model.design.formula and model.design.formula.inputs
+    reader = (
+        DictReader(model.columns, inputs.clocks, inputs.zones)
+        if inputs
+        else DictReader(model.columns)
+    )
+    return reader, model.fills
 
 
 def reduce_scored(
@@ -172,16 +213,17 @@ def reduce_scored(
     if unknown == "nan":
         raise ValueError("A score needs every row, so unknown must be 'error' or 'reference'.")
     with matching.passes_over(data) as passes:
-        model.design.apply(passes, training=False, allowed=_allowed_faults(unknown))
+        model.design.apply(passes, training=False, allowed=allowed_faults(unknown))
         return passes.reduce(reduction(model.family, model.terms.for_prediction(model.theta)))
 
 
 def count_unseen(model: FittedModel, data: Dataset) -> int:
     """Count the rows with a level that the model was not fitted on."""
-    if not (known := model.columns.levels):
+    if not (known := model.variables.levels):
         return 0
     with matching.passes_over(model.prepare(data)) as passes:
-        if all(set(levels) <= set(known[j]) for j, levels in passes.schema.levels.items()):
+        own = passes.schema.levels.items()
+        if not model.design.frame and all(set(levels) <= set(known[j]) for j, levels in own):
             return 0
         add = partial(_count, Predictor(model, "reference", "nan"))
         return passes.reduce(Reduction("unseen", Counts, add)).n_unseen

@@ -41,7 +41,7 @@ class Start:
                 f"coef_init is a {model.specification.name}, whose coefficients mean something "
                 f"else than those of a {specification.name}. Start from a model of the same loss."
             )
-        design, targets = model.design, model.columns.target_names
+        design, targets = model.design, model.variables.target_names
         references = [_reference(design, c) for c in model.terms.categories if c.has_reference]
         return cls(
             [*model.term_names, *references],
@@ -55,7 +55,7 @@ class Start:
         """Return the `coef_` and `intercept_` with which `design` predicts as the model did."""
         terms, old = design.terms, self._for_targets(design)
         position = {name: j for j, name in enumerate(self.terms)}
-        names = terms.names(design.columns.feature_names)
+        names = design.term_names
         at = np.array([position.get(name, -1) for name in names], np.intp)
         known, columns = at >= 0, terms.columns[terms.order]
         coef, constant = np.where(known, old[:, at], 0.0), old[:, -1].copy()
@@ -67,7 +67,7 @@ class Start:
                 constant += effect
         if fit_intercept:
             return coef, constant
-        if whole := [c.position for c in terms.categories if not c.has_reference]:
+        if whole := [c.position for c in terms.categories if c.is_whole]:
             coef[:, columns == min(whole)] += constant[:, None]  # each row has one of these terms
         return coef, np.zeros_like(constant)
 
@@ -77,7 +77,7 @@ class Start:
         if self.classes and (classes := _classes(design)):
             swapped = classes[0] == self.classes[1] or classes[1] == self.classes[0]
             return -theta if swapped else theta
-        names, count = design.columns.target_names, design.columns.n_targets
+        names, count = design.variables.target_names, design.variables.n_targets
         if names and self.targets and max(count, len(theta)) > 1:
             rows = dict(zip(self.targets, theta, strict=True))
             return np.array([rows.get(name, np.zeros(theta.shape[1])) for name in names])
@@ -108,7 +108,7 @@ class Start:
 
 def _reference(design: Design, category: Category) -> str:
     """Return the name that a category's first level would have as a term."""
-    return f"{design.columns.name(category.position)}[{category.levels[0]}]"
+    return design.level_name(category.position, category.levels[0])
 
 
 def _classes(design: Design) -> list[str] | None:

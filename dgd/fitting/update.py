@@ -14,6 +14,8 @@ from scipy.sparse import coo_array
 from dgd import config
 from dgd.data import matching
 from dgd.data.dataset import Dataset
+from dgd.design.frame import ModelFrame
+from dgd.design.framing import joined
 from dgd.design.learning import Design
 from dgd.design.terms import Terms
 from dgd.errors import DataError, format_bytes, listing
@@ -41,7 +43,7 @@ def partial_fit(
         earlier.batch_ids if earlier else (), [] if batch_id is None else [_plain(batch_id)]
     )
     with matching.passes_over(data) as passes:
-        design = learn_design(specification, passes, refuse_ids=not earlier)
+        design = learn_design(specification, passes, earlier and earlier.design)
         objective = specification.objective(passes)
         equations = joining.gather(objective)
         if not known:
@@ -79,13 +81,17 @@ def _part(model: FittedModel) -> Part:
 def _solve_jointly(
     specification: Specification, first: Part, second: Part
 ) -> tuple[Design, Solution]:
-    own, theirs, terms = first[0].columns, second[0].columns, first[0].terms
-    columns = _matching_columns(own, theirs)
-    second = _spelt_like(own, second[0], columns), second[1]
-    theirs = second[0].columns
-    if levels := {j: {*each, *theirs.levels[columns[j]]} for j, each in own.levels.items()}:
-        every_level = specification.keeps_every_level
-        terms = Terms.of_levels(own, levels, specification.fit_intercept, every_level)
+    own, terms, formula = first[0].columns, first[0].terms, first[0].formula
+    if first[0].frame or second[0].frame:
+        formula = _joint_frame(first[0], second[0])
+        terms, columns = formula.terms, list(range(len(formula.columns)))
+    else:
+        columns = _matching_columns(own, second[0].columns)
+        second = _spelt_like(own, second[0], columns), second[1]
+        theirs = second[0].columns
+        if levels := {j: {*each, *theirs.levels[columns[j]]} for j, each in own.levels.items()}:
+            every_level = specification.keeps_every_level
+            terms = Terms.of_levels(own, levels, specification.fit_intercept, every_level)
     if (needed := merging_bytes(terms.count, own.n_targets)) > config.memory():
         raise DataError(
             f"Merging the moments of {terms.count:,} terms needs {format_bytes(needed)}. "
@@ -102,7 +108,22 @@ def _solve_jointly(
         category_sizes=tuple(len(category.terms) for category in terms.categories),
     )
     solution = joining.solve(parts, equations_of, specification.penalty)
-    return Design.of(specification.family, own, terms), solution
+    return Design.of(specification.family, own, terms, formula=formula), solution
+
+
+def _joint_frame(first: Design, second: Design) -> ModelFrame:
+    if not (first.frame and second.frame):
+        raise DataError("The two fits differ in their formulas. Fit both alike.")
+    frame = joined(first.frame, second.frame)
+    for at in first.frame.interacting:
+        own, theirs = (each.variables[at].levels[0] for each in (frame, second.frame))  # type: ignore[attr-defined]
+        if own != theirs:
+            raise DataError(
+                f"The interactions of {frame.names[at]!r} have the reference {own!r} in one fit and "
+                f"{theirs!r} in the other, so their terms differ. Use partial_fit, or name a level "
+                "that both have with C(column, reference=)."
+            )
+    return frame
 
 
 def _spelt_like(first: Schema, second: Design, columns: Sequence[int]) -> Design:

@@ -50,7 +50,7 @@ def write(
     kept = Carried(keep)
     data = model.prepare(given, target=False, before=kept.view)
     matching.require_other_place(data, location)
-    targets = model.columns.target_names
+    targets = model.variables.target_names
     columns_of = partial(_columns, Predictor(model, unknown, "nan"), outputs, kept.named, targets)
     types = dict.fromkeys(keep, pa.string()) | dict.fromkeys(outputs, pa.float64())
     no_rows = {name: Column(pa.array([], type)) for name, type in types.items()}

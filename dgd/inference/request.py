@@ -99,7 +99,7 @@ def _require_testable(model: FittedModel) -> None:
             f"This {model.specification.name} is penalised or constrained, and tests on such a fit "
             "are not valid. Fit without the penalty (alpha=0) to get standard errors."
         )
-    if model.columns.n_targets > 1:
+    if model.variables.n_targets > 1:
         raise ValueError("A summary is of one target. Fit each target alone.")
 
 
@@ -117,10 +117,9 @@ def _require_dispersion(model: FittedModel, cov_type: str) -> None:
 
 def _asked(model: FittedModel, columns: list[str]) -> Indices:
     """Return these terms' places in `coef_`. A categorical column stands for all its terms."""
-    features, terms = model.columns.feature_names, model.term_names
-    owners, names = model.terms.columns[model.terms.order], list(dict.fromkeys(features + terms))
-    asked: list[int] = []
-    for at in positions(columns, names, "the model"):
-        whole = at < len(features)
-        asked += np.flatnonzero(owners == at).tolist() if whole else [terms.index(names[at])]
+    terms, asked = model.term_names, list[int]()
+    sources = model.terms.sources(features := model.variables.feature_names)
+    names = list(dict.fromkeys([*(sources if model.design.frame else features), *terms]))
+    for name in map(names.__getitem__, positions(columns, names, "the model")):
+        asked += [at for at, pair in enumerate(zip(sources, terms, strict=True)) if name in pair]
     return np.array(list(dict.fromkeys(asked)), np.intp)

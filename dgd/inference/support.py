@@ -41,7 +41,7 @@ class Support:
             _add_dense(tile.X, tile.rows, value, first, last, self.lowest[at:], self.highest[at:])
         if isinstance(tile.S, Codes):
             _add_codes(tile.S.columns, tile.rows, p + d, first, last, self.lowest, self.highest)
-        elif tile.S is not None:
+        if tile.S is not None and p - d > sum(tile.schema.category_sizes):
             _add_sparse(tile.S.compressed(), tile.rows, first, last, self.lowest, self.highest)
 
     def merge(self, other: Self) -> None:
@@ -58,7 +58,7 @@ class Support:
         for terms, factor in zip(categories, references, strict=True):
             theta[terms] -= factor
         if hessian.fit_intercept:
-            numeric = d if categories else p
+            numeric = p - sum(schema.category_sizes)
             theta[:d] -= complements
             theta[-1] = constant + complements.sum()
             # With a term for each cluster but one, the intercept is that of the last.

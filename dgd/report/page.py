@@ -74,7 +74,7 @@ def page(model: FittedModel, heading: str, data: Dataset, summary: Summary | Non
     if summary is None:
         with suppress(ValueError):  # only a direct, unpenalised fit has one without its data
             summary = summarise(model, heading, None, "nonrobust", None, None)
-    name = (model.columns.target_names or ["y"])[0]
+    name = (model.variables.target_names or ["y"])[0]
     key = " Darker cells hold more rows; the solid line is their mean."
     across, misses = f"predicted {name}", "What the model misses. The mean should stay at zero."
     figures = [

@@ -44,7 +44,7 @@ class Schema:
     # The last `n_sparse` features are stored as CSR, with about `row_entries` values in a row.
     n_sparse: int = 0
     row_entries: int = field(default=0, compare=False)
-    category_sizes: tuple[int, ...] = ()  # if the sparse features are the levels of categories
+    category_sizes: tuple[int, ...] = ()  # of the last sparse features, if they are levels
     first_index: int | None = None  # what an svmlight file calls column 0
     kept: Mapping[str, Field] = field(default_factory=dict)  # for stores and predictions
     carried: tuple[Need, ...] = ()  # the other columns that tiles have now
@@ -89,6 +89,9 @@ class Schema:
 
     def name(self, position: int) -> str:
         return self.names[position] if self.names else f"x{position}"
+
+    def level_name(self, position: int, level: str) -> str:
+        return f"{self.name(position)}[{level}]"
 
     def place(self, row: int) -> str:
         return self.place_of_row(row) if self.place_of_row else f"row {row}"

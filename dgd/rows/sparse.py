@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from dgd.errors import DataError
 from dgd.jit import inlined_kernel, kernel
-from dgd.rows.arrays import Array, Positions, of_rows
+from dgd.rows.arrays import Array, Floats, Positions, of_rows
 
 
 class SparseRows(NamedTuple):
@@ -75,7 +75,7 @@ class SparseRows(NamedTuple):
 def stack(parts: list[Any]) -> "SparseRows | Codes":
     """Join rows that are all of one kind."""
     if isinstance(parts[0], Codes):
-        return Codes(np.hstack([part.columns for part in parts]))
+        return Codes(*map(np.hstack, zip(*parts, strict=True)))
     lengths = np.concatenate([[0], *(np.diff(part.starts) for part in parts)])
     return SparseRows(
         lengths.cumsum().astype(np.uint32),
@@ -147,25 +147,39 @@ _ONES = np.ones(2**18, np.float32)
 
 
 class Codes(NamedTuple):
-    """For each category and row, the column that holds a 1. It is negative if none does."""
+    """Rows with a fixed number of entries, each in a column that is negative if there is none.
 
-    columns: NDArray[np.int32]
+    Each category has one entry, which is 1. Other entries have `values`, and come before those.
+    """
+
+    columns: NDArray[np.int32]  # for each category and row
+    places: NDArray[np.int32]  # for each other entry and row, in the order of the columns
+    values: Floats
+
+    @classmethod
+    def of_categories(cls, columns: NDArray[np.int32]) -> "Codes":
+        return cls(columns, columns[:0], np.empty((0, columns.shape[1])))
 
     @property
     def nbytes(self) -> int:
-        return self.columns.nbytes
+        return sum(each.nbytes for each in self)
 
     def take(self, rows: Positions) -> "Codes":
-        return Codes(self.columns.take(rows, axis=1))
+        return Codes(*(each.take(rows, axis=1) for each in self))
 
     def compressed(self) -> SparseRows:
-        starts, columns = _compressed(self.columns)
-        count = len(columns)
-        return SparseRows(
-            starts, columns, _ONES[:count] if count <= len(_ONES) else np.ones(count, np.float32)
-        )
+        starts, columns, values = _compressed(self)
+        if not len(self.places):
+            count = len(columns)
+            values = _ONES[:count] if count <= len(_ONES) else np.ones(count, np.float32)
+        return SparseRows(starts, columns, values)
 
     def add_dots(self, rows: Positions, vector: Any, factor: float, result: Any) -> None:
+        for entry in range(len(self.places)):
+            places, values = of_rows(self.places[entry], rows), of_rows(self.values[entry], rows)
+            for t in range(len(rows)):
+                value = factor * values[t] * vector[np.uint32(max(places[t], 0))]
+                result[t] += value if places[t] >= 0 else 0.0
         for category in range(len(self.columns)):
             columns = of_rows(self.columns[category], rows)
             for t in range(len(rows)):
@@ -173,6 +187,11 @@ class Codes(NamedTuple):
                 result[t] += value if columns[t] >= 0 else 0.0
 
     def add_scaled(self, rows: Positions, factors: Any, total: Any) -> None:
+        for entry in range(len(self.places)):
+            places, values = of_rows(self.places[entry], rows), of_rows(self.values[entry], rows)
+            for t in range(len(rows)):
+                value = factors[t] * values[t]
+                total[np.uint32(max(places[t], 0))] += value if places[t] >= 0 else 0.0
         for category in range(len(self.columns)):
             columns = of_rows(self.columns[category], rows)
             for t in range(len(rows)):
@@ -180,12 +199,18 @@ class Codes(NamedTuple):
 
 
 @kernel
-def _compressed(codes: NDArray[np.int32]) -> tuple[Positions, Positions]:
-    k, n = codes.shape
-    starts, columns, count = np.zeros(n + 1, np.uint32), np.empty(k * n, np.uint32), np.uint64(0)
+def _compressed(S: Codes) -> tuple[Positions, Positions, Floats]:
+    """Return CSR arrays. The values are left out if all are 1."""
+    (k, n), m, count = S.columns.shape, len(S.places), np.uint64(0)
+    starts, columns = np.zeros(n + 1, np.uint32), np.empty((m + k) * n, np.uint32)
+    values = np.ones(len(columns) if m else 0)
     for i in range(n):
+        for entry in range(m):
+            if S.places[entry, i] >= 0:
+                columns[count], values[count] = S.places[entry, i], S.values[entry, i]
+                count += np.uint64(1)
         for category in range(k):
-            columns[count] = codes[category, i]
-            count += np.uint64(codes[category, i] >= 0)
+            columns[count] = S.columns[category, i]
+            count += np.uint64(S.columns[category, i] >= 0)
         starts[i + 1] = count
-    return starts, columns[:count]
+    return starts, columns[:count], values[:count]

@@ -26,6 +26,11 @@ _EVERY_ROW = np.arange(_MOST_ROWS, dtype=np.uint32)
 _ONES, _ZEROS = np.ones(_MOST_ROWS), np.zeros(_MOST_ROWS)
 
 
+def clock_of(name: str) -> str:
+    """Return the extra that has a timestamp's seconds since 1970 in its own zone."""
+    return f"clock of {name}"
+
+
 def tile_rows(row_bytes: int) -> int:
     """Return the rows in a tile: about 2 MB, or up to 8 MB so that BLAS gets a few hundred."""
     enough_for_blas = min(256, 2**23 // row_bytes)

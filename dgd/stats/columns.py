@@ -14,6 +14,7 @@ from dgd.rows.sparse import Codes
 from dgd.stats.gram import add_to_triangle
 from dgd.stats.moments import DiagonalMoments, Moments
 from dgd.stats.sparse_moments import diagonal_reduction, moments_reduction
+from dgd.stats.together import Totals
 from dgd.storage.records import record
 
 _SEED = 0x5A3B1E
@@ -73,35 +74,16 @@ class ColumnStatistics:
             start = partial(WithinLevels.zero, schema.n_dense, len(schema.category_sizes))
             nbytes = 8 * len(schema.category_sizes) * schema.n_dense**2
             parts.append(Reduction("within", start, partial(_add_pairs, fraction), nbytes))
-        start_all, add_all = partial(_Totals.zero, parts), partial(_Totals.add, parts=parts)
-        nbytes, finalize = sum(p.nbytes for p in parts), partial(_Totals.finalize, parts=parts)
-        return Reduction("statistics", start_all, add_all, nbytes, finalize)
+        return replace(Totals.reduction("statistics", parts), finalize=partial(cls._of, parts))
+
+    @classmethod
+    def _of(cls, parts: list[Reduction[Any, Any]], found: Totals) -> Self:
+        return cls(*(part.finalize(total) for part, total in zip(parts, found.totals, strict=True)))
 
 
 def dense_part(schema: Schema) -> Schema:
     """Return the schema of the dense columns alone."""
     return Schema(schema.n_dense, dtype=schema.dtype, n_targets=schema.n_targets)
-
-
-@record("ColumnTotals", "totals")
-@dataclass
-class _Totals:
-    totals: list[Any]
-
-    @classmethod
-    def zero(cls, parts: list[Reduction[Any, Any]]) -> Self:
-        return cls([part.start() for part in parts])
-
-    def add(self, tile: Tile, parts: list[Reduction[Any, Any]]) -> None:
-        for part, total in zip(parts, self.totals, strict=True):
-            part.add(total, tile)
-
-    def merge(self, other: Self) -> None:
-        for own, theirs in zip(self.totals, other.totals, strict=True):
-            own.merge(theirs)
-
-    def finalize(self, parts: list[Reduction[Any, Any]]) -> ColumnStatistics:
-        return ColumnStatistics(*(p.finalize(t) for p, t in zip(parts, self.totals, strict=True)))
 
 
 def _add_sample(

@@ -25,6 +25,9 @@ class Tally:
     n_rows: int = 0
     shifted_columns: list[int] = field(default_factory=list)
 
+    def add_rows(self, tile: Tile) -> None:
+        self.n_rows += len(tile)
+
     def add_levels(self, tile: Tile) -> None:
         for j, levels in tile.schema.levels.items():
             if j not in self.counts:

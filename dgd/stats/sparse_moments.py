@@ -54,7 +54,7 @@ class SparseMoments:
         assert tile.S is not None
         diagonal = isinstance(self.dense, DiagonalMoments)
         if isinstance(tile.S, Codes):
-            _add_levels(tile.X, tile.S, *rest, diagonal)
+            self.row_sums += _add_entries(tile.X, tile.S, *rest, diagonal)
         else:
             self.row_sums += (_add_diagonal if diagonal else _add_products)(tile.X, tile.S, *rest)
         if not np.isfinite(self.row_sums):
@@ -177,7 +177,7 @@ def _add_diagonal(
 
 
 @kernel
-def _add_levels(
+def _add_entries(
     X: Array,
     S: Codes,
     y: Floats,
@@ -186,34 +186,56 @@ def _add_levels(
     shift: Floats,
     sums: Floats,
     diagonal: bool,
-) -> None:
-    """Add to `sums` for categories. Their values are 1, so all levels of a row add the same."""
+) -> float:
+    """Add to `sums` entry by entry. Return Σ w·(Σ s)², unless categories make that needless."""
     d, width, flat = X.shape[1], np.uint64(sums.shape[1]), sums.ravel()
-    size, four = np.uint64(2 + len(shift)), np.uint64(4)
-    in_fours, n_slab = size - size % four, max(_SLAB_VALUES // (2 + len(shift)), 1)
-    values, places = np.empty((n_slab, 2 + len(shift))), np.empty(n_slab, np.int64)
+    size, n_slab = 2 + len(shift), max(_SLAB_VALUES // (2 + len(shift)), 1)
+    z, at = np.empty((n_slab, size)), np.empty(n_slab, np.int64)
+    m, ones, row_sums = len(S.places), np.ones(n_slab), 0.0
     for first in range(0, len(rows), n_slab):
         slab = rows[first : first + n_slab]
-        _weigh(X[:, :0] if diagonal else X[:, :], y, w, slab, shift, values)
-        for category in range(len(S.columns)):
-            columns = of_rows(S.columns[category], slab)
-            for t in range(len(slab)):
-                if columns[t] >= 0:
-                    row, at = np.uint64(columns[t] - d) * width, np.uint64(t) * size
-                    for j in range(np.uint64(0), in_fours, four):
-                        add_four_doubles(flat, row + j, values, at + j)
-                    for j in range(size - in_fours):
-                        flat[row + in_fours + j] += values[t, in_fours + j]
-        for category in range(0 if diagonal else len(S.columns)):
-            columns, weights = of_rows(S.columns[category], slab), values[:, 0]
-            for earlier in range(category):
-                others = of_rows(S.columns[earlier], slab)
+        _weigh(X[:, :0] if diagonal else X[:, :], y, w, slab, shift, z)
+        weights, totals = of_rows(w, slab), np.zeros(len(slab))
+        for entry in range(m + len(S.columns) - 1, -1, -1):  # categories first, while z[:, 1] is w
+            columns, values = _entry(S, entry, slab, ones)
+            if entry < m:
                 for t in range(len(slab)):
-                    places[t] = (columns[t] - d) * np.int64(width) + np.int64(size) + others[t] - d
-                    prefetch(flat.ctypes.data + 8 * places[t])
+                    z[t, 1] = weights[t] * values[t]
+                    totals[t] += values[t] if columns[t] >= 0 else 0.0
+            _add_rows(flat, width, columns, d, z, values)
+            for earlier in range(0 if diagonal else entry):
+                others, theirs = _entry(S, earlier, slab, ones)
+                for t in range(len(slab)):
+                    at[t] = (columns[t] - d) * np.int64(width) + size + others[t] - d
+                    prefetch(flat.ctypes.data + 8 * at[t])
                 for t in range(len(slab)):
                     if min(columns[t], others[t]) >= 0:
-                        flat[np.uint64(places[t])] += weights[t]
+                        flat[np.uint64(at[t])] += weights[t] * values[t] * theirs[t]
+        for t in range(0 if len(S.columns) else len(slab)):
+            row_sums += weights[t] * totals[t] ** 2
+    return row_sums
+
+
+@inlined_kernel
+def _entry(S: Codes, entry: int, rows: Positions, ones: Floats) -> tuple[Array, Floats]:
+    """Return the columns and the values that some rows have in one entry."""
+    if entry < len(S.places):
+        return of_rows(S.places[entry], rows), of_rows(S.values[entry], rows)
+    return of_rows(S.columns[entry - len(S.places)], rows), ones
+
+
+@kernel
+def _add_rows(flat: Floats, width: Any, columns: Array, d: int, z: Floats, values: Floats) -> None:
+    """Add each row of z, times its value, to the start of the sums of its column."""
+    size, four = np.uint64(z.shape[1]), np.uint64(4)
+    in_fours = size - size % four
+    for t in range(len(columns)):
+        if columns[t] >= 0:
+            row, at = np.uint64(columns[t] - d) * width, np.uint64(t) * size
+            for j in range(np.uint64(0), in_fours, four):
+                add_four_doubles(flat, row + j, z, at + j, values[t])
+            for j in range(size - in_fours):
+                flat[row + in_fours + j] += values[t] * z[t, in_fours + j]
 
 
 @inlined_kernel

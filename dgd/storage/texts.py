@@ -30,7 +30,7 @@ def restore(value: Any, texts: Iterator[str]) -> Any:
         return [restore(item, texts) for item in value]
     if not isinstance(value, dict):
         return value
-    if "texts" not in value:
+    if type(value.get("texts")) is not int:  # a column may have that name
         return {key: restore(item, texts) for key, item in value.items()}
     if len(items := list(islice(texts, value["texts"]))) != value["texts"]:
         raise ValueError("some of its names are missing")

@@ -102,7 +102,7 @@ def _least_if_sparse(
     # Where levels add up to each other or to the intercept, only a penalty decides among them.
     if penalty and len(schema.category_sizes) > penalty.smooth:
         return 0.0
-    if not (schema.category_sizes or preconditioner.is_complete):
+    if not (sum(schema.category_sizes) == schema.n_sparse or preconditioner.is_complete):
         return 0.0
     W, mean, least = preconditioner.leading(d), statistics.diagonal.means.shift[:d], 1.0
     if statistics.within is not None:

@@ -1,0 +1,360 @@
+"""Learn a model frame from the training rows, and compute it for any rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial, reduce
+from typing import Any
+
+import numpy as np
+
+from dgd.design.census import tally
+from dgd.design.encoding import MISSING, UNSEEN
+from dgd.design.factors import NO_TERM, Cells, Factor, cell_numbers
+from dgd.design.factors import UNSEEN as UNSEEN_LABEL
+from dgd.design.frame import ModelFrame
+from dgd.design.variables import Learning, Request, Values, Variable, learn_mean
+from dgd.errors import DataError, UnseenLevel, listing
+from dgd.expressions.evaluation import Rows, evaluate, looked_up
+from dgd.expressions.functions import FILL
+from dgd.expressions.parser import MEAN
+from dgd.expressions.tree import Call, Column, Node, Test, children, columns_in, spelt, walk
+from dgd.jit import kernel
+from dgd.rows import Floats, Passes, Reduction, Schema, Step, Tile
+from dgd.rows.arrays import side_by_side
+from dgd.rows.reduction import require_rows
+from dgd.rows.schema import DOUBLE, positions
+from dgd.rows.tile import clock_of
+from dgd.stats.counts import Tally
+from dgd.stats.together import Totals
+
+Memo = dict[Any, Any]
+_TRUTHS = {"True": 1.0, "False": 0.0}
+
+
+class TileRows(Rows):
+    """The active rows of a tile whose features and targets are a formula's inputs."""
+
+    def __init__(self, frame: ModelFrame, memo: Memo, tile: Tile) -> None:
+        """`memo` keeps what serves further tiles."""
+        self._frame, self._memo, self._tile = frame, memo, tile
+        self._numbers: dict[str, Floats] = {}
+
+    def numbers(self, name: str) -> Floats:
+        if name not in self._numbers:
+            values, levels = self._column(name)
+            if levels is not None:
+                values = looked_up(values, self.remembered(name, levels, partial(_numbers, name)))
+            self._numbers[name] = values
+        return self._numbers[name]
+
+    def clock(self, name: str) -> Floats:
+        name = self._frame.inputs.features[self.position(name)]
+        return self._tile.active(self._tile.extras[clock_of(name)])
+
+    def labels(self, name: str) -> tuple[Floats, Sequence[str]] | None:
+        j, schema = self.position(name), self._tile.schema
+        labelled = j in schema.levels if j < schema.n_features else schema.target_levels is not None
+        return self._column(name) if labelled else None
+
+    def mean(self, node: Node) -> float:
+        if node not in self._memo:
+            self._memo[node] = self._frame.means[spelt(node)]
+        return self._memo[node]
+
+    def remembered(self, key: Any, labels: Any, make: Callable[[Any], Floats]) -> Floats:
+        """Return what `make` gives for some labels, which are mostly those of the last tile."""
+        known = self._memo.get(("table", key))
+        if known is None or known[0] is not labels:
+            known = self._memo["table", key] = labels, make(labels)
+        return known[1]
+
+    def position(self, name: str) -> int:
+        """Return a column's place among the features, and after those the targets."""
+        if name not in self._memo:
+            inputs = self._frame.inputs
+            names = [*inputs.features, *inputs.targets]
+            self._memo.update(zip(names, range(len(names)), strict=True))
+            self._memo[name] = positions([name], names, "the model")[0]
+        return self._memo[name]
+
+    def _column(self, name: str) -> tuple[Floats, Any]:
+        tile, j = self._tile, self.position(name)
+        schema, target = tile.schema, j - tile.schema.n_features
+        values = tile.X[:, j] if target < 0 else tile.y[:, target]
+        levels = schema.levels.get(j) if target < 0 else schema.target_levels
+        return np.ascontiguousarray(tile.active(values), np.float64), levels
+
+
+def _numbers(name: str, labels: Sequence[str]) -> Floats:
+    try:
+        return np.array([*(float(_TRUTHS.get(each, each)) for each in labels), np.nan])
+    except ValueError as error:
+        raise DataError(
+            f"The formula computes with {name!r}, whose levels are not all numbers: {error}. Use "
+            "it as it is, or compare it, as in I(column == 'label')."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Framing(Step):
+    """Replaces a formula's inputs by its model frame.
+
+    New rows may have levels that the training rows had not, and any faults that are `allowed`.
+    """
+
+    frame: ModelFrame
+    new: bool = False
+    allowed: int = 0
+    with_y: bool = True
+    _memo: Memo = field(default_factory=dict)
+
+    def __call__(self, tile: Tile) -> Tile:
+        frame = self.frame
+        rows = TileRows(frame, self._memo, tile)
+        with np.errstate(all="ignore"):
+            parts = [variable.apply(rows) for variable in frame.variables]
+            for cells, table, sizes in self._cells:
+                numbers = cell_numbers([parts[at][0] for at in cells.factors], sizes)
+                parts.append([looked_up(numbers, table)])
+            columns = [
+                reduce(np.multiply, [parts[at][j] for at, j in key]) for key in frame.columns
+            ]
+        X = side_by_side(columns, len(tile))
+        if not _all_below(X, self._limits):
+            self._refuse(tile, X)
+        extras = {role: v for role, v in tile.extras.items() if role not in self._clocks}
+        rest = replace(tile, X=tile.X[:, :0], extras=extras).compact()
+        y = rest.y if self.with_y else rest.y[:, :0]
+        if self.with_y and frame.response:
+            y = side_by_side([each.apply(rows)[0] for each in frame.response], len(tile))
+            for variable, own in zip(frame.response, y.T, strict=True):
+                if (gaps := np.isnan(own)).any():
+                    raise self._no_value(tile.select(gaps).select(slice(1)), variable)
+        return replace(rest, schema=self.schema_after(tile.schema), X=X, y=y)
+
+    def schema_after(self, schema: Schema) -> Schema:
+        return schema.changed(**self._facts)
+
+    @cached_property
+    def _facts(self) -> dict[str, Any]:
+        frame, more = self.frame, (NO_TERM, UNSEEN_LABEL) if self.new else ()
+        facts: dict[str, Any] = {
+            "n_features": len(frame.columns),
+            "names": frame.column_names,
+            "dtype": DOUBLE,
+            "levels": {j: own + more for j, own in frame.levels.items()},
+            "every_level_occurs": not self.new,
+            **{name: {} for name in ("leading", "fills", "types")},
+        }
+        if not self.with_y:
+            return facts | {"n_targets": 0, "target_names": None, "target_levels": None}
+        if response := frame.response:
+            inner = [each for each in walk(response[0].node) if getattr(each, "name", "") != "I"]
+            facts |= {
+                "n_targets": len(response),
+                "target_names": tuple(each.name for each in response),
+                "flat_target": len(response) == 1,
+                "target_levels": None,
+                "label_type": "bool" if isinstance(inner[0], Test) else None,
+            }
+        return facts
+
+    @cached_property
+    def _cells(self) -> list[tuple[Cells, Floats, list[int]]]:
+        crossed = [(cells, self.frame.factors_of(cells)) for cells in self.frame.cells]
+        return [(c, c.table(own), [len(f.levels) + 2 for f in own]) for c, own in crossed]
+
+    @cached_property
+    def _limits(self) -> Floats:
+        """What each column must lie below. An unseen level does not, and NaN never does."""
+        limits = np.full(len(self.frame.columns), np.inf)
+        for j, levels in self.frame.levels.items():
+            limits[j] = len(levels) + self.new + bool(self.allowed & UNSEEN)
+        return limits
+
+    @cached_property
+    def _clocks(self) -> set[str]:
+        return set(map(clock_of, self.frame.inputs.clocks))
+
+    def _refuse(self, tile: Tile, X: Floats) -> None:
+        """Raise the error of the first row whose fault is not allowed, if there is one."""
+        X[np.isinf(X)] = np.nan
+        faults = (self._limits <= X) | (np.isnan(X) & (not self.allowed & MISSING))
+        if not faults.any():
+            return
+        i, j = np.argwhere(faults)[0].tolist()
+        frame, row = self.frame, tile.select(slice(i, i + 1))
+        rows, place = TileRows(frame, self._memo, row), tile.schema.place(row.row_numbers()[0])
+        for variable in frame.variables:
+            (value,) = variable.apply(rows)[0]
+            if np.isnan(value) and np.isnan(X[i, j]):
+                raise self._no_value(row, variable)
+            if isinstance(variable, Factor) and value >= len(variable.levels) + self.new:
+                raise UnseenLevel(
+                    f"Column {variable.name!r} has the level {variable.label_in(rows)!r} at "
+                    f"{place}, which the model was not fitted on."
+                )
+        if np.isnan(X[i, j]):
+            raise DataError(f"{frame.column_names[j]} overflows float64 at {place}. Rescale it.")
+        raise UnseenLevel(f"The model was not fitted on the {frame.column_names[j]} of {place}.")
+
+    def _no_value(self, row: Tile, variable: Variable) -> DataError:
+        """Return the error for a row in which a variable is missing: where that starts, and why."""
+        rows, node = TileRows(self.frame, self._memo, row), variable.argument
+
+        def is_missing(node: Node) -> bool:
+            coded = isinstance(node, Column) and rows.labels(node.name)
+            return bool(columns_in(node) and np.isnan(coded[0] if coded else evaluate(node, rows)))
+
+        while inner := next(filter(is_missing, children(node)), None):
+            node = inner
+        place, advice = row.schema.place(row.row_numbers()[0]), "leave such rows out with "
+        if self.new and not self.with_y:
+            advice = f"predict NaN there with missing='nan', or {advice}"
+        if isinstance(node, Column):
+            filled = "C(x, missing='level')" if rows.labels(node.name) else "fill(x, 'mean')"
+            return DataError(
+                f"Column {node.name!r} has a missing value (NaN) or infinity at {place}, so "
+                f"{variable.name} has no value. Use {filled} in the formula, or {advice}dropna(), "
+                "which is --dropna on the command line."
+            )
+        numbers = (name for name in columns_in(node) if not rows.labels(name))
+        values = " and ".join(f"{name!r} is {rows.numbers(name)[0]:g}" for name in numbers)
+        term = "" if spelt(node) == variable.name else f", in {variable.name},"
+        return DataError(
+            f"{spelt(node)}{term} is not a finite number at {place}{values and ', where '}{values}. "
+            f"Change the formula, or {advice}where()."
+        )
+
+
+@kernel
+def _all_below(X: Floats, limits: Floats) -> bool:
+    count = 0
+    for i in range(len(X)):
+        for j in range(len(limits)):
+            count += abs(X[i, j]) < limits[j]
+    return count == X.size
+
+
+def learn_frame(frame: ModelFrame, passes: Passes, earlier: ModelFrame | None = None) -> ModelFrame:
+    """Learn the means, then the knots and levels that need them, then the cells.
+
+    All that can be learned at once shares a pass. With an `earlier` frame, only levels are new.
+    """
+    frame = earlier or frame
+    schema, means, variables = passes.schema, dict(frame.means), list(frame.variables)
+    frame = replace(frame, means=means, variables=variables, cells=[], aside=())
+    nothing = np.empty((0, schema.n_features)), np.empty((0, schema.n_targets))
+    no_rows = Tile.whole(schema, *nothing, None, 0)
+    no_rows = replace(no_rows, extras={clock_of(n): np.empty(0) for n in frame.inputs.clocks})
+    memo: Memo = {}
+    unlearned = {
+        at for at, each in enumerate(variables)
+        if not earlier or (isinstance(each, Factor) and not each.min_count)
+    }  # fmt: skip
+    cells = [Cells(each) for each in frame.crossed]
+
+    def mean(node: Node) -> Learning[None]:
+        yield from _waiting(lambda: _means_in(node) <= means.keys())
+        means[spelt(node)] = yield from learn_mean(node)
+
+    def variable(at: int) -> Learning[None]:
+        yield from _waiting(lambda: _means_in(variables[at].argument) <= means.keys())
+        variables[at] = yield from variables[at].learn(schema, TileRows(frame, memo, no_rows))
+        unlearned.remove(at)
+
+    def crossed(at: int) -> Learning[None]:
+        yield from _waiting(lambda: unlearned.isdisjoint(cells[at].factors))
+        frame.require_few_terms()
+        cells[at] = yield from cells[at].learn(frame.factors_of(cells[at]))
+
+    filled = {spelt(n): n for each in (*variables, *frame.response) for n in _filled(each.argument)}
+    tasks = [mean(node) for text, node in filled.items() if text not in means]
+    tasks += [*map(variable, sorted(unlearned)), *map(crossed, range(len(cells)))]
+    totals: list[Any] = [None] * len(tasks)
+    while asking := [
+        (t, r) for t, total in zip(tasks, totals, strict=True) if (r := _send(t, total))
+    ]:
+        tasks, requests = map(list, zip(*asking, strict=True))
+        frame.require_few_terms()
+        totals = _answers(passes, replace(frame, means=dict(means)), requests)  # type: ignore[arg-type]
+    frame.require_few_terms()
+    frame = replace(frame, cells=cells)
+    return joined(earlier, frame) if earlier else frame
+
+
+_WAITING: Any = "waiting"
+
+
+def _waiting(ready: Callable[[], bool]) -> Learning[None]:
+    while not ready():
+        yield _WAITING
+
+
+def _send(task: Learning[None], total: Any) -> Request | None:
+    try:
+        return task.send(total)
+    except StopIteration:
+        return None
+
+
+def _filled(node: Node) -> list[Node]:
+    """Return the expressions whose mean a tree needs, the inner ones first."""
+    calls = (each for each in walk(node) if isinstance(each, Call) and each.name == FILL)
+    return [call.arguments[0] for call in calls if call.arguments[1] == MEAN][::-1]
+
+
+def _means_in(node: Node) -> set[str]:
+    return set(map(spelt, _filled(node)))
+
+
+def _answers(passes: Passes, frame: ModelFrame, requests: Sequence[Request]) -> list[Any]:
+    """Make one pass, or as much of it as is enough, for the requests of all who are not waiting."""
+    live, rows = [each for each in requests if each is not _WAITING], partial(TileRows, frame, {})
+    parts = [Reduction("", r.start, partial(_add, rows, r.values), r.nbytes) for r in live]
+    reduction = Totals.reduction("formula", [*parts, Reduction("", Tally, Tally.add_rows)])
+
+    def enough(found: Totals) -> bool:
+        return all(r.enough(total) for r, total in zip(live, found.totals, strict=False))  # type: ignore[misc]
+
+    may_stop = all(each.enough for each in live)
+    *totals, count = (
+        tally(passes, reduction, enough) if may_stop else passes.reduce(reduction)
+    ).totals
+    require_rows(count.n_rows)
+    return [None if each is _WAITING else totals.pop(0) for each in requests]
+
+
+def _add(rows: Callable[[Tile], Rows], values: Values, total: Any, tile: Tile) -> None:
+    total.add(values(rows(tile)), tile.active(tile.weights))
+
+
+def joined(first: ModelFrame, second: ModelFrame) -> ModelFrame:
+    """Return the frame with the levels of both. Those in an interaction keep the first's reference."""
+    shape = [
+        (f.products, f.intercept, [v.source for v in (*f.response, *f.variables)])
+        for f in (first, second)
+    ]
+    if shape[0] != shape[1] or first.inputs.zones != second.inputs.zones:
+        raise DataError("The two fits differ in their formulas or time zones. Fit both alike.")
+    pairs = list(zip(first.variables, second.variables, strict=True))
+    unlike = [a.source for a, b in pairs if type(a) is not type(b) or not a.is_like(b)]
+    unlike += [
+        f"the mean of {text}" for text in first.means if first.means[text] != second.means[text]
+    ]
+    if unlike:
+        raise DataError(
+            f"Each fit learned {listing(unlike)} from its own rows, so their terms differ. Use "
+            "partial_fit, which keeps what the first rows taught; or leave nothing to learn, with "
+            "knots=, lower_bound= and upper_bound=, raw=True, and a number in fill."
+        )
+    variables, fixed = list(first.variables), first.interacting
+    for at, (a, b) in enumerate(pairs):
+        if isinstance(a, Factor) and isinstance(b, Factor):
+            variables[at] = a.with_levels([*a.levels, *b.levels], a.levels[: at in fixed])
+    frame = replace(first, variables=variables)
+    cells = [
+        a.joined([(a, first.factors_of(a)), (b, second.factors_of(b))], frame.factors_of(a))
+        for a, b in zip(first.cells, second.cells, strict=True)
+    ]
+    return replace(frame, cells=cells)

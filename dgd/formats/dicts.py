@@ -1,0 +1,135 @@
+"""Rows that are given as dicts, as a service gets them."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from datetime import UTC, date, datetime, timedelta
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dgd.errors import DataError
+from dgd.rows import Schema, Tile
+from dgd.rows.schema import positions
+from dgd.rows.tile import clock_of, every_row
+from dgd.values.fields import MISSING_NUMBERS, Kind
+from dgd.values.labels import label_of
+
+Row = Mapping[str, Any]
+
+_DAY, _EPOCH = timedelta(1), datetime(1970, 1, 1)
+
+
+def dict_rows(X: Any) -> Sequence[Row] | None:
+    """Return a dict as one row, and a list of dicts as it is. None for anything else."""
+    if isinstance(X, dict) or (isinstance(X, Mapping) and not hasattr(X, "data_vars")):
+        return [X]
+    return X if isinstance(X, list | tuple) and X and isinstance(X[0], Mapping) else None
+
+
+class DictReader:
+    """Makes a tile of the features in `schema`. Its levels are those that its own rows have."""
+
+    def __init__(
+        self, schema: Schema, clocks: Collection[str] = (), zones: Mapping[str, str] | None = None
+    ) -> None:
+        """`clocks` get the extra `clock_of`. Times without a zone are read in `zones`."""
+        self._schema = schema.changed(n_targets=0, target_names=None, target_levels=None)
+        self._names, self._clocks, self._zones = schema.feature_names, clocks, zones or {}
+
+    def __call__(self, rows: Sequence[Row]) -> Tile:
+        schema, columns, levels, extras = self._schema, [], {}, {}
+        for j, name in enumerate(self._names):
+            try:
+                cells = [row[name] for row in rows]
+            except (KeyError, TypeError, IndexError):
+                cells = [_cell(row, name, at) for at, row in enumerate(rows)]
+            try:
+                if name in self._clocks or (j not in schema.levels and self._is_time[j]):
+                    days, seconds = zip(*(self._time(name, cell) for cell in cells), strict=True)
+                    extras |= {clock_of(name): np.array(seconds)} if name in self._clocks else {}
+                if j in schema.levels:
+                    code_of: dict[str, int] = {}
+                    labels = map(_label, cells)
+                    values = [
+                        code_of.setdefault(x, len(code_of)) if x else math.nan for x in labels
+                    ]
+                    levels[j] = tuple(code_of)
+                else:
+                    values = list(days if self._is_time[j] else map(_number, cells))
+            except (TypeError, ValueError, OverflowError) as error:
+                raise DataError(
+                    f"{name!r} cannot be read: {error}. A dict is one row, and holds numbers, labels "
+                    "and times such as '2024-01-31T12:00'. For columns of values, use a data frame."
+                ) from None
+            columns.append(values)
+        n, X = len(rows), np.array(columns, np.float64).T.copy()
+        schema = schema.changed(levels=levels) if levels else schema
+        return Tile(schema, X, np.empty((n, 0)), None, range(n), every_row(n), None, {}, extras)
+
+    @cached_property
+    def _is_time(self) -> list[bool]:
+        return [self._schema.type_of(j) == Kind.TIMESTAMP for j in range(len(self._names))]
+
+    @cached_property
+    def _tzinfos(self) -> dict[str, Any]:
+        from dgd.values.zones import tzinfo_of
+
+        return {name: tzinfo_of(zone) for name, zone in self._zones.items()}
+
+    def _time(self, name: str, cell: Any) -> tuple[float, float]:
+        """Return the days since 1970, and the whole seconds on the clock."""
+        if _is_gap(cell):
+            return math.nan, math.nan
+        if isinstance(cell, np.datetime64):
+            cell = cell.astype("M8[us]").item()
+        if not isinstance(cell, datetime):
+            cell = datetime.fromisoformat(
+                cell.isoformat() if isinstance(cell, date) else cell.strip()
+            )
+        zone = self._tzinfos.get(name)
+        if zone and cell.tzinfo:
+            cell = cell.astimezone(zone)
+        wall = datetime.combine(cell.date(), cell.time())  # which pandas' Timestamp is not
+        offset = (cell if cell.tzinfo else wall.replace(tzinfo=zone or UTC)).utcoffset()
+        return (wall - _EPOCH - offset) / _DAY, (wall - _EPOCH) // timedelta(0, 1) * 1.0
+
+
+def _cell(row: Any, name: str, at: int) -> Any:
+    """Return a value whose key has another case, or an entry of a vector, such as `emb[3]`."""
+    if not isinstance(row, Mapping):
+        raise DataError(f"Row {at} is a {type(row).__name__}, but the first row is a dict.")
+    vector, _, entry = name.removesuffix("]").rpartition("[")
+    if name not in row and entry.isdecimal() and np.ndim(values := row.get(vector)) == 1:
+        if int(entry) >= len(values):  # type: ignore[arg-type]
+            raise DataError(f"{vector!r} has too few entries in row {at}: it lacks {name!r}.")
+        return values[int(entry)]  # type: ignore[index]
+    keys = list(row)
+    return row[keys[positions([name], list(map(str, keys)), f"row {at}")[0]]]
+
+
+def _is_gap(cell: Any) -> bool:
+    """Tell whether a value is None, empty text, or one of the values that are not themselves."""
+    if isinstance(cell, str):
+        return not cell
+    if isinstance(cell, list | tuple | np.ndarray | dict):
+        raise TypeError(f"it holds a {type(cell).__name__}")
+    return cell is None or str(cell == cell) != "True"
+
+
+def _label(cell: Any) -> str | None:
+    return None if _is_gap(cell) else label_of(cell)
+
+
+def _number(cell: Any) -> float:
+    if type(cell) in (float, int):
+        return float(cell)
+    if _is_gap(cell) or (isinstance(cell, str) and cell.strip().lower() in MISSING_NUMBERS):
+        return math.nan
+    return float(
+        cell / np.timedelta64(1, "D")
+        if isinstance(cell, np.timedelta64)
+        else cell / _DAY
+        if isinstance(cell, timedelta)
+        else cell
+    )
