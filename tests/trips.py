@@ -37,10 +37,12 @@ def matrices(formula, frame, **options):
     context = {name: lambda ts, part=part: getattr(ts.dt, part) for name, part in parts.items()}
     context |= {name: getattr(np, name) for name in ("log1p", "sqrt", "clip", "abs")}
     context |= {
-        "cut": lambda x, breaks: pd.cut(x, [-np.inf, *breaks, np.inf]).cat.remove_unused_categories(),
+        "cut": lambda x, breaks: pd.cut(
+            x, [-np.inf, *breaks, np.inf]
+        ).cat.remove_unused_categories(),
         "fill": lambda x, value: x.fillna(x.mean() if value == "mean" else value),
         "isna": lambda x: x.isna() * 1.0,
     }
-    typed = frame.astype({name: "category" for name in frame.select_dtypes([bool, object])})
+    typed = frame.astype(dict.fromkeys(frame.select_dtypes([bool, object]), "category"))
     y, X = formulaic.model_matrix(formula, typed, context=context, **options)
     return y.iloc[:, 0].to_numpy(float), X.astype(float)

@@ -7,7 +7,6 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from dgd.data.dataset import Dataset
 from dgd.data.named import Named, locate
 from dgd.data.steps import Map
 from dgd.rows import Floats, Source, Step, Tile
@@ -58,16 +57,16 @@ def _typed(source: Source, name: str) -> Named | None:
     return named if named.carried and (named.is_text or named.kind is Kind.TIMESTAMP) else None
 
 
-def with_clocks(data: Dataset, clocks: Sequence[str], zones: Mapping[str, str]) -> Dataset:
-    """Give some features the extra `clock_of`, and read times without a zone in those of `zones`."""
-    source = data.unread
+def reading_clocks(source: Source, clocks: Sequence[str], zones: Mapping[str, str]) -> list[Step]:
+    """Return the steps that read the features `clocks`, and any without a zone in `zones`."""
+    steps: list[Step] = []
     for name in dict.fromkeys([*clocks, *zones]):
         named, zone = _typed(source, name), zones.get(name)
         moves = named is not None and zone not in (None, "UTC") and not zone_of(source, name)
         if moves or name in clocks:
-            clock = named and Clock.of(source, named, zone)
-            data = data.through(ReadClock(name, *data.schema.positions([name]), clock, zone, moves))
-    return data
+            clock = Clock.of(source, named, zone) if named else None
+            steps.append(ReadClock(name, source.schema.positions([name])[0], clock, zone, moves))
+    return steps
 
 
 @dataclass(frozen=True)

@@ -141,23 +141,25 @@ class Where(ByName):
         ].kind in TIMES else domain, None
 
     def _evaluate(self, node: Node, tile: Tile, known: dict[Any, pa.Array]) -> pa.Array:
-        if not isinstance(node, Logic) and not _is_plain(node):
-            truths = evaluate(node, _Computed(self, tile))
-            return pa.array(truths == 1, mask=np.isnan(truths))
-        if isinstance(node, IsNull):
-            return pa.array(self.named[node.operand.name].missing(tile))
-        if isinstance(node, Comparison):
-            return self._compare(node, tile, known)
-        parts = [self._evaluate(part, tile, known) for part in node.parts]
-        if node.word == "not":
-            return pc.invert(parts[0])
-        return reduce(pc.and_kleene if node.word == "and" else pc.or_kleene, parts)
+        match node:
+            case Logic("not", (part,)):
+                return pc.invert(self._evaluate(part, tile, known))
+            case Logic(word, parts):
+                truths = (self._evaluate(part, tile, known) for part in parts)
+                return reduce(pc.and_kleene if word == "and" else pc.or_kleene, truths)
+            case IsNull(tree.Column(name)):
+                return pa.array(self.named[name].missing(tile))
+            case Comparison() if _is_plain(node):
+                return self._compare(node, tile, known)
+        values = evaluate(node, _Computed(self, tile))
+        return pa.array(values == 1, mask=np.isnan(values))
 
     def _outcomes(self, node: Node, bounds: Callable[[str], Bounds | None]) -> Outcomes:
         """Return the values that a condition may have in rows that lie within `bounds`."""
-        if not isinstance(node, Logic):
+        if isinstance(node, Comparison | IsNull) and _is_plain(node):
             with suppress(DataError):  # it is for the rows themselves to raise
-                return self._outcomes_of_test(node, bounds) if _is_plain(node) else _ANY
+                return self._outcomes_of_test(node, bounds)
+        if not isinstance(node, Logic):
             return _ANY
         parts = [self._outcomes(part, bounds) for part in node.parts]
         if node.word == "not":
@@ -197,7 +199,7 @@ class Where(ByName):
         left, right, operator, domain = leaf.left, leaf.right, leaf.operator, self._domain(leaf)
         if isinstance(left, Literal):
             left, right, operator = right, left, _MIRRORED.get(operator, operator)
-        assert not isinstance(left, Literal)
+        assert isinstance(left, tree.Column) and isinstance(right, tree.Column | Literal)
         values = self._values(leaf, left.name, tile, known)
         if not isinstance(right, Literal):
             return _KERNELS[operator](

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgd.data import matching
+from dgd.data.clocks import reading_clocks
 from dgd.data.dataset import Dataset
 from dgd.data.named import ByName, Carry, DropMissingIn, Named, locate, names_in
 from dgd.data.steps import DropMissing, Map
@@ -102,7 +103,7 @@ def _places(schema: Schema, names: Iterable[str]) -> list[int | None]:
 
 
 def _dropping(source: Source, names: Sequence[str]) -> list[Step]:
-    """Return the steps that leave out the rows with a gap in one of these columns, or the weight."""
+    """Return the steps that leave out rows with a gap in these columns or in the weight."""
     schema, places = source.schema, _places(source.schema, names)
     others = [name for name, j in zip(names, places, strict=True) if j is None]
     features = sorted({j for j in places if j is not None and j < schema.n_features})
@@ -148,9 +149,8 @@ def picked(data: Dataset, wanted: Schema) -> Dataset:
     if not (schema.names or known.issuperset(map(plain_name, wanted.feature_names))):
         return data  # an array, which has them in order
     places = _places(schema, names := [*wanted.feature_names, *targets])
-    if not targets and all(j is not None and j < p for j in places):
-        if schema.names:
-            return data
+    if schema.names and not targets and all(j is not None and j < p for j in places):
+        return data
     source, named = locate(source, [n for n, j in zip(names, places, strict=True) if j is None])
     labelled = {
         *map(wanted.name, wanted.levels),
@@ -164,6 +164,11 @@ def picked(data: Dataset, wanted: Schema) -> Dataset:
         wanted.feature_names, columns[: wanted.n_features], targets, columns[wanted.n_features :]
     )
     return _with_fills_of(data, data.on(View.of(source, step)))
+
+
+def with_clocks(data: Dataset, inputs: Inputs) -> Dataset:
+    """Return `data`, whose features are the inputs, with its times read as the formula has them."""
+    return reduce(Dataset.through, reading_clocks(data.unread, inputs.clocks, inputs.zones), data)
 
 
 def _is_target(schema: Schema, names: Sequence[str]) -> bool:
@@ -227,7 +232,7 @@ class Labels:
 
 @dataclass(frozen=True)
 class Pick(Step):
-    """Make new features, and targets if any are named. A number is a feature's or a target's place."""
+    """Make new features, and targets if any are named. A number is a column's place in [X, y]."""
 
     names: Sequence[str]
     features: Sequence[int | _Other]
@@ -237,11 +242,11 @@ class Pick(Step):
     def __call__(self, tile: Tile) -> Tile:
         tile = tile.compact()
         own = [*tile.X.T, *tile.y.T]
-        X, y = (
+        X, targets = (
             [own[each] if isinstance(each, int) else each.values(tile) for each in columns]
             for columns in (self.features, self.targets)
         )
-        y = side_by_side(y, len(tile)) if y else tile.y
+        y = side_by_side(targets, len(tile)) if targets else tile.y
         return replace(
             tile, schema=self.schema_after(tile.schema), X=side_by_side(X, len(tile)), y=y
         )

@@ -1,4 +1,4 @@
-"""The variables that turn one number into several columns: B-splines, and orthogonal polynomials."""
+"""The variables that make several columns of one number: B-splines and orthogonal polynomials."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -29,6 +29,7 @@ class Spline(Variable):
     """`bs`: the B-splines but the first, as in R. They are constant beyond the outer knots."""
 
     knots: Floats = field(default_factory=lambda: np.empty(0))  # the outer ones too, once each
+    function = "bs"
     parameters = "df", "knots", "degree", "lower_bound", "upper_bound"
 
     @cached_property
@@ -137,22 +138,26 @@ def _de_boor(x: Floats, t: Floats, last: int, k: int) -> tuple[NDArray[np.int32]
 @record("Polynomial", "source unit_variance first centres norms")
 @dataclass(frozen=True, eq=False)
 class Polynomial(Variable):
-    """`poly`: norms[j]·P[j + 1] = (x − centres[j])·P[j] − norms[j − 1]·P[j − 1], from P[0] = first."""
+    """`poly`: the polynomials that are orthogonal over the training rows, after the constant.
+
+    P[0] = first, and norms[j]·P[j + 1] = (x − centres[j])·P[j] − norms[j − 1]·P[j − 1].
+    """
 
     unit_variance: bool = False  # else each column's squares add up to 1, as in R
     first: float = 1.0
     centres: Floats = field(default_factory=lambda: np.empty(0))
     norms: Floats = field(default_factory=lambda: np.empty(0))
+    function = "poly"
     parameters = "degree", "raw"
 
     @cached_property
     def degree(self) -> int:
-        return self._whole("degree", 1, 1, HIGHEST_DEGREE)
+        return int(self.options.get("degree", 1))
 
     @property
     def is_raw(self) -> bool:
         """Whether its columns are the plain powers."""
-        return bool(self._whole("raw", 0, 0, 1))
+        return bool(self.options.get("raw"))
 
     @property
     def parts(self) -> list[str]:
@@ -160,7 +165,8 @@ class Polynomial(Variable):
 
     def check(self) -> None:
         super().check()
-        self._require(self.degree + self.is_raw, "a degree")
+        self._whole("degree", 1, 1, HIGHEST_DEGREE)
+        self._whole("raw", 0, 0, 1)
 
     def learn(self, columns: Schema, rows: Rows) -> Learning[Self]:
         """Run Stieltjes' procedure on the histogram of the values."""

@@ -74,7 +74,7 @@ class Block:
     position: int  # of its column in the model frame, or of one of them
     term: Category | Product | None  # None for a dense number
     variables: Sequence[int]  # in the order of its name
-    # The names of its variables' parts: for each of its axes, the outermost first, those at each step.
+    # Its terms form a grid. For each axis, the slowest first: what each step adds to a name.
     axes: Sequence[Sequence[dict[int, str]]]
 
     @property

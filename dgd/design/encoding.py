@@ -79,15 +79,15 @@ class Encoder:
         places, values, start = np.empty(shape, np.int32), np.empty(shape), 0
         first, bases = len(self._dense), dict[int, Any]()
         for product in self._products:
-            own, scales = (each[start : start + product.row_entries] for each in (places, values))
+            own, scales = places[start:], values[start:]
             own[0] = next(levels) if product.category else 0
             scales[0] = 1.0 if product.number is None else tile.active(tile.X[:, product.number])
             count = 1
             for j, spline in product.splines:
                 if j not in bases:
                     bases[j] = spline.basis(np.ascontiguousarray(tile.active(tile.X[:, j])))
-                count = _cross(own, scales, count, *bases[j], spline.width)
-            _shift(own, first)
+                count = _cross(own, scales, count, bases[j], spline.width)
+            _shift(own[:count], first)
             first, start = first + product.count, start + count
         return places, values
 
@@ -136,11 +136,9 @@ def _term_numbers(category: Category, labels: Sequence[str], first: int) -> NDAr
 
 
 @kernel
-def _cross(
-    places: Array, values: Floats, count: int, columns: Array, splines: Floats, width: int
-) -> int:
+def _cross(places: Array, values: Floats, count: int, basis: Any, width: int) -> int:
     """Replace each of the first `count` entries by its products with a spline's, and count anew."""
-    k = len(columns)
+    (columns, splines), k = basis, len(basis[0])
     for entry in range(count - 1, -1, -1):
         for r in range(k - 1, -1, -1):  # backwards, so that nothing is overwritten too soon
             new = entry * k + r

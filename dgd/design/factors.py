@@ -14,7 +14,7 @@ from dgd.design.variables import (
     Learning,
     Request,
     Variable,
-    is_call,
+    arguments_of,
     name_of,
     options_of,
     require_values,
@@ -23,18 +23,28 @@ from dgd.errors import DataError, unknown_name
 from dgd.expressions.evaluation import Rows, evaluate, looked_up
 from dgd.expressions.functions import FILL, FUNCTIONS
 from dgd.expressions.parser import MEAN
-from dgd.expressions.tree import Call, Column, Literal, Node, Test
+from dgd.expressions.tree import (
+    LARGEST,
+    Call,
+    Column,
+    Literal,
+    Node,
+    Test,
+    children,
+    inside,
+    is_call,
+    text_of,
+)
 from dgd.rows import Floats, Indices, Levels, Schema
 from dgd.stats.distribution import Frequencies, Sketch
 from dgd.storage.records import record
-from dgd.values.labels import MAX_LEVELS, in_order, label_of, too_many_levels
+from dgd.values.labels import MAX_LEVELS, in_order, label_of, number_label, too_many_levels
 from dgd.values.vocabulary import Known
 
 # After its levels, a variable has two more codes for new rows: one that adds nothing, and a fault.
 NO_TERM, UNSEEN = "\0no term", "\0unseen"
 
 _OTHER, _MISSING = "(other)", "(missing)"
-_LARGEST = float(np.finfo(np.float64).max)
 
 
 @record("Factor", "source levels leading missing other")
@@ -46,6 +56,7 @@ class Factor(Variable):
     leading: Sequence[str] = ()  # what decided that order
     missing: str | None = None  # the level that gaps have
     other: str | None = None  # the level that rare and unseen ones share
+    function = "C"
     parameters = "contrasts", "reference", "missing", "min_count"
 
     @property
@@ -53,13 +64,8 @@ class Factor(Variable):
         return name_of(self._inner)
 
     @cached_property
-    def options(self) -> dict[str, Any]:
-        return options_of(self.node, self.parameters) if is_call(self.node, "C") else {}
-
-    @cached_property
     def argument(self) -> Node:
-        inner: Any = self._inner
-        return inner.arguments[0] if is_call(inner, "cut") or label_filled(inner) else inner
+        return inside(self._inner, FILL if self._filler is not None else "cut")
 
     @cached_property
     def breaks(self) -> Floats | None:
@@ -67,21 +73,21 @@ class Factor(Variable):
         if not is_call(self._inner, "cut"):
             return None
         breaks = self._increasing("breaks", options_of(self._inner, ["breaks"]).get("breaks"))
-        return breaks[np.abs(breaks) < _LARGEST]
+        return breaks[np.abs(breaks) < LARGEST]
 
-    @cached_property
+    @property
     def min_count(self) -> int:
-        return self._whole("min_count", 0, 0, 2**53)
+        return int(self.options.get("min_count", 0))
 
     @property
     def keeps_gaps(self) -> bool:
         """Whether a missing value is a level."""
-        return "missing" in self.options or bool(label_filled(self._inner))
+        return "missing" in self.options or self._filler is not None
 
     @cached_property
     def known(self) -> Known:
         """The labels that rows can have, without those that stand for gaps or for rare ones."""
-        made_up = self.other, None if label_filled(self._inner) else self.missing
+        made_up = self.other, self.missing if self._filler is None else None
         return Known([level for level in self.levels if level not in made_up])
 
     @cached_property
@@ -90,15 +96,15 @@ class Factor(Variable):
         if self.breaks is not None:
             ends = ["-inf", *map(label_of, self.breaks.tolist()), "inf"]
             return tuple(f"({a}, {b}{')' if b == 'inf' else ']'}" for a, b in pairwise(ends))
-        if isinstance(node := self._bare, Test):
+        if isinstance(inside(self.argument, "I"), Test):
             return "False", "True"
-        values = FUNCTIONS[node.name].values if isinstance(node, Call) else None
-        return values and tuple(map(str, range(values.stop)))  # type: ignore[return-value]
+        return tuple(map(str, range(self._values.stop))) if self._values else None
 
     def check(self) -> None:
         self._require(self.options.get("missing", "level") == "level", "missing='level'")
-        self._require(self._reference != "", "a label as the reference, or Treatment(label)")
-        self._require(self.min_count >= 0 and (self.breaks is None or len(self.breaks)), "breaks")
+        self._require(self._reference != "", "a label as the reference")
+        self._require(self.breaks is None or len(self.breaks), "a finite break")
+        self._whole("min_count", 0, 0, 2**53)
         super().check()
 
     def learn(self, columns: Schema, rows: Rows) -> Learning[Self]:
@@ -110,7 +116,8 @@ class Factor(Variable):
             labels = tuple(map(label_of, sketch.lows.tolist()))
             counts = np.append(sketch.counts, sketch.n_missing)
         elif self.domain or self.min_count or keeps_gaps or not columns.every_level_occurs:
-            possible = slice(self._lowest, None if keeps_gaps else -1)
+            lowest = self._values.start if self._values and self.breaks is None else 0
+            possible = slice(lowest, None if keeps_gaps else -1)
             enough = partial(_all_occur, possible, max(self.min_count, 1))
             start = partial(Frequencies.zero, len(labels))
             counts = (yield Request(self._numbers, start, 8 * len(labels), enough)).counts
@@ -118,8 +125,8 @@ class Factor(Variable):
             counts = np.append(np.ones(len(labels), np.int64), 0)
         count_of = {label: n for label, n in zip(labels, counts.tolist(), strict=False) if n}
         missing = None
-        if filler := label_filled(self._inner):
-            (missing,) = Known(labels).spell([filler.text])
+        if self._filler is not None:
+            (missing,) = Known(labels).spell([self._filler])
         elif keeps_gaps:
             missing = _unlike(_MISSING, labels)
         if missing is not None and counts[-1]:
@@ -135,7 +142,7 @@ class Factor(Variable):
     def with_levels(self, levels: Iterable[str], first: Sequence[str] = ()) -> Self:
         """Return the variable with these levels, in order."""
         own, last = set(levels) - {self.other}, [self.other] if self.other else []
-        if self.missing in own and not label_filled(self._inner):
+        if self.missing in own and self._filler is None:
             own, last = own - {self.missing}, [self.missing, *last]
         leading = list(dict.fromkeys([*first, *self.leading]))
         ordered = [*in_order(own, leading), *last]
@@ -164,33 +171,29 @@ class Factor(Variable):
 
     @cached_property
     def _inner(self) -> Node:
-        return self.node.arguments[0] if is_call(self.node, "C") else self.node  # type: ignore[union-attr]
+        return inside(self.node, self.function)
 
     @cached_property
-    def _bare(self) -> Node:
-        node: Any = self.argument
-        return node.arguments[0] if is_call(node, "I") else node
+    def _filler(self) -> str | None:
+        return label_filled(self._inner)
 
-    @property
-    def _lowest(self) -> int:
-        """The first code that can occur."""
-        function = isinstance(self._bare, Call) and FUNCTIONS[self._bare.name]
-        return function.values.start if function and function.values and self.breaks is None else 0
+    @cached_property
+    def _values(self) -> range | None:
+        """All that its function can give, if those are few."""
+        node = inside(self.argument, "I")
+        return FUNCTIONS[node.name].values if isinstance(node, Call) else None
 
     @cached_property
     def _reference(self) -> str | None:
-        """The label that the formula names, which is empty if it is no label."""
-        call: Any = self.node
-        given = dict(zip(self.parameters, call.arguments[1:], strict=False)) if self.options else {}
-        given |= dict(call.options if self.options else ())
+        """The label that the formula names: as `reference=`, or in `Treatment`."""
+        given = arguments_of(self.node, self.parameters) if is_call(self.node, "C") else {}
         node = given.get("reference") or given.get("contrasts")
-        if is_call(node, "Treatment"):  # type: ignore[arg-type]
-            node, *more = [*node.arguments, *dict(node.options).values()]  # type: ignore[union-attr]
-            node = call if more else node
-        if node is None or not isinstance(node, Literal):
-            return node and ""  # type: ignore[return-value]
-        whole = isinstance(node.value, Fraction) and node.text[-1].isdigit()
-        return label_of(float(node.value)) if whole and "." in node.text else node.text  # type: ignore[arg-type]
+        if is_call(node, "Treatment") and len(children(node)) == 1:
+            (node,) = children(node)
+        self._require(isinstance(node, Literal | None), "a label as the reference")
+        if isinstance(node, Literal) and isinstance(node.value, Fraction):
+            return number_label(node.text) or node.text.capitalize()
+        return node.text if isinstance(node, Literal) else None
 
     def _leading(self, columns: Schema, levels: Sequence[str]) -> list[str]:
         """Return the levels that come first: a reference, then those of an ordered category."""
@@ -238,11 +241,10 @@ class Factor(Variable):
         return np.array([*codes, *[new] * (len(labels) - len(own)), gap], np.float64)
 
 
-def label_filled(node: Node) -> Literal | None:
+def label_filled(node: Node) -> str | None:
     """Return the label of `fill(column, 'label')`, if the node is that."""
-    filler = node.arguments[1] if isinstance(node, Call) and node.name == FILL else None
-    is_label = isinstance(filler, Literal) and isinstance(filler.value, str) and filler != MEAN
-    return filler if is_label else None  # type: ignore[return-value]
+    filler = node.arguments[1] if is_call(node, FILL) else None
+    return None if filler == MEAN else text_of(filler)
 
 
 def _unlike(label: str, labels: Sequence[str]) -> str:
@@ -288,7 +290,7 @@ class Cells:
                 list(map(Known(new.levels).position.get, old.levels))
                 for old, new in zip(own, factors, strict=True)
             )
-            codes = tuple(map(np.take, tables, part.cells))
+            codes = [np.array(table)[old] for table, old in zip(tables, part.cells, strict=True)]
             numbers.append(np.ravel_multi_index(codes, sizes, order="F"))
         return self.having(np.unique(np.concatenate(numbers)), factors)
 

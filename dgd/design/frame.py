@@ -215,7 +215,8 @@ class ModelFrame:
     def _category(self, term: Coded) -> Category | None:
         if not (key := self._codes(term)):
             return None
-        aside = set(dict(self.aside).get(j := self.columns[key], ()))  # type: ignore[arg-type]
+        j = self.columns[key]
+        aside = {level for position, levels in self.aside if position == j for level in levels}
         levels = [each for each in self.levels[j] if each not in aside]
         if (at := key[0][0] - len(self.variables)) < 0:
             return PartlyCoded(j, levels, bool(term.reduced), [NO_TERM])

@@ -17,7 +17,17 @@ from dgd.errors import DataError, UnseenLevel, listing
 from dgd.expressions.evaluation import Rows, evaluate, looked_up
 from dgd.expressions.functions import FILL
 from dgd.expressions.parser import MEAN
-from dgd.expressions.tree import Call, Column, Node, Test, children, columns_in, spelt, walk
+from dgd.expressions.tree import (
+    Column,
+    Node,
+    Test,
+    children,
+    columns_in,
+    inside,
+    is_call,
+    spelt,
+    walk,
+)
 from dgd.jit import kernel
 from dgd.rows import Floats, Passes, Reduction, Schema, Step, Tile
 from dgd.rows.arrays import side_by_side
@@ -149,13 +159,12 @@ class Framing(Step):
         if not self.with_y:
             return facts | {"n_targets": 0, "target_names": None, "target_levels": None}
         if response := frame.response:
-            inner = [each for each in walk(response[0].node) if getattr(each, "name", "") != "I"]
             facts |= {
                 "n_targets": len(response),
                 "target_names": tuple(each.name for each in response),
                 "flat_target": len(response) == 1,
                 "target_levels": None,
-                "label_type": "bool" if isinstance(inner[0], Test) else None,
+                "label_type": "bool" if isinstance(inside(response[0].node, "I"), Test) else None,
             }
         return facts
 
@@ -222,8 +231,8 @@ class Framing(Step):
         values = " and ".join(f"{name!r} is {rows.numbers(name)[0]:g}" for name in numbers)
         term = "" if spelt(node) == variable.name else f", in {variable.name},"
         return DataError(
-            f"{spelt(node)}{term} is not a finite number at {place}{values and ', where '}{values}. "
-            f"Change the formula, or {advice}where()."
+            f"{spelt(node)}{term} is not a finite number at {place}{values and ', where '}{values}"
+            f". Change the formula, or {advice}where()."
         )
 
 
@@ -300,7 +309,7 @@ def _send(task: Learning[None], total: Any) -> Request | None:
 
 def _filled(node: Node) -> list[Node]:
     """Return the expressions whose mean a tree needs, the inner ones first."""
-    calls = (each for each in walk(node) if isinstance(each, Call) and each.name == FILL)
+    calls = (each for each in walk(node) if is_call(each, FILL))
     return [call.arguments[0] for call in calls if call.arguments[1] == MEAN][::-1]
 
 
@@ -330,7 +339,7 @@ def _add(rows: Callable[[Tile], Rows], values: Values, total: Any, tile: Tile) -
 
 
 def joined(first: ModelFrame, second: ModelFrame) -> ModelFrame:
-    """Return the frame with the levels of both. Those in an interaction keep the first's reference."""
+    """Return the frame with the levels of both. Interactions keep the first's references."""
     shape = [
         (f.products, f.intercept, [v.source for v in (*f.response, *f.variables)])
         for f in (first, second)

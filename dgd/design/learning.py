@@ -166,7 +166,9 @@ def find_separation(
         return _tally(passes, partial(_add_through, steps, add), enough)
 
     def staying(found: Tally) -> Marks:
-        return {j: _mixed(c) if j in spanned else c.any(axis=1) for j, c in found.counts.items()}
+        return {
+            j: _mixed(c) if j in spanned else c.sum(axis=1) > 0 for j, c in found.counts.items()
+        }
 
     def all_stay(wanted: Marks, found: Tally) -> bool:
         return all(marks[wanted[j]].all() for j, marks in staying(found).items())

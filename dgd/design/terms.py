@@ -1,7 +1,7 @@
 """From a dataset's columns to a model's terms.
 
-Solvers see the dense terms first, then any sparse products, and the largest category last. Users see them in the order of
-their columns.
+Solvers see the dense terms first, then any sparse products, and the largest category last. Users
+see them in the order of their columns.
 """
 
 import math

@@ -12,10 +12,21 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 import numpy as np
 
 from dgd.errors import DataError, listing, nearest
-from dgd.expressions.evaluation import Rows, constant, evaluate
+from dgd.expressions.evaluation import Rows, evaluate
 from dgd.expressions.formula import fault
 from dgd.expressions.parser import parse_variable
-from dgd.expressions.tree import LIST, Call, Column, Literal, Node, spelt, walk
+from dgd.expressions.tree import (
+    LIST,
+    NEGATIVE,
+    Call,
+    Column,
+    Literal,
+    Node,
+    inside,
+    is_call,
+    spelt,
+    walk,
+)
 from dgd.rows import Floats, Schema
 from dgd.stats.distribution import ExactMean
 from dgd.storage.records import record
@@ -25,6 +36,7 @@ Learning = Generator["Request", Any, Learned]
 Values = Callable[[Any], Floats]  # of some `Rows`
 
 FUNCTIONS = "C", "Treatment", "cut", "bs", "poly"  # those that are not row-wise
+_NO_NUMBERS = *FUNCTIONS, LIST, "offset"
 
 
 class Request(NamedTuple):
@@ -41,7 +53,8 @@ class Variable:
     """What a formula has between two of its signs. Only its text and what it learned are stored."""
 
     source: str
-    parameters: ClassVar[Sequence[str]] = ()  # after the first argument
+    function: ClassVar[str] = ""  # that makes it
+    parameters: ClassVar[Sequence[str]] = ()  # of that, after the first
 
     @cached_property
     def node(self) -> Node:
@@ -50,11 +63,11 @@ class Variable:
     @cached_property
     def argument(self) -> Node:
         """The row-wise expression that it is made from."""
-        return self.node.arguments[0] if _calls_other(self.node) else self.node  # type: ignore[union-attr]
+        return inside(self.node, self.function)
 
     @cached_property
     def options(self) -> dict[str, Any]:
-        return options_of(self.node, self.parameters) if _calls_other(self.node) else {}
+        return options_of(self.node, self.parameters) if is_call(self.node, self.function) else {}
 
     @property
     def name(self) -> str:
@@ -67,9 +80,8 @@ class Variable:
 
     def check(self) -> None:
         """Raise a `ValueError` for arguments that can be refused before a row is read."""
-        if inner := next(filter(_calls_other, walk(self.argument)), None):
-            raise ValueError(f"{spelt(inner)} cannot stand inside another function")
-        assert isinstance(self.options, dict)
+        if inner := next((n for n in walk(self.argument) if is_call(n, *_NO_NUMBERS)), None):
+            raise ValueError(f"{spelt(inner)} cannot stand here, where a number is needed")
 
     def learn(self, columns: Schema, rows: Rows) -> Learning[Self]:
         """`rows` has no row, but the labels of `columns`."""
@@ -123,12 +135,13 @@ def name_of(node: Node) -> str:
     return node.name if isinstance(node, Column) else spelt(node)
 
 
-def is_call(node: Node, *names: str) -> bool:
-    return isinstance(node, Call) and node.name in names
+def options_of(call: Call, parameters: Sequence[str]) -> dict[str, Any]:
+    """Return `arguments_of` a call as numbers, text and lists, where they are such."""
+    return {name: _plain(node) for name, node in arguments_of(call, parameters).items()}
 
 
-def options_of(call: Any, parameters: Sequence[str]) -> dict[str, Any]:
-    """Return the arguments after the first by name: numbers, text, lists, or else nodes."""
+def arguments_of(call: Call, parameters: Sequence[str]) -> dict[str, Node]:
+    """Return the arguments after the first by name, without those that are None."""
     if not 0 < len(call.arguments) <= 1 + len(parameters):
         raise ValueError(f"{call.name} takes a column, and then {listing(parameters)}")
     given = dict(zip(parameters, call.arguments[1:], strict=False))
@@ -137,18 +150,13 @@ def options_of(call: Any, parameters: Sequence[str]) -> dict[str, Any]:
             found = f"{call.name} has no further argument {name!r}.{nearest(name, parameters)}"
             raise ValueError(f"{found} It has {listing(parameters)}")
         given[name] = node
-    return {name: _plain(node) for name, node in given.items() if node != Column("None")}
+    return {name: node for name, node in given.items() if node != Column("None")}
 
 
 def _plain(node: Node) -> Any:
-    if isinstance(node, Call) and node.name == LIST:
+    if is_call(node, LIST):
         return list(map(_plain, node.arguments))
     if isinstance(node, Literal):
-        return node.text if isinstance(node.value, str) else constant(node)
-    if is_call(node, "negative") and isinstance(size := _plain(node.arguments[0]), float):  # type: ignore[union-attr]
-        return -size
-    return node
-
-
-def _calls_other(node: Node) -> bool:
-    return is_call(node, *FUNCTIONS, LIST, "offset")
+        return node.text if isinstance(node.value, str) else node.number
+    size = _plain(inside(node, NEGATIVE)) if is_call(node, NEGATIVE) else None
+    return -size if isinstance(size, float) else node

@@ -187,6 +187,20 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         in_parts = os.fspath(path).endswith("/") and not location.path.lower().endswith(".zarr")
         return write(self.fitted_model(), data, location, keep, self._unknown(unknown), in_parts)
 
+    def to_sql(self, table: str, *, dialect: str = "duckdb", keep: Sequence[str] = ()) -> str:
+        """Return a query that gives `keep` and what `write_predictions` writes, for each row.
+
+        It has NULL where `predict` would raise for an unseen level or a missing value.
+
+        Args:
+            table: The name of a table or a view that has the model's columns.
+            dialect: "duckdb", "sqlite", "postgres", "spark", "bigquery" or "snowflake".
+            keep: Columns to pass through, such as an id.
+        """
+        from dgd.fitting.sql import select
+
+        return select(self.fitted_model(), table, dialect, keep, self.unknown)
+
     def count_unseen(self, data: Dataset) -> int:
         """Count the rows with a level that the model was not fitted on."""
         return predict.count_unseen(self.fitted_model(), data)

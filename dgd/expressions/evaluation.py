@@ -6,20 +6,25 @@ True is 1 and false is 0. A value that is not finite counts as missing, as NULL 
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from fractions import Fraction
 from functools import reduce
 
 import numpy as np
 
 from dgd.expressions.functions import FILL, FUNCTIONS
 from dgd.expressions.parser import MEAN
-from dgd.expressions.tree import Call, Column, Comparison, IsNull, Literal, Logic, Moment, Node
+from dgd.expressions.tree import (
+    Call,
+    Column,
+    Comparison,
+    IsNull,
+    Literal,
+    Logic,
+    Node,
+    text_of,
+)
 from dgd.jit import kernel
 from dgd.rows import Floats
-from dgd.values.times import DAY
 from dgd.values.vocabulary import Known
-
-_LARGEST = float(np.finfo(np.float64).max)
 
 
 class Rows(ABC):
@@ -48,17 +53,10 @@ def evaluate(node: Node, rows: Rows) -> Floats:
         return _value(node, rows)
 
 
-def constant(literal: Literal) -> float:
-    """Return a number, or a date as days. Infinity is the largest float64."""
-    value = literal.value
-    number = Fraction(value.nanoseconds, DAY) if isinstance(value, Moment) else Fraction(value)
-    return float(max(min(number, _LARGEST), -_LARGEST))
-
-
 def _value(node: Node, rows: Rows) -> Floats:
     match node:
         case Literal():
-            return np.float64(constant(node))  # type: ignore[return-value]
+            return np.asarray(node.number)
         case Column(name):
             return _finite(rows.numbers(name))
         case Call(name, (Column(column),)) if FUNCTIONS[name].of_clock:
@@ -91,12 +89,12 @@ def _as_labels(node: Comparison, rows: Rows) -> list[Floats] | None:
     """Return the rank of each side's label, if it is text that is compared."""
     sides = node.left, node.right
     coded = [rows.labels(side.name) if isinstance(side, Column) else None for side in sides]
-    texts = [isinstance(side, Literal) and isinstance(side.value, str) for side in sides]
+    texts = [text_of(side) is not None for side in sides]
     if not (any(texts) or (all(coded) and node.operator in ("eq", "ne"))):
         return None
     known = Known(next(filter(None, coded), (None, ()))[1])
     pairs = [
-        own or (np.zeros(1), known.spell([getattr(side, "text", "")]))
+        own or (np.zeros(1), known.spell([text_of(side) or ""]))
         for side, own in zip(sides, coded, strict=True)
     ]
     rank = {label: at for at, label in enumerate(sorted({*pairs[0][1], *pairs[1][1]}))}

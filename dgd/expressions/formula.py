@@ -10,7 +10,7 @@ from typing import Any
 from dgd.display import printable
 from dgd.errors import require
 from dgd.expressions.parser import DEEPEST, PYTHON_TEXT, QUOTED_NAME, parse_variable
-from dgd.expressions.tree import Call, Column, Node, columns_in, spelt
+from dgd.expressions.tree import Call, Column, Node, columns_in, inside, is_call, spelt
 
 Term = tuple[Node, ...]  # a product of variables. The intercept is that of none
 Terms = dict[frozenset[Node], Term]  # in order, and each once whatever the order of its variables
@@ -51,14 +51,14 @@ def parse_formula(
     Args:
         functions: Those that it may call besides the row-wise ones.
         others: Gives the columns that `.` stands for, from those of the response.
-        entries: Gives the columns that a name stands for, which for a vector are several.
+        entries: Gives the columns that a name on the right stands for: for a vector, several.
     """
     require(isinstance(text, str) and text.strip(), "formula", "text, such as 'y ~ a + b'", text)
     return _Expander(text, [*functions, _OFFSET], others, entries).formula(_syntax_tree(text))
 
 
 def pointing(text: str, at: int | str, message: str) -> str:
-    """Return a message with the formula under it, marked at a place or at the first use of a name."""
+    """Return a message with the formula under it, marked at a place or where a name is."""
     if isinstance(at, str):
         found = re.search(rf"(?<![\w.]){re.escape(at)}(?![\w.(])", text)
         at = found.start() if found else max(text.find(at.partition("(")[0]), 0)
@@ -136,15 +136,13 @@ class _Expander:
         if len(stages) > 1:
             raise self._fault(stages[1], "all instruments go into one [a + b ~ c + d]")
         first_stage = [self._listed(self._sum(side, {})) for stage in stages for side in stage.args]
-        offsets = [term[0] for term in terms.values() if len(term) == 1 and _is_offset(term[0])]
-        fitted = [term for term in self._listed(terms) if term not in zip(offsets)]
-        if any(_is_offset(variable) for term in fitted for variable in term) or any(
-            len(each.arguments) != 1 or each.options for each in offsets
-        ):
+        offsets = [term for term in terms.values() if any(is_call(v, _OFFSET) for v in term)]
+        fitted = [term for term in self._listed(terms) if term not in offsets]
+        if any(term != (Call(_OFFSET, (inside(term[0], _OFFSET),)),) for term in offsets):
             raise fault(self._text, _OFFSET, "an offset has one argument, and is a term of its own")
         self._absorbing = True
         absorbed = self._listed(self._sum(effects[0], {})) if effects else []
-        parts = fitted, [each.arguments[0] for each in offsets], absorbed, *first_stage
+        parts: Any = fitted, [inside(v, _OFFSET) for (v,) in offsets], absorbed, *first_stage
         return Formula(self._text, self._response, frozenset() in terms, *parts)
 
     def _listed(self, terms: Terms) -> list[Term]:
@@ -230,8 +228,9 @@ class _Expander:
         )
         if not columns_in(node):
             raise self._fault(token, "a term needs a column")
-        names = self._entries(node.name) if isinstance(node, Column) else ()
-        return _terms(zip(map(Column, names))) if names else _terms([(node,)])
+        if isinstance(node, Column) and self._response is not None:
+            return _terms((Column(name),) for name in self._entries(node.name))
+        return _terms([(node,)])
 
     def _value(self, node: Any) -> str:
         return node.token if not _sign(node) and node.kind.value == "value" else ""
@@ -242,7 +241,3 @@ class _Expander:
 
     def _fault(self, node: Any, message: str) -> ValueError:
         return fault(self._text, _start(node), message)
-
-
-def _is_offset(node: Node) -> Any:
-    return isinstance(node, Call) and node.name == _OFFSET

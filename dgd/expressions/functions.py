@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ FILL = "fill"  # the one function that takes a missing value
 class Function:
     """A function in numpy and in SQL. A result that is not finite counts as missing."""
 
-    apply: Callable[..., Floats]
+    apply: Callable[..., Any]
     sql: str  # DuckDB's, with a and b for the arguments. NULL where the result is not finite
     arity: int = 1
     of_clock: bool = False  # it takes the seconds that a timestamp's own clock has since 1970

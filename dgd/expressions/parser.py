@@ -34,6 +34,7 @@ from dgd.expressions.tree import (
     Node,
     Test,
     columns_in,
+    text_of,
 )
 
 DEEPEST = 50
@@ -152,7 +153,7 @@ class _Parser:
         if not columns_in(left, right):
             raise self._needs("a column on one side (`backticks` go round a name with spaces)")
         sides = (left, right), (right, left)
-        if any(_is_text(one) and not isinstance(other, Column) for one, other in sides):
+        if any(text_of(one) is not None and not isinstance(other, Column) for one, other in sides):
             raise self._needs("a number before this point: only a column can be compared with text")
         return Comparison(operator, left, right)
 
@@ -181,9 +182,9 @@ class _Parser:
                 node = self._signed()
             if sign == "~":
                 return self._logic("not", [node])
-            if sign == "-" and isinstance(node, Literal) and isinstance(node.value, Fraction):
-                if node.text[0] in "0123456789.":
-                    return Literal(-node.value, f"-{node.text}")
+            match node:
+                case Literal(Fraction() as value, text) if sign == "-" and text[0] in "0123456789.":
+                    return Literal(-value, f"-{text}")
             return self._operation(NEGATIVE, [node]) if sign == "-" else self._number(node)
         base = self._operand()
         if not self._take("**", "^"):
@@ -275,7 +276,7 @@ class _Parser:
         return items
 
     def _number(self, node: Node) -> Node:
-        if _is_text(node):
+        if text_of(node) is not None:
             raise self._needs("a number before this point, not text")
         return node
 
@@ -306,7 +307,3 @@ class _Parser:
         return self._fault(
             len(self._text) - len(self._text[self._at :].lstrip()), f"it needs {wanted}"
         )
-
-
-def _is_text(node: Node) -> bool:
-    return isinstance(node, Literal) and isinstance(node.value, str)

@@ -1,14 +1,19 @@
 """The nodes of an expression, and how one is spelt."""
 
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
+from typing import TypeGuard
 
 KEYWORDS = "and", "or", "not", "in"
 SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 NEGATIVE, LIST = "negative", "list"  # the calls that are written as -x and as [a, b]
+LARGEST = sys.float_info.max
 
+_DAY = 86_400 * 10**9
 _BINDING = {"or": 1, "and": 2, "not": 3, "+": 5, "-": 5, "*": 6, "/": 6, "//": 6, "%": 6}
 _BINDING |= {NEGATIVE: 7, "**": 8}
 _COMPARING, _ATOM = 4, 9
@@ -29,6 +34,13 @@ class Moment:
 class Literal:
     value: Fraction | str | Moment
     text: str
+
+    @cached_property
+    def number(self) -> float:
+        """The value as a float64. A date counts days, and infinity is `LARGEST`."""
+        value = self.value
+        number = Fraction(value.nanoseconds, _DAY) if isinstance(value, Moment) else Fraction(value)
+        return LARGEST if number > LARGEST else float(number)
 
 
 @dataclass(frozen=True)
@@ -73,6 +85,20 @@ def children(node: Node) -> tuple[Node, ...]:
         case Logic():
             return node.parts
     return ()
+
+
+def is_call(node: Node | None, *names: str) -> TypeGuard[Call]:
+    return isinstance(node, Call) and node.name in names
+
+
+def inside(node: Node, *names: str) -> Node:
+    """Return the first argument of a call of one of these functions, or else the node."""
+    return node.arguments[0] if is_call(node, *names) and node.arguments else node
+
+
+def text_of(node: Node | None) -> str | None:
+    """Return the text that a node is, if it is no number, date or anything else."""
+    return node.value if isinstance(node, Literal) and isinstance(node.value, str) else None
 
 
 def walk(node: Node) -> Iterator[Node]:
@@ -123,12 +149,12 @@ def _spelt(node: Node) -> tuple[int, str]:
         case Logic(word, parts):
             return _BINDING[word], f" {word} ".join(spelt(p, _BINDING[word] + 1) for p in parts)
     assert isinstance(node, Call)
-    name, (first, *rest) = node.name, node.arguments or [None]
-    if first and (own := _BINDING.get(name)):
+    if own := _BINDING.get(name := node.name):
+        first, *rest = node.arguments
         if name == NEGATIVE:
             return own, f"-{spelt(first, own)}"
-        left, right = (own + 1, own - 1) if name == "**" else (own, own + 1)
-        return own, f" {name} ".join([spelt(first, left), *(spelt(each, right) for each in rest)])
+        before, after = (own + 1, own - 1) if name == "**" else (own, own + 1)
+        return own, f" {name} ".join([spelt(first, before), *(spelt(each, after) for each in rest)])
     named = (f"{option}={spelt(value)}" for option, value in node.options)
-    inside = ", ".join([*map(spelt, node.arguments), *named])
-    return _ATOM, f"[{inside}]" if name == LIST else f"{name}({inside})"
+    given = ", ".join([*map(spelt, node.arguments), *named])
+    return _ATOM, f"[{given}]" if name == LIST else f"{name}({given})"

@@ -101,7 +101,7 @@ def learn_design(
     family, formula, columns = specification.family, specification.formula, passes.schema
     frame, refuse_ids = formula if formula and not formula.is_plain else None, earlier is None
     if frame:
-        frame = learn_frame(frame, passes, earlier and earlier.frame)
+        frame = learn_frame(frame, passes, earlier.frame if earlier else None)
         passes.through([Framing(frame)])
     classes = find_classes(passes, specification.class_weight) if family.has_classes else None
     if passes.schema.levels and can_separate(family, specification.penalty):

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 from dgd.data import matching, picking
 from dgd.data.arguments import as_dataset
 from dgd.data.categories import FillLabels
-from dgd.data.clocks import with_clocks
 from dgd.data.dataset import Dataset
 from dgd.data.steps import FillMissing
 from dgd.design.frame import ModelFrame
@@ -150,7 +149,7 @@ class FittedModel:
 
     @property
     def fills(self) -> list[Step]:
-        """The steps that fill the gaps of new rows, as `fillna` filled those of the training rows."""
+        """The steps that fill the gaps of new rows, as `fillna` filled the training rows'."""
         labels, numbers = self.columns.fills, self.fill_values
         steps: list[Step] = [FillLabels(list(labels), list(labels.values()))] if labels else []
         return steps if numbers is None else [*steps, FillMissing(numbers)]
@@ -223,4 +222,4 @@ class FittedModel:
                     f"y has {found} columns, but the model predicts {wanted.n_targets}."
                 )
         data = reduce(Dataset.through, self.fills, data)
-        return with_clocks(data, formula.inputs.clocks, formula.inputs.zones) if formula else data
+        return picking.with_clocks(data, formula.inputs) if formula else data

@@ -43,7 +43,7 @@ def partial_fit(
         earlier.batch_ids if earlier else (), [] if batch_id is None else [_plain(batch_id)]
     )
     with matching.passes_over(data) as passes:
-        design = learn_design(specification, passes, earlier and earlier.design)
+        design = learn_design(specification, passes, earlier.design if earlier else None)
         objective = specification.objective(passes)
         equations = joining.gather(objective)
         if not known:
@@ -119,9 +119,9 @@ def _joint_frame(first: Design, second: Design) -> ModelFrame:
         own, theirs = (each.variables[at].levels[0] for each in (frame, second.frame))  # type: ignore[attr-defined]
         if own != theirs:
             raise DataError(
-                f"The interactions of {frame.names[at]!r} have the reference {own!r} in one fit and "
-                f"{theirs!r} in the other, so their terms differ. Use partial_fit, or name a level "
-                "that both have with C(column, reference=)."
+                f"The interactions of {frame.names[at]!r} have the reference {own!r} in one fit "
+                f"and {theirs!r} in the other, so their terms differ. Use partial_fit, or name a "
+                "level that both have with C(column, reference=)."
             )
     return frame
 

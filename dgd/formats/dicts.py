@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dgd.errors import DataError
-from dgd.rows import Schema, Tile
+from dgd.rows import Floats, Levels, Schema, Tile
 from dgd.rows.schema import positions
 from dgd.rows.tile import clock_of, every_row
 from dgd.values.fields import MISSING_NUMBERS, Kind
@@ -38,34 +38,37 @@ class DictReader:
         self._names, self._clocks, self._zones = schema.feature_names, clocks, zones or {}
 
     def __call__(self, rows: Sequence[Row]) -> Tile:
-        schema, columns, levels, extras = self._schema, [], {}, {}
+        columns, levels, extras = [], dict[int, Levels](), dict[str, Floats]()
         for j, name in enumerate(self._names):
             try:
                 cells = [row[name] for row in rows]
             except (KeyError, TypeError, IndexError):
                 cells = [_cell(row, name, at) for at, row in enumerate(rows)]
             try:
-                if name in self._clocks or (j not in schema.levels and self._is_time[j]):
-                    days, seconds = zip(*(self._time(name, cell) for cell in cells), strict=True)
-                    extras |= {clock_of(name): np.array(seconds)} if name in self._clocks else {}
-                if j in schema.levels:
-                    code_of: dict[str, int] = {}
-                    labels = map(_label, cells)
-                    values = [
-                        code_of.setdefault(x, len(code_of)) if x else math.nan for x in labels
-                    ]
-                    levels[j] = tuple(code_of)
-                else:
-                    values = list(days if self._is_time[j] else map(_number, cells))
-            except (TypeError, ValueError, OverflowError) as error:
+                columns.append(self._values(j, cells, levels, extras))
+            except (AttributeError, TypeError, ValueError, OverflowError) as error:
                 raise DataError(
-                    f"{name!r} cannot be read: {error}. A dict is one row, and holds numbers, labels "
-                    "and times such as '2024-01-31T12:00'. For columns of values, use a data frame."
+                    f"{name!r} cannot be read: {error}. A dict is one row of numbers, labels and "
+                    "times such as '2024-01-31T12:00'. For columns of values, use a data frame."
                 ) from None
-            columns.append(values)
         n, X = len(rows), np.array(columns, np.float64).T.copy()
-        schema = schema.changed(levels=levels) if levels else schema
+        schema = self._schema.changed(levels=levels) if levels else self._schema
         return Tile(schema, X, np.empty((n, 0)), None, range(n), every_row(n), None, {}, extras)
+
+    def _values(
+        self, j: int, cells: list[Any], levels: dict[int, Levels], extras: dict[str, Floats]
+    ) -> Sequence[float]:
+        """Return a feature's numbers or codes. Its levels and its clock go into the two dicts."""
+        name, labelled = self._names[j], j in self._schema.levels
+        if name in self._clocks or (self._is_time[j] and not labelled):
+            days, seconds = zip(*(self._time(name, cell) for cell in cells), strict=True)
+            extras |= {clock_of(name): np.array(seconds)} if name in self._clocks else {}
+        if not labelled:
+            return days if self._is_time[j] else list(map(_number, cells))
+        code_of: dict[str, int] = {}
+        codes = [code_of.setdefault(x, len(code_of)) if x else math.nan for x in map(_label, cells)]
+        levels[j] = tuple(code_of)
+        return codes
 
     @cached_property
     def _is_time(self) -> list[bool]:
@@ -91,7 +94,9 @@ class DictReader:
         if zone and cell.tzinfo:
             cell = cell.astimezone(zone)
         wall = datetime.combine(cell.date(), cell.time())  # which pandas' Timestamp is not
-        offset = (cell if cell.tzinfo else wall.replace(tzinfo=zone or UTC)).utcoffset()
+        offset = (
+            cell if cell.tzinfo else wall.replace(tzinfo=zone or UTC)
+        ).utcoffset() or timedelta()
         return (wall - _EPOCH - offset) / _DAY, (wall - _EPOCH) // timedelta(0, 1) * 1.0
 
 
@@ -100,10 +105,10 @@ def _cell(row: Any, name: str, at: int) -> Any:
     if not isinstance(row, Mapping):
         raise DataError(f"Row {at} is a {type(row).__name__}, but the first row is a dict.")
     vector, _, entry = name.removesuffix("]").rpartition("[")
-    if name not in row and entry.isdecimal() and np.ndim(values := row.get(vector)) == 1:
-        if int(entry) >= len(values):  # type: ignore[arg-type]
+    if name not in row and entry.isdecimal() and np.ndim(values := row.get(vector, 0)) == 1:
+        if int(entry) >= len(values):
             raise DataError(f"{vector!r} has too few entries in row {at}: it lacks {name!r}.")
-        return values[int(entry)]  # type: ignore[index]
+        return values[int(entry)]
     keys = list(row)
     return row[keys[positions([name], list(map(str, keys)), f"row {at}")[0]]]
 
@@ -126,10 +131,6 @@ def _number(cell: Any) -> float:
         return float(cell)
     if _is_gap(cell) or (isinstance(cell, str) and cell.strip().lower() in MISSING_NUMBERS):
         return math.nan
-    return float(
-        cell / np.timedelta64(1, "D")
-        if isinstance(cell, np.timedelta64)
-        else cell / _DAY
-        if isinstance(cell, timedelta)
-        else cell
-    )
+    if isinstance(cell, np.timedelta64):
+        return float(cell / np.timedelta64(1, "D"))
+    return cell / _DAY if isinstance(cell, timedelta) else float(cell)

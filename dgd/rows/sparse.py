@@ -165,14 +165,16 @@ class Codes(NamedTuple):
         return sum(each.nbytes for each in self)
 
     def take(self, rows: Positions) -> "Codes":
-        return Codes(*(each.take(rows, axis=1) for each in self))
+        return Codes._make(each.take(rows, axis=1) for each in self)
 
     def compressed(self) -> SparseRows:
         starts, columns, values = _compressed(self)
-        if not len(self.places):
-            count = len(columns)
-            values = _ONES[:count] if count <= len(_ONES) else np.ones(count, np.float32)
-        return SparseRows(starts, columns, values)
+        if len(self.places):
+            return SparseRows(starts, columns, values)
+        count = len(columns)
+        return SparseRows(
+            starts, columns, _ONES[:count] if count <= len(_ONES) else np.ones(count, np.float32)
+        )
 
     def add_dots(self, rows: Positions, vector: Any, factor: float, result: Any) -> None:
         for entry in range(len(self.places)):

@@ -113,7 +113,7 @@ class Sketch:
         return np.interp(shares * last[-1], ranks, np.column_stack([self.lows, self.highs]).ravel())
 
     def coarse(self, shares: Floats, most_share: float) -> NDArray[np.intp]:
-        """Return the bins of these quantiles that hide the order of over `most_share` of all rows."""
+        """Return the bins of these quantiles that hide the order of over `most_share` of rows."""
         last = self.counts.cumsum() - 1
         at = np.unique(last.searchsorted([np.floor(shares * last[-1]), np.ceil(shares * last[-1])]))
         large = self.counts[at] > max(most_share * last[-1], 2)
@@ -123,7 +123,8 @@ class Sketch:
         """Return the histogram with other bins in place of some. It can no longer be merged."""
         pairs = zip(self._bins, finer._bins, strict=True)
         bins = [np.append(np.delete(own, coarse), theirs) for own, theirs in pairs]
-        return type(self)(self.most, self.shift, *(each[bins[0].argsort()] for each in bins))
+        lows, highs, counts = (each[bins[0].argsort()] for each in bins)
+        return type(self)(self.most, self.shift, lows, highs, counts)
 
     @property
     def _bins(self) -> tuple[Floats, Floats, Counts]:

@@ -19,7 +19,7 @@ class Totals:
     totals: list[Any]
 
     @classmethod
-    def reduction(cls, name: str, parts: Parts) -> "Reduction[Totals]":
+    def reduction(cls, name: str, parts: Parts) -> "Reduction[Totals, Any]":
         start, add = partial(cls.zero, parts), partial(cls.add, parts=parts)
         return Reduction(name, start, add, sum(part.nbytes for part in parts))
 

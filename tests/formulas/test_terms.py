@@ -13,8 +13,8 @@ from sklearn import linear_model
 from trips import ZONE, matrices, trips
 
 import dgd
-from dgd.rows import Collected, Reduction
 from dgd.data.matching import passes_over
+from dgd.rows import Collected, Reduction
 
 TRIPS = trips()
 VARIABLES = [
@@ -159,7 +159,14 @@ def test_gaps_can_be_filled_marked_or_a_level():
 
 def test_dropna_looks_at_the_columns_that_the_formula_needs():
     frame = TRIPS.copy()
-    for name, rows in {"x": [1], "z": [2, 3], "y": [4], "price": [5], "device": [6], "size": [7]}.items():
+    for name, rows in {
+        "x": [1],
+        "z": [2, 3],
+        "y": [4],
+        "price": [5],
+        "device": [6],
+        "size": [7],
+    }.items():
         frame[name] = frame[name].mask(frame.index.isin(rows))
     formula = "y ~ x + fill(z, 0) + C(device, missing='level') + country"
     data = dgd.open_dataset(frame, weight="size").dropna()
@@ -170,7 +177,9 @@ def test_dropna_looks_at_the_columns_that_the_formula_needs():
 
 def test_a_spline_is_constant_beyond_the_training_range():
     model = dgd.LinearRegression(formula="y ~ bs(z, df=6)").fit(TRIPS)
-    ends, beyond = ([{"z": z} for z in each] for each in ((TRIPS.z.min(), TRIPS.z.max()), (-9, 1e9)))
+    ends, beyond = (
+        [{"z": z} for z in each] for each in ((TRIPS.z.min(), TRIPS.z.max()), (-9, 1e9))
+    )
     np.testing.assert_array_equal(model.predict(beyond), model.predict(ends))
 
 
@@ -205,7 +214,9 @@ def test_separated_cells_are_set_aside():
     assert model.separated_ == {"country[DE]:device[tv]": empty.sum()}
     y, X = matrices(formula, frame[~empty])
     expected = sm.GLM(y, X, sm.families.Poisson()).fit().fittedvalues
-    np.testing.assert_allclose(model.predict(frame), expected.reindex(frame.index, fill_value=0), 1e-6)
+    np.testing.assert_allclose(
+        model.predict(frame), expected.reindex(frame.index, fill_value=0), 1e-6
+    )
 
 
 def test_several_responses_and_vectors():
@@ -229,4 +240,6 @@ def test_flights():
     summary = dgd.LinearRegression(formula=formula).fit(data).summary()
     assert (summary.n_samples, len(summary.names)) == (327_346, 30)
     assert summary.r2 == pytest.approx(0.8394747241, abs=1e-10)
-    assert summary.to_frame().coef["dep_delay:origin[JFK]"] == pytest.approx(0.002423624973, abs=1e-12)
+    assert summary.to_frame().coef["dep_delay:origin[JFK]"] == pytest.approx(
+        0.002423624973, abs=1e-12
+    )
