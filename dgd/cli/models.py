@@ -37,7 +37,7 @@ def register(commands: Any) -> None:
         add(parser, "model MODEL", "a saved model")
         add(parser, "data DATA", options.DATA, nargs="+")
         choices = "error", "reference", *more
-        add(parser, "--unknown", "what a level that is new does", choices=choices, default="error")
+        add(parser, "--unknown", "what a new level does; default: as saved", choices=choices)
         options.add_data(parser, for_model=True)
         options.add_scheduler(parser)
     add(predicting, "--out FILE", ".csv, .parquet or .zarr", required=True)
@@ -57,7 +57,7 @@ def fit(args: Namespace) -> None:
         model, start = options.make_model(args), options.load_start(args)
         train, test = options.open_split(args)
         model.fit(train, coef_init=start, checkpoint=args.checkpoint)
-        options.say_dropped(train)
+        options.say_dropped(train, model)
         if args.out:
             model.save(args.out)
         summary = _summary(model, train, args)
@@ -83,13 +83,13 @@ def predict(args: Namespace) -> None:
     with options.configured(args):
         data = options.open_data(args, like=model.schema.changed(n_targets=0, target_names=None))
         counts = model.write_predictions(data, args.out, keep=args.keep or [], unknown=args.unknown)
-        options.say_dropped(data)
+        options.say_dropped(data, model, y=False)
     say(f"dgd: wrote {counts.n_rows:,} rows to {args.out}.")
     empty = "their prediction is empty"
     if counts.n_missing:
         say(f"dgd: {counts.n_missing:,} have a missing feature, so {empty}.")
     if counts.n_unseen:
-        effect = empty if args.unknown == "nan" else "it counts as the reference"
+        effect = empty if (args.unknown or model.unknown) == "nan" else "it counts as the reference"
         say(f"dgd: {counts.n_unseen:,} have an unseen level, so {effect}.")
 
 
@@ -101,7 +101,7 @@ def score(args: Namespace) -> None:
     with options.configured(args):
         data = options.open_data(args, like=model)
         scores = _evaluate(model, data, args.unknown)
-        options.say_dropped(data)
+        options.say_dropped(data, model)
         if args.report:
             model.report(data, args.report)
     if args.json:
@@ -117,10 +117,10 @@ def _require_distinct(output: str | None, *others: str | None) -> None:
 
 
 def _evaluate(
-    model: "LinearModel", data: "dgd.Dataset", unknown: Literal["error", "reference"]
+    model: "LinearModel", data: "dgd.Dataset", unknown: Literal["reference"] | None
 ) -> dict[str, float]:
     scores = model.evaluate(data, unknown=unknown)
-    if unknown == "reference" and (unseen := model.count_unseen(data)):
+    if (unknown or model.unknown) == "reference" and (unseen := model.count_unseen(data)):
         say(f"dgd: {unseen:,} scored rows have an unseen level, which counts as the reference.")
     if model.separated_ and any(map(math.isinf, scores.values())):
         say(

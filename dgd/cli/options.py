@@ -218,6 +218,7 @@ def _number_or_text(text: str) -> Any:
 def add_model(parser: argparse.ArgumentParser) -> None:
     """Add the options of `make_model`, `load_start` and `open_split`."""
     group = parser.add_argument_group("model")
+    add(group, "--formula TEXT", 'the response and the terms, such as "log(y) ~ bs(x, df=5) + a*b"')
     add(group, "--model", choices=MODELS, default="linear")
     add(group, "--solver", "auto, normal, gd, minibatch, sgd, newton or lbfgs", default="auto")
     parameter = "any parameter of the model, such as learning_rate=0.1"
@@ -232,8 +233,8 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def make_model(args: Namespace) -> "LinearModel":
-    model = getattr(dgd, MODELS[args.model])(solver=args.solver, random_state=args.seed)
-    return model.set_params(**dict(args.set))
+    given = {"formula": args.formula, "solver": args.solver, "random_state": args.seed}
+    return getattr(dgd, MODELS[args.model])(**given).set_params(**dict(args.set))
 
 
 def load_start(args: Namespace) -> "LinearModel | None":
@@ -244,6 +245,10 @@ def open_split(args: Namespace) -> "tuple[dgd.Dataset, dgd.Dataset | None]":
     """Open the rows to train on, and the rows to hold out, if any. Those add nothing to a mean."""
     if args.split_by is not None and args.test_size is None:
         raise ValueError("--split-by needs --test-size, the share of its values to hold out.")
+    if args.fillna and (model := make_model(args)).formula:  # so that it fills only its columns
+        own = model.validate(_opened(args, None))[1].schema
+        labelled = dict.fromkeys(map(own.name, own.levels)) | (args.categorical or {})
+        args.features, args.target, args.categorical = own.names, own.target_names, labelled
     data = _chosen(args)
     if args.test_where is not None:
         train, test = data.split(test_where=args.test_where)
@@ -293,6 +298,9 @@ def say(message: object) -> None:
     show(message, sys.stderr)
 
 
-def say_dropped(data: "dgd.Dataset") -> None:
+def say_dropped(data: "dgd.Dataset", model: "LinearModel | None" = None, y: bool = True) -> None:
+    """Say which rows --dropna left out, which with a formula depends on the model."""
+    if model is not None and model.formula is not None:
+        data = model.fitted_model().prepare(data, target=y)
     if (gaps := data.dropped()).n_incomplete:
         say(f"dgd: {gaps}. They were dropped.")

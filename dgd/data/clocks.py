@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from dgd.rows.schema import plain_name
 from dgd.rows.tile import clock_of
 from dgd.rows.views import parts_of
 from dgd.values import times, zones
+from dgd.values.column import Column
 from dgd.values.fields import BadCell, Kind, Need
 
 
@@ -42,8 +44,14 @@ class Clock:
 def zone_of(source: Source, name: str) -> str | None:
     """Return the zone of a feature or another column of timestamps, if it has one."""
     if (named := _typed(source, name)) is None:
-        return "UTC"  # which is what its days count in
+        return _zone_of_days(source, name)
     return getattr(parts_of(source)[0].fields()[named.name].type, "tz", None)
+
+
+def _zone_of_days(source: Source, name: str) -> str | None:
+    """Return the zone that a feature had. If that is unknown, it is the one that days count in."""
+    known = {plain_name(own): zone for own, zone in source.schema.zones.items()}
+    return known.get(plain_name(name), "UTC") or None
 
 
 def _typed(source: Source, name: str) -> Named | None:
@@ -62,35 +70,42 @@ def reading_clocks(source: Source, clocks: Sequence[str], zones: Mapping[str, st
     steps: list[Step] = []
     for name in dict.fromkeys([*clocks, *zones]):
         named, zone = _typed(source, name), zones.get(name)
-        moves = named is not None and zone not in (None, "UTC") and not zone_of(source, name)
+        moves = zone not in (None, "UTC") and not zone_of(source, name)
         if moves or name in clocks:
-            clock = Clock.of(source, named, zone) if named else None
-            steps.append(ReadClock(name, source.schema.positions([name])[0], clock, zone, moves))
+            clock, (j,) = (
+                Clock.of(source, named, zone) if named else None,
+                source.schema.positions([name]),
+            )
+            steps.append(ReadClock(name, j, clock, _zone_of_days(source, name), zone, moves))
     return steps
 
 
 @dataclass(frozen=True)
 class ReadClock(Step):
-    """Adds the extra for one feature. Where it has no typed value, its days are used."""
+    """Gives a feature the extra `clock_of`: from its typed column, or else from its days."""
 
     name: str
     position: int
     clock: Clock | None
+    own_zone: str | None  # of its days
     zone: str | None
     moves: bool  # its days were counted as if its times were in UTC
     leaves_no_rest = True
 
     def __call__(self, tile: Tile) -> Tile:
-        X = (tile := tile.compact()).X
-        seconds = np.full(len(tile), np.nan)
+        tile = tile.compact()
+        X, seconds = tile.X.copy() if self.moves else tile.X, np.full(len(tile), np.nan)
+        days = X[:, self.position]
         if self.clock:
             seconds, instants = self.clock.read(tile)
-        if self.moves:
-            X = X.copy()
-            np.copyto(X[:, self.position], times.days(instants), where=~np.isnan(seconds))
+        if self.clock and self.moves:
+            np.copyto(days, times.days(instants), where=~np.isnan(seconds))
         if (gaps := np.isnan(seconds)).any():  # which `fillna` may have filled
-            instants = times.from_days(X[gaps, self.position], pa.timestamp)
-            seconds[gaps] = zones.seconds(zones.local(instants, self.zone))
+            restored = times.from_days(days[gaps], partial(pa.timestamp, tz=self.own_zone))
+            wall, instants = zones.on_the_clock(Column(restored), None, self.zone)
+            seconds[gaps] = zones.seconds(wall)
+            if self.moves:
+                days[gaps] = times.days(instants)
         return replace(tile, X=X).with_extra(clock_of(self.name), seconds)
 
     def needs(self) -> Iterable[Need]:

@@ -10,10 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dgd.data import matching
+from dgd.data.categories import FillLabels
 from dgd.data.clocks import reading_clocks
 from dgd.data.dataset import Dataset
+from dgd.data.filling import filling
 from dgd.data.named import ByName, Carry, DropMissingIn, Named, locate, names_in
-from dgd.data.steps import DropMissing, Map
+from dgd.data.steps import DropMissing, FillMissing, FillOutcomes, Map
 from dgd.design.frame import Inputs
 from dgd.engine.runner import Runner
 from dgd.errors import DataError
@@ -27,6 +29,8 @@ from dgd.stats.counts import complete
 from dgd.values.fields import BadCell, Form, Kind, Need
 from dgd.values.labels import MAX_LEVELS, too_many_levels
 
+_BY_NAME = ByName, FillMissing, FillLabels, FillOutcomes  # views that other roles can have too
+
 
 def reopened(data: Dataset, wanted: Schema, inputs: Inputs) -> Dataset:
     """Open a table again for the wanted columns alone, and have `dropna` look at just those."""
@@ -36,11 +40,13 @@ def reopened(data: Dataset, wanted: Schema, inputs: Inputs) -> Dataset:
     # Rows that are predicted are those that would be scored.
     targets = list(inputs.targets if drops or wanted.n_targets else ())
     targets = targets if known.issuperset(map(plain_name, targets)) else []
-    if base.roles and all(view.any_columns or isinstance(view, ByName) for view in views):
-        before, data = data, data.on(View.of(_with_roles(base, views, wanted, targets), *views))
-        data = _with_fills_of(before, data)
-    else:
-        data = matching.reopened(data, wanted) if _last_map(views) else data
+    if base.roles and all(view.any_columns or isinstance(view, _BY_NAME) for view in views):
+        source = _with_roles(base, views, wanted, targets)
+        for view in views:
+            source = View.of(source, *_refilling(view, base, source))
+        data = _with_fills_of(data, data.on(source))
+    elif _last_map(views):
+        data = matching.reopened(data, wanted)
     if not drops:
         return data
     (base, views), optional = parts_of(data.unread), set(inputs.optional)
@@ -48,7 +54,7 @@ def reopened(data: Dataset, wanted: Schema, inputs: Inputs) -> Dataset:
     source = View.of(base, *views[: (start := _last_map(views))])
     for view in views[start:]:
         source = View.of(
-            source, *(_dropping(source, required) if type(view) is DropMissing else [view])
+            source, *(_dropping(source, required, targets) if type(view) is DropMissing else [view])
         )
     return data.on(source)
 
@@ -65,7 +71,10 @@ def _with_roles(base: Source, views: Sequence[Step], wanted: Schema, targets: li
         kept = set(map(plain_name, schema.kept))
         features = [name for name in features if plain_name(name) not in kept]
         targets = targets if kept.isdisjoint(map(plain_name, targets)) else []
-        if not features or (features, targets) == (schema.feature_names, _targets(schema)):
+        if not (features and schema.names) or (features, targets) == (
+            schema.feature_names,
+            _targets(schema),
+        ):
             return base
     used = {*features, *targets, schema.weight_name or "sample_weight"}
     tested = (each for view in views if isinstance(view, ByName) for each in view.named.values())
@@ -81,12 +90,33 @@ def _with_roles(base: Source, views: Sequence[Step], wanted: Schema, targets: li
     return base.with_roles(Roles(*chosen, other=wanted))
 
 
+def _refilling(view: Step, before: Source, source: Source) -> list[Step]:
+    """Return the steps that fill by name what a view of other columns filled. Any other stays."""
+    schema, fills = before.schema, dict[str, Any]()
+    match view:
+        case FillMissing(values):
+            fills = dict(zip(schema.feature_names, values.tolist(), strict=True))
+            fills |= dict.fromkeys(before.undeclared_text(), np.nan)
+        case FillOutcomes(values):
+            names = *_targets(schema), schema.weight_name or "sample_weight"
+            fills = dict(zip(names, values.tolist(), strict=False))
+        case FillLabels(places, labels):
+            every = [*schema.feature_names, *_targets(schema)]  # the target's place is −1
+            fills = {every[j]: label for j, label in zip(places, labels, strict=True)}
+        case _:
+            return [view]
+    own = source.schema
+    used = {*own.feature_names, *_targets(own), own.weight_name or "sample_weight"}
+    return filling(source, {k: v for k, v in fills.items() if k in used and v == v})
+
+
 def _with_fills_of(before: Dataset, data: Dataset) -> Dataset:
     """Return `data` with what `before` has put into the gaps of the features of the same names."""
     if before.lineage.fill_values is None:
         return data
     filled = dict(zip(before.feature_names, before.lineage.fill_values.tolist(), strict=True))
     values = np.array([filled.get(name, np.nan) for name in data.feature_names])
+    values[list(data.schema.levels)] = np.nan
     return Dataset.from_source(data.unread, data.lineage.filled(values))
 
 
@@ -102,15 +132,15 @@ def _places(schema: Schema, names: Iterable[str]) -> list[int | None]:
     return [next(found) if plain_name(name) in known else None for name in names]
 
 
-def _dropping(source: Source, names: Sequence[str]) -> list[Step]:
+def _dropping(source: Source, names: Sequence[str], response: Sequence[str]) -> list[Step]:
     """Return the steps that leave out rows with a gap in these columns or in the weight."""
     schema, places = source.schema, _places(source.schema, names)
     others = [name for name, j in zip(names, places, strict=True) if j is None]
     features = sorted({j for j in places if j is not None and j < schema.n_features})
     steps: list[Step] = [DropMissingIn(locate(source, others)[1], others)] if others else []
-    unused_target = schema.target_names and max(filter(None, places), default=0) < schema.n_features
-    whole = len(features) == schema.n_features and not unused_target
-    return [DropMissing() if whole else DropMissingAmong(features, not unused_target), *steps]
+    with_y = not response or any(j is not None and j >= schema.n_features for j in places)
+    whole = len(features) == schema.n_features and with_y
+    return [DropMissing() if whole else DropMissingAmong(features, with_y), *steps]
 
 
 @dataclass(frozen=True)
@@ -141,7 +171,7 @@ def picked(data: Dataset, wanted: Schema) -> Dataset:
     """Return `data` with the wanted columns among its features, and with the wanted targets."""
     source, schema = data.unread, data.schema
     if schema.n_sparse:
-        raise DataError("A formula needs named, dense columns. Fit a sparse matrix without one.")
+        raise DataError("A formula needs dense columns. Fit sparse rows without one.")
     p, known = schema.n_features, set(map(plain_name, names_in(source)))
     targets = list(wanted.target_names or ())
     if not known.issuperset(map(plain_name, targets)) or _is_target(schema, targets):

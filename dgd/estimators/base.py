@@ -6,6 +6,7 @@ import traceback
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import compress, count
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -369,7 +370,9 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         return self.unknown if given is None else given
 
     def _title(self) -> str:
-        return " ".join(repr(self).split()) + f" on {self.n_samples_:,} rows"
+        shown = copy(self)
+        shown.formula = None  # it has a line of its own
+        return " ".join(repr(shown).split()) + f" on {self.n_samples_:,} rows"
 
     def _panel(self) -> Panel:
         return coefficient_panel(self.fitted_model(), self._title())

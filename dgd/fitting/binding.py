@@ -88,13 +88,15 @@ class _Columns:
         self.formula = formula = parse_formula(text, FUNCTIONS, self._others, self._entries)
         _require_fittable(formula)
         self.variables = list(dict.fromkeys(node for term in formula.terms for node in term))
-        right, left = columns_in(*self.variables), columns_in(*formula.response)
+        right, left = _columns_of(self.variables), _columns_of(formula.response)
         # A y that was given beside X has whatever name the formula calls it by.
         nameless = schema.n_targets and not (schema.target_names and base.roles)
         given = {n for n in left if has_y or (nameless and plain_name(n) not in self._plain_names)}
         names = [*right, *(name for name in left if name not in given)]
-        self._named = locate(self._source, list(map(self._spelling, names)))[1]
-        self._named = {name: self._named[self._spelling(name)] for name in names}
+        found = locate(self._source, list(map(self._spelling, names)))[1]
+        if text_columns := [name for name in base.undeclared_text() if name in found]:
+            found |= locate(base, text_columns)[1]  # which a view of numbers would not show
+        self._named = {name: found[self._spelling(name)] for name in names}
         self.features = list(dict.fromkeys(map(self._name, right)))
         on_the_right = set(self.features)
         self.targets = list(
@@ -219,6 +221,11 @@ class _Columns:
         if (start := f"{plain_name(name)}[") + "0]" not in self._plain_names:
             return [self._spelling(name)]
         return [each for each in self._known if plain_name(each).startswith(start)]
+
+
+def _columns_of(variables: Iterable[Node]) -> list[str]:
+    """Return the names of the columns, without any that stand among a function's options."""
+    return columns_in(*(inside(inside(node, *FUNCTIONS), "cut") for node in variables))
 
 
 def _required(node: Node) -> Iterator[str]:

@@ -44,6 +44,7 @@ class _Input:
     levels: Mapping[int, Levels] = field(default_factory=dict)
     leading: Mapping[int, Levels] = field(default_factory=dict)
     types: Mapping[int, str] = field(default_factory=dict)
+    zones: Mapping[str, str] = field(default_factory=dict)
     frame: Any = None  # that has its columns with their own types
 
     @property
@@ -122,6 +123,7 @@ def side_by_side(
         leading=features.leading,
         every_level_occurs=not is_lazy(X),
         types=features.types,
+        zones=features.zones,
         target_levels=targets.levels.get(0),
         label_type=None if y is None else _label_type(targets, y, classes),
         n_sparse=features.width if first.row_entries else 0,
@@ -262,6 +264,7 @@ def _uses(frame: Any, declared: _Declared) -> list[Any]:
 
 def _described(frame: Any, uses: Sequence[Any], adopted: Any, own: Sequence[str] | None) -> _Input:
     """Return the input of a frame's adopted columns. `own` are their names, if they had any."""
+    from dgd.formats.tables.selection import zones_of
     from dgd.formats.tables.uses import by_position
 
     return _Input(
@@ -271,6 +274,7 @@ def _described(frame: Any, uses: Sequence[Any], adopted: Any, own: Sequence[str]
         levels=adopted.levels,
         leading=by_position(uses, {use.name: use.field.order or None for use in uses}),
         types=by_position(uses, {use.name: use.type for use in uses}),
+        zones=zones_of(uses),
         frame=lambda: frame,
     )
 

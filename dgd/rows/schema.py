@@ -38,6 +38,8 @@ class Schema:
     every_level_occurs: bool = False
     # What each feature was before it became a float, such as "timestamp". None without a record.
     types: Mapping[int, str] | None = field(default_factory=dict)
+    # By name, the zone that a typed timestamp had before it became days: empty if it had none.
+    zones: Mapping[str, str] = field(default_factory=dict)
     decoded_times: bool = False  # a column in use counts days, where a zarr array counts otherwise
     target_levels: Levels | None = None
     label_type: str | None = None  # the target's numpy type as it was given, if that is known

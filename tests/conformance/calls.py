@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import zarr
+from formulas import FORMULAS
 from inputs import COLUMNS, SOURCES, UNORDERED, VIEWS, table
 from oracles import MODELS, Oracle
 from scipy import sparse
@@ -28,6 +29,8 @@ class Trial:
         self.columns = replace(
             COLUMNS[case["columns"]], target=self.model.family.target, gaps=self.view.gaps
         )
+        self.formula = FORMULAS[case["formula"]](self.columns, case["call"] == "partial_fit")
+        self.estimator = clone(self.model.estimator).set_params(formula=self.formula.text)
         self.ordered = case["source"] not in UNORDERED
         self.raw = SOURCES[case["source"]](self.columns, inputs)
         self.data = self.view.of_data(self.raw, self.columns)
@@ -42,7 +45,7 @@ class Trial:
             held = np.isin(rows["x0"], first_column(self.data.to_dask()[0].compute()))
             assert 0.7 < held.mean() < 0.8
             rows = rows[held]
-        return Oracle(self.model, rows, self.columns)
+        return Oracle(self.model, rows, self.columns, self.formula)
 
     def checked_fit(self):
         """Fit the case's rows, compare the model with the oracle's, and return it."""
@@ -52,7 +55,7 @@ class Trial:
 
     def fit(self, data):
         """Fit here, or as a job."""
-        estimator = clone(self.model.estimator)
+        estimator = clone(self.estimator)
         if self.case["run"] != "job":
             return estimator.fit(data)
         folder = self.outputs / uuid4().hex
@@ -205,7 +208,7 @@ def partial_fit(trial):
     """Fit the first rows, as a job if the case has one, and add the rest."""
     first, rest = trial.data.split(0.4, shuffle=False)
     as_job = trial.case["run"] == "job"
-    model = trial.fit(first) if as_job else clone(trial.model.estimator).partial_fit(first)
+    model = trial.fit(first) if as_job else clone(trial.estimator).partial_fit(first)
     trial.assert_fit(model.partial_fit(rest))
 
 

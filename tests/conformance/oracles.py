@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 import statsmodels.api as sm
+from formulas import NoFormula
 from sklearn import linear_model, metrics
 from sklearn.base import clone
 from statsmodels.tools.sm_exceptions import SpecificationWarning
@@ -114,7 +115,7 @@ MODELS = {
 class Oracle:
     """The right answers for a model on some plain rows."""
 
-    def __init__(self, model, rows, columns):
+    def __init__(self, model, rows, columns, formula=None):
         self.model, self.rows = model, rows
         self.y = rows[columns.targets].to_numpy(float)
         self.weight = rows[columns.weight].to_numpy() if columns.weight else np.ones(len(rows))
@@ -122,7 +123,8 @@ class Oracle:
         if not model.penalised and model.family is not GAUSSIAN:
             self._set_aside(columns)
         self.used = (self.weight > 0) & ~self.aside
-        self.X = pd.concat([self._terms(name, columns) for name in columns.features], axis=1)
+        formula = formula or NoFormula(columns, in_batches=False)
+        self.X = formula.terms(rows, self.weight > 0, lambda name: self._terms(name, columns))
 
     def _set_aside(self, columns):
         """Find the levels that have only zeros. The table has no other kind of separation."""

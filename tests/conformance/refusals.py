@@ -60,6 +60,16 @@ NOT_OFFERED = [
         r"cannot use filter\(\) or map\(\).*to_zarr",
     ),
     Refusal(
+        "a formula would make sparse rows dense",
+        {
+            "formula": ["every_column", "terms"],
+            "columns": ["sparse"],
+            "source": ["arrays", "zarr", "csv"],
+        },
+        dgd.DataError,
+        r"needs dense columns\. Fit sparse rows without one",
+    ),
+    Refusal(
         "tests on a penalised fit are not valid",
         {"call": ["summary"], "model": [name for name in MODELS if MODELS[name].penalised]},
         ValueError,
@@ -114,7 +124,7 @@ IDLE = [
         "a table holds the zeros of sparse columns like any other value",
         {"columns": ["sparse"], "source": ["pandas", "polars", *_DASK_FRAMES, "parquet_folder"]},
         axis="columns",
-        meets=("source",),
+        meets=("source", "formula"),
     ),
 ]
 

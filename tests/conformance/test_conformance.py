@@ -13,6 +13,7 @@ from uuid import uuid4
 import pytest
 from calls import CALLS, Trial
 from distributed import Client, get_task_stream
+from formulas import FORMULAS
 from inputs import COLUMNS, SOURCES, VIEWS, Place
 from oracles import MODELS
 from pairwise import all_pairs, draw
@@ -27,6 +28,7 @@ AXES = {
     "run": ["threads", "workers", "job"],
     "model": list(MODELS),
     "columns": list(COLUMNS),
+    "formula": list(FORMULAS),
     "view": list(VIEWS),
     "call": list(CALLS),
 }
@@ -82,6 +84,7 @@ CORNERS = [
         model="logistic_newton",
         columns="many_levels",
     ),
+    plain(source="parquet_folder", place="s3", run="job", columns="many_levels", formula="terms"),
     plain(source="csv", place="s3", view="dropna"),  # fitted as it is parsed
 ]
 SEEDS = range(int(os.environ.get("DGD_CONFORMANCE_DRAWS", 1)))

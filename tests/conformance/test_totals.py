@@ -9,6 +9,7 @@ from functools import partial, reduce
 
 import dask
 import numpy as np
+import pandas as pd
 import pytest
 from dask._task_spec import convert_legacy_graph
 from dask.core import toposort
@@ -17,6 +18,7 @@ from scipy import sparse
 import dgd
 from dgd import thresholds
 from dgd.data.census import gaps
+from dgd.data.picking import Labels
 from dgd.engine.runner import Runner
 from dgd.estimators.least_squares import LeastSquares
 from dgd.formats.tables.decoding import Decoded
@@ -29,6 +31,7 @@ from dgd.report.histogram import Histogram
 from dgd.rows.reduction import Collected, Reduction
 from dgd.solvers.descent.svrg import Chains
 from dgd.stats.columns import WithinLevels
+from dgd.stats.distribution import ExactMean
 from dgd.stats.means import Means
 from dgd.stats.moments import Triangle
 from dgd.stats.precise import PreciseGradient
@@ -71,6 +74,10 @@ def calls(stored, folder):
     yield dgd.Ridge().fit(stored(np.sin(np.outer(Y, range(300))), Y)).coef_
     gappy = stored(np.where(X > 51, np.nan, X), Y)
     yield gappy.fillna("mean").to_dask()[0].compute()
+    formula = "y ~ bs(fill(x1, 'mean'), df=4) + C(x2, min_count=2) * cut(x0, [0])"
+    yield dgd.Ridge(formula=formula).fit(gappy).coef_
+    kept = dgd.open_dataset(pd.DataFrame({"x": Y, "y": W, "g": GROUPS}), target="y", keep="g")
+    yield dgd.Ridge(formula="y ~ C(g)").fit(kept.to_zarr(folder / "kept", mode="w")).coef_
     yield len(str(gaps(gappy.source)))
     yield dgd.StandardScaler().fit(gappy).scale_
     yield (
@@ -105,6 +112,10 @@ def contents(value):
             value = np.sign(value.highest * 1.0 - value.lowest)
         case Histogram():
             value = [value.weights.sum(), value.y_sums.sum()]
+        case Labels():
+            value = sorted(map(int, value.labels))
+        case ExactMean():
+            value = value.value
         case Collected():
             value = [tile.row_numbers() for tile in value.items]
     if is_dataclass(value):

@@ -99,6 +99,7 @@ class Selection:
             leading=by_position(features, {use.name: use.field.order or None for use in labelled}),
             every_level_occurs=True,
             types=by_position(features, {use.name: use.type for use in features}),
+            zones=zones_of(features),
             target_levels=() if first and first.labelled else None,
             label_type=_LABEL_TYPES.get(first.kind) if first else None,
             n_sparse=len(names) if sparse else 0,
@@ -141,6 +142,11 @@ def explain(
             "column holds labels, name it in categorical"
         )
     return DataError(cell.message(use.name, place, advice))
+
+
+def zones_of(uses: Sequence[Use]) -> dict[str, str]:
+    typed = (use for use in uses if use.field.kind is Kind.TIMESTAMP and not use.field.spelling)
+    return {use.name: getattr(use.field.type, "tz", None) or "" for use in typed}
 
 
 def types_of(other: Schema | None) -> dict[str, str]:
