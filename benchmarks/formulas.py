@@ -13,7 +13,6 @@ from benchmarks.harness import METHOD, compare, comparison_heading, timed
 SIZES = {"shop": 86, "region": 12, "channel": 5, "brand": 30}
 
 
-
 def run(folder, only):
     print(METHOD)
     comparison_heading()
@@ -45,13 +44,13 @@ def from_a_lake(folder):
         formula = f"y ~ bs(x0, df=5) + C(hour(ts)) + {others}"
         read = lake.faster_reader(path, roles, "y", "ts")
 
-        def peer(read=read, formula=formula, count=len(numbers)):
+        def peer(read=read, formula=formula, numbers=numbers):
             table = read()
             model = GeneralizedLinearRegressor(
                 family="binomial", alpha=1 / len(table), l1_ratio=0, formula=formula
             )
             model.fit(table, context={"hour": lambda ts: ts.dt.hour})
-            return pd.Series(model.coef_, model.feature_names_)[[f"x{j + 1}" for j in range(count)]]
+            return pd.Series(model.coef_, model.feature_names_)[numbers]
 
         def ours(path=path, formula=formula, numbers=numbers):
             model = dgd.LogisticRegression(formula=formula).fit(path)
@@ -115,4 +114,6 @@ def one_row(folder):
     model = dgd.LinearRegression(formula=formula).fit(frame)
     row = frame.iloc[7].to_dict() | {"ts": "2026-03-09T12:00"}
     peer = timed(lambda: theirs.predict(pd.DataFrame([row])), most=500)
-    compare("one row from a dict", "scikit-learn", peer, timed(partial(model.predict, row), 500), 15)
+    compare(
+        "one row from a dict", "scikit-learn", peer, timed(partial(model.predict, row), 500), 15
+    )

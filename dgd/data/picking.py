@@ -21,7 +21,6 @@ from dgd.engine.runner import Runner
 from dgd.errors import DataError
 from dgd.formats.side_by_side import SideBySide
 from dgd.rows import Array, Floats, Levels, Reduction, Schema, Source, Step, Tile, View
-from dgd.rows.arrays import side_by_side
 from dgd.rows.roles import Roles
 from dgd.rows.schema import DOUBLE, plain_name, positions
 from dgd.rows.views import parts_of
@@ -65,29 +64,27 @@ def _last_map(views: Sequence[Step]) -> int:
 
 
 def _with_roles(base: Source, views: Sequence[Step], wanted: Schema, targets: list[str]) -> Source:
-    schema, roles, features = base.schema, base.roles or Roles(), wanted.feature_names
-    labelled = [*map(wanted.name, wanted.levels)]
+    schema, features = base.schema, wanted.feature_names
     if isinstance(base, SideBySide):  # a store, whose kept columns cannot take another role
         kept = set(map(plain_name, schema.kept))
         features = [name for name in features if plain_name(name) not in kept]
         targets = targets if kept.isdisjoint(map(plain_name, targets)) else []
-        if not (features and schema.names) or (features, targets) == (
-            schema.feature_names,
-            _targets(schema),
-        ):
+        same = features == schema.feature_names and targets == _targets(schema)
+        if same or not (features and schema.names):
             return base
-    used = {*features, *targets, schema.weight_name or "sample_weight"}
-    tested = (each for view in views if isinstance(view, ByName) for each in view.named.values())
-    features = [
-        *features,
-        *dict.fromkeys(n.name for n in tested if not (n.carried or n.name in used)),
-    ]
-    declared = set(map(plain_name, roles.categorical))
-    classes = (t for t in targets if wanted.target_levels or plain_name(t) in declared)
-    own = schema.target_names if wanted.n_targets else None
-    categorical = [*(name for name in labelled if name in features), *classes]
-    chosen = targets or own, features, schema.weight_name, categorical, list(schema.kept)
-    return base.with_roles(Roles(*chosen, other=wanted))
+    labelled = [name for name in map(wanted.name, wanted.levels) if name in features]
+    for view in views:  # a condition that reads a feature still needs that
+        for each in view.named.values() if isinstance(view, ByName) else ():
+            if not (each.carried or each.name in (*features, *targets, _weight(schema))):
+                features.append(each.name)
+                labelled += [each.name] if each.categorical else []
+    declared = set(map(plain_name, (base.roles or Roles()).categorical))
+    labelled += (t for t in targets if wanted.target_levels or plain_name(t) in declared)
+    target = targets or (schema.target_names if wanted.n_targets else None)
+    kept_columns = list(schema.kept)
+    return base.with_roles(
+        Roles(target, features, schema.weight_name, labelled, kept_columns, other=wanted)
+    )
 
 
 def _refilling(view: Step, before: Source, source: Source) -> list[Step]:
@@ -98,7 +95,7 @@ def _refilling(view: Step, before: Source, source: Source) -> list[Step]:
             fills = dict(zip(schema.feature_names, values.tolist(), strict=True))
             fills |= dict.fromkeys(before.undeclared_text(), np.nan)
         case FillOutcomes(values):
-            names = *_targets(schema), schema.weight_name or "sample_weight"
+            names = *_targets(schema), _weight(schema)
             fills = dict(zip(names, values.tolist(), strict=False))
         case FillLabels(places, labels):
             every = [*schema.feature_names, *_targets(schema)]  # the target's place is −1
@@ -106,7 +103,7 @@ def _refilling(view: Step, before: Source, source: Source) -> list[Step]:
         case _:
             return [view]
     own = source.schema
-    used = {*own.feature_names, *_targets(own), own.weight_name or "sample_weight"}
+    used = {*own.feature_names, *_targets(own), _weight(own)}
     return filling(source, {k: v for k, v in fills.items() if k in used and v == v})
 
 
@@ -122,6 +119,10 @@ def _with_fills_of(before: Dataset, data: Dataset) -> Dataset:
 
 def _targets(schema: Schema) -> list[str]:
     return list(schema.target_names or ["y"] * (schema.n_targets == 1))
+
+
+def _weight(schema: Schema) -> str:
+    return schema.weight_name or "sample_weight"
 
 
 def _places(schema: Schema, names: Iterable[str]) -> list[int | None]:
@@ -159,7 +160,7 @@ class DropMissingAmong(Step):
         own, schema = self._narrowed(tile), tile.schema
         names = [*map(schema.name, self.features), *(_targets(schema) if self.targets else ())]
         pairs = zip(names, (*own.X.T, *own.y.T), strict=False)
-        columns = {**dict(pairs), schema.weight_name or "sample_weight": tile.weights}
+        columns = {**dict(pairs), _weight(schema): tile.weights}
         return {name: ~np.isfinite(tile.active(values)) for name, values in columns.items()}
 
     def _narrowed(self, tile: Tile) -> Tile:
@@ -271,15 +272,13 @@ class Pick(Step):
 
     def __call__(self, tile: Tile) -> Tile:
         tile = tile.compact()
-        own = [*tile.X.T, *tile.y.T]
+        own = [*tile.X.astype(DOUBLE, copy=False).T, *tile.y.T]
         X, targets = (
             [own[each] if isinstance(each, int) else each.values(tile) for each in columns]
             for columns in (self.features, self.targets)
         )
-        y = side_by_side(targets, len(tile)) if targets else tile.y
-        return replace(
-            tile, schema=self.schema_after(tile.schema), X=side_by_side(X, len(tile)), y=y
-        )
+        y = np.column_stack(targets) if targets else tile.y
+        return replace(tile, schema=self.schema_after(tile.schema), X=np.column_stack(X), y=y)
 
     def needs(self) -> Iterable[Need]:
         others = (each for each in (*self.features, *self.targets) if isinstance(each, _Other))

@@ -99,7 +99,8 @@ class FormulaTerms(Terms):
 
     @cached_property
     def products(self) -> Sequence[Product]:  # type: ignore[override]
-        return [block.term for block in self.blocks if isinstance(block.term, Product)]
+        found = (block.term for block in self.blocks if isinstance(block.term, Product))
+        return sorted(found, key=lambda each: not each.is_compact)
 
     @cached_property
     def count(self) -> int:  # type: ignore[override]

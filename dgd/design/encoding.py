@@ -1,7 +1,7 @@
 """Turn tiles of a dataset's columns into tiles of a model's terms."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,9 +32,12 @@ class Encoder:
         crossed = [each.category for each in terms.products if each.category]
         self._positions = np.array([c.position for c in (*terms.categories, *crossed)], np.intp)
         self._n_categories = len(terms.categories)
-        n_sparse = terms.count - len(self._dense)
+        compact = [each for each in terms.products if each.is_compact]
+        self._n_dense = len(self._dense) + sum(each.count for each in compact)
+        self._n_compact = sum(each.row_entries for each in compact)
+        n_sparse = terms.count - self._n_dense
         entries = len(terms.categories) + sum(each.row_entries for each in terms.products)
-        entries = entries or given.row_entries or n_sparse
+        entries = entries - self._n_compact or given.row_entries or n_sparse
         self.schema = given.changed(
             n_features=terms.count,
             names=None,
@@ -57,27 +60,35 @@ class Encoder:
         if self._term_of is not None:
             return self._rearranged(tile, self._term_of), np.zeros(len(tile), np.uint8)
         X, columns, faults, found = _encode(
-            tile.X, tile.rows, self._dense, self._positions, self._table, self._bounds
+            tile.X,
+            tile.rows,
+            self._dense,
+            self._n_dense,
+            self._positions,
+            self._table,
+            self._bounds,
         )
-        rest = replace(tile, X=tile.X[:, :0]).compact()
-        S = Codes.of_categories(columns[: self._n_categories])
-        if self._products:
-            S = Codes(S.columns, *self._entries(tile, iter(columns[self._n_categories :])))
-            if allowed & MISSING:  # else the step that made these columns has looked
-                faults[np.isnan(S.values).any(axis=0)] |= MISSING
+        places, values = self._entries(tile, columns[self._n_categories :])
+        if self._products and allowed & MISSING:  # else the step that made their columns has looked
+            faults[np.isnan(values).any(axis=0)] |= MISSING
+        if first := self._n_compact:
+            _scatter(places[:first], values[:first], X)
+            places, values = places[first:].copy(), values[first:].copy()  # which frees the others
+        S = Codes(columns[: self._n_categories], places, values)
+        encoded = tile.with_features(self.schema, X, S if self.schema.n_sparse else None)
         if self._limits:
-            rest = rest.with_extra(LIMIT, signs := self._limits(tile))
+            encoded = encoded.with_extra(LIMIT, signs := self._limits(tile))
             faults[signs != 0] &= ~np.uint8(UNSEEN)  # no other level could move a limit
             found = np.bitwise_or.reduce(faults)
         if int(found) & ~allowed:
             self._refuse(tile, faults & ~np.uint8(allowed))
-        return replace(rest, schema=self.schema, X=X, S=S if self.schema.n_sparse else None), faults
+        return encoded, faults
 
-    def _entries(self, tile: Tile, levels: Iterator[Array]) -> tuple[NDArray[np.int32], Floats]:
-        """Return the places and values of the products. `levels` has their categories' terms."""
+    def _entries(self, tile: Tile, terms: Array) -> tuple[NDArray[np.int32], Floats]:
+        """Return the places and values of the products. `terms` are their categories'."""
         shape = sum(each.row_entries for each in self._products), len(tile)
         places, values, start = np.empty(shape, np.int32), np.empty(shape), 0
-        first, bases = len(self._dense), dict[int, Any]()
+        first, bases, levels = len(self._dense), dict[int, Any](), iter(terms)
         for product in self._products:
             own, scales = places[start:], values[start:]
             own[0] = next(levels) if product.category else 0
@@ -98,7 +109,7 @@ class Encoder:
         if not np.isfinite(check):  # while the columns still have their own numbers
             tile.require_finite_features()
         S = SparseRows(starts, columns, values) if self.schema.n_sparse else None
-        return replace(replace(tile, S=None).compact(), schema=self.schema, X=X, S=S)
+        return tile.with_features(self.schema, X, S)
 
     def _refuse(self, tile: Tile, faults: NDArray[np.uint8]) -> None:
         at = int(np.argmax(faults > 0))
@@ -150,6 +161,14 @@ def _cross(places: Array, values: Floats, count: int, basis: Any, width: int) ->
 
 
 @kernel
+def _scatter(places: Array, values: Floats, X: Floats) -> None:
+    for i in range(len(X)):
+        for entry in range(len(places)):
+            if places[entry, i] >= 0:
+                X[i, np.uint32(places[entry, i])] = values[entry, i]
+
+
+@kernel
 def _shift(places: NDArray[np.int32], first: int) -> None:
     flat = places.ravel()
     for at in range(len(flat)):
@@ -161,13 +180,14 @@ def _encode(
     X: Array,
     rows: Positions,
     dense: Indices,
+    width: int,
     positions: Indices,
     table: NDArray[np.int32],
     bounds: Indices,
 ) -> tuple[Any, ...]:
-    """Return the dense terms, each category's term, each row's faults, and all faults."""
+    """Return the dense terms in `width` columns, each category's term, and faults: by row, all."""
     n, k = len(rows), len(positions)
-    numbers, faults = np.empty((n, len(dense)), X.dtype), np.zeros(n, np.uint8)
+    numbers, faults = np.empty((n, width), X.dtype), np.zeros(n, np.uint8)
     terms = np.empty((k, n), np.int32)
     for first in range(0, n, _SLAB):  # each slab stays in the cache while its columns are read
         slab, own = rows[first : first + _SLAB], faults[first : first + _SLAB]
@@ -175,6 +195,7 @@ def _encode(
             column, position = numbers[first:, j], np.uint64(dense[j])
             for t in range(len(slab)):
                 column[t] = X[slab[t], position]
+        numbers[first : first + _SLAB, len(dense) :] = 0.0
         for j in range(k):
             term_of, position = table[bounds[j] : bounds[j + 1]], np.uint64(positions[j])
             out = terms[j, first:]

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from dgd.design.bases import Spline
 from dgd.design.census import tally
 from dgd.design.encoding import MISSING, UNSEEN
 from dgd.design.factors import NO_TERM, Cells, Factor, cell_numbers
 from dgd.design.factors import UNSEEN as UNSEEN_LABEL
-from dgd.design.frame import ModelFrame
-from dgd.design.variables import Learning, Request, Values, Variable, learn_mean
+from dgd.design.frame import Key, ModelFrame
+from dgd.design.variables import Learning, Number, Request, Values, Variable, learn_mean, name_of
 from dgd.errors import DataError, UnseenLevel, listing
 from dgd.expressions.evaluation import Rows, evaluate, looked_up
 from dgd.expressions.functions import FILL
@@ -29,8 +30,7 @@ from dgd.expressions.tree import (
     walk,
 )
 from dgd.jit import kernel
-from dgd.rows import Floats, Passes, Reduction, Schema, Step, Tile
-from dgd.rows.arrays import side_by_side
+from dgd.rows import Array, Floats, Indices, Passes, Positions, Reduction, Schema, Step, Tile
 from dgd.rows.reduction import require_rows
 from dgd.rows.schema import DOUBLE, positions
 from dgd.rows.tile import clock_of
@@ -38,6 +38,7 @@ from dgd.stats.counts import Tally
 from dgd.stats.together import Totals
 
 Memo = dict[Any, Any]
+_SLAB = 64  # rows that stay in the cache while their columns are copied
 _TRUTHS = {"True": 1.0, "False": 0.0}
 
 
@@ -119,28 +120,49 @@ class Framing(Step):
     _memo: Memo = field(default_factory=dict)
 
     def __call__(self, tile: Tile) -> Tile:
-        frame = self.frame
-        rows = TileRows(frame, self._memo, tile)
+        frame, rows = self.frame, TileRows(self.frame, self._memo, tile)
+        if "plan" not in self._memo:
+            self._memo["plan"] = self._plan(tile.schema, rows)
+        sources, keys, needed = self._memo["plan"]
         with np.errstate(all="ignore"):
-            parts = [variable.apply(rows) for variable in frame.variables]
-            for cells, table, sizes in self._cells:
-                numbers = cell_numbers([parts[at][0] for at in cells.factors], sizes)
-                parts.append([looked_up(numbers, table)])
-            columns = [
-                reduce(np.multiply, [parts[at][j] for at, j in key]) for key in frame.columns
-            ]
-        X = side_by_side(columns, len(tile))
-        if not _all_below(X, self._limits):
+            parts = {at: frame.variables[at].apply(rows) for at in needed}
+            for at, (cells, table, sizes) in enumerate(self._cells, len(frame.variables)):
+                numbers = cell_numbers([parts[each][0] for each in cells.factors], sizes)
+                parts[at] = [looked_up(numbers, table)]
+            computed = [reduce(np.multiply, [parts[at][j] for at, j in key]) for key in keys]
+        computed_rows = np.array(computed).reshape(-1, len(tile))
+        X, is_sound = _assembled(tile.X, tile.rows, computed_rows, sources, self._limits)
+        if not is_sound:
             self._refuse(tile, X)
-        extras = {role: v for role, v in tile.extras.items() if role not in self._clocks}
-        rest = replace(tile, X=tile.X[:, :0], extras=extras).compact()
-        y = rest.y if self.with_y else rest.y[:, :0]
-        if self.with_y and frame.response:
-            y = side_by_side([each.apply(rows)[0] for each in frame.response], len(tile))
-            for variable, own in zip(frame.response, y.T, strict=True):
-                if (gaps := np.isnan(own)).any():
-                    raise self._no_value(tile.select(gaps).select(slice(1)), variable)
-        return replace(rest, schema=self.schema_after(tile.schema), X=X, y=y)
+        framed = tile.with_features(self.schema_after(tile.schema), X)
+        if not (self.with_y and (frame.response or frame.inputs.clocks)):
+            return framed
+        extras = {role: v for role, v in framed.extras.items() if role not in self._clocks}
+        y = [self._response(tile, rows, variable) for variable in frame.response]
+        return replace(framed, y=np.column_stack(y) if y else framed.y, extras=extras)
+
+    def _plan(self, schema: Schema, rows: TileRows) -> tuple[Indices, list[Key], list[int]]:
+        """Return each column's source, the keys of those to compute, and their variables.
+
+        A source is a feature as it stands or, counted from −1 downwards, a computed column.
+        """
+        variables, sources, keys = self.frame.variables, [], list[Key]()
+        for key in self.frame.columns:
+            (at, _), *others = key
+            node = variables[at].argument if at < len(variables) and not others else None
+            plain = isinstance(node, Column) and isinstance(variables[at], Number | Spline)
+            j = rows.position(name_of(node)) if node and plain else None
+            if j is None or j in schema.levels:
+                keys.append(key)
+            sources.append(-len(keys) if j is None or j in schema.levels else j)
+        needed = {at for key in keys for at, _ in key if at < len(variables)}
+        return np.array(sources), keys, sorted(needed.union(*self.frame.crossed))
+
+    def _response(self, tile: Tile, rows: Rows, variable: Variable) -> Floats:
+        (values,) = variable.apply(rows)
+        if (gaps := np.isnan(values)).any():
+            raise self._no_value(tile.select(gaps).select(slice(1)), variable)
+        return values
 
     def schema_after(self, schema: Schema) -> Schema:
         return schema.changed(**self._facts)
@@ -156,9 +178,7 @@ class Framing(Step):
             "every_level_occurs": not self.new,
             **{name: {} for name in ("leading", "fills", "types")},
         }
-        if not self.with_y:
-            return facts | {"n_targets": 0, "target_names": None, "target_levels": None}
-        if response := frame.response:
+        if self.with_y and (response := frame.response):
             facts |= {
                 "n_targets": len(response),
                 "target_names": tuple(each.name for each in response),
@@ -237,12 +257,20 @@ class Framing(Step):
 
 
 @kernel
-def _all_below(X: Floats, limits: Floats) -> bool:
-    count = 0
-    for i in range(len(X)):
-        for j in range(len(limits)):
-            count += abs(X[i, j]) < limits[j]
-    return count == X.size
+def _assembled(
+    X: Array, rows: Positions, computed: Floats, sources: Indices, limits: Floats
+) -> tuple[Floats, bool]:
+    """Lay the columns side by side, and tell whether all values lie within their limits."""
+    frame, count = np.empty((len(rows), len(sources))), 0
+    for first in range(0, len(rows), _SLAB):
+        slab = rows[first : first + _SLAB]
+        for j, source in enumerate(sources):
+            column, limit = frame[first:, j], limits[j]
+            own = computed[-1 - source, first:] if source < 0 else limits
+            for t in range(len(slab)):
+                column[t] = own[t] if source < 0 else X[slab[t], np.uint64(source)]
+                count += abs(column[t]) < limit
+    return frame, count == frame.size
 
 
 def learn_frame(frame: ModelFrame, passes: Passes, earlier: ModelFrame | None = None) -> ModelFrame:

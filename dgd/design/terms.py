@@ -66,6 +66,11 @@ class Product:
         return math.prod(spline.degree + 1 for _, spline in self.splines)
 
     @property
+    def is_compact(self) -> bool:
+        """Whether a row's terms take no more room than its non-zeros would with their columns."""
+        return self.category is None and 8 * self.count <= 12 * self.row_entries
+
+    @property
     def count(self) -> int:
         levels = len(self.category.terms) if self.category else 1
         return levels * math.prod(spline.width for _, spline in self.splines)

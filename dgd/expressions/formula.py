@@ -3,14 +3,14 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
 from dgd.display import printable
 from dgd.errors import require
 from dgd.expressions.parser import DEEPEST, PYTHON_TEXT, QUOTED_NAME, parse_variable
-from dgd.expressions.tree import Call, Column, Node, columns_in, inside, is_call, spelt
+from dgd.expressions.tree import Call, Column, Node, columns_in, inside, is_call
 
 Term = tuple[Node, ...]  # a product of variables. The intercept is that of none
 Terms = dict[frozenset[Node], Term]  # in order, and each once whatever the order of its variables
@@ -71,6 +71,7 @@ def fault(text: str, at: int | str, message: str) -> ValueError:
     return ValueError(pointing(text, at, f"The formula cannot be read: {message}."))
 
 
+@lru_cache(16)  # a search over penalties parses one formula many times
 def _syntax_tree(text: str) -> Any:
     from formulaic.errors import FormulaicError
     from formulaic.parser import DefaultFormulaParser, DefaultOperatorResolver
@@ -221,11 +222,11 @@ class _Expander:
             self._text[start], (start, size)
         )
         text = self._text[start : start + size]
-        if token.kind.value == "name" and not text.startswith("`"):
-            text = spelt(Column(text))
-        node = parse_variable(
-            text, lambda at, why: fault(self._text, start + at, why), self._functions
-        )
+        node: Node = Column(text)
+        if token.kind.value != "name" or text.startswith("`"):
+            node = parse_variable(
+                text, lambda at, why: fault(self._text, start + at, why), self._functions
+            )
         if not columns_in(node):
             raise self._fault(token, "a term needs a column")
         if isinstance(node, Column) and self._response is not None:

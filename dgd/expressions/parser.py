@@ -98,6 +98,7 @@ class _Parser:
         self._text, self._fault, self._at, self._depth = text.rstrip(), fault, 0, 0
         self._others, self._in_formula = others, in_formula
         self._token = _FORMULA_TOKEN if in_formula else _CONDITION_TOKEN
+        self._next = -1, "", 0  # the latest token: its start, its text and its end
 
     def whole(self) -> Node:
         node = self._joined("or")
@@ -292,10 +293,16 @@ class _Parser:
             raise self._needs(f"at most {DEEPEST} levels of nesting")
 
     def _take(self, *wanted: str) -> str:
-        token = self._token.match(self._text, self._at)
-        if token is None or (found := token[0].strip().lower()) not in wanted:
+        if self._next[0] != self._at:
+            token = self._token.match(self._text, self._at)
+            self._next = (
+                self._at,
+                token[0].strip().lower() if token else "",
+                token.end() if token else 0,
+            )
+        if (found := self._next[1]) not in wanted:
             return ""
-        self._at = token.end()
+        self._at = self._next[2]
         return found
 
     def _require(self, *wanted: str) -> str:

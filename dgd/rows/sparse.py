@@ -156,10 +156,6 @@ class Codes(NamedTuple):
     places: NDArray[np.int32]  # for each other entry and row, in the order of the columns
     values: Floats
 
-    @classmethod
-    def of_categories(cls, columns: NDArray[np.int32]) -> "Codes":
-        return cls(columns, columns[:0], np.empty((0, columns.shape[1])))
-
     @property
     def nbytes(self) -> int:
         return sum(each.nbytes for each in self)

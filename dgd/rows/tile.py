@@ -107,6 +107,14 @@ class Tile:
             return stored
         return stored.take(self.rows, 0) if isinstance(stored, np.ndarray) else stored[self.rows]
 
+    def with_features(self, schema: Schema, X: Array, S: Sparse | None = None) -> Self:
+        """Return the active rows with other features, which are given for those alone."""
+        rest = (
+            self if len(self) == len(self.X) else replace(self, X=self.X[:, :0], S=None).compact()
+        )
+        others = rest.numbers, rest.rows, S, rest.carried, rest.extras
+        return type(self)(schema, X, rest.y, rest.weight, *others)
+
     def with_extra(self, role: str, values: Array) -> Self:
         """Return the tile with one more array that has an entry for each stored row."""
         return replace(self, extras={**self.extras, role: values})
@@ -153,16 +161,13 @@ class Tile:
 
     def with_matrix(self, schema: Schema, matrix: Any) -> Self:
         """Return the active rows with other features: all sparse or all dense, as in `schema`."""
-        tile = replace(self, X=self.X[:, :0], S=None).compact()
         if not schema.n_sparse:
             dense = matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
-            return replace(tile, schema=schema, X=np.ascontiguousarray(dense, schema.dtype))
+            return self.with_features(schema, np.ascontiguousarray(dense, schema.dtype))
         from scipy.sparse import csr_array
 
-        nothing = np.empty((len(tile), 0), schema.dtype)
-        return replace(
-            tile, schema=schema, X=nothing, S=SparseRows.of(csr_array(matrix), schema.dtype)
-        )
+        nothing = np.empty((len(self), 0), schema.dtype)
+        return self.with_features(schema, nothing, SparseRows.of(csr_array(matrix), schema.dtype))
 
     def pieces(self, row_bytes: int) -> Iterator[Self]:
         """Split the active rows into tiles, for work that needs `row_bytes` for each row."""
