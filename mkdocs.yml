@@ -10,6 +10,8 @@ nav:
   - lakes.md
   - values.md
   - models.md
+  - formulas.md
+  - serving.md
   - inference.md
   - solvers.md
   - Moving over: migrating.md

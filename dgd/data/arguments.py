@@ -8,6 +8,7 @@ import numpy as np
 from dgd.data.dataset import Dataset
 from dgd.data.opening import is_path, open_dataset
 from dgd.formats.arrays import side_by_side
+from dgd.formats.dicts import dict_rows
 from dgd.formats.libraries import column_names, is_a, is_frame, is_query
 from dgd.rows import Schema, View
 from dgd.rows.schema import positions, whole_columns
@@ -28,6 +29,7 @@ def as_dataset(
         return X
     if isinstance(X, np.ndarray):
         return _of_arrays(X, y, sample_weight, like)
+    X = as_frame(X)
     by_name = isinstance(y, str | None) and isinstance(sample_weight, str | None)
     if is_path(X) and X not in ([], ()):
         if not by_name:
@@ -38,8 +40,18 @@ def as_dataset(
     return _of_arrays(X, y, sample_weight, like)
 
 
+def as_frame(X: Any) -> Any:
+    """Return a list of dicts, or a dict of columns or of one row, as a frame; else X itself."""
+    if (rows := dict_rows(X)) is None:
+        return X
+    import pandas as pd
+
+    return pd.DataFrame(X if isinstance(X, dict) and all(map(np.ndim, X.values())) else rows)
+
+
 def as_table(X: Any, like: Schema) -> Dataset:
     """Do what `as_dataset` does, but leave a frame all of its columns."""
+    X = as_frame(X)
     if like.names and is_frame(X) and column_names(X):
         return open_dataset(X, like=like).as_given()
     return as_dataset(X, like=like)

@@ -16,6 +16,7 @@ from dgd.expressions.evaluation import Rows, evaluate
 from dgd.expressions.formula import fault
 from dgd.expressions.parser import parse_variable
 from dgd.expressions.tree import (
+    ATOM,
     LIST,
     NEGATIVE,
     Call,
@@ -132,7 +133,7 @@ def require_values(count: int, node: Node) -> None:
 
 
 def name_of(node: Node) -> str:
-    return node.name if isinstance(node, Column) else spelt(node)
+    return node.name if isinstance(node, Column) else spelt(node, ATOM)
 
 
 def options_of(call: Call, parameters: Sequence[str]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from functools import reduce
 
 import numpy as np
 
+from dgd.errors import DataError
 from dgd.expressions.functions import FILL, FUNCTIONS
 from dgd.expressions.parser import MEAN
 from dgd.expressions.tree import (
@@ -20,10 +21,12 @@ from dgd.expressions.tree import (
     Literal,
     Logic,
     Node,
+    spelt,
     text_of,
 )
 from dgd.jit import kernel
 from dgd.rows import Floats
+from dgd.values.fields import EXACT_FLOATS
 from dgd.values.vocabulary import Known
 
 
@@ -65,6 +68,11 @@ def _value(node: Node, rows: Rows) -> Floats:
             return FUNCTIONS[FILL].apply(_value(operand, rows), rows.mean(operand))
         case Call(name, arguments):
             function, values = FUNCTIONS[name], [_value(each, rows) for each in arguments]
+            if name == "%" and (np.abs(values[0]) >= EXACT_FLOATS).any():
+                raise DataError(
+                    f"{spelt(node)} is computed in float64, which has lost the last digits of "
+                    "numbers as large as these. To sample rows by an id, use split(by=)."
+                )
             chain = len(values) > function.arity
             return _finite(reduce(function.apply, values) if chain else function.apply(*values))
         case IsNull(operand):

@@ -11,12 +11,13 @@ from typing import TypeGuard
 KEYWORDS = "and", "or", "not", "in"
 SIGNS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 NEGATIVE, LIST = "negative", "list"  # the calls that are written as -x and as [a, b]
+ATOM = 9  # how tightly a name or a call binds, which no operator does
 LARGEST = sys.float_info.max
 
 _DAY = 86_400 * 10**9
 _BINDING = {"or": 1, "and": 2, "not": 3, "+": 5, "-": 5, "*": 6, "/": 6, "//": 6, "%": 6}
 _BINDING |= {NEGATIVE: 7, "**": 8}
-_COMPARING, _ATOM = 4, 9
+_COMPARING = 4
 _BARE = re.compile(r"[^\W\d][\w.]*")
 
 
@@ -134,13 +135,13 @@ def _spelt(node: Node) -> tuple[int, str]:
     match node:
         case Column(name):
             bare = _BARE.fullmatch(name) and name.lower() not in (*KEYWORDS, "true", "false")
-            return _ATOM, name if bare else "`{}`".format(name.replace("`", "``"))
+            return ATOM, name if bare else "`{}`".format(name.replace("`", "``"))
         case Literal(Fraction(), text):
-            return _BINDING[NEGATIVE] if text.startswith("-") else _ATOM, text
+            return _BINDING[NEGATIVE] if text.startswith("-") else ATOM, text
         case Literal(_, text):
-            return _ATOM, repr(text)
+            return ATOM, repr(text)
         case IsNull(operand):
-            return _ATOM, f"isna({spelt(operand)})"
+            return ATOM, f"isna({spelt(operand)})"
         case Comparison(operator, left, right):
             sides = (spelt(side, _COMPARING + 1) for side in (left, right))
             return _COMPARING, f" {SIGNS[operator]} ".join(sides)
@@ -157,4 +158,4 @@ def _spelt(node: Node) -> tuple[int, str]:
         return own, f" {name} ".join([spelt(first, before), *(spelt(each, after) for each in rest)])
     named = (f"{option}={spelt(value)}" for option, value in node.options)
     given = ", ".join([*map(spelt, node.arguments), *named])
-    return _ATOM, f"[{given}]" if name == LIST else f"{name}({given})"
+    return ATOM, f"[{given}]" if name == LIST else f"{name}({given})"

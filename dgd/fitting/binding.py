@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from dgd.data import matching, picking
-from dgd.data.arguments import as_dataset
+from dgd.data.arguments import as_dataset, as_frame
 from dgd.data.clocks import zone_of
 from dgd.data.dataset import Dataset, listed
 from dgd.data.named import Named, locate, names_in
@@ -42,6 +42,7 @@ from dgd.values.fields import TIMES, Kind
 
 def table_for(text: str, X: Any, y: Any, sample_weight: Any) -> Dataset:
     """Do what `as_dataset` does, but leave it to a formula which of a frame's columns are used."""
+    X = as_frame(X)
     if not (is_query(X) or (is_frame(X) and column_names(X))):
         return as_dataset(X, y, sample_weight)
     if isinstance(y, str | None) and isinstance(sample_weight, str | None):

@@ -89,6 +89,7 @@ def test_an_error_points_into_the_formula(formula, message, marked):
         ("y ~ bs(z, knots=[5])", r"needs values on both sides of its knots"),
         ("y ~ poly(size, 4)", r"needs over 4 distinct values, but the rows have 4"),
         ("y ~ poly(none, 2)", r"'none' has only missing values"),
+        ("y ~ C(id % 7)", r"id % 7 is computed in float64, which has lost the last digits"),
         ("y ~ C(id)", r"looks like an id"),
         ("y ~ C(id):C(x):C(z)", r"216,000,000 terms, and the limit is 2,000,000"),
         ("country ~ log(price)", r"needs numbers"),

@@ -42,6 +42,7 @@ def stored(**roles):
 SOURCES = {
     "polars": lambda _: pl.from_pandas(TRIPS),
     "lazy": lambda _: pl.from_pandas(TRIPS).lazy(),
+    "dicts": lambda _: TRIPS.to_dict("records"),
     "arrow": lambda _: pa.table(TRIPS),
     "dask": lambda _: dd.from_pandas(TRIPS, npartitions=3),
     "csv": as_file(lambda path: TRIPS.to_csv(path, index=False), "rows.csv"),

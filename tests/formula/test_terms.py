@@ -128,7 +128,7 @@ def test_plain_terms_are_the_fit_without_a_formula(kind, intercept):
 
 
 def test_splines_and_products_stay_sparse():
-    frame = trips(5000).assign(shop=lambda f: f.id % 400)
+    frame = trips(5000).assign(shop=lambda f: f.index % 400)
     model = dgd.Ridge(formula="y ~ bs(price, df=200) + x:C(shop) + z").fit(frame).fitted_model()
     with passes_over(model.prepare(frame)) as passes:
         model.design.apply(passes)
