@@ -83,9 +83,10 @@ class Spline(Variable):
     def basis(self, x: Floats) -> tuple[NDArray[np.int32], Floats]:
         """Return the columns and values of the degree + 1 splines that are not zero at each x.
 
-        The first spline, which has no term, is column −1.
+        The first spline has no term. In its place comes a zero after the others, so that the
+        columns are neighbours; or, if there are too few for that, the column −1.
         """
-        return _de_boor(x, *self._sequence, self.degree)
+        return _de_boor(x, *self._sequence, self.degree, self.width)
 
     @cached_property
     def _sequence(self) -> tuple[Floats, int]:
@@ -104,7 +105,9 @@ def _within(values: Values, lows: Floats, highs: Floats, rows: Rows) -> Floats:
 
 
 @strict_kernel
-def _de_boor(x: Floats, t: Floats, last: int, k: int) -> tuple[NDArray[np.int32], Floats]:
+def _de_boor(
+    x: Floats, t: Floats, last: int, k: int, width: int
+) -> tuple[NDArray[np.int32], Floats]:
     """Raise the degree step by step, for all rows at once, so that the divisions vectorise."""
     n = len(x)
     columns, values = np.empty((k + 1, n), np.int32), np.zeros((k + 1, n))
@@ -131,7 +134,10 @@ def _de_boor(x: Floats, t: Floats, last: int, k: int) -> tuple[NDArray[np.int32]
         values[degree] = carried
     for r in range(k + 1):
         for i in range(n):
-            columns[r, i] = spans[i] - k - 1 + r
+            moved = (spans[i] == k) & (width > k)
+            following = values[r + 1, i] if r < k else 0 * points[i]
+            columns[r, i] = spans[i] - k - 1 + r + moved
+            values[r, i] = following if moved else values[r, i]
     return columns, values
 
 

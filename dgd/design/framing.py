@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial, reduce
-from typing import Any
+from functools import cached_property, partial
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from dgd.design.encoding import MISSING, UNSEEN
 from dgd.design.factors import NO_TERM, Cells, Factor, cell_numbers
 from dgd.design.factors import UNSEEN as UNSEEN_LABEL
 from dgd.design.frame import Key, ModelFrame
-from dgd.design.variables import Learning, Number, Request, Values, Variable, learn_mean, name_of
+from dgd.design.variables import Learning, Number, Request, Values, Variable, learn_mean
 from dgd.errors import DataError, UnseenLevel, listing
 from dgd.expressions.evaluation import Rows, evaluate, looked_up
 from dgd.expressions.functions import FILL
@@ -30,7 +31,7 @@ from dgd.expressions.tree import (
     walk,
 )
 from dgd.jit import kernel
-from dgd.rows import Array, Floats, Indices, Passes, Positions, Reduction, Schema, Step, Tile
+from dgd.rows import Array, Floats, Passes, Positions, Reduction, Schema, Step, Tile
 from dgd.rows.reduction import require_rows
 from dgd.rows.schema import DOUBLE, positions
 from dgd.rows.tile import clock_of
@@ -106,6 +107,14 @@ def _numbers(name: str, labels: Sequence[str]) -> Floats:
         ) from None
 
 
+class Sources(NamedTuple):
+    """The factors of each column, as in CSR. They count the `features`, then the computed parts."""
+
+    features: Positions
+    starts: Positions
+    factors: Positions
+
+
 @dataclass(frozen=True)
 class Framing(Step):
     """Replaces a formula's inputs by its model frame.
@@ -129,9 +138,8 @@ class Framing(Step):
             for at, (cells, table, sizes) in enumerate(self._cells, len(frame.variables)):
                 numbers = cell_numbers([parts[each][0] for each in cells.factors], sizes)
                 parts[at] = [looked_up(numbers, table)]
-            computed = [reduce(np.multiply, [parts[at][j] for at, j in key]) for key in keys]
-        computed_rows = np.array(computed).reshape(-1, len(tile))
-        X, is_sound = _assembled(tile.X, tile.rows, computed_rows, sources, self._limits)
+        computed = np.array([parts[at][j] for at, j in keys]).reshape(-1, len(tile))
+        X, is_sound = _assembled(tile.X, tile.rows, computed, sources, self._limits)
         if not is_sound:
             self._refuse(tile, X)
         framed = tile.with_features(self.schema_after(tile.schema), X)
@@ -141,22 +149,20 @@ class Framing(Step):
         y = [self._response(tile, rows, variable) for variable in frame.response]
         return replace(framed, y=np.column_stack(y) if y else framed.y, extras=extras)
 
-    def _plan(self, schema: Schema, rows: TileRows) -> tuple[Indices, list[Key], list[int]]:
-        """Return each column's source, the keys of those to compute, and their variables.
-
-        A source is a feature as it stands or, counted from −1 downwards, a computed column.
-        """
-        variables, sources, keys = self.frame.variables, [], list[Key]()
-        for key in self.frame.columns:
-            (at, _), *others = key
-            node = variables[at].argument if at < len(variables) and not others else None
-            plain = isinstance(node, Column) and isinstance(variables[at], Number | Spline)
-            j = rows.position(name_of(node)) if node and plain else None
-            if j is None or j in schema.levels:
-                keys.append(key)
-            sources.append(-len(keys) if j is None or j in schema.levels else j)
-        needed = {at for key in keys for at, _ in key if at < len(variables)}
-        return np.array(sources), keys, sorted(needed.union(*self.frame.crossed))
+    def _plan(self, schema: Schema, rows: TileRows) -> tuple[Sources, Key, list[int]]:
+        """Return what each column multiplies, the parts to compute, and their variables."""
+        frame, features = self.frame, dict[tuple[int, int], int]()
+        for at, each in enumerate(frame.variables):
+            if isinstance(each, Number | Spline) and isinstance(each.argument, Column):
+                j = rows.position(each.argument.name)
+                features |= {} if j in schema.levels else {(at, 0): j}
+        parts = dict.fromkeys(part for key in frame.columns for part in key if part not in features)
+        number = dict(zip([*features, *parts], count()))
+        factors = [number[part] for key in frame.columns for part in key]
+        starts = np.cumsum([0, *map(len, frame.columns)])
+        needed = {at for at, _ in parts if at < len(frame.variables)}.union(*frame.crossed)
+        arrays = (np.array(each, np.uint32) for each in (list(features.values()), starts, factors))
+        return Sources(*arrays), tuple(parts), sorted(needed)
 
     def _response(self, tile: Tile, rows: Rows, variable: Variable) -> Floats:
         (values,) = variable.apply(rows)
@@ -258,19 +264,29 @@ class Framing(Step):
 
 @kernel
 def _assembled(
-    X: Array, rows: Positions, computed: Floats, sources: Indices, limits: Floats
+    X: Array, rows: Positions, computed: Floats, sources: Sources, limits: Floats
 ) -> tuple[Floats, bool]:
-    """Lay the columns side by side, and tell whether all values lie within their limits."""
-    frame, count = np.empty((len(rows), len(sources))), 0
+    """Multiply the columns out, and tell whether all values lie within their limits."""
+    (features, starts, factors), n_sound = sources, 0
+    frame, d = np.empty((len(rows), len(limits))), len(features)
+    parts, values = np.empty((d + len(computed), _SLAB)), np.empty(_SLAB)
     for first in range(0, len(rows), _SLAB):
-        slab = rows[first : first + _SLAB]
-        for j, source in enumerate(sources):
-            column, limit = frame[first:, j], limits[j]
-            own = computed[-1 - source, first:] if source < 0 else limits
+        slab, out = rows[first : first + _SLAB], frame[first:]
+        for k in range(len(parts)):
             for t in range(len(slab)):
-                column[t] = own[t] if source < 0 else X[slab[t], np.uint64(source)]
-                count += abs(column[t]) < limit
-    return frame, count == frame.size
+                parts[k, t] = (
+                    X[slab[t], features[k]] if k < d else computed[k - d, np.uint64(first + t)]
+                )
+        for j, limit in enumerate(limits):
+            for at in range(starts[j], starts[j + 1]):
+                own, is_first = factors[at], at == starts[j]
+                for t in range(len(slab)):
+                    values[t] = parts[own, t] * (1.0 if is_first else values[t])
+            for t in range(len(slab)):
+                n_sound += abs(values[t]) < limit
+            for t in range(len(slab)):
+                out[t, j] = values[t]
+    return frame, n_sound == frame.size
 
 
 def learn_frame(frame: ModelFrame, passes: Passes, earlier: ModelFrame | None = None) -> ModelFrame:
@@ -355,10 +371,10 @@ def _answers(passes: Passes, frame: ModelFrame, requests: Sequence[Request]) -> 
         return all(r.enough(total) for r, total in zip(live, found.totals, strict=False))  # type: ignore[misc]
 
     may_stop = all(each.enough for each in live)
-    *totals, count = (
+    *totals, tallied = (
         tally(passes, reduction, enough) if may_stop else passes.reduce(reduction)
     ).totals
-    require_rows(count.n_rows)
+    require_rows(tallied.n_rows)
     return [None if each is _WAITING else totals.pop(0) for each in requests]
 
 

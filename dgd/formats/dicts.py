@@ -22,8 +22,8 @@ _DAY, _EPOCH = timedelta(1), datetime(1970, 1, 1)
 
 def dict_rows(X: Any) -> Sequence[Row] | None:
     """Return a dict as one row, and a list of dicts as it is. None for anything else."""
-    if isinstance(X, dict) or (isinstance(X, Mapping) and not hasattr(X, "data_vars")):
-        return [X]
+    if isinstance(X, Mapping):  # as xarray's Dataset and scipy's dok_array are too
+        return None if hasattr(X, "data_vars") or hasattr(X, "tocsr") else [X]
     return X if isinstance(X, list | tuple) and X and isinstance(X[0], Mapping) else None
 
 

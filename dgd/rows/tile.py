@@ -1,6 +1,6 @@
 """A run of rows small enough for the processor's cache: what every kernel works on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 Sparse = SparseRows | Codes
 
 EMPTY = "empty"  # an extra: which rows are lines of empty cells, which only predictions have
+GROWTH = 3  # by which steps may enlarge a tile
 
 _MOST_ROWS = 2**16
 _EVERY_ROW = np.arange(_MOST_ROWS, dtype=np.uint32)
@@ -173,6 +174,11 @@ class Tile:
         """Split the active rows into tiles, for work that needs `row_bytes` for each row."""
         size = tile_rows(row_bytes)
         return (self.select(slice(at, at + size)) for at in range(0, len(self), size))
+
+    def narrowed_for(self, schema: Schema) -> Iterable[Self]:
+        """Split the tile if it would grow too large with the columns of `schema`."""
+        row_bytes = schema.row_bytes // GROWTH
+        return self.pieces(row_bytes) if row_bytes > self.schema.row_bytes else [self]
 
     def dense_pieces(self) -> Iterator[Self]:
         """Yield the active rows as dense tiles of the usual size."""

@@ -14,7 +14,7 @@ from dgd.errors import DataError
 from dgd.rows.grid import Grid, cut
 from dgd.rows.schema import Schema
 from dgd.rows.source import Layout, Read, Reading, Source, digest_of_array
-from dgd.rows.tile import Tile, tile_rows
+from dgd.rows.tile import GROWTH, Tile, tile_rows
 from dgd.values.fields import Need
 
 
@@ -72,7 +72,7 @@ class View(Source):
 
     def layout(self) -> Layout:
         layout = self.base.layout()
-        before = self.base.schema.row_bytes
+        before = max(self.base.schema.row_bytes, self.schema.row_bytes // GROWTH)
         return replace(
             layout,
             working_bytes=layout.working_bytes + 2 * self.schema.row_bytes * tile_rows(before),
@@ -88,7 +88,8 @@ class View(Source):
                 for step in self.steps:
                     span = step.narrow(span)
                 for tile in read_base(span) if span else ():
-                    yield through(self.steps, tile)
+                    for piece in tile.narrowed_for(self.schema):
+                        yield through(self.steps, piece)
 
             yield read
 

@@ -18,6 +18,7 @@ from dgd.storage.records import record
 
 _CONSTANT = 1e-11  # a centred sum of squares that is this share of the raw one is rounding error
 _SLAB_VALUES = 2**11  # that stay in the first-level cache
+_CACHED_VALUES = 2**17  # and in the second
 
 
 @record("SparseMoments", "dense shift sums row_sums")
@@ -192,28 +193,52 @@ def _add_entries(
     size, n_slab = 2 + len(shift), max(_SLAB_VALUES // (2 + len(shift)), 1)
     z, at = np.empty((n_slab, size)), np.empty(n_slab, np.int64)
     m, ones, row_sums = len(S.places), np.ones(n_slab), 0.0
+    runs, by_row, scaled = _runs(S.places), np.empty((n_slab, m)), np.empty(n_slab)
     for first in range(0, len(rows), n_slab):
         slab = rows[first : first + n_slab]
         _weigh(X[:, :0] if diagonal else X[:, :], y, w, slab, shift, z)
         weights, totals = of_rows(w, slab), np.zeros(len(slab))
+        for entry in range(m):
+            by_row[: len(slab), entry] = of_rows(S.values[entry], slab)
         for entry in range(m + len(S.columns) - 1, -1, -1):  # categories first, while z[:, 1] is w
             columns, values = _entry(S, entry, slab, ones)
-            if entry < m:
-                for t in range(len(slab)):
-                    z[t, 1] = weights[t] * values[t]
-                    totals[t] += values[t] if columns[t] >= 0 else 0.0
+            for t in range(len(slab)):
+                scaled[t] = weights[t] * values[t]
+            for t in range(len(slab) if entry < m else 0):
+                z[t, 1] = scaled[t]
+                totals[t] += values[t] if columns[t] >= 0 else 0.0
             _add_rows(flat, width, columns, d, z, values)
-            for earlier in range(0 if diagonal else entry):
+            earlier = entry if diagonal else 0
+            while earlier < entry:
                 others, theirs = _entry(S, earlier, slab, ones)
                 for t in range(len(slab)):
-                    at[t] = (columns[t] - d) * np.int64(width) + size + others[t] - d
+                    place = (columns[t] - d) * np.int64(width) + size + others[t] - d
+                    at[t] = place if min(columns[t], others[t]) >= 0 else -1
+                for t in range(len(slab) if len(flat) > _CACHED_VALUES else 0):
                     prefetch(flat.ctypes.data + 8 * at[t])
+                in_four = earlier + 4 <= min(entry, m) and runs[earlier]
                 for t in range(len(slab)):
-                    if min(columns[t], others[t]) >= 0:
-                        flat[np.uint64(at[t])] += weights[t] * values[t] * theirs[t]
+                    if at[t] >= 0 and in_four:
+                        own = np.uint64(t * m + earlier)
+                        add_four_doubles(flat, np.uint64(at[t]), by_row, own, scaled[t])
+                    elif at[t] >= 0:
+                        flat[np.uint64(at[t])] += scaled[t] * theirs[t]
+                earlier += 4 if in_four else 1
         for t in range(0 if len(S.columns) else len(slab)):
             row_sums += weights[t] * totals[t] ** 2
     return row_sums
+
+
+@kernel
+def _runs(places: Array) -> Array:
+    """Mark the entries that in all rows begin four neighbouring columns, as a cubic spline's do."""
+    steps = np.zeros(len(places) + 2, np.bool_)
+    for entry in range(len(places) - 1):
+        breaks = 0
+        for own, following in zip(places[entry], places[entry + 1]):  # noqa: B905
+            breaks += following != own + (own >= 0)
+        steps[entry] = not breaks
+    return steps[:-2] & steps[1:-1] & steps[2:]
 
 
 @inlined_kernel
