@@ -125,6 +125,11 @@ class ModelFrame:
         blocks = [block for term in self.coded for block in self._blocks(term)]
         return FormulaTerms.of(len(self.columns), blocks)
 
+    @property
+    def row_bytes(self) -> int:
+        """What a row takes, with the entries of its products."""
+        return 8 * len(self.columns) + 12 * sum(each.row_entries for each in self.terms.products)
+
     def factors_of(self, cells: Cells) -> list[Factor]:
         return [self.variables[at] for at in cells.factors]  # type: ignore[misc]
 

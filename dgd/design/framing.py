@@ -1,4 +1,4 @@
-"""Learn a model frame from the training rows, and compute it for any rows."""
+"""Compute a model frame for any rows, and say what is wrong with a row that has none."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,16 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dgd.design.bases import Spline
-from dgd.design.census import tally
 from dgd.design.encoding import MISSING, UNSEEN
 from dgd.design.factors import NO_TERM, Cells, Factor, cell_numbers
 from dgd.design.factors import UNSEEN as UNSEEN_LABEL
 from dgd.design.frame import Key, ModelFrame
-from dgd.design.variables import Learning, Number, Request, Values, Variable, learn_mean
-from dgd.errors import DataError, UnseenLevel, listing
+from dgd.design.variables import Number, Variable
+from dgd.errors import DataError, UnseenLevel
 from dgd.expressions.evaluation import Rows, evaluate, looked_up
-from dgd.expressions.functions import FILL
-from dgd.expressions.parser import MEAN
 from dgd.expressions.tree import (
     Column,
     Node,
@@ -26,17 +23,12 @@ from dgd.expressions.tree import (
     children,
     columns_in,
     inside,
-    is_call,
     spelt,
-    walk,
 )
 from dgd.jit import kernel
-from dgd.rows import Array, Floats, Passes, Positions, Reduction, Schema, Step, Tile
-from dgd.rows.reduction import require_rows
+from dgd.rows import Array, Floats, Positions, Schema, Step, Tile
 from dgd.rows.schema import DOUBLE, positions
 from dgd.rows.tile import clock_of
-from dgd.stats.counts import Tally
-from dgd.stats.together import Totals
 
 Memo = dict[Any, Any]
 _SLAB = 64  # rows that stay in the cache while their columns are copied
@@ -130,9 +122,9 @@ class Framing(Step):
 
     def __call__(self, tile: Tile) -> Tile:
         frame, rows = self.frame, TileRows(self.frame, self._memo, tile)
-        if "plan" not in self._memo:
-            self._memo["plan"] = self._plan(tile.schema, rows)
-        sources, keys, needed = self._memo["plan"]
+        if Sources not in self._memo:
+            self._memo[Sources] = self._plan(tile.schema, rows)
+        sources, keys, needed = self._memo[Sources]
         with np.errstate(all="ignore"):
             parts = {at: frame.variables[at].apply(rows) for at in needed}
             for at, (cells, table, sizes) in enumerate(self._cells, len(frame.variables)):
@@ -287,127 +279,3 @@ def _assembled(
             for t in range(len(slab)):
                 out[t, j] = values[t]
     return frame, n_sound == frame.size
-
-
-def learn_frame(frame: ModelFrame, passes: Passes, earlier: ModelFrame | None = None) -> ModelFrame:
-    """Learn the means, then the knots and levels that need them, then the cells.
-
-    All that can be learned at once shares a pass. With an `earlier` frame, only levels are new.
-    """
-    frame = earlier or frame
-    schema, means, variables = passes.schema, dict(frame.means), list(frame.variables)
-    frame = replace(frame, means=means, variables=variables, cells=[], aside=())
-    nothing = np.empty((0, schema.n_features)), np.empty((0, schema.n_targets))
-    no_rows = Tile.whole(schema, *nothing, None, 0)
-    no_rows = replace(no_rows, extras={clock_of(n): np.empty(0) for n in frame.inputs.clocks})
-    memo: Memo = {}
-    unlearned = {
-        at for at, each in enumerate(variables)
-        if not earlier or (isinstance(each, Factor) and not each.min_count)
-    }  # fmt: skip
-    cells = [Cells(each) for each in frame.crossed]
-
-    def mean(node: Node) -> Learning[None]:
-        yield from _waiting(lambda: _means_in(node) <= means.keys())
-        means[spelt(node)] = yield from learn_mean(node)
-
-    def variable(at: int) -> Learning[None]:
-        yield from _waiting(lambda: _means_in(variables[at].argument) <= means.keys())
-        variables[at] = yield from variables[at].learn(schema, TileRows(frame, memo, no_rows))
-        unlearned.remove(at)
-
-    def crossed(at: int) -> Learning[None]:
-        yield from _waiting(lambda: unlearned.isdisjoint(cells[at].factors))
-        frame.require_few_terms()
-        cells[at] = yield from cells[at].learn(frame.factors_of(cells[at]))
-
-    filled = {spelt(n): n for each in (*variables, *frame.response) for n in _filled(each.argument)}
-    tasks = [mean(node) for text, node in filled.items() if text not in means]
-    tasks += [*map(variable, sorted(unlearned)), *map(crossed, range(len(cells)))]
-    totals: list[Any] = [None] * len(tasks)
-    while asking := [
-        (t, r) for t, total in zip(tasks, totals, strict=True) if (r := _send(t, total))
-    ]:
-        tasks, requests = map(list, zip(*asking, strict=True))
-        frame.require_few_terms()
-        totals = _answers(passes, replace(frame, means=dict(means)), requests)  # type: ignore[arg-type]
-    frame.require_few_terms()
-    frame = replace(frame, cells=cells)
-    return joined(earlier, frame) if earlier else frame
-
-
-_WAITING: Any = "waiting"
-
-
-def _waiting(ready: Callable[[], bool]) -> Learning[None]:
-    while not ready():
-        yield _WAITING
-
-
-def _send(task: Learning[None], total: Any) -> Request | None:
-    try:
-        return task.send(total)
-    except StopIteration:
-        return None
-
-
-def _filled(node: Node) -> list[Node]:
-    """Return the expressions whose mean a tree needs, the inner ones first."""
-    calls = (each for each in walk(node) if is_call(each, FILL))
-    return [call.arguments[0] for call in calls if call.arguments[1] == MEAN][::-1]
-
-
-def _means_in(node: Node) -> set[str]:
-    return set(map(spelt, _filled(node)))
-
-
-def _answers(passes: Passes, frame: ModelFrame, requests: Sequence[Request]) -> list[Any]:
-    """Make one pass, or as much of it as is enough, for the requests of all who are not waiting."""
-    live, rows = [each for each in requests if each is not _WAITING], partial(TileRows, frame, {})
-    parts = [Reduction("", r.start, partial(_add, rows, r.values), r.nbytes) for r in live]
-    reduction = Totals.reduction("formula", [*parts, Reduction("", Tally, Tally.add_rows)])
-
-    def enough(found: Totals) -> bool:
-        return all(r.enough(total) for r, total in zip(live, found.totals, strict=False))  # type: ignore[misc]
-
-    may_stop = all(each.enough for each in live)
-    *totals, tallied = (
-        tally(passes, reduction, enough) if may_stop else passes.reduce(reduction)
-    ).totals
-    require_rows(tallied.n_rows)
-    return [None if each is _WAITING else totals.pop(0) for each in requests]
-
-
-def _add(rows: Callable[[Tile], Rows], values: Values, total: Any, tile: Tile) -> None:
-    total.add(values(rows(tile)), tile.active(tile.weights))
-
-
-def joined(first: ModelFrame, second: ModelFrame) -> ModelFrame:
-    """Return the frame with the levels of both. Interactions keep the first's references."""
-    shape = [
-        (f.products, f.intercept, [v.source for v in (*f.response, *f.variables)])
-        for f in (first, second)
-    ]
-    if shape[0] != shape[1] or first.inputs.zones != second.inputs.zones:
-        raise DataError("The two fits differ in their formulas or time zones. Fit both alike.")
-    pairs = list(zip(first.variables, second.variables, strict=True))
-    unlike = [a.source for a, b in pairs if type(a) is not type(b) or not a.is_like(b)]
-    unlike += [
-        f"the mean of {text}" for text in first.means if first.means[text] != second.means[text]
-    ]
-    if unlike:
-        raise DataError(
-            f"Each fit learned {listing(unlike)} from its own rows, so their terms differ. Use "
-            "partial_fit, which keeps what the first rows taught; or leave nothing to learn, with "
-            "knots=, lower_bound= and upper_bound=, raw=True, and a number in fill."
-        )
-    variables, fixed = list(first.variables), first.interacting
-    for at, (a, b) in enumerate(pairs):
-        if isinstance(a, Factor) and isinstance(b, Factor):
-            variables[at] = a.with_levels([*a.levels, *b.levels], a.levels[: at in fixed])
-    frame = replace(first, variables=variables)
-    cells = [
-        a.joined([(a, first.factors_of(a)), (b, second.factors_of(b))], frame.factors_of(a))
-        for a, b in zip(first.cells, second.cells, strict=True)
-    ]
-    return replace(frame, cells=cells)

@@ -363,7 +363,7 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
 
     def _per_row(self, X: Any, output: Output | None, unknown: Any, missing: Any) -> Any:
         model, missing = self.fitted_model(), self.missing if missing is None else missing
-        predictor = predict.predictor_of(model, self._unknown(unknown), missing)
+        predictor = predict.predictor_for(model, X, self._unknown(unknown), missing)
         return predict.per_row(model, X, output or predict.prediction(model), predictor)
 
     def _unknown(self, given: Unknown | None) -> Unknown:

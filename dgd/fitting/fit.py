@@ -15,7 +15,8 @@ from numpy.typing import ArrayLike
 from dgd import config
 from dgd.data import census, matching
 from dgd.data.dataset import Dataset
-from dgd.design.framing import Framing, learn_frame
+from dgd.design.frame_learning import learn_frame
+from dgd.design.framing import Framing
 from dgd.design.learning import Design, find_classes, find_levels, find_separation, find_terms
 from dgd.design.terms import Terms
 from dgd.engine.leases import one_call

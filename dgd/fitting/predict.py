@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Literal, Self, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -15,6 +15,7 @@ from dgd.design.encoding import MISSING, UNSEEN, Encoder
 from dgd.design.frame import ModelFrame
 from dgd.design.framing import Framing
 from dgd.design.separation import limits_of
+from dgd.engine.tree import merge
 from dgd.errors import require
 from dgd.families.base import Family
 from dgd.fitting.model import FittedModel
@@ -93,6 +94,7 @@ class Predictor:
         self._known: tuple[object, Encoder] | None = None
         frame = model.design.frame
         self._framing = frame and partial(_framed, {}, frame)
+        self._row_bytes = frame.row_bytes if frame else 0
         self.leaves_gaps = "nan" in (unknown, missing)
 
     def __call__(self, tile: Tile) -> tuple[Floats, Counts]:
@@ -101,7 +103,11 @@ class Predictor:
             if len(others := tile.select(~tile.active(tile.extras[EMPTY]))):
                 self._predict(others, allowed)  # it raises if one of them has a gap
             allowed |= MISSING
-        return self._predict(tile, allowed)
+        first, *rest = (self._predict(each, allowed) for each in tile.narrowed_for(self._row_bytes))
+        if not rest:
+            return first
+        values, counts = zip(first, *rest, strict=True)
+        return np.concatenate(values), reduce(merge, counts)
 
     def _predict(self, tile: Tile, allowed: int) -> tuple[Floats, Counts]:
         counts = Counts(len(tile))
@@ -182,10 +188,11 @@ def per_row(model: FittedModel, X: Any, output: Output, predictor: Predictor) ->
     return matching.per_row("predict", X, indexed, function, output.row_shape, dtype)
 
 
-def predictor_of(model: FittedModel, unknown: str, missing: str) -> Predictor:
-    """Return a model's `Predictor`, which keeps its tables from one call to the next."""
+def predictor_for(model: FittedModel, X: Any, unknown: str, missing: str) -> Predictor:
+    """Return a `Predictor`. That for dicts keeps its tables from one call to the next."""
     allowed_faults(unknown, missing)
-    return _serving(model, (unknown, missing), partial(Predictor, model, unknown, missing))
+    make = partial(Predictor, model, unknown, missing)
+    return _serving(model, (unknown, missing), make) if dict_rows(X) else make()
 
 
 def _serving(model: FittedModel, key: Any, make: Callable[[], Result]) -> Result:

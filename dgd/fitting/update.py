@@ -15,7 +15,7 @@ from dgd import config
 from dgd.data import matching
 from dgd.data.dataset import Dataset
 from dgd.design.frame import ModelFrame
-from dgd.design.framing import joined
+from dgd.design.frame_learning import joined
 from dgd.design.learning import Design
 from dgd.design.terms import Terms
 from dgd.errors import DataError, format_bytes, listing

@@ -175,10 +175,14 @@ class Tile:
         size = tile_rows(row_bytes)
         return (self.select(slice(at, at + size)) for at in range(0, len(self), size))
 
-    def narrowed_for(self, schema: Schema) -> Iterable[Self]:
-        """Split the tile if it would grow too large with the columns of `schema`."""
-        row_bytes = schema.row_bytes // GROWTH
-        return self.pieces(row_bytes) if row_bytes > self.schema.row_bytes else [self]
+    def narrowed_for(self, row_bytes: int) -> Iterable[Self]:
+        """Split the tile if it would grow too large with rows of that size."""
+        row_bytes //= GROWTH
+        return (
+            self.pieces(row_bytes)
+            if len(self) > 1 and row_bytes > self.schema.row_bytes
+            else [self]
+        )
 
     def dense_pieces(self) -> Iterator[Self]:
         """Yield the active rows as dense tiles of the usual size."""

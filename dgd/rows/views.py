@@ -88,7 +88,7 @@ class View(Source):
                 for step in self.steps:
                     span = step.narrow(span)
                 for tile in read_base(span) if span else ():
-                    for piece in tile.narrowed_for(self.schema):
+                    for piece in tile.narrowed_for(self.schema.row_bytes):
                         yield through(self.steps, piece)
 
             yield read

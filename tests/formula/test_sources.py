@@ -1,6 +1,7 @@
 """A formula finds its columns in any source and view, and the saved model takes raw rows."""
 
 import datetime as dt
+import tracemalloc
 from functools import partial
 
 import dask
@@ -294,3 +295,24 @@ def test_conditions_take_functions_and_arithmetic(condition, query, tmp_path):
     for rows in TRIPS, SOURCES["csv"](tmp_path), SOURCES["parquet"](tmp_path):
         data = dgd.open_dataset(rows, target="y", features="x").where(condition)
         np.testing.assert_allclose(dask.compute(data.to_dask()[1])[0], expected)
+
+
+def test_a_wide_frame_comes_in_small_tiles():
+    frame = trips(70_000).rename(columns={"x": "plan"})
+    model = dgd.Ridge(formula="y ~ poly(plan, 12):poly(z, 12)").fit(frame[:1000])
+    for call in partial(model.predict, frame), partial(model.score, frame):
+        call()
+        tracemalloc.start()
+        call()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 70_000 * 144 * 8 / 2
+    np.testing.assert_allclose(model.predict(frame)[-9:], model.predict(frame[-9:]))
+
+
+def test_an_error_names_the_row_of_its_own_call(tmp_path):
+    model = dgd.Ridge(formula="y ~ device").fit(TRIPS)
+    for name in "first.csv", "second.csv":
+        (tmp_path / name).write_text("device,x\ntv,1\nfax,2\n")
+        with pytest.raises(dgd.DataError, match=f"'fax' at line 3 of .*{name}"):
+            model.predict(tmp_path / name).compute()
