@@ -82,7 +82,10 @@ def harass(folder, fits, n_kills):
     for fault, times in trial.kills.items():
         row(fault, times)
     print(f"\nAll {number} jobs finished with the bits of an undisturbed fit on threads.")
-    print(f"A job whose scheduler was killed showed as lost after {trial.seconds_to_lost:.0f} s.")
+    if trial.seconds_to_lost is not None:
+        print(
+            f"A job whose scheduler was killed showed as lost after {trial.seconds_to_lost:.0f} s."
+        )
 
 
 class Trial:

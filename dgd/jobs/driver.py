@@ -1,6 +1,5 @@
-"""The task that runs a job's fit from a worker. dask starts it again if that worker dies."""
+"""One attempt at a job's fit, from a worker."""
 
-import secrets
 import threading
 import time
 import traceback
@@ -8,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from distributed import fire_and_forget, get_worker, worker_client
+from distributed import get_worker
 
 from dgd import config
 from dgd.data.dataset import Dataset
@@ -19,51 +18,21 @@ from dgd.fitting import model_file
 from dgd.fitting.fit import Training
 from dgd.jobs import pace
 from dgd.jobs.access import Access
-from dgd.jobs.folder import Attempt, Folder
+from dgd.jobs.folder import Attempt
 from dgd.jobs.log import Event
 from dgd.jobs.status import Status
 from dgd.solvers.progress import Progress
 
 _RETRY_SECONDS = 0.5, 1, 2, 4, 8, 15  # a storage error that outlasts these is a lasting one
-_MOST_STILL_ATTEMPTS = 20  # in a row without a checkpoint: the job is what kills its workers
 _MOST_EVENTS = 100  # in one attempt's log
 _NOT_TRANSIENT = ValueError, ArithmeticError, TypeError, LookupError, MemoryError, ImportError
-
-
-def start_driver(client: Any, access: Access, launch: str, after: int) -> Any:
-    """Submit a driver that expects attempt `after` to be the latest, and return its future."""
-    key = f"dgd-job-{secrets.token_hex(16)}"
-    future = client.submit(drive, access, launch, after, key=key, priority=10, retries=5)
-    fire_and_forget(future)
-    return future
-
-
-def drive(access: Access, launch: str, after: int) -> None:
-    """Claim the next attempt and run it, unless the job is over or belongs to another launch."""
-    with worker_client() as client:  # it secedes, so this task takes no thread from the passes
-        folder = access.folder
-        latest = folder.latest()
-        if latest is None or latest.launch != launch or _is_over(folder, latest):
-            return
-        if latest.number != after:
-            # dask gives up on a task after four of its workers have died, so hand on to a new one.
-            successor = start_driver(client, access, launch, latest.number)
-            while not successor.done() and not folder.superseded(latest):
-                time.sleep(0.1)
-        elif attempt := folder.claim_after(latest, launch):
-            _Driver(client, access, attempt).run()
-
-
-def _is_over(folder: Folder, attempt: Attempt) -> bool:
-    failed = folder.reported(attempt)[0].state == "failed"
-    return failed or folder.cancelled(attempt) or folder.model.exists()
 
 
 class _Stopped(BaseException):
     """The attempt was cancelled or superseded, or its cluster has gone."""
 
 
-class _Driver:
+class Driver:
     """Runs one attempt: the fit, its retries and its heartbeat."""
 
     def __init__(self, client: Any, access: Access, attempt: Attempt) -> None:
@@ -120,12 +89,6 @@ class _Driver:
         folder, description = self._folder, self._folder.description()
         self._status = replace(self._status, started=folder.started())
         checkpoint = replace(folder.checkpoint(self._attempt), is_due=self._save_is_due)
-        recent = checkpoint.earlier[:_MOST_STILL_ATTEMPTS]
-        if len(recent) == _MOST_STILL_ATTEMPTS and not any(file.exists() for file in recent):
-            raise MemoryError(
-                f"The job's worker died {len(recent)} times before it could save. It may be out of "
-                "memory: give the workers more, or submit with a smaller dgd.memory."
-            )
         model = unfitted(description["model"])
         training = Training(folder.start(description), checkpoint=checkpoint, watch=self._watch)
         with config.override(client=self._client, **description["settings"]):

@@ -16,15 +16,18 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
 
 from dgd.errors import DataError
-from dgd.fitting.checkpoint import CheckpointFile
-from dgd.fitting.start import Start
 from dgd.jobs.log import Event
 from dgd.jobs.status import Status
 from dgd.storage.location import Location
 from dgd.storage.records import require_version
+
+if TYPE_CHECKING:
+    from dgd.fitting.checkpoint import CheckpointFile
+    from dgd.fitting.start import Start
 
 FORMAT_VERSION = 2
 # The views that version 1 lacks.
@@ -32,7 +35,7 @@ _SINCE_VERSION = dict.fromkeys(
     ["as given", "dropna in", "fill labels", "fill outcomes", "lead", "share by"], 2
 )
 LOST_AFTER_SECONDS = 40.0
-_MODEL, _START = "model.npz", "start.npz"
+_MODEL, _START, _CHECKPOINT = "model.npz", "start.npz", "checkpoint.npz"
 
 
 @dataclass(frozen=True)
@@ -66,8 +69,10 @@ class Folder:
             what = "already holds a job" if "job.json" in names else "is not empty"
             raise FileExistsError(f"{self.location} {what}. Resume that job, or use a new folder.")
 
-    def create(self, description: dict[str, Any], start: Start | list[Any] | None = None) -> None:
+    def create(self, description: dict[str, Any], start: "Start | list[Any] | None" = None) -> None:
         """Write job.json, in the lowest version that can hold it."""
+        from dgd.fitting.start import Start
+
         views = description["data"]["views"]
         version = max((_SINCE_VERSION.get(view["view"], 1) for view in views), default=1)
         version = 2 if "files" in description["data"] else version
@@ -79,8 +84,10 @@ class Folder:
         if isinstance(start, Start):  # only now, so that a submit that lost the race writes nothing
             start.write(self.location / _START)
 
-    def start(self, description: dict[str, Any]) -> Start | list[Any] | None:
+    def start(self, description: dict[str, Any]) -> "Start | list[Any] | None":
         """Return the job's `coef_init`."""
+        from dgd.fitting.start import Start
+
         given = description.get("start")
         return Start.read(self.location / _START) if given == _START else given
 
@@ -183,10 +190,20 @@ class Folder:
         elapsed = max((now if status.active else when) - started, 0.0)
         return replace(status, started=started, elapsed=elapsed)
 
-    def checkpoint(self, attempt: Attempt) -> CheckpointFile:
+    def checkpoint(self, attempt: Attempt) -> "CheckpointFile":
         """Return the attempt's checkpoint file, which falls back on those of earlier ones."""
-        own, *earlier = (self._file(n, "checkpoint.npz") for n in range(attempt.number, -1, -1))
+        from dgd.fitting.checkpoint import CheckpointFile
+
+        own, *earlier = (self._file(n, _CHECKPOINT) for n in range(attempt.number, -1, -1))
         return CheckpointFile(own, earlier)
+
+    def unsaved_before(self, attempt: Attempt) -> Iterator[Status]:
+        """Yield the last reports of the launch's attempts since its latest checkpoint."""
+        claims = filter(None, map(self._claim, reversed(range(attempt.number))))
+        for earlier, before in pairwise(claims):  # a launch's first attempt has no driver
+            if before.launch != attempt.launch or self._file(earlier.number, _CHECKPOINT).exists():
+                return
+            yield self.reported(earlier)[0]
 
     def drop_earlier_checkpoints(self, attempt: Attempt) -> None:
         for location in self.checkpoint(attempt).earlier:

@@ -15,7 +15,8 @@ from dgd.data.dataset import Dataset
 from dgd.data.recipes import fingerprint_of, recipe_of, with_rows_fixed
 from dgd.errors import DataError
 from dgd.jobs import pace
-from dgd.jobs.access import Access, checked_cluster, require_no_credentials
+from dgd.jobs.access import Access, require_no_credentials
+from dgd.jobs.checks import checked_cluster
 from dgd.jobs.log import lines_of
 from dgd.jobs.status import Status
 from dgd.rows import Floats
@@ -279,14 +280,12 @@ def _storable_start(model: "LinearModel", coef_init: Any) -> "Start | list[float
 
 def _launch(client: Any, access: Access) -> None:
     """Start a driver, and wait for its first report, so that a fault in its start is raised."""
-    from dgd.jobs.driver import start_driver
+    from dgd.jobs.task import start_driver
 
     folder, launch = access.folder, secrets.token_hex(8)
-    attempt = folder.claim_after(folder.latest(), launch)
-    if attempt is None:  # another resume came first, and one is enough
+    if not folder.claim_after(folder.latest(), launch):  # another resume came first
         return
-    driver = start_driver(client, access, launch, attempt.number)
-    client.scheduler_info()  # a round trip: the scheduler now has the task
+    driver = start_driver(client, access, launch)
     for _ in pace.START.turns(_START_PATIENCE):
         if folder.status().state != "pending":
             return

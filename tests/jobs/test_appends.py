@@ -171,15 +171,15 @@ def test_appends_while_a_job_runs_and_before_it_resumes(two_workers, tmp_path):
         """Make fits wait while `gate` exists, and yet notice a cancel."""
         import time
 
-        from dgd.jobs.driver import _Driver
+        from dgd.jobs.driver import Driver
 
-        def watch(self, progress, real=_Driver._watch):
+        def watch(self, progress, real=Driver._watch):
             while gate.exists():
                 real(self, progress)
                 time.sleep(0.01)
             real(self, progress)
 
-        _Driver._watch = watch
+        Driver._watch = watch
 
     data, append = labelled(tmp_path / "d")
     model = dgd.LinearRegression(learning_rate=0.01, tol=0, max_iter=20)
