@@ -6,11 +6,13 @@ last iterations are on the stored columns, with gradients in twice the precision
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dgd.errors import DataError
 from dgd.rows import Floats, Reduction
@@ -22,10 +24,9 @@ from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.penalty import Strengths
 from dgd.solvers.plan import Plan
 from dgd.solvers.settings import Iterate, Settings
-from dgd.stats.columns import ColumnStatistics
 from dgd.stats.gradient import LargestMove
 from dgd.stats.means import EPSILON, Centring
-from dgd.stats.moments import reciprocal
+from dgd.stats.moments import DiagonalMoments, Scatter, reciprocal
 from dgd.storage.records import record
 
 _MOST_TRIALS = 60
@@ -56,10 +57,10 @@ class Problem:
     unit: float  # of a margin
 
     @classmethod
-    def of(cls, objective: Objective, statistics: ColumnStatistics) -> Self:
-        means, p = statistics.diagonal.means, objective.n_features
+    def of(cls, objective: Objective, moments: DiagonalMoments | Scatter) -> Self:
+        means, p = moments.means, objective.n_features
         require_rows(means.count)
-        spread = means.spread(statistics.diagonal.squares)
+        spread = means.spread(moments.squares)
         y_mean = means.shift[p:] + means.remainder[p:]
         intercept, y_size = np.zeros(len(y_mean)), np.hypot(spread[p:], y_mean)
         if objective.fit_intercept:
@@ -344,3 +345,25 @@ class LineSearchDescent(Descent):
         if (due and steady) or (last and (self.settings.stochastic or not at_rest)):
             final = last and not self.settings.stochastic
             require_optimum(problem.objective, np.vstack([*moves, theta]), final)
+
+
+def two_loops(
+    step: Floats,
+    pairs: Sequence[tuple[Floats, Floats]],
+    inverse: Callable[[Floats], Floats],
+    scale: float = 1.0,
+    free: NDArray[np.bool_] | bool = True,
+) -> Floats:
+    """Return H⁻¹·step, which it overwrites, by Nocedal's recursion on the `free` entries.
+
+    H⁻¹ is `scale` times `inverse`, after BFGS's update for each move and change of the gradient.
+    """
+    used = []
+    for s, y in reversed(pairs):
+        if (sy := np.vdot(s, y if free is True else y * free)) > 0:
+            used.append((s, y, sy, alpha := np.vdot(s, step) / sy))
+            np.subtract(step, alpha * y, out=step, where=free)
+    np.multiply(inverse(step), scale, out=step, where=free)
+    for s, y, sy, alpha in reversed(used):
+        np.add(step, (alpha - np.vdot(y, step) / sy) * s, out=step, where=free)
+    return step

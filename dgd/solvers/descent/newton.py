@@ -1,17 +1,19 @@
 """Newton's method: a pass for the Hessian and a pass for the gradient, each iteration.
 
-Near the optimum an iteration goes on with chord steps: the same Hessian, and a BFGS update.
+While they pay, an iteration goes on with chord steps: the same Hessian, with BFGS's updates.
 
 With an L1 penalty the step is the lasso's solution on the quadratic model.
 """
 
 import math
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
+from dgd.families.gaussian import Gaussian
 from dgd.rows import Floats
 from dgd.solvers.descent.line_search import (
     Columns,
@@ -20,6 +22,7 @@ from dgd.solvers.descent.line_search import (
     Point,
     Problem,
     SearchState,
+    two_loops,
 )
 from dgd.solvers.direct import normal
 from dgd.solvers.direct.equations import Equations, as_active_set
@@ -29,15 +32,17 @@ from dgd.solvers.penalty import Strengths
 from dgd.solvers.plan import Plan
 from dgd.stats.means import Means
 from dgd.stats.moments import reciprocal
+from dgd.stats.sparse_moments import scatter_bytes
 from dgd.storage.records import record
 
 _LEAST_DAMPING = 1e-12  # of the mean curvature
+_MOST_KEPT_BYTES = 2**24  # of a pass before the first iteration, which each checkpoint holds
+_FAR = 0.02  # from the optimum, in margins: a Hessian that is taken there is soon out of date
 _MOST_CHORD_STEPS = 8  # a Hessian costs about four gradients, and may take another after it
 
 
 def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
-    problem = Problem.of(objective, objective.statistics())
-    return Newton(problem, plan, problem.start(plan.settings.start)).run(monitor)
+    return Newton(objective, plan).run(monitor)
 
 
 @record("NewtonState", "point iteration last_move n_failures precise mark damping")
@@ -51,9 +56,14 @@ class _Model:
     """The latest Hessian."""
 
     means: Means
+    curvature: float  # by which the rows' weights are yet to be multiplied
     damped: bool
     columns: Columns
     step: Callable[[Floats, Floats], Floats]  # from the coefficients, for minus a summed gradient
+
+    @property
+    def weight(self) -> float:
+        return self.curvature * self.means.weight
 
 
 class Newton(LineSearchDescent):
@@ -61,21 +71,26 @@ class Newton(LineSearchDescent):
     _model: _Model
     _first_size: float  # of the step that a smooth model was made for
 
-    def __init__(self, problem: Problem, plan: Plan, start: Point) -> None:
-        super().__init__(problem, plan, start)
+    def __init__(self, objective: Objective, plan: Plan) -> None:
+        shape, start = objective.shape, plan.settings.start
+        n_levels = shape.n_eliminated(objective.penalty.smooth)
+        # All rows have one curvature at the null model, so XᵀX is its Hessian but for a factor.
+        at_null = start is None and scatter_bytes(shape.schema, n_levels) <= _MOST_KEPT_BYTES
+        self._plain = normal.gather(objective) if at_null else None
+        moments = self._plain.moments if self._plain else objective.statistics().diagonal
+        problem = Problem.of(objective, moments)
+        super().__init__(problem, plan, problem.start(start))
         self.state = NewtonState(**vars(self.state))
 
     def propose(self) -> Floats:
         vars(self).pop("_model", None)  # which frees XᵀX
-        problem, point = self.problem, self.state.point
-        local = problem.objective.near(self.iterate().theta, self.state.damping)
-        strengths = problem.strengths(point.weight)
-        hessian = normal.gather(local)
+        local, hessian, curvature = self._hessian()
+        strengths = self.problem.strengths(self.state.point.weight, per=curvature)
         means, p = hessian.moments.means, local.n_features
         columns = Columns(means.values[:p], reciprocal(hessian.spread), 1.0)
         if not local.penalty.smooth:
             descent = _ByCoordinates(hessian, strengths)
-            self._model = _Model(means, self.state.damping > 0, columns, descent.step)
+            self._model = _Model(means, curvature, self.state.damping > 0, columns, descent.step)
             step = self.estimate().step
             if descent.settled and hessian.is_mild(strengths.l2, descent.support):
                 return step
@@ -83,6 +98,7 @@ class Newton(LineSearchDescent):
         _, factor, _ = normal.trusted_factor(local, hessian, strengths.l2)
         self._model = _Model(
             means,
+            curvature,
             self.state.damping > 0,
             replace(columns, condition=factor.condition),
             factor.step if local.penalty.smooth else as_active_set(factor, strengths).step,
@@ -91,15 +107,15 @@ class Newton(LineSearchDescent):
         return first.step
 
     def estimate(self) -> Estimate:
-        problem, point, means = self.problem, self.state.point, self._model.means
+        problem, point = self.problem, self.state.point
         step = self._solve(-point.gradient)
         gain = abs(np.vdot(problem.subgradient(point), step)) * point.weight
-        size = float(np.sqrt(gain / means.weight))
+        size = float(np.sqrt(gain / self._model.weight))
         return Estimate(step, size, max(size, problem.unit) if self._model.damped else size)
 
     def learn(self, before: Point, length: float) -> None:
         """Damp the next step if this one overshot, as it does on rows that have no curvature."""
-        state, mean = self.state, self._model.means.weight / before.weight
+        state, mean = self.state, self._model.weight / before.weight
         if 0 < length < 0.1:
             state.damping = min(max(100 * state.damping, _LEAST_DAMPING * mean), mean)
         elif length == 1 or not length:
@@ -109,31 +125,37 @@ class Newton(LineSearchDescent):
         """Go on with the same Hessian, while that will end sooner than with a new one."""
         if not (self.problem.objective.penalty.smooth and self.settings.tol) or self._model.damped:
             return before
-        state, last = self.state, self._first_size / 2  # chord steps shrink half as fast
-        while length == 1 and self.tolerance < (left := self.estimate()).size < last:
-            n_steps = math.log(self.tolerance / left.size) / math.log(left.size / last)
-            if n_steps > _MOST_CHORD_STEPS or self._needs_precision(left):
+        state, last, far = self.state, self._first_size, _FAR * self.problem.unit
+        pairs = deque[tuple[Floats, Floats]](maxlen=_MOST_CHORD_STEPS)
+        while length == 1 and self.tolerance < (left := self.estimate()).size < last / 2:
+            rate = left.size / last * (1 if pairs else 2)  # chord steps shrink half as fast
+            slow = math.log(self.tolerance / left.size) < _MOST_CHORD_STEPS * math.log(rate)
+            if (slow and left.size < far) or self._needs_precision(left):
                 break
-            step, before, last = self._secant_step(before), state.point, left.size
+            pairs.append((state.point.theta - before.theta, state.point.gradient - before.gradient))
+            step = two_loops(-state.point.gradient, pairs, self._solve)
+            before, last = state.point, left.size
             state.point, length = self._search(step)
         return before
+
+    def _hessian(self) -> tuple[Objective, Equations, float]:
+        """Return least squares with the Hessian here, its equations, and the factor they lack."""
+        objective, plain, self._plain = self.problem.objective, self._plain, None
+        if plain and not self.state.iteration:
+            curvature = objective.family.expected_curvature(self.problem.null_intercept[0])
+            return replace(objective, family=Gaussian()), plain, curvature
+        del plain
+        local = objective.near(self.iterate().theta, self.state.damping)
+        return local, normal.gather(local), 1.0
 
     def _solve(self, downhill: Floats) -> Floats:
         """Return the latest Hessian's step for minus a mean gradient."""
         point, means, p = self.state.point, self._model.means, len(self.problem.spread)
         centring = self.problem.centring_on(means.shift[:p], means.remainder[:p])
         coef_step = partial(self._model.step, point.theta[:, :-1])
-        return centring.solve(point.weight * downhill, coef_step, means.weight)
-
-    def _secant_step(self, before: Point) -> Floats:
-        """Return the step of the Hessian after BFGS's update for the last move."""
-        point = self.state.point
-        move, change = point.theta - before.theta, point.gradient - before.gradient
-        if not (curvature := np.vdot(move, change)) > 0:
-            return self._solve(-point.gradient)
-        alpha = -np.vdot(move, point.gradient) / curvature
-        step = self._solve(-point.gradient - alpha * change)
-        return step + (alpha - np.vdot(change, step) / curvature) * move
+        return centring.solve(
+            point.weight / self._model.curvature * downhill, coef_step, means.weight
+        )
 
     def columns(self) -> Columns:
         return self._model.columns

@@ -20,6 +20,7 @@ from dgd.solvers.descent.line_search import (
     Point,
     Problem,
     SearchState,
+    two_loops,
 )
 from dgd.solvers.descent.quadratic import HIDDEN, SLACK, Quadratic
 from dgd.solvers.descent.survey import column_statistics, survey
@@ -75,7 +76,7 @@ def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
 
 def _cold(objective: Objective, plan: Plan) -> "QuasiNewton":
     statistics = column_statistics(objective, plan, plan.defers_correlations)
-    problem = Problem.of(objective, statistics)
+    problem = Problem.of(objective, statistics.diagonal)
     problem.require_null_model()
     metric = Metric.of_null_model(problem, statistics)
     del statistics
@@ -91,7 +92,7 @@ def _from_the_head(objective: Objective, plan: Plan) -> "QuasiNewton | None":
     halved = replace(plan, sample_size=min(plan.sample_size, len(plan.head or ()) // 2))
     if not (plan.head and (statistics := column_statistics(head, halved)).diagonal.means.count):
         return None
-    problem = Problem.of(head, statistics)
+    problem = Problem.of(head, statistics.diagonal)
     if not (problem.spread.all() and np.isfinite(problem.null_intercept).all()):
         return None
     start, rough = problem.start(None), replace(halved, settings=replace(plan.settings, tol=1e-2))
@@ -286,16 +287,9 @@ class QuasiNewton(LineSearchDescent):
         scale: float = 1.0,
         free: NDArray[np.bool_] | bool = True,
     ) -> Floats:
-        """Return H⁻¹·step, which it overwrites, by Nocedal's recursion on the `free` entries."""
-        pairs = []
-        for s, y in zip(reversed(self.state.moves), reversed(self.state.changes), strict=True):
-            if (sy := np.vdot(s, y if free is True else y * free)) > 0:
-                pairs.append((s, y, sy, alpha := np.vdot(s, step) / sy))
-                np.subtract(step, alpha * y, out=step, where=free)
-        np.multiply(self._apply(inverse, step), scale, out=step, where=free)
-        for s, y, sy, alpha in reversed(pairs):
-            np.add(step, (alpha - np.vdot(y, step) / sy) * s, out=step, where=free)
-        return step
+        """Return H⁻¹·step, which it overwrites, on the `free` entries."""
+        pairs = list(zip(self.state.moves, self.state.changes, strict=True))
+        return two_loops(step, pairs, partial(self._apply, inverse), scale, free)
 
     def _apply(self, inverse: Callable[[Floats], Floats], gradient: Floats) -> Floats:
         """Return the metric's H⁻¹·gradient. `inverse` is for columns centred on its means."""
