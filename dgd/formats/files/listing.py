@@ -6,6 +6,7 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import takewhile
 from urllib.parse import unquote
 
@@ -104,7 +105,9 @@ class _Search:
         self._logs.learn(selection, folders)
         # A live file that is missing must fail when it is read, rather than go unnoticed.
         absent = set(self._logs.expected(selection, folders)) - {entry.parts for entry in entries}
-        entries += [Entry(parts, selection.locate(parts), None) for parts in absent]
+        if absent:
+            entries += [Entry(parts, selection.locate(parts), None) for parts in absent]
+            entries.sort(key=lambda entry: natural(entry.parts))
         if not entries and root != given:
             raise FileNotFoundError(f"No file matches {given.shown}. Check the pattern.")
         inherited = _partition_above(plain_path(root))
@@ -112,7 +115,7 @@ class _Search:
             entry.parts: _placed(
                 File(entry.location, listed_size=entry.size), inherited, entry.parts
             )
-            for entry in sorted(entries, key=lambda entry: natural(entry.parts))
+            for entry in entries
         }
         has_zarr = self._drop_zarr(files, root.shown)
         removed_from = self._apply_logs(files)
@@ -296,9 +299,16 @@ def _require_readable_member(
 
 def _require_distinct(files: list[File]) -> None:
     seen: dict[tuple[str, str | None], File] = {}
+    real_folder = cache(os.path.realpath)
+
+    def real(path: str) -> str:
+        folder, _, name = path.rpartition("/")
+        linked = os.path.islink(path)  # noqa: PTH114  a Path takes longer than the call
+        return os.path.realpath(path) if linked else f"{real_folder(folder or '/')}/{name}"
+
     for file in files:
         location = file.location
-        key = os.path.realpath(location.path) if location.is_local else str(location), file.member
+        key = real(location.path) if location.is_local else str(location), file.member
         if (first := seen.setdefault(key, file)) is not file:
             alias = f", also as {file}" if str(first) != str(file) else ""
             raise DataError(

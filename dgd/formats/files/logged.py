@@ -40,7 +40,7 @@ class Logs:
         self._kinds: dict[Location, str | None] = {}
         self._delta = cache(DeltaTable.at)
         self._committed = cache(_committed)
-        self._real = cache(os.path.realpath)
+        self._around = cache(self._table_around)
 
     def learn(self, selection: Selection, folders: set[Parts]) -> None:
         """Note the tables among the folders that a walk saw, which saves a request for each."""
@@ -48,14 +48,13 @@ class Logs:
             marks = [mark for mark in MARKS if (*parts, mark) in folders]
             folder = selection.locate(parts)
             self._kinds[folder] = _kind(folder, marks)
+        self._around.cache_clear()
 
     def place(self, location: Location) -> Place | None:
         """Return the nearest table that holds a file, by its path or through a linked folder."""
-        found = self._above(location)
-        if found is None and location.is_local:
-            folder, _, name = location.path.rpartition("/")
-            return self._above(Location(location.fs, f"{self._real(folder or '/')}/{name}"))
-        return found
+        if (found := self._around(location.parent)) is None:
+            return None
+        return found._replace(inner=found.inner + plain_path(location).rpartition("/")[2])
 
     def current(self, file: File, place: Place) -> File | None:
         """Return the file as its table describes it. None if the table does not count it."""
@@ -88,6 +87,13 @@ class Logs:
                     parts = (*above, *path.removeprefix(prefix).split("/"))
                     if path.startswith(prefix) and selection.holds(parts):
                         yield parts
+
+    def _table_around(self, folder: Location) -> Place | None:
+        """Return the place of a file in `folder`, but for its name."""
+        found = self._above(Location(folder.fs, f"{folder.path}/"))
+        if found is None and folder.is_local:
+            return self._above(Location(folder.fs, f"{os.path.realpath(folder.path or '/')}/"))
+        return found
 
     def _above(self, location: Location) -> Place | None:
         folder = location

@@ -1,5 +1,6 @@
 """Everything under a folder that a glob selects, in few requests and through links."""
 
+import errno
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
+from stat import S_ISDIR, S_ISREG
 from urllib.parse import quote, unquote
 
 from fsspec.utils import glob_translate
@@ -16,6 +18,7 @@ from dgd.storage.location import Location
 
 Parts = tuple[str, ...]
 
+_NOTHING_THERE = errno.ENOENT, errno.ENOTDIR, errno.ELOOP
 _FEW_FOLDERS = 16  # of an object store. More are listed at once, with all that lies beside them.
 
 
@@ -102,15 +105,21 @@ def _on_disk(
     with os.scandir(folder) as scan:
         children = list(scan)
     for child in children:
-        parts, path = (*above, child.name), folder / child.name
-        if path.is_dir():
+        parts = (*above, child.name)
+        try:
+            found = child.stat()
+        except OSError as error:
+            if error.errno not in _NOTHING_THERE:
+                raise
+            if child.is_symlink():  # it is an error only if it is read
+                yield Entry(parts, selection.locate(parts), None)
+            continue
+        if S_ISDIR(found.st_mode):
             folders.add(parts)
             if selection.enters(parts):
-                yield from _on_disk(selection, path, parts, [*trail, real], folders)
-        elif path.is_file():
-            yield Entry(parts, selection.locate(parts), child.stat().st_size)
-        elif child.is_symlink() and not path.exists():  # it is an error only if it is read
-            yield Entry(parts, selection.locate(parts), None)
+                yield from _on_disk(selection, folder / child.name, parts, [*trail, real], folders)
+        elif S_ISREG(found.st_mode):
+            yield Entry(parts, selection.locate(parts), found.st_size)
 
 
 def _on_pages(selection: Selection, above: Parts, folders: set[Parts]) -> Iterator[Entry]:
