@@ -111,7 +111,8 @@ class FileTable(Table):
 
     def batches(self, request: Request, piece: Piece = WHOLE) -> Iterator[Work]:
         whole = (Part(at, file.stamp()) for at, file in enumerate(self.files))
-        works = (work for part in piece.parts or whole for work in self._works(request, part))
+        read = partial(self._works, request, {})
+        works = (work for part in piece.parts or whole for work in read(part))
         return works if piece.n_rows is None else in_full_batches(works, request.batch_rows)
 
     def column(self, name: str) -> Iterator[Column]:
@@ -141,11 +142,14 @@ class FileTable(Table):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_away": True}
 
-    def _works(self, request: Request, part: Part) -> Iterator[Work]:
+    def _works(self, request: Request, matches: dict[Any, Any], part: Part) -> Iterator[Work]:
+        """Yield the batches of a part. `matches` remembers where files have the columns."""
         file = self.files[part.file]
         try:
             opened = self._open(part)
-            own, stored = self._matched(request, file, opened)
+            if (key := (*opened.names, None, *column_names(file, opened))) not in matches:
+                matches[key] = self._matched(request, file, opened)
+            own, stored = matches[key]
             for work in opened.batches(stored, request, part):
                 yield partial(_completed, work, file, own)
         except (DataError, OSError):

@@ -3,10 +3,10 @@
 import importlib.util
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -27,6 +27,8 @@ _PANDAS_TYPES = b"pandas.period", b"pandas.interval"
 _MOST_SAMPLES = 100  # that are read to find a vector that is not null
 _TAIL_BYTES = 2**12  # hold most footers. Arrow would read 16 times as much.
 _MOST_FETCHED_BYTES, _REMOTE_BUFFER, _LOCAL_BUFFER = 2**26, 2**22, 2**18
+_OF_THE_SCHEMA = "_schema", "_stored", "_leaves", "_flat", "names"
+_EXTENSIONS = {"arrow_extensions_enabled": True} if int(pa.__version__.split(".")[0]) > 20 else {}
 _UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
 
 
@@ -38,7 +40,7 @@ class ParquetFile:
         parquet = self._read_footer()
         self._footer, self.nbytes = parquet.metadata, parquet.metadata.serialized_size
         if isinstance(like, ParquetFile) and like._has_columns_of(self._footer):  # noqa: SLF001
-            vars(self).update({name: vars(like)[name] for name in ("_schema", "_stored", "names")})
+            vars(self).update({name: vars(like)[name] for name in _OF_THE_SCHEMA})
             return
         schema = parquet.schema_arrow
         if any(
@@ -48,6 +50,11 @@ class ParquetFile:
             schema = self._read_footer().schema_arrow
         self._schema, self._stored = schema, schema.names
         self.names = ["" if _UNNAMED_INDEX.fullmatch(name) else name for name in self._stored]
+        self._leaves: dict[str, list[int]] = {name: [] for name in self._stored}
+        self._flat: dict[str, int] = {}  # the leaf of each column that is not nested
+        for leaf, (name, *inner) in enumerate(parquet.column_paths):
+            self._leaves[name].append(leaf)
+            self._flat |= {} if inner else {name: leaf}
 
     def field(self, position: int) -> Field:
         stored, pandas = self._schema.field(position), self._schema.pandas_metadata or {}
@@ -72,7 +79,7 @@ class ParquetFile:
 
     def bounds(self, group: int, position: int) -> Bounds | None:
         """Return what a row group's statistics say of a column, if they can be relied on."""
-        if (leaf := self._leaves.get(self._stored[position])) is None:
+        if (leaf := self._flat.get(self._stored[position])) is None:
             return None
         found = self._footer.row_group(group).column(leaf).statistics
         if found is None or not found.has_min_max:
@@ -91,25 +98,24 @@ class ParquetFile:
 
     def batches(self, columns: Mapping[str, int], request: Request, part: Part) -> Iterator[Work]:
         stored = {name: self._stored[j] for name, j in columns.items()}
-        names = list(dict.fromkeys(stored.values()))
+        names = {name: at for at, name in enumerate(dict.fromkeys(stored.values()))}
         most = request.batch_rows or max(
             thresholds.PARQUET_PIECE_BYTES // 8 // max(self._row_values(names), 1), 256
         )
         groups = range(self._footer.num_row_groups)[part.start : part.stop]
-        encoded = [stored[name] for name in request.labels if name in stored]
-        first = part.first_row
-        with self._opened(groups, names, read_dictionary=encoded) as parquet:
+        labels = (stored.get(name) for name in request.labels)
+        encoded = [self._flat[name] for name in labels if name in self._flat]
+        first, leaves = part.first_row, self._leaves_of(names)
+        positions = {name: names[own] for name, own in stored.items()}
+        with self._opened(groups, leaves, read_dictionary=encoded) as parquet:
             for group in groups:
                 size = even_size(self._footer.row_group(group).num_rows, most)
-                for batch in parquet.iter_batches(size, [group], names, request.threads):
-                    yield partial(_batch, batch, stored, partial(place_in, self._file, first))
+                for batch in parquet.iter_batches(size, [group], leaves, request.threads):
+                    yield partial(_batch, batch, positions, partial(place_in, self._file, first))
                     first += len(batch)
 
-    @cached_property
-    def _leaves(self) -> dict[str, int]:
-        """The position of each column that is not nested among the columns that are stored."""
-        leaves = map(self._footer.schema.column, range(self._footer.num_columns))
-        return {leaf.name: at for at, leaf in enumerate(leaves) if leaf.name == leaf.path}
+    def _leaves_of(self, names: Iterable[str]) -> list[int]:
+        return [leaf for name in names for leaf in self._leaves[name]]
 
     def _has_long_integers(self, position: int) -> bool:
         if self._schema.field(position).type not in (pa.int64(), pa.uint64()):
@@ -118,7 +124,7 @@ class ParquetFile:
         ends = (end for each in found if each for end in each.ends.values.to_pylist())
         return any(abs(end) >= EXACT_FLOATS for end in ends)
 
-    def _row_values(self, names: Sequence[str]) -> int:
+    def _row_values(self, names: Collection[str]) -> int:
         """Return about how many values these columns have in a row, with those in lists."""
         footer = self._footer
         nested = {name for name in names if pa.types.is_nested(self._schema.field(name).type)}
@@ -130,8 +136,9 @@ class ParquetFile:
         return len(names) + sum(inside) // group.num_rows
 
     def _sample(self, name: str, empty: Column) -> Column:
+        groups = range(self._footer.num_row_groups)
         with self._opened() as parquet:
-            batches = parquet.iter_batches(SAMPLED_ROWS, columns=[name])
+            batches = parquet.iter_batches(SAMPLED_ROWS, groups, self._leaves[name])
             for _, batch in zip(range(_MOST_SAMPLES), batches, strict=False):
                 if batch[name].null_count < len(batch):
                     return Column.of(batch[name])
@@ -151,11 +158,11 @@ class ParquetFile:
                 if len(tail) < length <= size and tail.endswith(b"PAR1"):
                     tail = read_range(location, size - length, size - len(tail)) + tail
             with self._file.open() if size is None else pa.BufferReader(tail) as stream:
-                return pq.ParquetFile(stream)
+                return _reader(stream)
 
     @contextmanager
     def _opened(
-        self, groups: Sequence[int] = (), names: Sequence[str] = (), **options: Any
+        self, groups: Sequence[int] = (), leaves: Sequence[int] = (), **options: Any
     ) -> Iterator[Any]:
         """Open the file, in order to read these columns of these row groups."""
         location, buffer_size = self._file.location, _LOCAL_BUFFER
@@ -166,12 +173,15 @@ class ParquetFile:
             elif location.is_local:
                 stream = pa.OSFile(location.path)
             else:
-                wanted = self._ranges(groups, names)
+                wanted = self._ranges(groups, leaves)
                 if not wanted or sum(map(len, wanted)) > _MOST_FETCHED_BYTES:
-                    wanted, buffer_size = [], max(_REMOTE_BUFFER * 16 // max(len(names), 16), 2**18)
+                    wanted, buffer_size = (
+                        [],
+                        max(_REMOTE_BUFFER * 16 // max(len(leaves), 16), 2**18),
+                    )
                 stream = nullcontext(RangeFile(location, self._size, wanted))
             with stream as opened:
-                yield pq.ParquetFile(
+                yield _reader(
                     opened,
                     metadata=None if self._size is None else self._footer,
                     pre_buffer=False,
@@ -180,13 +190,10 @@ class ParquetFile:
                     **options,
                 )
 
-    def _ranges(self, groups: Sequence[int], names: Sequence[str]) -> list[range]:
+    def _ranges(self, groups: Sequence[int], leaves: Sequence[int]) -> list[range]:
         """Return the bytes that hold some columns of some row groups."""
-        footer, whole, inner = self._footer, set(names), tuple(f"{name}." for name in names)
-        paths = (footer.schema.column(leaf).path for leaf in range(footer.num_columns))
-        leaves = [at for at, path in enumerate(paths) if path in whole or path.startswith(inner)]
         ranges = []
-        for group in map(footer.row_group, groups):
+        for group in map(self._footer.row_group, groups):
             for chunk in map(group.column, leaves if group.num_rows else ()):
                 start = min(filter(None, [chunk.dictionary_page_offset, chunk.data_page_offset]))
                 ranges.append(range(start, start + chunk.total_compressed_size))
@@ -212,6 +219,14 @@ def _register_pandas_types() -> None:
         importlib.import_module("pandas.io.parquet").get_engine("pyarrow")
 
 
-def _batch(batch: Any, stored: Mapping[str, str], place: Place) -> Batch:
-    columns = {name: Column.of(batch[own]) for name, own in stored.items()}
+def _reader(stream: Any, **options: Any) -> Any:
+    """Open what a `pq.ParquetFile` wraps, which spares it indexing each small file's columns."""
+    reader = pq.ParquetReader()
+    reader.open(stream, **_EXTENSIONS, **options)
+    return reader
+
+
+def _batch(batch: Any, positions: Mapping[str, int], place: Place) -> Batch:
+    arrays = batch.columns
+    columns = {name: Column.of(arrays[at]) for name, at in positions.items()}
     return Batch(columns, len(batch), place)
