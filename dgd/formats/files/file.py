@@ -152,12 +152,12 @@ class File:
 
     def digest(self, stop: Event | None = None) -> str:
         """Hash all the bytes of the file or the member, unless `stop` is set first."""
-        digest = hashlib.sha256()
+        digest, buffer = hashlib.sha256(), memoryview(bytearray(_HASHED_BYTES))
         with explaining_errors(self), self._stored(seekable=False) as stream:
-            while piece := stream.read(_HASHED_BYTES):
+            while count := stream.readinto(buffer):
                 if stop and stop.is_set():
                     raise CancelledError
-                digest.update(piece)
+                digest.update(buffer[:count])
         return digest.hexdigest()
 
     @contextmanager

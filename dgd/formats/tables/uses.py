@@ -19,7 +19,7 @@ from dgd.values.fields import NUMBERS, TIMES, BadCell, Field, Kind, Spelling
 Coder = Callable[[str, Column], Floats]
 
 MOST_DENSE = 10_000  # entries of a sparse vector, which beside a category is made dense
-_SLAB_VALUES = 2**11  # that stay in the first-level cache
+_SLAB_ROWS, _SLAB_COLUMNS = 256, 8  # the first-level cache holds eight streams that are aligned
 
 
 @dataclass(frozen=True)
@@ -178,13 +178,13 @@ def _side_by_side(arrays: Sequence[Floats], n_rows: int) -> Floats:
 
 @kernel
 def _interleaved(addresses: NDArray[np.int64], n_rows: int) -> Floats:
-    matrix, size = np.empty((n_rows, len(addresses))), max(_SLAB_VALUES // len(addresses), 16)
-    for first in range(0, n_rows, size):
-        slab = matrix[first : first + size]
-        for j in range(len(addresses)):
-            column = doubles_at(addresses[j] + 8 * first)
-            for i in range(len(slab)):
-                slab[i, j] = column[i]
+    matrix, n_columns = np.empty((n_rows, len(addresses))), len(addresses)
+    for first in range(0, n_rows, _SLAB_ROWS):
+        for left in range(0, n_columns, _SLAB_COLUMNS):
+            # Unsigned, which spares each index the test for a negative one.
+            for i in range(np.uint64(first), np.uint64(min(first + _SLAB_ROWS, n_rows))):
+                for j in range(np.uint64(left), np.uint64(min(left + _SLAB_COLUMNS, n_columns))):
+                    matrix[i, j] = doubles_at(addresses[j])[i]
     return matrix
 
 
