@@ -9,6 +9,7 @@ from typing import Any, Self
 from dask.system import CPU_COUNT
 
 from dgd.engine.executors import current_client
+from dgd.engine.leases import once_a_call
 from dgd.engine.reach import out_of_reach
 from dgd.engine.runner import Runner
 from dgd.engine.tree import merge
@@ -165,7 +166,8 @@ class _Plan:
         table, selection, schema = source.table, source.selection, source.schema
         names = [use.name for use in selection.uses]
         names += [*(need.name for need in schema.carried), *schema.kept]
-        self._table, self.stamps = table, table.stamps(names)
+        self._table = table
+        self.stamps = once_a_call(table.stamps) if table.files else table.stamps(names)
         if table.memo.get("stamps", ()) != self.stamps:
             table.memo.update(stamps=self.stamps, known={"kept": KeptPieces()})
         self.known = known = table.memo["known"]

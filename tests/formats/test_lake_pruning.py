@@ -15,6 +15,7 @@ from lakes import COLUMNS, DAYS, clicks, counting, write_lake
 import dgd
 from dgd import thresholds
 from dgd.formats.files.csv_cuts import find_cut
+from dgd.formats.files.file_table import FileTable
 
 pytest_plugins = ["houses"]  # for its fixtures
 pytestmark = pytest.mark.usefixtures("folder")
@@ -182,3 +183,23 @@ def test_an_error_in_a_later_piece_names_its_line(monkeypatch):
         Path("t.csv").write_text("\n".join(lines))
         with pytest.raises(dgd.DataError, match=message):
             fitted(dgd.open_dataset("t.csv", target="y", keep="note"))
+
+
+def test_a_call_asks_once_for_the_versions_of_its_files(monkeypatch):
+    write_lake("lake", clicks(800))
+    model, asked, real = dgd.Ridge().fit(dgd.open_dataset("lake", **COLUMNS)), [], FileTable.stamps
+    monkeypatch.setattr(FileTable, "stamps", lambda table: asked.append(1) or real(table))
+    data = dgd.open_dataset("lake", **COLUMNS)
+    model.write_predictions(data, "scores.parquet")
+    assert len(asked) == 1
+    clicks(800)[:5].drop(columns="day").to_parquet(f"lake/day={DAYS[0]}/part.parquet")
+    assert model.fit(data).n_samples_ == 705
+
+
+def test_small_files_are_matched_by_name_whatever_their_columns():
+    table = pa.table({"a": [{"b": 9.0, "c": 9.0}] * 2, "a.b": [1.0, 2], "y": [3.0, 6]})
+    Path("lake").mkdir()
+    for at, order in enumerate([[0, 1, 2], [0, 1, 2], [2, 0, 1], [1, 2]]):
+        pq.write_table(table.select(order), f"lake/{at}.parquet")
+    model = dgd.LinearRegression().fit(dgd.open_dataset("lake", target="y", features=["a.b"]))
+    assert (model.n_samples_, *model.coef_) == pytest.approx((8, 3))
