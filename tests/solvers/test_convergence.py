@@ -13,6 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 import dgd
 from benchmarks import differential
 from benchmarks.problems import Problem, draw
+from dgd.engine.runner import Runner
 from dgd.stats.moments import Triangle
 
 extended = pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason="no extended precision")
@@ -187,3 +188,22 @@ def test_a_full_set_of_dummies_takes_no_qr(monkeypatch):
     monkeypatch.setattr(Triangle, "add", None)
     y = outcome(dgd.PoissonRegressor, X[:, 0] + X[:, 5], rng)
     assert dgd.PoissonRegressor(solver="lbfgs").fit(X, y).converged_
+
+
+@pytest.mark.parametrize(("strength", "most"), [(0.3, 1), (1.5, 2)])
+def test_newton_takes_few_hessians_and_the_means_with_the_first(strength, most, monkeypatch):
+    random, names, real = np.random.default_rng(0), [], Runner.reduce
+    X = np.column_stack([random.normal(size=(20_000, 3)), random.integers(0, 20, 20_000)])
+    y = random.random(len(X)) < expit(strength * (X[:, 0] + np.sin(X[:, 3])) - 1)
+    data = dgd.Dataset(X, y, categorical=[3])
+    expected = dgd.LogisticRegression(solver="lbfgs").fit(data).coef_
+
+    def reduce(runner, reduction, rows=None):
+        names.append(reduction.name)
+        return real(runner, reduction, rows)
+
+    monkeypatch.setattr(Runner, "reduce", reduce)
+    found = dgd.LogisticRegression(solver="newton").fit(data).coef_
+    assert found == pytest.approx(expected, abs=1e-6)
+    assert "statistics" not in names
+    assert names.count("moments") <= most
