@@ -1,9 +1,10 @@
 """Write any source to a zarr store: in parallel where each row's place is known beforehand."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from numbers import Integral
 from typing import Any
 
@@ -94,8 +95,27 @@ def _in_parallel(source: Source, transaction: Transaction, intake: Intake, begin
             work = partial(
                 _work, runner.send(destination.write_rows), old_rows, runner.layout, counts
             )
-            runner.run("write", list(map(work, runner.divide("write", chunks))))
+            shares = runner.divide("write", chunks)
+            runner.run("write", list(map(work, _at_blocks(chunks, shares, old_rows, counts))))
     return destination, (old_rows + n_rows, 0), source.schema
+
+
+def _at_blocks(
+    chunks: Grid, shares: list[Grid], old_rows: int, counts: NDArray[np.int64]
+) -> list[Grid]:
+    """Move each share to just after a block's start, if one is near.
+
+    A task that begins inside a row group or a compressed chunk decodes it from the top.
+    """
+    starts = old_rows + counts.cumsum() - counts
+    cuts = {0, len(chunks)}
+    for share in shares[1:]:
+        row = share.starts[0]
+        at = int(starts.searchsorted(row))
+        nearest = min(starts[at - 1 : at + 1].tolist(), key=lambda start: abs(start - row))
+        row = nearest if abs(nearest - row) < share.n_rows // 3 else row
+        cuts.add(bisect_left(chunks.starts, row))
+    return [chunks.part(*ends) for ends in pairwise(sorted(cuts))]
 
 
 def _work(

@@ -3,17 +3,20 @@
 import io
 from pathlib import Path
 
+import dask
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lakes import COLUMNS, DAYS, clicks, counting, write_lake
 
 import dgd
 from dgd import thresholds
+from dgd.formats.files import parquet_file
 from dgd.formats.files.csv_cuts import find_cut
 from dgd.formats.files.file_table import FileTable
 
@@ -203,3 +206,18 @@ def test_small_files_are_matched_by_name_whatever_their_columns():
         pq.write_table(table.select(order), f"lake/{at}.parquet")
     model = dgd.LinearRegression().fit(dgd.open_dataset("lake", target="y", features=["a.b"]))
     assert (model.n_samples_, *model.coef_) == pytest.approx((8, 3))
+
+
+def test_an_ingest_decodes_few_rows_twice(monkeypatch):
+    Path("lake").mkdir()
+    (table := clicks(82_000)).to_parquet("lake/all.parquet", row_group_size=5_150)
+    monkeypatch.setattr(thresholds, "PARQUET_PIECE_BYTES", 2**15)
+    monkeypatch.setattr(thresholds, "BLOCK_BYTES", 2**15)
+    decoded, real = [], parquet_file._batch
+    monkeypatch.setattr(parquet_file, "_batch", lambda *a: decoded.append(len(a[0])) or real(*a))
+    data = dgd.open_dataset("lake", target="clicked", features=["price", "age"])
+    assert data.n_samples == len(table)
+    with dask.config.set(num_workers=1):
+        data.to_zarr("store", chunk_rows=1000)
+    assert len(table) <= sum(decoded) <= 1.1 * len(table)
+    assert zarr.open_array("store/X", mode="r")[:, 0].tolist() == table.price.tolist()
