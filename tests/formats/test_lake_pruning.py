@@ -3,18 +3,22 @@
 import io
 from pathlib import Path
 
+import dask
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lakes import COLUMNS, DAYS, clicks, counting, write_lake
 
 import dgd
 from dgd import thresholds
+from dgd.formats.files import parquet_file
 from dgd.formats.files.csv_cuts import find_cut
+from dgd.formats.files.file_table import FileTable
 
 pytest_plugins = ["houses"]  # for its fixtures
 pytestmark = pytest.mark.usefixtures("folder")
@@ -182,3 +186,38 @@ def test_an_error_in_a_later_piece_names_its_line(monkeypatch):
         Path("t.csv").write_text("\n".join(lines))
         with pytest.raises(dgd.DataError, match=message):
             fitted(dgd.open_dataset("t.csv", target="y", keep="note"))
+
+
+def test_a_call_asks_once_for_the_versions_of_its_files(monkeypatch):
+    write_lake("lake", clicks(800))
+    model, asked, real = dgd.Ridge().fit(dgd.open_dataset("lake", **COLUMNS)), [], FileTable.stamps
+    monkeypatch.setattr(FileTable, "stamps", lambda table: asked.append(1) or real(table))
+    data = dgd.open_dataset("lake", **COLUMNS)
+    model.write_predictions(data, "scores.parquet")
+    assert len(asked) == 1
+    clicks(800)[:5].drop(columns="day").to_parquet(f"lake/day={DAYS[0]}/part.parquet")
+    assert model.fit(data).n_samples_ == 705
+
+
+def test_small_files_are_matched_by_name_whatever_their_columns():
+    table = pa.table({"a": [{"b": 9.0, "c": 9.0}] * 2, "a.b": [1.0, 2], "y": [3.0, 6]})
+    Path("lake").mkdir()
+    for at, order in enumerate([[0, 1, 2], [0, 1, 2], [2, 0, 1], [1, 2]]):
+        pq.write_table(table.select(order), f"lake/{at}.parquet")
+    model = dgd.LinearRegression().fit(dgd.open_dataset("lake", target="y", features=["a.b"]))
+    assert (model.n_samples_, *model.coef_) == pytest.approx((8, 3))
+
+
+def test_an_ingest_decodes_few_rows_twice(monkeypatch):
+    Path("lake").mkdir()
+    (table := clicks(82_000)).to_parquet("lake/all.parquet", row_group_size=5_150)
+    monkeypatch.setattr(thresholds, "PARQUET_PIECE_BYTES", 2**15)
+    monkeypatch.setattr(thresholds, "BLOCK_BYTES", 2**15)
+    decoded, real = [], parquet_file._batch
+    monkeypatch.setattr(parquet_file, "_batch", lambda *a: decoded.append(len(a[0])) or real(*a))
+    data = dgd.open_dataset("lake", target="clicked", features=["price", "age"])
+    assert data.n_samples == len(table)
+    with dask.config.set(num_workers=1):
+        data.to_zarr("store", chunk_rows=1000)
+    assert len(table) <= sum(decoded) <= 1.1 * len(table)
+    assert zarr.open_array("store/X", mode="r")[:, 0].tolist() == table.price.tolist()
