@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -155,7 +155,12 @@ class Table(ABC):
         return find_columns(names, self.names, self)
 
     def fields(self) -> Mapping[str, Field]:
-        return LazyFields(filter(None, self.names), lambda name: self.field(self.find([name])[0]))
+        places, counts = dict(zip(self.names, count())), Counter(self.names)
+
+        def field(name: str) -> Field:
+            return self.field(places[name] if counts[name] == 1 else self.find([name])[0])
+
+        return LazyFields(filter(None, self.names), field)
 
     def read(self, request: Request, then: Callable[[Batch], Any] | None = None) -> Iterator[Any]:
         """Yield each batch in order, or `then` of it, while threads work on the next few."""

@@ -47,6 +47,7 @@ class Manifest:
         columns: dict[str, Any] = {
             "types": schema.types and {str(j): type for j, type in schema.types.items()},
             "decoded_times": schema.decoded_times,
+            "zones": dict(schema.zones),
             "leading": {str(j): levels for j, levels in schema.leading.items()},
             "kept": {name: each.as_json() for name, each in kept.items()},
         }
@@ -72,7 +73,8 @@ class Manifest:
     def facts(self) -> dict[str, Any]:
         """Return the fields of a `Schema` that do not depend on which columns are chosen."""
         facts = {name: getattr(self, name) for name in _AS_IN_SCHEMA.split()}
-        return facts | {"decoded_times": (self.columns or {}).get("decoded_times", False)}
+        defaults: dict[str, Any] = {"decoded_times": False, "zones": {}}
+        return facts | {name: (self.columns or {}).get(name, own) for name, own in defaults.items()}
 
     @classmethod
     def of(cls, attributes: Mapping[str, Any], location: Location) -> Self | None:

@@ -17,7 +17,6 @@ from dgd.families.base import Family
 from dgd.families.gaussian import Gaussian
 from dgd.rows import Floats, Reduction, Tile
 from dgd.rows.products import dot_rows, margins
-from dgd.rows.sparse import SparseRows
 from dgd.solvers.descent.conjugate import ConjugateDescent
 from dgd.solvers.objective import Objective
 from dgd.solvers.penalty import Penalty
@@ -116,7 +115,7 @@ def _moves(objective: Objective, directions: Floats) -> Moves:
 def _own_way(tile: Tile, family: Family, directions: Floats) -> Floats:
     """Return how far each margin moves the way that lowers its loss for ever; 0 for rounding."""
     moves, S = margins(tile, directions), tile.S
-    S = SparseRows(S.starts, S.columns, np.abs(S.values)) if isinstance(S, SparseRows) else S
+    S = None if S is None else S._replace(values=np.abs(S.values))
     rounding = 16 * EPSILON * dot_rows(np.abs(tile.X), S, tile.rows, np.abs(directions))
     moves[np.abs(moves) <= rounding] = 0.0
     signs = family.separation_signs(tile.active(tile.target(0)))[:, None]
