@@ -228,7 +228,7 @@ def test_a_fit_goes_on_from_a_checkpoint_or_from_a_model(tmp_path):
     model = make().fit(TRIPS, checkpoint=tmp_path / "state")
     again = make(unknown="nan").fit(TRIPS, checkpoint=tmp_path / "state")
     np.testing.assert_array_equal(again.coef_, model.coef_)
-    assert make().fit(TRIPS, coef_init=model).n_iter_ <= 1 < model.n_iter_
+    assert make().fit(TRIPS, coef_init=model).n_passes_ < model.n_passes_ / 2
 
 
 def test_summaries_and_the_report_have_the_same_names(model, tmp_path):
