@@ -1,8 +1,11 @@
-"""Real scheduler, worker, S3 and Azure processes on loopback, for the benchmarks and the tests."""
+"""Real scheduler, worker, S3, Azure and PostgreSQL processes on loopback, for benchmarks and tests."""
 
 import base64
 import json
 import os
+import secrets
+import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -147,3 +150,40 @@ def azure_server(program):
             yield options
         finally:
             server.kill()
+
+
+def postgres_programs():
+    """Return the folder of PostgreSQL's server, which Debian keeps off the PATH, or None."""
+    found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default="")
+    return Path(found).resolve().parent if found else None
+
+
+@contextmanager
+def postgres_server(programs):
+    """Run PostgreSQL in a temporary folder, and yield the options that connect to it."""
+    port, password = free_port(), secrets.token_hex()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "password").write_text(password)
+        process = {"cwd": folder, "stdout": subprocess.DEVNULL}
+        if os.geteuid() == 0:  # it refuses to run as root
+            process["user"] = "nobody"
+            for path in folder, Path(folder, "password"):
+                shutil.chown(path, "nobody")
+        setup = "-U", "test", "--pwfile=password", "--auth=scram-sha-256", "-E", "UTF8"
+        subprocess.run(
+            [programs / "initdb", "-D", "data", *setup, "--no-locale", "--no-sync"],
+            check=True,
+            **process,
+        )
+        address = "-h", LOOPBACK, "-p", str(port)
+        command = [programs / "postgres", "-D", "data", *address, "-k", "", "-F"]
+        ready = [programs / "pg_isready", "-q", *address]
+        with subprocess.Popen([*command, "--log_min_messages=fatal"], **process) as server:
+            try:
+                until(lambda: server.poll() is not None or subprocess.call(ready) == 0)
+                if server.poll() is not None:
+                    raise RuntimeError(f"PostgreSQL ended with status {server.returncode}")
+                login = {"user": "test", "password": password, "dbname": "postgres"}
+                yield {"host": LOOPBACK, "port": port, **login}
+            finally:
+                server.send_signal(signal.SIGINT)  # unlike a kill, this ends its children too

@@ -11,7 +11,7 @@ from distributed import Client
 from hypothesis import HealthCheck, settings
 
 import dgd
-from benchmarks.processes import LOOPBACK, azure_server, free_port, s3_server
+from benchmarks.processes import LOOPBACK, azure_server, free_port, postgres_programs, postgres_server, s3_server
 from dgd import thresholds
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # S3 clients get explicit test credentials
@@ -47,6 +47,15 @@ def azure():
     if not (program := shutil.which("azurite-blob")):
         pytest.skip("azurite-blob, of the npm package azurite, is not on PATH")
     with azure_server(program) as options:
+        yield options
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """The options that connect to a PostgreSQL server on loopback."""
+    if not (programs := postgres_programs()):
+        pytest.skip("PostgreSQL's initdb is not installed")
+    with postgres_server(programs) as options:
         yield options
 
 

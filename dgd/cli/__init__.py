@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 
 import dgd
-from dgd.cli import data, demo, info, jobs, models
+from dgd.cli import data, demo, export, info, jobs, models
 from dgd.cli.options import show
 
 _EXPECTED = ValueError, OSError, ImportError, MemoryError, RuntimeError, dgd.DivergenceError
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="dgd", description=dgd.__doc__)
     parser.add_argument("--version", action="version", version=f"dgd {dgd.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in demo, data, info, models, jobs:
+    for module in demo, data, info, models, export, jobs:
         module.register(commands)
     args = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a letter gets its code
