@@ -1,4 +1,4 @@
-"""Real scheduler, worker, S3, Azure and PostgreSQL processes on loopback, for benchmarks and tests."""
+"""Real dask, S3, Azure and PostgreSQL processes on loopback, for the benchmarks and the tests."""
 
 import base64
 import json
@@ -154,7 +154,9 @@ def azure_server(program):
 
 def postgres_programs():
     """Return the folder of PostgreSQL's server, which Debian keeps off the PATH, or None."""
-    found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default="")
+    found = shutil.which("initdb") or max(
+        Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=""
+    )
     return Path(found).resolve().parent if found else None
 
 

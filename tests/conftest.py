@@ -11,7 +11,14 @@ from distributed import Client
 from hypothesis import HealthCheck, settings
 
 import dgd
-from benchmarks.processes import LOOPBACK, azure_server, free_port, postgres_programs, postgres_server, s3_server
+from benchmarks.processes import (
+    LOOPBACK,
+    azure_server,
+    free_port,
+    postgres_programs,
+    postgres_server,
+    s3_server,
+)
 from dgd import thresholds
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # S3 clients get explicit test credentials

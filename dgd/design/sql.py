@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache, partial, reduce
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -107,7 +108,7 @@ class Margins:
             codes = np.array([code_of[level] for level in category.terms], np.int64)
         n_rows = len(codes) * math.prod(len(each.columns) for each in splines)
         self._query.require_room(n_rows * product.row_entries)
-        # Its axes are the rows of the lookup, the splines yet to come, and the powers of the others.
+        # Its axes are the lookup's rows, the splines yet to come, and the powers of the others.
         table = coef.reshape(len(codes), *(spline.width for _, spline in product.splines))
         for pieces in splines:
             own = np.insert(table, table.shape[1], 0.0, axis=1)[:, pieces.columns]
@@ -119,7 +120,9 @@ class Margins:
         values = self._query.lookup(key, dict(rows), [0.0] * product.row_entries)
         for pieces in reversed(splines):
             n = pieces.powers.shape[2]
-            values = [self._horner(values[at : at + n], pieces.u) for at in range(0, len(values), n)]
+            values = [
+                self._horner(values[at : at + n], pieces.u) for at in range(0, len(values), n)
+            ]
         if product.number is None:
             return values[0]
         return apply("a * b", values[0], self._number(product.number))
@@ -147,7 +150,7 @@ class Margins:
     def _find_levels(self, j: int) -> _Levels:
         if not (frame := self._frame):
             separation = self._design.separation
-            aside = (separation.levels[at] for at in np.flatnonzero(separation.positions == j))
+            aside = compress(separation.levels, separation.positions == j)
             code_of = _numbered([*self._design.columns.levels[j], *aside])
             labels = self._columns.labels(j, list(code_of))
             code = self._code(labels, code_of, self._new(len(code_of)), None)
@@ -195,11 +198,15 @@ class Margins:
 
     def _code(self, labels: Labels, known: dict[str, int], new: int | None, gap: int | None) -> Sql:
         self._query.require_room(len(known))
-        rows = {key: [code] for label, code in known.items() for key in labels.keys_of(label)}
+        found = [(labels.keys_of(label), [code]) for label, code in known.items()]
+        rows = {key: code for keys, code in found for key in keys[1:]}
+        rows |= {key: code for keys, code in found for key in keys[:1]}
         key = self._query.let(labels.key)
-        (code,) = self._query.lookup(key, rows, [new])  # type: ignore[arg-type]
+        (code,) = self._query.lookup(key, rows, [new])
         template = "CAST(CASE WHEN a IS NULL THEN b ELSE c END AS DOUBLE)"
-        return self._query.let(code if gap == new and rows else self._apply(template, key, gap, code))
+        return self._query.let(
+            code if gap == new and rows else self._apply(template, key, gap, code)
+        )
 
     def _noted(self, code: Sql, n_levels: int) -> Sql:
         self._codes.append(code)

@@ -62,25 +62,26 @@ def _position(unit: str, within: str, dates: NDArray[np.datetime64]) -> NDArray[
 # Gregorian dates by arithmetic, which unlike date functions is the same in each database. Years
 # start in March here, so that a leap day is their last.
 _DATE = (
-    "FLOOR(a / 86400) + 719468 AS n; FLOOR((4 * n + 3) / 146097.0) AS century;"
-    "n - FLOOR(146097 * century / 4.0) AS r; FLOOR((4 * r + 3) / 1461.0) AS y;"
-    "r - FLOOR(1461 * y / 4.0) AS d; FLOOR((5 * d + 2) / 153.0) AS m;"
+    "FLOOR(a / 86400) + 719468 AS n; FLOOR((4 * n + 3) / 146097) AS century;"
+    "n - FLOOR(146097 * century / 4) AS r; FLOOR((4 * r + 3) / 1461) AS y;"
+    "r - FLOOR(1461 * y / 4) AS d; FLOOR((5 * d + 2) / 153) AS m;"
 )
 _YEAR = _DATE + "100 * century + y + CASE WHEN m < 10 THEN 0 ELSE 1 END"
 _MONTH = _DATE + "CASE WHEN m < 10 THEN m + 3 ELSE m - 9 END"
-_DAY = _DATE + "d - FLOOR((153 * m + 2) / 5.0) + 1"
+_DAY = _DATE + "d - FLOOR((153 * m + 2) / 5) + 1"
 _DAY_OF_YEAR = _DATE + (
     "CASE WHEN y = 0 THEN century ELSE y END AS leap;"
-    "CASE WHEN m >= 10 THEN d - 305 WHEN leap = 4 * FLOOR(leap / 4.0) THEN d + 61 ELSE d + 60 END"
+    "CASE WHEN m >= 10 THEN d - 305 WHEN leap = 4 * FLOOR(leap / 4) THEN d + 61 ELSE d + 60 END"
 )
-_WEEKDAY = "FLOOR(a / 86400) + 3 AS n; n - 7 * FLOOR(n / 7.0)"
+_WEEKDAY = "FLOOR(a / 86400) + 3 AS n; n - 7 * FLOOR(n / 7)"
 _HOUR = "FLOOR(a / 3600) - 24 * FLOOR(a / 86400)"
+# Below 1e-300 these two give 0, because PostgreSQL raises if a product with them underflows.
 _POWER = (
     "b * LN(NULLIF(ABS(a), 0)) AS size;"
     "CASE WHEN (a = 0 AND b < 0) OR (a < 0 AND b <> FLOOR(b)) OR size > 709.782712893 THEN NULL "
-    "WHEN size < -744 THEN 0 ELSE POWER(a, b) END"
+    "WHEN size < -690 THEN 0 ELSE POWER(a, b) END"
 )
-_EXP = "CASE WHEN a < -745 THEN 0 WHEN a < 709.782712893 THEN EXP(a) END"
+_EXP = "CASE WHEN a < -690 THEN 0 WHEN a < 709.782712893 THEN EXP(a) END"
 # The quotient undoes the rounding of 1 + a.
 _LOG1P = "1 + a AS u; CASE WHEN u = 1 THEN a WHEN u > 0 THEN LN(u) * (a / (u - 1)) END"
 _CLIP = (

@@ -42,7 +42,9 @@ def select(model: FittedModel, table: str, dialect: str, keep: Sequence[str], un
     columns = Columns(query, model.columns, zones, model.fill_values)
     outputs = _outputs(model, query, [*map(Margins(model.design, columns, unknown), model.theta)])
     if taken := [name for name in kept if name in outputs]:
-        raise DataError(f"The output has a column {listing(taken)} of its own, so it cannot be kept.")
+        raise DataError(
+            f"The output has a column {listing(taken)} of its own, so it cannot be kept."
+        )
     return query.select(kept | outputs)
 
 

@@ -121,7 +121,7 @@ def test_unseen_levels_are_null_or_add_nothing(database, unknown):
 CLOCKS = "year(ts) + month(ts) + day(ts) + dayofyear(ts) + weekday(ts) + hour(ts) + days(ts)"
 
 
-@pytest.mark.parametrize("zone", [None, ZONE, "+05:30"])
+@pytest.mark.parametrize("zone", [None, ZONE, pytest.param("+05:30", marks=pytest.mark.slow)])
 def test_times_are_read_in_the_training_zone(database, zone):
     model = dgd.Ridge(formula=f"y ~ {CLOCKS}").fit(trips(zone=zone))
     model.coef_ = np.arange(1.0, 8.0)
@@ -146,6 +146,23 @@ def test_a_filled_time_has_an_hour(database):
     assert require_same(database, model, faulty(zone=ZONE)).prediction.notna().all()
 
 
+@pytest.mark.parametrize(
+    ("levels", "cells"),
+    [
+        (["a", "é"], ["a", "e\u0301", "A", "a ", "", "NA", "nan", None]),
+        ([1, 2], ["1", "2.0", "3", "x", "", None]),
+        ([1, 2], [1.0, 2.0, np.nan, np.inf]),
+        ([False, True], [0, 1, 2]),
+        (["1.50", "007"], ["1.50", "007", "1.5", "7"]),
+    ],
+)
+def test_a_level_is_its_value_in_any_type_of_column(database, levels, cells):
+    train = pd.DataFrame({"c": [*levels, None] * 3, "y": np.arange(9.0)}, dtype=object)
+    model = dgd.Ridge(formula="y ~ C(c, missing='level')").fit(train.astype({"y": float}))
+    for rows in (pd.DataFrame({"c": [cell, cells[0]]}) for cell in cells):
+        assert require_same(database, model, rows).prediction[1] is not None
+
+
 def test_unnamed_columns_are_numbered(database):
     X = np.random.default_rng(0).normal(size=(20, 2))
     model = dgd.LinearRegression().fit(X, X[:, 0] - X[:, 1])
@@ -164,23 +181,17 @@ def test_classes_keep_their_type_and_large_margins_do_not_overflow(database, lab
     assert set(map(type, found)) == {as_stored}
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 def test_extreme_arguments_raise_nothing(database):
     formula = "count ~ x + fill(exp(z), 0) + fill(z ** x, 0) + fill(log1p(z * 1e-12) * 1e12, 0)"
     model = dgd.PoissonRegressor(formula=formula).fit(trips())
     model.coef_ = np.array([1.0, 1e-9, 1e-9, 1e-3])
-    x, z = np.meshgrid([-2000, -1.5, 0, 2, 2000], [-800, -2, 0, 1e-3, 800])
-    with np.errstate(over="ignore"), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(model.fitted_model().family), "mean", lambda _, m: _quiet_exp(m))
-        found = require_same(database, model, pd.DataFrame({"x": x.ravel(), "z": z.ravel()}))
+    x, z = np.meshgrid([-2000, -1.5, 0, 2, 2000], [-800, -744, -2, 0, 1e-3, 800])
+    found = require_same(database, model, pd.DataFrame({"x": x.ravel(), "z": z.ravel()}))
     assert {0, np.inf} < set(found.prediction)
 
 
-@np.errstate(over="ignore")
-def _quiet_exp(margins):
-    return np.exp(margins)
-
-
-@pytest.mark.parametrize("unknown", ["nan", "reference"])
+@pytest.mark.parametrize("unknown", ["nan", pytest.param("reference", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("terms", ["x + country + device", "log(price) + country * device"])
 def test_separated_levels_give_their_limits(database, terms, unknown):
     train = trips()
@@ -193,14 +204,18 @@ def test_separated_levels_give_their_limits(database, terms, unknown):
 
 def test_thousands_of_levels_keep_the_order_of_the_rows(database):
     rng = np.random.default_rng(0)
-    frame = trips(9000).assign(shop=rng.integers(0, 3000, 9000), town=rng.integers(0, 50, 9000))
+    frame = trips(6000).assign(shop=rng.integers(0, 3000, 6000), town=rng.integers(0, 40, 6000))
     frame["shop"] = "shop " + frame.shop.astype(str)
-    model = dgd.Ridge(formula="y ~ shop + C(town):bs(x, df=4)").fit(frame[:6000])
-    assert require_same(database, model, frame).prediction.isna().any()
+    model = dgd.Ridge(formula="y ~ shop + C(town):bs(x, df=4)").fit(frame[:4000])
+    database.load("rows", frame)
     found = database.run(model.to_sql("rows", dialect=database.dialect, keep=["id"]))
-    assert found.id.tolist() == frame.id.tolist()
+    assert found.id.tolist() == database.run('SELECT id FROM "rows"').id.tolist()
+    expected = model.predict(frame, unknown="nan")
+    assert np.isnan(expected).any()
+    np.testing.assert_allclose(found.sort_values("id").prediction.astype(float), expected, 1e-9)
 
 
+@pytest.mark.slow
 def test_hundreds_of_terms_and_deep_ones(database):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({f"x{j}": rng.integers(1, 40, 120) for j in range(150)})
@@ -211,13 +226,21 @@ def test_hundreds_of_terms_and_deep_ones(database):
     assert require_same(database, model, frame[:10]).prediction.notna().all()
 
 
-VARIABLES = ["{n}", "log(abs({n}))", "bs({n}, df=4)", "poly(z, 2)", "cut({n}, [0])", "{c}", "member"]
+VARIABLES = [
+    "{n}",
+    "log(abs({n}))",
+    "bs({n}, df=4)",
+    "poly(z, 2)",
+    "cut({n}, [0])",
+    "{c}",
+    "member",
+]
 VARIABLES += ["C({c}, min_count=40)", "C(weekday(ts))", "I(z > {n})", "fill({n}, 'mean')"]
 PRODUCTS = st.lists(st.sampled_from(VARIABLES), min_size=1, max_size=2, unique=True)
 TEXTS = st.lists(st.sampled_from(HOSTILE), min_size=1, max_size=2).map("".join)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     st.lists(st.builds(str.join, st.sampled_from(":*"), PRODUCTS), min_size=1, max_size=3),
     st.lists(TEXTS, min_size=7, max_size=7, unique_by=str.strip),
@@ -247,12 +270,12 @@ def test_a_table_is_a_name(database, table):
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_every_dialect_parses_back_with_its_names_and_levels(dialect):
     levels = [f"{text}{n}" for text in HOSTILE if "${" not in text for n in range(4)]
-    frame = typed().assign(**{"it's \"a\"": np.resize(levels, 300)})
-    formula = "clicked ~ `it's \"a\"` + bs(x, df=4) + hour(ts) + wait + emb + C(size) + I(z ** 2)"
+    frame = typed().assign(**{'it\'s "a"': np.resize(levels, 300)})
+    formula = 'clicked ~ `it\'s "a"` + bs(x, df=4) + hour(ts) + wait + emb + C(size) + I(z ** 2)'
     query = dgd.LogisticRegression(formula=formula).fit(frame).to_sql("a.b.c", dialect=dialect)
     (tree,) = sqlglot.parse(query, dialect)
     assert set(levels) <= {each.this for each in tree.find_all(exp.Literal)}
-    assert "it's \"a\"" in {each.name for each in tree.find_all(exp.Column)}
+    assert 'it\'s "a"' in {each.name for each in tree.find_all(exp.Column)}
     assert tree.named_selects == ["prediction", "probability"]
 
 

@@ -1,1 +1,1 @@
-"""Expressions in SQL: the dialects, the query that holds them, and what columns and trees become."""
+"""Expressions in SQL: the dialects, the query, and what columns and trees become in it."""

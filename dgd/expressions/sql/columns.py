@@ -16,7 +16,7 @@ from dgd.rows import Floats, Schema
 from dgd.rows.schema import whole_columns
 from dgd.values import times
 from dgd.values.fields import EXACT_FLOATS, NUMBERS, Kind, Spelling
-from dgd.values.labels import read_values
+from dgd.values.labels import label_of, read_values
 from dgd.values.vocabulary import Known
 
 _DAY = 86_400.0
@@ -30,7 +30,7 @@ class Labels(NamedTuple):
     """A column of labels, in a form that does not depend on its type."""
 
     key: Sql  # NULL in a gap
-    keys_of: Callable[[str], Sequence[Constant]]  # those of the cells that have a label
+    keys_of: Callable[[str], Sequence[Constant]]  # of the cells with a label, the exact one first
 
 
 class Columns:
@@ -41,6 +41,7 @@ class Columns:
     ) -> None:
         self.query, self.schema, self._dialect = query, schema, query.dialect
         self._zones, self._offsets = zones, cache(Offsets.of)
+        self.clock, self._instant = cache(self._find_clock), cache(self._find_instant)
         self._fills = np.full(schema.n_features, np.nan) if fills is None else fills
 
     def number(self, j: int) -> Sql:
@@ -61,7 +62,7 @@ class Columns:
             value = apply(self._dialect.number, cell)
         return value if np.isnan(self._fills[j]) else apply(_FILLED, value, self._fills[j])
 
-    def clock(self, j: int) -> Sql:
+    def _find_clock(self, j: int) -> Sql:
         """Return the seconds since 1970 that a timestamp has in the model's zone."""
         query, zone, (seconds, has_zone) = self.query, self._zone(j), self._seconds(j)
         if zone:
@@ -79,7 +80,7 @@ class Columns:
         return text if fill is None else self.query.apply("COALESCE(a, b)", text, fill)
 
     def labels(self, j: int, levels: Sequence[str]) -> Labels:
-        """Return a column's labels. If all `levels` are values of a kind, cells are read as such."""
+        """Return a column's labels. If all `levels` are values of a kind, so are its cells."""
         apply, cell, fill = self.query.apply, self._cell(j), self.schema.fills.get(j)
         kind, values = read_values(levels, Spelling())
         if list(values) != list(levels):  # such as 1.50, which only text can be
@@ -98,10 +99,10 @@ class Columns:
             key, keys_of = apply(self._dialect.text, cell), _spellings
         # A cell that is no such value is no gap, but a level that is new.
         new: Constant = "" if keys_of is _spellings else math.inf
-        filler = next(iter(keys_of(Known(levels).spell([fill])[0])), new) if fill else None
+        fillers = [*keys_of(Known(levels).spell([fill])[0]), new] if fill else [None]
         is_gap = apply(_IS_GAP, apply(self._dialect.text, cell))
         known = apply("COALESCE(a, b)", key, new)
-        return Labels(apply("CASE WHEN a THEN b ELSE c END", is_gap, filler, known), keys_of)
+        return Labels(apply("CASE WHEN a THEN b ELSE c END", is_gap, fillers[0], known), keys_of)
 
     def _cell(self, j: int) -> Sql:
         name = self.schema.name(j)
@@ -127,7 +128,7 @@ class Columns:
         has_zone = query.apply(self._dialect.has_zone, cell)
         return query.let(query.apply(self._dialect.seconds, cell, has_zone)), has_zone
 
-    def _instant(self, j: int) -> Sql:
+    def _find_instant(self, j: int) -> Sql:
         seconds, has_zone = self._seconds(j)
         if not (zone := self._zone(j)):
             return seconds
@@ -141,7 +142,11 @@ def _compositions(label: str) -> list[str]:
 
 def _number_key(label: str) -> list[float]:
     kind, (value,) = read_values([label], Spelling(), codes=True)
-    return [float(_TRUTHS.get(value, value))] if kind in NUMBERS else []
+    if kind not in NUMBERS:
+        return []
+    number = float(_TRUTHS.get(value, value))
+    narrow = np.float32(number if number % 1 else 0)  # which a column of doubles may hold
+    return [number, float(narrow)] if narrow and label_of(narrow) == value else [number]
 
 
 def _spellings(label: str) -> list[str]:

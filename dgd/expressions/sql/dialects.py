@@ -39,7 +39,7 @@ _ALL = (
     Dialect(
         "duckdb",
         entry="a[{1}]",
-        has_zone="TYPEOF(a) = 'TIMESTAMP WITH TIME ZONE' OR "
+        has_zone="TYPEOF(a) IN ('TIMESTAMP WITH TIME ZONE', 'TIMESTAMPTZ_NS') OR "
         f"(TYPEOF(a) = 'VARCHAR' AND REGEXP_MATCHES(CAST(a AS TEXT), {_OFFSET}))",
         seconds="CASE WHEN b THEN EPOCH(TRY_CAST(a AS TIMESTAMPTZ)) "
         "ELSE EPOCH(TRY_CAST(a AS TIMESTAMP)) END",

@@ -9,8 +9,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import lru_cache, reduce
 from itertools import groupby, islice
+from typing import Any
 
 import sqlglot
 from sqlglot import exp
@@ -149,7 +150,9 @@ class Query:
         name = f"{self._prefix}lookup{self._n_joins.total()}"
         join = _Join(name, self._listed(rows, len(default)), key)
         found = (
-            exp.Coalesce(this=exp.column(f"column{j + 2}", name), expressions=[self.constant(other)])
+            exp.Coalesce(
+                this=exp.column(f"column{j + 2}", name), expressions=[self.constant(other)]
+            )
             for j, other in enumerate(default)
         )
         return [self._named((join, j), _Value(step, sql, join)) for j, sql in enumerate(found)]
@@ -203,13 +206,17 @@ class Query:
                 joins |= {value.join: None} if value.join else {}
             own = sql.transform(in_table) if step == 1 else sql
             columns.append(exp.Alias(this=own, alias=exp.to_identifier(name)))
-        select = _parsed(f"SELECT 1 {self.dialect.fence}", self.dialect.name)[0].copy()
-        assert isinstance(select, exp.Select)
-        select.set("expressions", columns or select.expressions)
+        select = self._fenced(columns)
         for join in joins:
             match = exp.EQ(this=join.key.copy(), expression=exp.column("column1", join.name))
             select.append("joins", exp.Join(this=exp.table_(join.name), on=match, side="LEFT"))
         return select, list(joins)
+
+    def _fenced(self, columns: list[Any]) -> exp.Select:
+        select = _parsed(f"SELECT 1 {self.dialect.fence}", self.dialect.name)[0].copy()
+        assert isinstance(select, exp.Select)
+        select.set("expressions", columns or select.expressions)
+        return select
 
     def _case(
         self, key: Sql, rows: Mapping[Constant, Sequence[float]], j: int, default: Constant
@@ -224,9 +231,9 @@ class Query:
         alias = exp.TableAlias(this=exp.to_identifier(_ROW))
         if self.dialect.name != "sqlite":
             alias.set("columns", list(map(exp.to_identifier, names)))
-        # SQLite indexes a key only if it has a type.
+        # SQLite indexes a key only if it has a type, and is a column behind a fence.
         type = "TEXT" if isinstance(next(iter(rows)), str) else "DOUBLE"
-        select = exp.select(exp.cast(exp.column(key), type).as_(key), *others)
+        select = self._fenced([exp.cast(exp.column(key), type).as_(key), *map(exp.column, others)])
         return select.from_(exp.Values(expressions=tuples, alias=alias), copy=False)
 
     def _named(self, identity: object, value: _Value) -> Sql:
@@ -282,7 +289,7 @@ class Query:
         return exp.Table(**dict(zip(("this", "db", "catalog"), parts, strict=False)))
 
 
-@cache
+@lru_cache(256)
 def _parsed(template: str, dialect: str) -> list[Sql]:
     return [each for each in sqlglot.parse(template, dialect) if isinstance(each, Sql)]
 
