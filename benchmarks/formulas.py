@@ -49,7 +49,7 @@ def from_a_lake(folder):
             model = GeneralizedLinearRegressor(
                 family="binomial", alpha=1 / len(table), l1_ratio=0, formula=formula
             )
-            model.fit(table, context={"hour": lambda ts: ts.dt.hour})
+            model.fit(table, context={"hour": lambda ts: ts.dt.hour()})  # of a narwhals series
             return pd.Series(model.coef_, model.feature_names_)[numbers]
 
         def ours(path=path, formula=formula, numbers=numbers):
