@@ -15,6 +15,8 @@ from .estimators.loading import load as load
 from .estimators.logistic import LogisticRegression as LogisticRegression
 from .estimators.poisson import PoissonRegressor as PoissonRegressor
 from .estimators.scaler import StandardScaler as StandardScaler
+from .estimators.tweedie import GammaRegressor as GammaRegressor
+from .estimators.tweedie import TweedieRegressor as TweedieRegressor
 from .jobs.cluster import local_cluster as local_cluster
 from .jobs.job import Job as Job
 from .jobs.job import submit as submit

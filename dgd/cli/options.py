@@ -30,6 +30,8 @@ MODELS = {
     "elastic-net-cv": "ElasticNetCV",
     "logistic": "LogisticRegression",
     "poisson": "PoissonRegressor",
+    "gamma": "GammaRegressor",
+    "tweedie": "TweedieRegressor",
 }
 DATA = "a zarr group; or CSV, Parquet or svmlight: a file, a folder or a quoted glob"
 _READ = (
@@ -137,6 +139,7 @@ def add_data(parser: argparse.ArgumentParser, for_model: bool = False) -> None:
         add(group, "--features A,B", "default: all other columns", type=names)
         add(group, "--categorical A,B", "columns of labels; A=X makes X the reference", type=pairs)
     add(group, "--weight COL", "row weights")
+    add(group, "--offset COL", "is added to the linear predictor, such as a log exposure")
     add(group, "--keep A,B", "columns to carry along, such as ids", type=names)
     flag(group, "--dropna", "leave out rows with missing values")
     add(group, "--dropna-in A,B", "leave out rows with missing values in these", type=names)
@@ -170,6 +173,7 @@ def _opened(args: Namespace, like: "Like") -> "dgd.Dataset":
         target=args.target,
         features=args.features,
         weight=args.weight,
+        offset=args.offset,
         keep=args.keep,
         missing_chunks=args.missing_chunks,
         read_options=dict(args.read),

@@ -70,6 +70,7 @@ def _must_match(schema: Schema) -> dict[str, str]:
         )
         or "none",
         "kept columns": listing(sorted(schema.kept), 100) or "none",
+        "offset": plain_name(schema.offset or "none"),
         "target": "numbers" if schema.target_levels is None else "labels",
     }
 

@@ -1,6 +1,7 @@
 """Make a `Dataset` of whatever a caller gives as X, y and the weights."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,33 +12,42 @@ from dgd.formats.arrays import side_by_side
 from dgd.formats.dicts import dict_rows
 from dgd.formats.libraries import column_names, is_a, is_frame, is_query
 from dgd.rows import Schema, View
-from dgd.rows.schema import positions, whole_columns
+from dgd.rows.schema import plain_name, positions, whole_columns
+from dgd.rows.tile import OFFSET
 from dgd.rows.transforms import GIVEN
 from dgd.rows.views import parts_of
 
 
 def as_dataset(
-    X: Any, y: Any = None, sample_weight: Any = None, like: Schema | None = None
+    X: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    like: Schema | None = None,
+    offset: Any = None,
 ) -> Dataset:
     """Return X and y as a `Dataset`. `like` says which columns to take, and which hold labels."""
     if isinstance(X, Dataset):
-        if y is not None or sample_weight is not None:
+        if y is not None or sample_weight is not None or offset is not None:
             raise ValueError(
                 "A Dataset carries its own target and weights, so y and sample_weight must be "
-                "None. Give them to dgd.Dataset or dgd.open_dataset."
+                "None, as must offset. Give them to dgd.Dataset or dgd.open_dataset."
             )
         return X
     if isinstance(X, np.ndarray):
-        return _of_arrays(X, y, sample_weight, like)
+        return _of_arrays(X, y, sample_weight, like, offset)
     X = as_frame(X)
-    by_name = isinstance(y, str | None) and isinstance(sample_weight, str | None)
+    by_name = all(isinstance(each, str | None) for each in (y, sample_weight, offset))
+    opened = partial(open_dataset, X, target=y, weight=sample_weight, offset=offset, like=like)
     if is_path(X) and X not in ([], ()):
         if not by_name:
-            raise ValueError("With a path, y and sample_weight must be names of columns, or None.")
-        return open_dataset(X, target=y, weight=sample_weight, like=like)
+            raise ValueError(
+                "With a path, y and sample_weight must be names of columns, or None. "
+                "So must offset."
+            )
+        return opened()
     if by_name and (is_query(X) or (is_frame(X) and (y or _needs_a_table(X, like)))):
-        return open_dataset(X, target=y, weight=sample_weight, like=like).as_given()
-    return _of_arrays(X, y, sample_weight, like)
+        return opened().as_given()
+    return _of_arrays(X, y, sample_weight, like, offset)
 
 
 def as_frame(X: Any) -> Any:
@@ -64,22 +74,40 @@ def _needs_a_table(frame: Any, like: Schema | None) -> bool:
     return bool(like.n_targets) or not set(like.names) <= set(names)
 
 
-def _of_arrays(X: Any, y: Any, weight: Any, like: Schema | None) -> Dataset:
+def _of_arrays(X: Any, y: Any, weight: Any, like: Schema | None, offset: Any) -> Dataset:
     """Return arrays or frames side by side, which are taken as given."""
     if is_query(X):
         from dgd.formats.tables.queries import collected
 
         X = collected(X)
+    X, offset = _without_offset(X, offset, like)
     if like is None or not (like.levels or like.types or like.names):
-        data = Dataset(X, y, weight)
+        data = Dataset(X, y, weight, offset=offset)
     else:
         X, labelled = _columns_like(X, like)
-        source = side_by_side(X, y, weight, None, False, labelled, like)
-        data = Dataset.from_source(source).categorised([j for j in labelled if isinstance(j, int)])
+        source = side_by_side(X, y, weight, None, False, labelled, like, offset=offset)
+        data = Dataset.from_source(source)
+        data = data if offset is None else data.with_offset(OFFSET)
+        data = data.categorised([j for j in labelled if isinstance(j, int)])
     table: Any
     table, views = parts_of(data.unread)  # this does what `as_given` does, without a view
     table = replace(table, schema=table.schema.changed(transforms=GIVEN))
     return data.on(View.of(table, *views))
+
+
+def _without_offset(X: Any, offset: Any, like: Schema | None) -> tuple[Any, Any]:
+    """Return X and the offset, which is taken out of a frame if it or a model names a column."""
+    own = (column_names(X) if like or isinstance(offset, str) else None) or ()
+    if offset is None and like and like.offset and plain_name(like.offset) in map(plain_name, own):
+        offset = like.offset
+    if not isinstance(offset, str):
+        return X, offset
+    name = own[positions([offset], own, "X")[0]]
+    return X if like and like.names else _selected(X, [n for n in own if n != name]), X[name]
+
+
+def _selected(X: Any, names: list[str]) -> Any:
+    return X.select(names) if is_a(X, "pyarrow", "Table") else X[names]
 
 
 def _columns_like(X: Any, like: Schema) -> tuple[Any, list[Any]]:
@@ -87,7 +115,7 @@ def _columns_like(X: Any, like: Schema) -> tuple[Any, list[Any]]:
     if like.names and (own := column_names(X)):
         if own != like.names:
             names = [own[j] for j in positions(whole_columns(like.names, own), own, "X")]
-            X = X.select(names) if is_a(X, "pyarrow", "Table") else X[names]
+            X = _selected(X, names)
         return X, list(map(like.name, like.levels))
     if not like.levels or hasattr(X, "nnz"):
         return X, []

@@ -20,6 +20,7 @@ from dgd.formats.arrays import CODES, side_by_side
 from dgd.rows import Floats, Levels, Schema, Source, Step, Tile, View
 from dgd.rows.randomness import RandomState, as_seed, scramble
 from dgd.rows.schema import plain_name
+from dgd.rows.tile import OFFSET
 from dgd.rows.views import parts_of
 from dgd.stats.counts import Gaps
 from dgd.storage.location import Location, PathLike, StorageOptions
@@ -76,6 +77,8 @@ class Dataset:
             data frame of any library. A timestamp counts days since 1970.
         y: One value per row, or one column per target. A single target may hold labels.
         sample_weight: One weight per row. A weight acts as repeated rows.
+        offset: One number per row that is added to the linear predictor, such as the logarithm of
+            an exposure.
         feature_names: By default a data frame's column names, else x0, x1, ...
         categorical: The names or positions of columns that hold labels. A data frame's category
             columns need no naming. Finding the levels of a column of numbers takes a pass. A
@@ -98,23 +101,25 @@ class Dataset:
         y: Any = None,
         sample_weight: Any = None,
         *,
+        offset: Any = None,
         feature_names: Sequence[str] | None = None,
         categorical: str | Sequence[str | int] | Mapping[Any, Any] | None = None,
         missing_chunks: MissingChunks = "error",
     ) -> None:
         declared = [c if isinstance(c, str) else int(c) for c in listed(categorical) or ()]
         fill = fills_missing(missing_chunks)
-        table = side_by_side(X, y, sample_weight, feature_names, fill, declared)
+        table = side_by_side(X, y, sample_weight, feature_names, fill, declared, offset=offset)
         self._source: Source = table
         self.lineage = Lineage()
-        given = X, y, sample_weight
+        given = X, y, sample_weight, *([] if offset is None else [offset])
         if len(table.stamps) == sum(each is not None for each in given):  # all are stored arrays
             stored = (metadata.parent for metadata, _ in table.stamps)
             paths = [None if each is None else str(next(stored)) for each in given]
             names = table.schema.names
             arrays = {"paths": paths, "feature_names": names, "missing_chunks": missing_chunks}
             self.lineage = Lineage(origin={"arrays": arrays}, location=table.stamps[0][0])
-        self._source = self.categorised(declared).referenced(categorical)._source  # noqa: SLF001
+        data = self if offset is None else self.with_offset(OFFSET)
+        self._source = data.categorised(declared).referenced(categorical)._source  # noqa: SLF001
 
     @classmethod
     def from_source(cls, source: Source, lineage: Lineage | None = None) -> Self:
@@ -238,7 +243,7 @@ class Dataset:
         return data.through(step)
 
     def dropna(self, subset: str | Sequence[str] | None = None) -> "Dataset":
-        """Leave out the rows that have a missing value or infinity in X, y or the weight.
+        """Leave out the rows with a missing value or infinity in X, y, the weight or the offset.
 
         Args:
             subset: The columns to look at in their place, whatever their roles.
@@ -359,6 +364,12 @@ class Dataset:
         """Return the view through `step`. For dgd's own use."""
         return Dataset.from_source(View.of(self.unread, step), self.lineage.after(step))
 
+    def with_offset(self, name: str) -> "Dataset":
+        """Return the view in which a column is the offset. For dgd's own use."""
+        from dgd.data.offsets import with_offset
+
+        return self.on(with_offset(self.unread, name))
+
     def categorised(self, columns: Sequence[str | int]) -> "Dataset":
         """Return a view in which `columns` are categorical. For dgd's own use."""
         schema = self._source.schema
@@ -466,6 +477,7 @@ class Dataset:
         write_zarr(self.unread, location, mode, chunk_rows, compress)
         lineage = Lineage.opened(location).filled(None if mode == "a" else self.lineage.fill_values)
         stored = Dataset.from_source(open_group(location, Roles(), fill_missing=False), lineage)
+        stored = stored.with_offset(name) if (name := stored.schema.offset) else stored
         fills = {} if mode == "a" else self.schema.fills
         return stored.through(FillLabels(list(fills), list(fills.values()))) if fills else stored
 

@@ -71,6 +71,7 @@ def columns_of(schema: Schema) -> dict[str, object]:
         "targets": listing(schema.target_names or ()) or schema.n_targets or "none",
         "labels": listing(schema.target_levels or ()),
         "weights": (schema.weight_name or "yes") if schema.weighted else "no",
+        "offset": schema.offset or "",
         "kept": listing(schema.kept, _MOST_NAMES),
         "through": str(schema.transforms),
     }

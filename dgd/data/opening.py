@@ -42,6 +42,7 @@ def open_dataset(
     features: Names = None,
     categorical: Names | Mapping[str, Any] = None,
     weight: str | None = None,
+    offset: str | None = None,
     keep: Names = None,
     missing_chunks: MissingChunks = "error",
     read_options: Mapping[str, Any] | None = None,
@@ -58,6 +59,8 @@ def open_dataset(
         features: What to predict from. By default `X`, or all columns that have no other use.
         categorical: The columns that hold labels. A dict gives each one's reference, or None.
         weight: The column of row weights. In a zarr group, `sample_weight` by default.
+        offset: A column that is added to the linear predictor, such as the logarithm of an
+            exposure. It is kept, and a store that is written from the dataset has it as its own.
         keep: Columns to carry along without fitting them, such as ids and dates.
         missing_chunks: "fill" reads an absent zarr chunk as the array's fill value.
         read_options: Settles what a text file leaves open: delimiter, decimal, thousands, header,
@@ -82,9 +85,8 @@ def open_dataset(
         ...     dgd.open_dataset(path, target="price", categorical="town").levels
         {'town': ['Alta', 'Oslo']}
     """
-    roles = Roles(
-        listed(target), listed(features), weight, listed(categorical) or (), listed(keep) or ()
-    )
+    kept = list(dict.fromkeys([*(listed(keep) or ()), *(listed(offset) or ())]))
+    roles = Roles(listed(target), listed(features), weight, listed(categorical) or (), kept or ())
     other: Any = like.source.schema if isinstance(like, Dataset) else getattr(like, "schema", like)
     roles = roles if other is None else roles.like(other)
     options, fill = ReadOptions.of(read_options), fills_missing(missing_chunks)
@@ -97,11 +99,20 @@ def open_dataset(
             path if isinstance(path, str | os.PathLike) else path[0], storage_options
         )
         data = open_store(location, roles, fill, features is not None, listed(categorical) or ())
+    if offset := offset or _usual_offset(data.unread, other):
+        data = data.with_offset(offset)
     if other is not None:
         data = _coded_like(
             data, like.in_level_order().source.schema if isinstance(like, Dataset) else other
         )
     return data.referenced(categorical)
+
+
+def _usual_offset(source: Source, other: Schema | None) -> str | None:
+    """Return the offset of a store, or else that of the other, if the source has that column."""
+    if source.schema.offset or not (other and other.offset):
+        return source.schema.offset
+    return other.offset if plain_name(other.offset) in map(plain_name, source.fields()) else None
 
 
 def is_path(value: Any) -> bool:

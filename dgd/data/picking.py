@@ -161,6 +161,7 @@ class DropMissingAmong(Step):
         names = [*map(schema.name, self.features), *(_targets(schema) if self.targets else ())]
         pairs = zip(names, (*own.X.T, *own.y.T), strict=False)
         columns = {**dict(pairs), _weight(schema): tile.weights}
+        columns |= {} if tile.offset is None else {schema.offset or "": tile.offset}
         return {name: ~np.isfinite(tile.active(values)) for name, values in columns.items()}
 
     def _narrowed(self, tile: Tile) -> Tile:

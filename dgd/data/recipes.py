@@ -15,6 +15,7 @@ from dgd.data.census import fingerprint, with_kept
 from dgd.data.conditions import Where, settle
 from dgd.data.dataset import Dataset, Lineage, listed
 from dgd.data.named import ByName, DropMissingIn, ShareBy, locate
+from dgd.data.offsets import Offset
 from dgd.data.opening import make_regression
 from dgd.errors import DataError
 from dgd.rows import Source, Step, View
@@ -35,6 +36,7 @@ _STEPS: dict[str, tuple[type[Step], str]] = {
     "fill labels": (FillLabels, "positions labels"),
     "fill outcomes": (steps.FillOutcomes, "values"),
     "lead": (Lead, "names levels"),
+    "offset": (Offset, "name"),
     "share by": (ShareBy, "by date_format seed low high"),
     "random share": (steps.RandomShare, "seed low high"),
     "reorder": (steps.Reorder, "positions names"),
@@ -116,7 +118,8 @@ def _stored(recipe: Recipe, storage_options: StorageOptions) -> Dataset:
         return extent.array(path, array) if extent else array
 
     arguments = dict(recipe["arrays"])
-    return Dataset(*[path and array_at(path) for path in arguments.pop("paths")], **arguments)
+    X, y, weight, *offset = (path and array_at(path) for path in arguments.pop("paths"))
+    return Dataset(X, y, weight, offset=offset[0] if offset else None, **arguments)
 
 
 def _encode_step(step: Step) -> dict[str, Any]:

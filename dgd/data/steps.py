@@ -17,7 +17,7 @@ from dgd.rows.tile import every_row
 from dgd.rows.transforms import GIVEN, MAP, Transform
 from dgd.stats.counts import complete
 
-_UNMAPPED = "kept", "carried", "weight_name", "place_of_row", "decoded_times"
+_UNMAPPED = "kept", "carried", "weight_name", "offset", "place_of_row", "decoded_times"
 
 _MOST_PROBED = 1000
 

@@ -71,6 +71,9 @@ class Encoder:
         places, values = self._entries(tile, columns[self._n_categories :])
         if self._products and allowed & MISSING:  # else the step that made their columns has looked
             faults[np.isnan(values).any(axis=0)] |= MISSING
+        if tile.offset is not None and not (known := np.isfinite(tile.active(tile.offset))).all():
+            faults[~known] |= MISSING
+            found |= MISSING
         if first := self._n_compact:
             _scatter(places[:first], values[:first], X)
             places, values = places[first:].copy(), values[first:].copy()  # which frees the others

@@ -39,7 +39,8 @@ class Inputs:
 
 
 @record(
-    "ModelFrame", "text inputs response variables products intercept every_level cells means aside"
+    "ModelFrame",
+    "text inputs response offsets variables products intercept every_level cells means aside",
 )
 @dataclass(frozen=True, eq=False)
 class ModelFrame:
@@ -48,6 +49,7 @@ class ModelFrame:
     text: str
     inputs: Inputs
     response: Sequence[Number]  # none, if it is the targets as they stand
+    offsets: Sequence[Number]
     variables: Sequence[Variable]
     products: Sequence[Sequence[int]]  # the formula's terms, by their variables
     intercept: bool
@@ -68,7 +70,12 @@ class ModelFrame:
             for each in self.variables
         )
         single = len(self.products) == len(self.variables) == len(self.inputs.features)
-        return simple and single and max(map(len, self.products)) == 1 and not self.response
+        return (
+            simple
+            and single
+            and max(map(len, self.products)) == 1
+            and not (self.response or self.offsets)
+        )
 
     @cached_property
     def coded(self) -> list[Coded]:

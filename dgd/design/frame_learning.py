@@ -62,7 +62,11 @@ def learn_frame(frame: ModelFrame, passes: Passes, earlier: ModelFrame | None = 
         frame.require_few_terms()
         cells[at] = yield from cells[at].learn(frame.factors_of(cells[at]))
 
-    filled = {spelt(n): n for each in (*variables, *frame.response) for n in _filled(each.argument)}
+    filled = {
+        spelt(n): n
+        for each in (*variables, *frame.response, *frame.offsets)
+        for n in _filled(each.argument)
+    }
     tasks = [mean(node) for text, node in filled.items() if text not in means]
     tasks += [*map(variable, sorted(unlearned)), *map(crossed, range(len(cells)))]
     totals: list[Any] = [None] * len(tasks)
@@ -120,7 +124,7 @@ def _add(rows: Callable[[Tile], Rows], values: Values, total: Any, tile: Tile) -
 def joined(first: ModelFrame, second: ModelFrame) -> ModelFrame:
     """Return the frame with the levels of both. Interactions keep the first's references."""
     shape = [
-        (f.products, f.intercept, [v.source for v in (*f.response, *f.variables)])
+        (f.products, f.intercept, [v.source for v in (*f.response, *f.offsets, *f.variables)])
         for f in (first, second)
     ]
     if shape[0] != shape[1] or first.inputs.zones != second.inputs.zones:

@@ -28,7 +28,7 @@ from dgd.expressions.tree import (
 from dgd.jit import kernel
 from dgd.rows import Array, Floats, Positions, Schema, Step, Tile
 from dgd.rows.schema import DOUBLE, positions
-from dgd.rows.tile import clock_of
+from dgd.rows.tile import OFFSET, clock_of
 
 Memo = dict[Any, Any]
 _SLAB = 64  # rows that stay in the cache while their columns are copied
@@ -135,10 +135,14 @@ class Framing(Step):
         if not is_sound:
             self._refuse(tile, X)
         framed = tile.with_features(self.schema_after(tile.schema), X)
+        for variable in frame.offsets:
+            values = self._values(tile, rows, variable, self.allowed & MISSING)
+            earlier = framed.offset
+            framed = framed.with_extra(OFFSET, values if earlier is None else earlier + values)
         if not (self.with_y and (frame.response or frame.inputs.clocks)):
             return framed
         extras = {role: v for role, v in framed.extras.items() if role not in self._clocks}
-        y = [self._response(tile, rows, variable) for variable in frame.response]
+        y = [self._values(tile, rows, variable) for variable in frame.response]
         return replace(framed, y=np.column_stack(y) if y else framed.y, extras=extras)
 
     def _plan(self, schema: Schema, rows: TileRows) -> tuple[Sources, Key, list[int]]:
@@ -156,9 +160,9 @@ class Framing(Step):
         arrays = (np.array(each, np.uint32) for each in (list(features.values()), starts, factors))
         return Sources(*arrays), tuple(parts), sorted(needed)
 
-    def _response(self, tile: Tile, rows: Rows, variable: Variable) -> Floats:
+    def _values(self, tile: Tile, rows: Rows, variable: Variable, may_lack: int = 0) -> Floats:
         (values,) = variable.apply(rows)
-        if (gaps := np.isnan(values)).any():
+        if not may_lack and (gaps := np.isnan(values)).any():
             raise self._no_value(tile.select(gaps).select(slice(1)), variable)
         return values
 
@@ -176,6 +180,8 @@ class Framing(Step):
             "every_level_occurs": not self.new,
             **{name: {} for name in ("leading", "fills", "types")},
         }
+        if frame.offsets:
+            facts["offset"] = " + ".join(each.name for each in frame.offsets)
         if self.with_y and (response := frame.response):
             facts |= {
                 "n_targets": len(response),

@@ -16,7 +16,7 @@ from dgd.design.encoding import Encode, Encoder
 from dgd.design.frame import ModelFrame
 from dgd.design.framing import Framing
 from dgd.design.separation import Limits, Separation, SetAside
-from dgd.design.target import Classes, ClassWeight, InRange
+from dgd.design.target import Classes, ClassWeight, InRange, LessOffset
 from dgd.design.terms import Terms
 from dgd.errors import DataError, listing, unknown_name
 from dgd.families.base import Family
@@ -27,7 +27,7 @@ from dgd.stats.counts import Tally
 
 _REMEMBERED = (
     *("names", "n_targets", "target_names", "flat_target", "first_index", "transforms"),
-    *("types", "leading", "fills", "mapped_levels", "decoded_times"),
+    *("types", "leading", "fills", "mapped_levels", "decoded_times", "offset"),
 )
 _SAMPLED_ROWS = 256
 _FEWEST_IDS, _ID_SHARE = 50, 0.8
@@ -110,6 +110,8 @@ class Design:
     def encode(self, passes: Passes, training: bool = True, allowed: int = 0) -> None:
         """Do what `apply` does, for passes that yield the model frame."""
         passes.through(_target_steps(self.family, self.classes, passes.schema, weighted=training))
+        if training and passes.schema.offset and self.family.residual_loss:
+            passes.through([LessOffset()])
         if training:
             passes.through(_setting_aside(self.separation, passes.schema, self.variables.levels))
         if self.terms.is_coded or (training and not self.terms.are_columns_of(passes.schema)):

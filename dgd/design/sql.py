@@ -62,6 +62,10 @@ class Margins:
         summands = [query.constant(intercept)]
         for j, coef in zip(terms.columns.tolist(), numbers.tolist(), strict=False):
             summands.append(apply("a * b", coef, self._number(j)))
+        if name := self._design.columns.offset:
+            summands.append(apply(query.dialect.number, query.column(name)))
+        offsets = self._frame.offsets if self._frame else ()
+        summands += (self._translator.value(each.argument) for each in offsets)
         summands += map(self._product, products, blocks)
         summands += (apply("0 * a", code) for code in self._codes)  # which passes on their gaps
         margin = apply(FINITE, query.sum(summands))

@@ -11,6 +11,7 @@ import numpy as np
 from dgd.errors import DataError, listing, require
 from dgd.families.base import Family
 from dgd.rows import Array, Floats, Schema, Step, Tile
+from dgd.rows.tile import OFFSET
 from dgd.values.fields import EXACT_FLOATS, Kind, Spelling
 from dgd.values.labels import label_of, read_values
 from dgd.values.vocabulary import Known
@@ -79,6 +80,24 @@ class InRange(Step):
                 "model."
             )
         return tile
+
+
+@dataclass(frozen=True)
+class LessOffset(Step):
+    """Takes the offset from y, which is all that it does to a loss of the residuals."""
+
+    costly = False
+
+    def __call__(self, tile: Tile) -> Tile:
+        extras = dict(tile.extras)
+        if not np.isfinite(tile.active(offset := extras.pop(OFFSET))).all():
+            tile.require_finite()
+        with np.errstate(invalid="ignore"):  # in a row that is left out
+            y = tile.y - offset[:, None]
+        return replace(tile, schema=self.schema_after(tile.schema), y=y, extras=extras)
+
+    def schema_after(self, schema: Schema) -> Schema:
+        return schema.changed(offset=None)
 
 
 @dataclass(frozen=True)

@@ -130,6 +130,7 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         y: Any = None,
         sample_weight: Any = None,
         *,
+        offset: Any = None,
         coef_init: "ArrayLike | LinearModel | None" = None,
         intercept_init: ArrayLike | None = None,
         checkpoint: PathLike | None = None,
@@ -142,6 +143,8 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
                 `open_dataset` takes.
             y: The target, or the name of its column. A `Dataset` has its own.
             sample_weight: Likewise, a weight for each row.
+            offset: Likewise, a number for each row that is added to the linear predictor. New rows
+                then need one too.
             coef_init: Where a descent starts: numbers shaped as `coef_`, or a fitted model, whose
                 terms are matched by name and whose intercept comes along. By default, at zero.
             intercept_init: The same for the intercept.
@@ -151,11 +154,16 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         file = (
             None if checkpoint is None else CheckpointFile(Location.of(checkpoint, storage_options))
         )
-        data = self.training_data(X, y, sample_weight)
+        data = self.training_data(X, y, sample_weight, offset)
         return self.train(data, Training(self.start_from(coef_init), intercept_init, file))
 
     def predict(
-        self, X: Any, *, unknown: Unknown | None = None, missing: Missing | None = None
+        self,
+        X: Any,
+        *,
+        unknown: Unknown | None = None,
+        missing: Missing | None = None,
+        offset: Any = None,
     ) -> Any:
         """Predict each row: as a dask array for a `Dataset` or lazy input, else as numpy.
 
@@ -164,8 +172,9 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
                 several.
             unknown: In place of the model's own.
             missing: Likewise.
+            offset: Numbers, or the name of their column. By default, the model's own column.
         """
-        return self._per_row(X, None, unknown, missing)
+        return self._per_row(X, None, unknown, missing, offset)
 
     def write_predictions(
         self,
@@ -207,22 +216,36 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         return predict.count_unseen(self.fitted_model(), data)
 
     def score(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, unknown: Unknown | None = None
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        unknown: Unknown | None = None,
+        offset: Any = None,
     ) -> float:
         """Return scikit-learn's score for this model, which is the first entry of `evaluate`."""
-        return next(iter(self.evaluate(X, y, sample_weight, unknown=unknown).values()))
+        return next(
+            iter(self.evaluate(X, y, sample_weight, unknown=unknown, offset=offset).values())
+        )
 
     def evaluate(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, unknown: Unknown | None = None
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        unknown: Unknown | None = None,
+        offset: Any = None,
     ) -> dict[str, float]:
         """Return the model's usual metrics, in one pass.
 
         Least squares has `r2`, `rmse` and `mae`; logistic regression `accuracy`, `log_loss` and
-        `d2`; Poisson regression `d2` and `deviance`. A row that contradicts the limit of a
-        separated level makes the loss infinite.
+        `d2`; Poisson, Gamma and Tweedie models `d2` and `deviance`. A row that contradicts the
+        limit of a separated level makes the loss infinite.
         """
         model = self.fitted_model()
-        data = model.prepare(X, y, sample_weight)
+        data = model.prepare(X, y, sample_weight, offset=offset)
         unknown = self._unknown(unknown) if unknown or self.unknown != "nan" else "error"
         return predict.reduce_scored(model, data, unknown, predict.scoring).scores()
 
@@ -286,13 +309,15 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
     def specification(self) -> Specification:
         """Check the parameters, and return what they ask for."""
 
-    def training_data(self, X: Any, y: Any = None, sample_weight: Any = None) -> Dataset:
+    def training_data(
+        self, X: Any, y: Any = None, sample_weight: Any = None, offset: Any = None
+    ) -> Dataset:
         """Return the arguments of `fit` as a `Dataset`."""
         if self.formula is None:
-            return as_dataset(X, y, sample_weight)
+            return as_dataset(X, y, sample_weight, offset=offset)
         from dgd.fitting.binding import table_for
 
-        return table_for(self.formula, X, y, sample_weight)
+        return table_for(self.formula, X, y, sample_weight, offset)
 
     def validate(self, data: Dataset) -> tuple[Specification, Dataset]:
         """Return what is to be fitted, and on which view. Raise what can be known without rows."""
@@ -361,10 +386,12 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
             type(self).__name__, family, penalty, fit_intercept, settings, **others
         )
 
-    def _per_row(self, X: Any, output: Output | None, unknown: Any, missing: Any) -> Any:
+    def _per_row(
+        self, X: Any, output: Output | None, unknown: Any, missing: Any, offset: Any
+    ) -> Any:
         model, missing = self.fitted_model(), self.missing if missing is None else missing
         predictor = predict.predictor_for(model, X, self._unknown(unknown), missing)
-        return predict.per_row(model, X, output or predict.prediction(model), predictor)
+        return predict.per_row(model, X, output or predict.prediction(model), predictor, offset)
 
     def _unknown(self, given: Unknown | None) -> Unknown:
         return self.unknown if given is None else given

@@ -16,7 +16,13 @@ class LeastSquares(MultiOutputMixin, RegressorMixin, LinearModel):
     """The models whose moments determine the fit, so that it can take in further rows."""
 
     def partial_fit(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, batch_id: object = None
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        offset: Any = None,
+        batch_id: object = None,
     ) -> Self:
         """Become the exact fit on these rows and all that were seen before, which are not read.
 
@@ -25,10 +31,10 @@ class LeastSquares(MultiOutputMixin, RegressorMixin, LinearModel):
         or a date, and counts by its value: 5, 5.0 and "5" are one batch.
         """
         if "_fitted" not in vars(self):
-            specification, data = self.validate(self.training_data(X, y, sample_weight))
+            specification, data = self.validate(self.training_data(X, y, sample_weight, offset))
             return self.adopt(update.partial_fit(specification, None, data, batch_id))
         earlier = self.fitted_model()
-        specification, data = self._as_fitted(), earlier.prepare(X, y, sample_weight)
+        specification, data = self._as_fitted(), earlier.prepare(X, y, sample_weight, offset=offset)
         return self.adopt(update.partial_fit(specification, earlier, data, batch_id))
 
     def merge(self, other: Self) -> Self:

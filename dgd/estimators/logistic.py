@@ -57,22 +57,39 @@ class LogisticRegression(_Classified, ClassifierMixin, LinearModel):
     standardize: bool = False
 
     def decision_function(
-        self, X: Any, *, unknown: Unknown | None = None, missing: Missing | None = None
+        self,
+        X: Any,
+        *,
+        unknown: Unknown | None = None,
+        missing: Missing | None = None,
+        offset: Any = None,
     ) -> Any:
         """Return the log-odds of `classes_[1]`. The arguments are those of `predict`."""
-        return self._per_row(X, Output(np.asarray), unknown, missing)
+        return self._per_row(X, Output(np.asarray), unknown, missing, offset)
 
     def predict_proba(
-        self, X: Any, *, unknown: Unknown | None = None, missing: Missing | None = None
+        self,
+        X: Any,
+        *,
+        unknown: Unknown | None = None,
+        missing: Missing | None = None,
+        offset: Any = None,
     ) -> Any:
         """Return each row's probabilities, with a column for each of `classes_`."""
-        return self._per_row(X, Output(partial(_for_both, expit), (2,)), unknown, missing)
+        return self._per_row(X, Output(partial(_for_both, expit), (2,)), unknown, missing, offset)
 
     def predict_log_proba(
-        self, X: Any, *, unknown: Unknown | None = None, missing: Missing | None = None
+        self,
+        X: Any,
+        *,
+        unknown: Unknown | None = None,
+        missing: Missing | None = None,
+        offset: Any = None,
     ) -> Any:
         """Return the logarithm of `predict_proba`, accurate also where that rounds to 0."""
-        return self._per_row(X, Output(partial(_for_both, log_expit), (2,)), unknown, missing)
+        return self._per_row(
+            X, Output(partial(_for_both, log_expit), (2,)), unknown, missing, offset
+        )
 
     def specification(self) -> Specification:
         known = None, "l1", "l2", "elasticnet"

@@ -13,7 +13,7 @@ from dgd.fitting.model import Specification
 class PoissonRegressor(RegressorMixin, LinearModel):
     """Minimise ½·mean deviance + alpha·(l1_ratio·‖coef‖₁ + ½·(1 − l1_ratio)·‖coef‖²).
 
-    For counts with an exposure, fit y = count / exposure with the exposure as the weight.
+    For counts with an exposure, give its logarithm as the offset.
 
     Args:
         alpha: The strength of the penalty. By default there is none, which `summary` needs.

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from dgd.rows import Floats
 
 
 class Loss(Protocol):
-    """A convex loss on one row, as a function of its margin x·θ. Its lowest value is 0.
+    """A loss on one row, as a function of its margin x·θ. Its lowest value is 0.
 
     Write it as a `NamedTuple` in the subset of Python that numba compiles. Kernels are then
     specialised by its type, which inlines it and keeps them in numba's disk cache.
@@ -20,21 +20,24 @@ class Loss(Protocol):
 
     def value_and_slope(self, margin: float, y: float) -> tuple[float, float]: ...
 
-    def curvature(self, margin: float, y: float) -> float: ...
+    def curvature(self, margin: float, y: float) -> float:
+        """Return the second derivative, or its mean over y."""
 
 
 @dataclass(frozen=True)
 class Family(ABC):
     """A distribution of y with its link. Other code asks for these properties, never for a type."""
 
-    constant_hessian: ClassVar[bool] = False  # the loss is quadratic, so moments determine the fit
-    identity_link: ClassVar[bool] = False  # margins are in the units of y
-    estimates_dispersion: ClassVar[bool] = False  # else it is 1
-    cheap_loss: ClassVar[bool] = False  # it takes no exp or log
-    has_classes: ClassVar[bool] = False  # y holds labels, which the loss gets as 0 and 1
-    lowest_y: ClassVar[float] = -math.inf
-    range_rule: ClassVar[str] = ""  # why y cannot be lower
-    separation_message: ClassVar[str] = ""  # with {terms}; empty if there is always an optimum
+    constant_hessian = False  # the loss is quadratic, so moments determine the fit
+    identity_link = False  # margins are in the units of y
+    residual_loss = False  # it depends on y − margin alone, so an offset can be taken from y
+    estimates_dispersion = False  # else it is 1
+    cheap_loss = False  # it takes no exp or log
+    has_classes = False  # y holds labels, which the loss gets as 0 and 1
+    lowest_y = -math.inf
+    range_rule = ""  # why y cannot be lower
+    separation_message = ""  # with {terms}; empty if there is always an optimum
+    sql_mean = "a"  # `mean` as a template of `Query.apply`
 
     @property
     @abstractmethod
@@ -88,3 +91,18 @@ def value_and_slope(self: Loss, margin: float, y: float) -> tuple[float, float]:
 @method
 def curvature(self: Loss, margin: float, y: float) -> float:
     return self.curvature(margin, y)
+
+
+class WithOffset(NamedTuple):
+    """A loss whose y brings the row's offset along as its imaginary part.
+
+    So every kernel takes offsets, and compiles to the same code as before for rows without.
+    """
+
+    inner: Any
+
+    def value_and_slope(self, margin: float, y: complex) -> tuple[float, float]:
+        return value_and_slope(self.inner, margin + y.imag, y.real)
+
+    def curvature(self, margin: float, y: complex) -> float:
+        return curvature(self.inner, margin + y.imag, y.real)

@@ -31,6 +31,8 @@ class Binomial(Family):
         "The classes are separable, wholly or in some rows, by {terms}. Without a penalty the "
         "likelihood has no maximum. Use alpha > 0, or leave out those columns or rows."
     )
+    # Some databases raise where EXP leaves the range of a double.
+    sql_mean = "CASE WHEN a > 40 THEN 1 WHEN a < -709 THEN 0 ELSE 1 / (1 + EXP(-a)) END"
     loss = LogisticLoss()
 
     def link(self, mean: float) -> float:

@@ -20,7 +20,7 @@ class SquaredLoss(NamedTuple):
 
 
 class Gaussian(Family):
-    constant_hessian = identity_link = estimates_dispersion = cheap_loss = True
+    constant_hessian = identity_link = residual_loss = estimates_dispersion = cheap_loss = True
     loss = SquaredLoss()
 
     def link(self, mean: float) -> float:

@@ -28,6 +28,8 @@ class Poisson(Family):
         "Some rows whose counts are all zero are separable from the others by {terms}. "
         "Without a penalty the likelihood has no maximum. Use alpha > 0, or leave them out."
     )
+    # Some databases raise where EXP leaves the range of a double.
+    sql_mean = "CASE WHEN a > 709.782712893 THEN inf WHEN a < -745 THEN 0 ELSE EXP(a) END"
     loss = PoissonLoss()
 
     def link(self, mean: float) -> float:

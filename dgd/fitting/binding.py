@@ -40,19 +40,19 @@ from dgd.rows.views import parts_of
 from dgd.values.fields import TIMES, Kind
 
 
-def table_for(text: str, X: Any, y: Any, sample_weight: Any) -> Dataset:
+def table_for(text: str, X: Any, y: Any, sample_weight: Any, offset: Any) -> Dataset:
     """Do what `as_dataset` does, but leave it to a formula which of a frame's columns are used."""
     X = as_frame(X)
     if not (is_query(X) or (is_frame(X) and column_names(X))):
-        return as_dataset(X, y, sample_weight)
-    if isinstance(y, str | None) and isinstance(sample_weight, str | None):
-        return open_dataset(X, target=y, weight=sample_weight).as_given()
+        return as_dataset(X, y, sample_weight, offset=offset)
+    if all(isinstance(each, str | None) for each in (y, sample_weight, offset)):
+        return open_dataset(X, target=y, weight=sample_weight, offset=offset).as_given()
     X, has_y = collected(X) if is_query(X) else X, not isinstance(y, str | None)
     columns = _Columns(text, open_dataset(X), has_y)
     if not has_y and (names := columns.targets or listed(y)):
         y = X[names if len(names) > 1 else names[0]]
     weight = X[sample_weight] if isinstance(sample_weight, str) else sample_weight
-    return as_dataset(X, y, weight, like=columns.wanted())
+    return as_dataset(X, y, weight, like=columns.wanted(), offset=offset)
 
 
 def bind(text: str, specification: Specification, data: Dataset) -> tuple[Specification, Dataset]:
@@ -62,10 +62,12 @@ def bind(text: str, specification: Specification, data: Dataset) -> tuple[Specif
     variables = {node: columns.variable(node, penalised) for node in columns.variables}
     number = dict(zip(variables, range(len(variables)), strict=True))
     response = [columns.checked(Number(spelt(node))) for node in formula.response]
+    offsets = [columns.checked(Number(spelt(node))) for node in formula.offsets]
     frame = ModelFrame(
         text,
-        inputs := columns.inputs(wanted, [*variables.values(), *response]),
+        inputs := columns.inputs(wanted, [*variables.values(), *response, *offsets]),
         [] if all(isinstance(node, Column) for node in formula.response) else response,
+        offsets,
         list(variables.values()),
         [[number[node] for node in term] for term in formula.terms],
         formula.intercept and specification.fit_intercept,
@@ -89,7 +91,8 @@ class _Columns:
         self.formula = formula = parse_formula(text, FUNCTIONS, self._others, self._entries)
         _require_fittable(formula)
         self.variables = list(dict.fromkeys(node for term in formula.terms for node in term))
-        right, left = _columns_of(self.variables), _columns_of(formula.response)
+        right = _columns_of([*self.variables, *formula.offsets])
+        left = _columns_of(formula.response)
         # A y that was given beside X has whatever name the formula calls it by.
         nameless = schema.n_targets and not (schema.target_names and base.roles)
         given = {n for n in left if has_y or (nameless and plain_name(n) not in self._plain_names)}
@@ -107,7 +110,8 @@ class _Columns:
         whole = whole if self.targets else left or list(schema.target_names or ())
         if again := [name for name in whole if self._name(name) in on_the_right]:
             raise fault(text, again[0], f"the response {again[0]!r} cannot stand on the right too")
-        nodes = (each for node in (*self.variables, *formula.response) for each in walk(node))
+        trees = *self.variables, *formula.offsets, *formula.response
+        nodes = (each for node in trees for each in walk(node))
         calls = [each for each in nodes if is_call(each, *OF_TIMES)]
         self._timed = set(map(self._time, calls))
         self._clocks = {self._time(call) for call in calls if call.name != "days"}
@@ -240,7 +244,6 @@ def _required(node: Node) -> Iterator[str]:
 
 def _require_fittable(formula: Formula) -> None:
     unfitted = [
-        (formula.offsets, "offset", "an offset"),
         (formula.absorbed, "|", "absorbed effects. Write them as terms, as in + C(firm)"),
         (formula.instruments or formula.endogenous, "[", "instruments"),
     ]

@@ -14,6 +14,7 @@ def facts(model: FittedModel) -> dict[str, object]:
     found = {
         "formula": model.design.formula and model.design.formula.text,
         "target": listing(model.variables.target_names or ()),
+        "offset": model.variables.offset,
         "classes": listing(classes.labels.tolist() if classes else ()),
         "through": str(model.columns.transforms),
         "penalty": _penalty(model),

@@ -22,13 +22,15 @@ from dgd.design.terms import Terms
 from dgd.engine.leases import one_call
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, listing
+from dgd.families.base import Family
 from dgd.fitting.checkpoint import Checkpoint, CheckpointFile
 from dgd.fitting.folds import folds_of
 from dgd.fitting.identity import Identity
 from dgd.fitting.model import FittedModel, Specification
 from dgd.fitting.model_file import require_savable
 from dgd.fitting.start import Start
-from dgd.rows import Passes
+from dgd.rows import Passes, Reduction, Tile
+from dgd.rows.reduction import require_rows
 from dgd.solvers.descent.separation import NoOptimum, can_separate
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective
@@ -38,6 +40,9 @@ from dgd.solvers.settings import Iterate, Settings, Solver
 from dgd.solvers.solve import solve
 from dgd.solvers.validation.search import search_and_solve
 from dgd.stats.means import Centring
+from dgd.stats.moments import DiagonalMoments
+
+_LARGEST_MEAN = 1e100
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,8 @@ def fit(
         design.require_references()
         objective, terms = specification.objective(passes), design.terms
         start = monitor.origin or _given_start(training, design, objective)
+        if objective.schema.offset and not (start or settings.rate):
+            start = _start_beside_offsets(objective)
         if start and start.theta.shape != (objective.schema.n_targets, terms.count + 1):
             raise DataError(
                 "The checkpoint has other terms than this fit: an earlier dgd wrote it, which did "
@@ -188,3 +195,32 @@ def _given_start(training: Training, design: Design, objective: Objective) -> It
     if intercept.any() and not objective.fit_intercept:
         raise ValueError("intercept_init needs fit_intercept=True.")
     return Iterate(terms.theta(coef, intercept))
+
+
+def _start_beside_offsets(objective: Objective) -> Iterate:
+    """Start with the intercept that makes up for the offsets: for counts, the null model's."""
+    family, theta = objective.family, np.zeros((1, objective.n_features + 1))
+    add = partial(_add_offsets, family)
+    means = objective.reduce(Reduction("offsets", partial(DiagonalMoments.zero, 2, 1), add)).means
+    require_rows(means.count)
+    offset, alone, y = means.values.tolist()
+    if objective.fit_intercept:
+        shift = family.link(alone)
+        theta[0, -1] = family.link(y) - (shift if np.isfinite(shift) else offset)
+    return Iterate(np.nan_to_num(theta, posinf=0.0, neginf=0.0))
+
+
+def _add_offsets(family: Family, total: DiagonalMoments, tile: Tile) -> None:
+    """Add each row's offset, the mean that this alone would give, and y."""
+    tile = tile.compact()
+    assert tile.offset is not None
+    with np.errstate(over="ignore"):
+        alone = family.mean(tile.offset)
+    if not (alone < _LARGEST_MEAN).all():
+        tile.require_finite()
+        raise DataError(
+            f"The offset is {tile.offset.max():g} at "
+            f"{tile.schema.place(tile.row_numbers()[tile.offset.argmax()])}, which is added to the "
+            "logarithm of the mean. For an exposure, give its logarithm as the offset."
+        )
+    total.add(tile.with_features(tile.schema, np.column_stack([tile.offset, alone])))

@@ -12,6 +12,7 @@ from dgd.data import matching, picking
 from dgd.data.arguments import as_dataset
 from dgd.data.categories import FillLabels
 from dgd.data.dataset import Dataset
+from dgd.data.offsets import with_offset_like
 from dgd.data.steps import FillMissing
 from dgd.design.frame import ModelFrame
 from dgd.design.learning import Design
@@ -196,6 +197,7 @@ class FittedModel:
         y: Any = None,
         sample_weight: Any = None,
         *,
+        offset: Any = None,
         target: bool = True,
         before: Callable[[Dataset], Dataset] | None = None,
     ) -> Dataset:
@@ -204,7 +206,7 @@ class FittedModel:
         `before` makes a view while all of the data's own columns are still there.
         """
         wanted = self.columns if target else self.columns.changed(n_targets=0, target_names=None)
-        data, formula = as_dataset(X, y, sample_weight, like=wanted), self.design.formula
+        data, formula = as_dataset(X, y, sample_weight, wanted, offset), self.design.formula
         wanted.transforms.require_in(data.schema.transforms, "The model was fitted on")
         if formula:
             data = picking.reopened(data, wanted, formula.inputs)
@@ -212,6 +214,7 @@ class FittedModel:
             data = matching.reopened(data, wanted)
         if target and self.family.has_classes:
             data = matching.with_exact_classes(data)
+        data = data.on(with_offset_like(data.unread, wanted)) if wanted.offset else data
         data = before(data) if before else data
         data = picking.picked(data, wanted) if formula else data
         data = matching.reordered(data, wanted, self.specification.name)

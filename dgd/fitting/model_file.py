@@ -29,7 +29,14 @@ from dgd.values.labels import label_of
 FORMAT_VERSION = 2
 _OTHER_HEADER_BYTES = 2**15  # enough for all but the categories
 _ATTRIBUTE = re.compile(r"[a-z][a-z0-9_]*_")
-_COLUMNS = "types", "leading", "fills", "mapped_levels", "decoded_times"  # frozen tags, too
+_COLUMNS = (
+    "types",
+    "leading",
+    "fills",
+    "mapped_levels",
+    "decoded_times",
+    "offset",
+)  # frozen tags, too
 _INPUTS = "levels", "n_targets", "target_names", "target_levels", "flat_target"  # likewise
 _PRIVATE = "_terms", "_first_index", "_moments", "_residual_squares"  # frozen tags
 
@@ -155,7 +162,7 @@ def _formula_part(design: Design, formula: ModelFrame) -> dict[str, Any]:
 def _formula(stored: dict[str, Any]) -> tuple[ModelFrame, dict[str, Any]]:
     """Undo `_formula_part`."""
     formula: ModelFrame = stored["frame"]
-    for variable in *formula.variables, *formula.response:
+    for variable in *formula.variables, *formula.response, *formula.offsets:
         variable.check()
     named = {name: stored[name] for name in _INPUTS if not formula.is_plain}
     return formula, {name: tuple(v) if isinstance(v, list) else v for name, v in named.items()}

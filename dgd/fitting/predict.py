@@ -21,7 +21,7 @@ from dgd.families.base import Family
 from dgd.fitting.model import FittedModel
 from dgd.formats.dicts import DictReader, dict_rows
 from dgd.rows import Array, Floats, Reduction, Schema, Step, Tile
-from dgd.rows.products import margins
+from dgd.rows.products import predictors
 from dgd.rows.tile import EMPTY
 from dgd.rows.views import through
 from dgd.stats import metrics
@@ -141,7 +141,7 @@ def _framed(steps: dict[int, Framing], frame: ModelFrame, tile: Tile, allowed: i
 
 def margins_or_limits(tile: Tile, theta: Floats) -> Floats:
     """Return the margins of an encoded tile, which are ±∞ in separated levels."""
-    values = margins(tile, theta)
+    values = predictors(tile, theta)
     if (signs := limits_of(tile)) is not None:
         values[signs > 0], values[signs < 0] = np.inf, -np.inf
     return values
@@ -172,13 +172,15 @@ def _add_scores(add_finite: Callable[[Any, Tile], None], total: Any, tile: Tile)
         add_finite(total, tile)
 
 
-def per_row(model: FittedModel, X: Any, output: Output, predictor: Predictor) -> Any:
+def per_row(
+    model: FittedModel, X: Any, output: Output, predictor: Predictor, offset: Any = None
+) -> Any:
     """Return `output` for each row: a dask array for a `Dataset` or lazy input, else numpy."""
     function = partial(_converted, predictor, output.convert)
     if rows := dict_rows(X):
         reader, fills = _serving(model, None, partial(_dict_reader, model))
-        return function(through(fills, reader(rows))).reshape(-1, *output.row_shape)
-    source = model.prepare(X, target=False).unread
+        return function(through(fills, reader(rows, offset))).reshape(-1, *output.row_shape)
+    source = model.prepare(X, offset=offset, target=False).unread
     indexed = source.indexed()
     if (every_row := source.with_empty_rows()) is not source:
         indexed = every_row.indexed()

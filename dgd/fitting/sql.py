@@ -11,22 +11,11 @@ from dgd.errors import DataError, listing, require
 from dgd.expressions.sql.columns import Columns
 from dgd.expressions.sql.dialects import DIALECTS
 from dgd.expressions.sql.query import Query, Sql
-from dgd.families.base import Family
-from dgd.families.binomial import Binomial
-from dgd.families.gaussian import Gaussian
-from dgd.families.poisson import Poisson
 from dgd.fitting.model import FittedModel
 from dgd.fitting.predict import allowed_faults
 from dgd.values.labels import label_of
 
 MOST_FEATURES = 10_000
-
-# Each family's mean, of the margin a. Some databases raise where EXP leaves the range of a double.
-_MEANS: dict[type[Family], str] = {
-    Gaussian: "a",
-    Poisson: "CASE WHEN a > 709.782712893 THEN inf WHEN a < -745 THEN 0 ELSE EXP(a) END",
-    Binomial: "CASE WHEN a > 40 THEN 1 WHEN a < -709 THEN 0 ELSE 1 / (1 + EXP(-a)) END",
-}
 
 
 def select(model: FittedModel, table: str, dialect: str, keep: Sequence[str], unknown: str) -> str:
@@ -63,7 +52,7 @@ def _require_statable(model: FittedModel) -> None:
 
 
 def _outputs(model: FittedModel, query: Query, margins: Sequence[Sql]) -> dict[str, Sql]:
-    means = [query.apply(_MEANS[type(model.family)], margin) for margin in margins]
+    means = [query.apply(model.family.sql_mean, margin) for margin in margins]
     if classes := model.design.classes:
         labels = (_literal(query, label) for label in classes.labels.tolist())
         likelier = query.apply("CASE WHEN a <= 0 THEN b WHEN a > 0 THEN c END", *margins, *labels)

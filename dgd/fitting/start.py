@@ -36,10 +36,10 @@ class Start:
     @classmethod
     def of(cls, model: FittedModel, specification: Specification) -> Self:
         """Take the coefficients of `model`, for a fit of `specification`."""
-        if type(model.family) is not type(specification.family):
+        if model.family.link(0.25) != specification.family.link(0.25):
             raise ValueError(
                 f"coef_init is a {model.specification.name}, whose coefficients mean something "
-                f"else than those of a {specification.name}. Start from a model of the same loss."
+                f"else than those of a {specification.name}. Start from a model of the same link."
             )
         design, targets = model.design, model.variables.target_names
         references = [_reference(design, c) for c in model.terms.categories if c.has_reference]

@@ -82,6 +82,8 @@ def _solve_jointly(
     specification: Specification, first: Part, second: Part
 ) -> tuple[Design, Solution]:
     own, terms, formula = first[0].columns, first[0].terms, first[0].formula
+    if bool(own.offset) != bool(second[0].columns.offset):
+        raise DataError("Only some of the rows have an offset. Give the others one of 0.")
     if first[0].frame or second[0].frame:
         formula = _joint_frame(first[0], second[0])
         terms, columns = formula.terms, list(range(len(formula.columns)))

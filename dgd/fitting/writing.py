@@ -39,7 +39,8 @@ def write(
     """Write a row for each row of X: to one file, or `in_parts` to a folder."""
     wanted = model.columns.changed(n_targets=0, target_names=None)
     given = as_table(X, wanted)
-    keep = list(dict.fromkeys(given.schema.kept if keep is None else listed(keep) or ()))
+    usual = (name for name in given.schema.kept if name != given.schema.offset)
+    keep = list(dict.fromkeys(usual if keep is None else listed(keep) or ()))
     outputs = {"prediction": prediction(model)}
     if model.design.classes:
         outputs["probability"] = Output(model.family.mean)

@@ -28,6 +28,7 @@ from dgd.formats.side_by_side import (
 )
 from dgd.rows import Array, Levels, Schema
 from dgd.rows.schema import plain_name, tile_dtype
+from dgd.rows.tile import OFFSET
 from dgd.values.fields import EXACT_FLOATS, Field, Kind, Need
 
 CODES = "dgd_codes"  # an attribute of the dask arrays that dgd makes: their name and their schema
@@ -70,6 +71,7 @@ def side_by_side(
     categorical: Collection[str | int] = (),
     like: Schema | None = None,
     classes: bool = False,
+    offset: Any = None,
 ) -> SideBySide:
     """Return the source of X, y and the weights.
 
@@ -77,6 +79,7 @@ def side_by_side(
         categorical: Such columns get their levels here, unless they are in an array of numbers.
         like: A model's columns, whose types say which text holds times.
         classes: Whether y is taken as labels even if it holds numbers.
+        offset: It becomes the kept column `OFFSET`.
     """
     if is_query(X):
         from dgd.formats.tables.queries import collected
@@ -86,6 +89,7 @@ def side_by_side(
         "X": _rows_first(X, y),
         "y": y,
         "sample_weight": None if np.isscalar(weight) else weight,
+        OFFSET: None if np.isscalar(offset) else offset,
     }
     given = {label: value for label, value in given.items() if value is not None}
     _require_same_dimension(given)
@@ -103,13 +107,19 @@ def side_by_side(
             f"X has 0 feature(s) (shape=({np.shape(X)[0]}, 0)) while a minimum of 1 is required."
         )
     targets = _Input() if y is None else adopted.get("y") or _adopt_target(y, fill_missing, classes)
-    first, weights = features.columns[0], _Input()
-    if weight is not None:
-        spread = np.full(first.shape[0], weight) if np.isscalar(weight) else weight
-        weights = adopted.get("sample_weight") or _adopt("sample_weight", spread, fill_missing)
-        if weights.width != 1:
-            raise DataError("sample_weight must be 1-D, with one weight per row.")
-    adopted = {"X": features, "y": targets, "sample_weight": weights}
+    first = features.columns[0]
+
+    def one_per_row(label: str, value: Any, what: str) -> _Input:
+        if value is None:
+            return _Input()
+        spread = np.full(first.shape[0], value) if np.isscalar(value) else value
+        if (found := adopted.get(label) or _adopt(label, spread, fill_missing)).width != 1:
+            raise DataError(f"{label} must be 1-D, with one {what} per row.")
+        return found
+
+    weights = one_per_row("sample_weight", weight, "weight")
+    offsets = one_per_row(OFFSET, offset, "number")
+    adopted = {"X": features, "y": targets, "sample_weight": weights, OFFSET: offsets}
     require_equal_rows([(name, c) for name, each in adopted.items() for c in each.columns])
     schema = Schema(
         n_features=features.width,
@@ -129,10 +139,14 @@ def side_by_side(
         n_sparse=features.width if first.row_entries else 0,
         row_entries=first.row_entries,
     )
-    stamps = features.stamps + targets.stamps + weights.stamps
-    reopen = partial(side_by_side, X, y, weight, feature_names, fill_missing, categorical, like)
+    stamps = features.stamps + targets.stamps + weights.stamps + offsets.stamps
+    arguments = X, y, weight, feature_names, fill_missing, categorical, like
+    reopen = partial(side_by_side, *arguments, offset=offset)
     columns = features.columns, targets.columns, weights.columns
-    catalogue = _Arguments([each.frame for each in adopted.values() if each.frame], reopen)
+    frames = [each.frame for each in (features, targets, weights) if each.frame]
+    catalogue = _Arguments(frames, reopen, offsets.columns[0] if offsets.columns else None)
+    if offsets.columns:
+        schema = schema.changed(kept={OFFSET: catalogue.fields()[OFFSET]})
     return SideBySide(
         schema, *columns, stamps, partial(reopen, classes) if stamps else None, catalogue
     )
@@ -144,15 +158,21 @@ class _Arguments(Catalogue):
 
     frames: Sequence[Callable[[], Any]]
     reopen: Callable[[bool], SideBySide]
+    offsets: Columns | None
 
     @cached_property
     def _frames(self) -> list[Any]:
         return [frame() for frame in self.frames]
 
     def fields(self) -> Mapping[str, Field]:
-        return ChainMap(*(frame.fields() for frame in self._frames))
+        own: Any = {} if self.offsets is None else {OFFSET: self.open(Need(OFFSET)).field(OFFSET)}
+        return ChainMap(own, *(frame.fields() for frame in self._frames))
 
-    def open(self, need: Need) -> Columns:
+    def open(self, need: Need) -> Any:
+        if need.name == OFFSET and (offsets := self.offsets) is not None:
+            from dgd.formats.typed_rows import TypedRows
+
+            return TypedRows(offsets.shape, offsets.dtype, offsets)
         return next(frame for frame in self._frames if need.name in frame.names).open(need)
 
     def with_classes(self) -> SideBySide:

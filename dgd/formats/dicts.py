@@ -11,7 +11,7 @@ import numpy as np
 from dgd.errors import DataError
 from dgd.rows import Floats, Levels, Schema, Tile
 from dgd.rows.schema import positions
-from dgd.rows.tile import clock_of, every_row
+from dgd.rows.tile import OFFSET, clock_of, every_row
 from dgd.values.fields import MISSING_NUMBERS, Kind
 from dgd.values.labels import label_of
 
@@ -37,7 +37,8 @@ class DictReader:
         self._schema = schema.changed(n_targets=0, target_names=None, target_levels=None)
         self._names, self._clocks, self._zones = schema.feature_names, clocks, zones or {}
 
-    def __call__(self, rows: Sequence[Row]) -> Tile:
+    def __call__(self, rows: Sequence[Row], offset: Any = None) -> Tile:
+        """`offset` is a key or numbers. By default it is the schema's."""
         columns, levels, extras = [], dict[int, Levels](), dict[str, Floats]()
         for j, name in enumerate(self._names):
             try:
@@ -51,6 +52,11 @@ class DictReader:
                     f"{name!r} cannot be read: {error}. A dict is one row of numbers, labels and "
                     "times such as '2024-01-31T12:00'. For columns of values, use a data frame."
                 ) from None
+        offset = self._schema.offset if offset is None else offset
+        if isinstance(offset, str):
+            offset = [_number(_cell(row, offset, at)) for at, row in enumerate(rows)]
+        if offset is not None:
+            extras[OFFSET] = np.broadcast_to(np.asarray(offset, np.float64), len(rows))
         n, X = len(rows), np.array(columns, np.float64).T.copy()
         schema = self._schema.changed(levels=levels) if levels else self._schema
         return Tile(schema, X, np.empty((n, 0)), None, range(n), every_row(n), None, {}, extras)

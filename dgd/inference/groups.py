@@ -47,9 +47,7 @@ class KeyFromColumn(Step):
                 f"The groups column {self.named.name!r} is empty at {tile.schema.place(row)}. "
                 f"Every row needs a group.{advice}"
             )
-        stored = np.zeros(len(tile.X), np.uint64)
-        stored[tile.rows] = keys
-        return replace(tile, carried={}).with_extra("group", stored)
+        return replace(tile, carried={}).with_active_extra("group", keys)
 
 
 def _spells_values(named: Named, tile: Tile) -> bool:

@@ -52,7 +52,7 @@ class ScoreFunction:
         if self.request.frequency and not self.request.clustered:
             factor = factor / np.sqrt(copies)  # their scores are squared before they are summed
         for role, values in ("factor", factor), ("slope", slope):
-            tile = tile.with_extra(role, _stored(tile, values))
+            tile = tile.with_active_extra(role, values)
         return tile
 
     def keys(self, tile: Tile) -> tuple[Keys, Keys]:
@@ -135,15 +135,6 @@ def gather(
     gradients, d = evidence.gradients.copy(), objective.schema.n_dense
     gradients[:, d:-1] -= np.outer(gradients[:, -1], scores.centre[d:])
     return replace(evidence, gradients=gradients)
-
-
-def _stored(tile: Tile, active: Floats) -> Floats:
-    """Undo `tile.active`, with zeros for the other rows."""
-    if len(tile) == len(tile.X):
-        return active
-    stored = np.zeros(len(tile.X))
-    stored[tile.rows] = active
-    return stored
 
 
 def _add_scores(tile: Tile, centre: Floats, residuals: Floats, total: Floats) -> None:

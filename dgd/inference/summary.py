@@ -18,7 +18,7 @@ from dgd.fitting.predict import Missing, Output, Predictor, Unknown, per_row
 from dgd.inference.hessian import row_squares
 from dgd.inference.scores import squared_norms
 from dgd.rows import Floats, Tile
-from dgd.rows.products import margins
+from dgd.rows.products import margins, predictors
 
 _ENOUGH_GROUPS = 100  # with 50, a 95% interval covers about 93%
 _NO_INTERVAL = np.finfo(float).max  # as a margin, where NaN stands for a missing feature
@@ -31,7 +31,7 @@ class Summary:
     It prints as a table. Arrays line up with `names`, which has the intercept first.
 
     Attributes:
-        coef, stderr, statistic, pvalues: The statistic is t for least squares, else z.
+        coef, stderr, statistic, pvalues: The statistic is t if the dispersion is estimated, else z.
         cov_type: The kind of errors. With class weights, "HC1" takes the place of "nonrobust".
         aliased: The terms that the data cannot tell from others. Their errors are NaN.
         unsupported: The terms that rest on a single cluster or row, or on residuals of zero, so
@@ -40,8 +40,9 @@ class Summary:
         df_resid: `n_samples` less the rank. A lower bound, unless `df_is_exact`.
         df_test: The degrees of freedom of t: `n_groups` − 1 if there are groups, else `df_resid`.
         weights: "precision" or "frequency", or None if the rows have no weights.
-        dispersion: σ² for least squares, Pearson's estimate with `scale="X2"`, else None.
-        r2: For logistic and Poisson models, the share of the deviance that is explained.
+        dispersion: σ² for least squares, Pearson's estimate for Gamma, Tweedie and with
+            `scale="X2"`, else None.
+        r2: For other models than least squares, the share of the deviance that is explained.
         centred: Whether R² and F compare the fit with y's mean. Without any constant they use 0.
         adjusted_r2, f_statistic, f_pvalue: For least squares.
         log_likelihood, aic, bic, n_groups: As in statsmodels.
@@ -121,11 +122,12 @@ class Summary:
         *,
         unknown: Unknown = "error",
         missing: Missing = "error",
+        offset: Any = None,
     ) -> Any:
         """Return the lower and upper end for each new row: of its mean, or of a new y.
 
         A new y has weight 1. The ends are NaN for a row whose mean depends on what makes terms
-        `aliased` or `unsupported`. `X`, `unknown`, `missing` and the type of the result are as in
+        `aliased` or `unsupported`. The other arguments and the type of the result are as in
         `predict`.
         """
         kinds = ("confidence", "prediction")[: 2 if self.model.family.constant_hessian else 1]
@@ -139,7 +141,7 @@ class Summary:
         output = Output(partial(_means, model.family), (2,))
         if self.blind.any():
             ends = partial(_marked_if_blind, ordered(self.blind), ends)
-        return per_row(model, X, output, Predictor(model, unknown, missing, ends))
+        return per_row(model, X, output, Predictor(model, unknown, missing, ends), offset)
 
     def to_frame(self) -> Any:
         """Return a pandas data frame, with a row for each term."""
@@ -179,9 +181,10 @@ class Summary:
             facts["F"] = (
                 f"{self.f_statistic:.6g} on {degrees} degrees of freedom, p {self.f_pvalue:.3g}"
             )
-        facts["log-likelihood"] = (
-            f"{self.log_likelihood:.9g}, AIC {self.aic:.9g}, BIC {self.bic:.9g}"
-        )
+        if not math.isnan(self.log_likelihood):
+            facts["log-likelihood"] = (
+                f"{self.log_likelihood:.9g}, AIC {self.aic:.9g}, BIC {self.bic:.9g}"
+            )
         if self.weights == "frequency":
             facts["weights"] = f"frequency, standing for {self.n_samples:,.15g} rows"
         elif self.weights:
@@ -236,7 +239,7 @@ def _ends(
 ) -> Floats:
     with np.errstate(invalid="ignore"):
         variance = squared_norms(tile, centre, root)
-        return margins(tile, theta) + np.outer(np.sqrt(variance + noise), quantiles)
+        return predictors(tile, theta) + np.outer(np.sqrt(variance + noise), quantiles)
 
 
 def _marked_if_blind(blind: Floats, ends: Callable[[Tile], Floats], tile: Tile) -> Floats:

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 2
 # The views that version 1 lacks.
 _SINCE_VERSION = dict.fromkeys(
-    ["as given", "dropna in", "fill labels", "fill outcomes", "lead", "share by"], 2
+    ["as given", "dropna in", "fill labels", "fill outcomes", "lead", "offset", "share by"], 2
 )
 LOST_AFTER_SECONDS = 40.0
 _MODEL, _START, _CHECKPOINT = "model.npz", "start.npz", "checkpoint.npz"

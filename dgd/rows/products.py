@@ -20,6 +20,12 @@ def margins(tile: Tile, theta: Floats) -> Floats:
     return dot_rows(tile.X, tile.S, tile.rows, theta)
 
 
+def predictors(tile: Tile, theta: Floats) -> Floats:
+    """Return the linear predictors: `margins`, plus any offset."""
+    values = margins(tile, theta)
+    return values if tile.offset is None else values + tile.active(tile.offset)[:, None]
+
+
 def dot_rows(X: Array, S: Sparse | None, rows: Positions, theta: Floats) -> Floats:
     origin = np.zeros(X.shape[1])
     columns = [times(X, S, rows, origin, each, 1.0) for each in theta]

@@ -51,6 +51,7 @@ class Schema:
     kept: Mapping[str, Field] = field(default_factory=dict)  # for stores and predictions
     carried: tuple[Need, ...] = ()  # the other columns that tiles have now
     weight_name: str | None = None
+    offset: str | None = None  # the name of what tiles have as their extra `OFFSET`
     transforms: Transforms = RAW
     mapped_levels: Mapping[str, Levels] = field(default_factory=dict)  # whose codes a map was given
     place_of_row: Callable[[int], str] | None = field(default=None, compare=False)
@@ -87,7 +88,9 @@ class Schema:
     def row_bytes(self) -> int:
         features = (self.n_dense + self.row_entries) * self.dtype.itemsize + 4 * self.row_entries
         kept = len({need.name for need in self.carried} & self.kept.keys()) if self.carried else 0
-        return features + 8 * (self.n_targets + self.weighted) + _KEPT_BYTES * kept
+        return (
+            features + 8 * (self.n_targets + self.weighted + bool(self.offset)) + _KEPT_BYTES * kept
+        )
 
     def name(self, position: int) -> str:
         return self.names[position] if self.names else f"x{position}"

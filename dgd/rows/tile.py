@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 Sparse = SparseRows | Codes
 
+OFFSET = "offset"  # an extra, which is added to the margin
 EMPTY = "empty"  # an extra: which rows are lines of empty cells, which only predictions have
 GROWTH = 3  # by which steps may enlarge a tile
 
@@ -99,6 +100,11 @@ class Tile:
             return self.weight
         return _ONES[: len(self.X)] if len(self.X) <= _MOST_ROWS else np.ones(len(self.X))
 
+    @property
+    def offset(self) -> Floats | None:
+        """Each stored row's offset, if they have any."""
+        return self.extras.get(OFFSET)
+
     def target(self, index: int) -> Floats:
         return np.ascontiguousarray(self.y[:, index])
 
@@ -107,6 +113,13 @@ class Tile:
         if len(self.rows) == len(self.X):
             return stored
         return stored.take(self.rows, 0) if isinstance(stored, np.ndarray) else stored[self.rows]
+
+    def with_active_extra(self, role: str, values: Array) -> Self:
+        """Do what `with_extra` does, for entries of the active rows. The others get zeros."""
+        if len(self) < len(self.X):
+            values, given = np.zeros(len(self.X), values.dtype), values
+            values[self.rows] = given
+        return self.with_extra(role, values)
 
     def with_features(self, schema: Schema, X: Array, S: Sparse | None = None) -> Self:
         """Return the active rows with other features, which are given for those alone."""
@@ -207,6 +220,13 @@ class Tile:
             at = np.argmin(np.isfinite(S.values))
             i, j = S.row_of(at), S.columns[at]
             raise self._not_finite("X", S.values[at], i, j, self.schema.names, advice)
+        if self.offset is not None and not (finite := np.isfinite(self.active(self.offset))).all():
+            at = finite.argmin()
+            raise DataError(
+                f"The offset {self.schema.offset!r} is {self.active(self.offset)[at]} at "
+                f"{self.schema.place(self.row_numbers()[at])}. Leave such rows out with dropna(), "
+                f"which is --dropna on the command line. {advice}".rstrip()
+            )
 
     def _require_finite(
         self, label: str, values: Array, names: Sequence[str] | None, advice: str

@@ -123,7 +123,9 @@ class Gaps:
             *(schema.target_names or ["y"] * schema.n_targets),
             schema.weight_name or "sample_weight",
         ]
-        others = np.column_stack([broken.active(tile.y), broken.active(tile.weights)])
+        offsets = [] if tile.offset is None else [tile.offset]
+        names += [schema.offset or ""] * len(offsets)
+        others = broken.active(np.column_stack([tile.y, tile.weights, *offsets]))
         for name, count in zip(names, (~np.isfinite(others)).sum(axis=0).tolist(), strict=True):
             self.by_column += Counter({name: count})
 
@@ -147,7 +149,11 @@ class Gaps:
 def complete(tile: Tile) -> NDArray[np.bool_]:
     """Return, for each active row, whether all its values are finite."""
     whole = np.ones(len(tile), bool)
-    for values in tile.X, tile.y, *([] if tile.weight is None else [tile.weight[:, None]]):
+    for values in (
+        tile.X,
+        tile.y,
+        *(v[:, None] for v in (tile.weight, tile.offset) if v is not None),
+    ):
         _clear_incomplete(values, tile.rows, whole)
     if (S := tile.csr) is not None and not np.isfinite(S.values).all():
         whole &= ~np.isin(tile.rows, S.row_of(np.flatnonzero(~np.isfinite(S.values))))

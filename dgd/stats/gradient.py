@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from dgd.families.base import Family, Loss, curvature, value_and_slope
+from dgd.families.base import Family, Loss, WithOffset, curvature, value_and_slope
 from dgd.jit import kernel
 from dgd.rows import Array, Floats, Positions, Tile
 from dgd.rows.arrays import of_rows
@@ -60,11 +60,11 @@ class Gradient:
 
         Without `fit_y` the target is zero, which gives XᵀXθ.
         """
-        loss, w, rows = family.loss, tile.weights, tile.rows
+        w, rows = tile.weights, tile.rows
         staged = tile.X.shape[1] < _NARROW and not family.cheap_loss
         add = _in_stages if staged else add_gradient
         for k in range(len(theta)):
-            y = tile.target(k) if fit_y else zeros(len(w))
+            loss, y = loss_and_y(family, tile, k) if fit_y else (family.loss, zeros(len(w)))
             value = add(loss, tile.X, tile.S, y, w, rows, centre, theta[k], self.slope[k], 1.0)
             if not math.isfinite(value):
                 tile.require_finite()
@@ -98,9 +98,23 @@ class LargestMove:
         self.value = max(self.value, other.value)
 
 
+def loss_and_y(family: Family, tile: Tile, target: int) -> tuple[Loss, Array]:
+    """Return the loss and a target's stored rows as kernels take them, with any offsets.
+
+    Those of a loss of the residuals have been taken from y. A problem of least squares that stands
+    in for another leaves them out too.
+    """
+    if tile.offset is None or family.residual_loss:
+        return family.loss, tile.target(target)
+    y = np.empty(len(tile.y), np.complex128)
+    y.real, y.imag = tile.y[:, target], tile.offset
+    return WithOffset(family.loss), y  # type: ignore[return-value]
+
+
 def derivatives(tile: Tile, family: Family, theta: Floats) -> Floats:
     """Return the loss, its slope and its curvature for each active row, of the first target."""
-    result = _derivatives(family.loss, margins(tile, theta)[:, 0], tile.active(tile.target(0)))
+    loss, y = loss_and_y(family, tile, 0)
+    result = _derivatives(loss, margins(tile, theta)[:, 0], tile.active(y))
     if not np.isfinite(result[0]).all():
         tile.require_finite()
     return result

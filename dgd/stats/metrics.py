@@ -9,7 +9,7 @@ import numpy as np
 from dgd.families.base import Family
 from dgd.jit import kernel
 from dgd.rows import Floats, Reduction, Tile
-from dgd.rows.products import margins
+from dgd.rows.products import predictors
 from dgd.rows.reduction import require_rows
 from dgd.stats.gradient import derivatives
 from dgd.stats.means import Means
@@ -42,7 +42,7 @@ class Errors:
     def add(self, tile: Tile, theta: Floats) -> None:
         y, w = tile.active(tile.y), tile.active(tile.weights)
         shift = y[w.argmax()].copy()
-        weight, sums = _sums(margins(tile, theta), y, w, shift)
+        weight, sums = _sums(predictors(tile, theta), y, w, shift)
         if not np.isfinite(sums).all():
             tile.require_finite()
         self.merge(type(self)(Means(shift, sums[0], weight, len(tile)), *sums[1:]))
@@ -92,7 +92,7 @@ class Averages:
 
 def scoring(family: Family, theta: Floats) -> Reduction[Any, Errors | Averages]:
     """Return the pass whose total has the `scores` of θ, and a `count` of rows."""
-    if family.identity_link:
+    if family.residual_loss:
         return Reduction(
             "score", partial(Errors.zero, len(theta)), partial(Errors.add, theta=theta)
         )

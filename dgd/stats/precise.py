@@ -13,7 +13,7 @@ from dgd.families.base import Family, Loss, value_and_slope
 from dgd.jit import fma, strict_kernel
 from dgd.rows import Array, Floats, Positions, SparseRows, Tile
 from dgd.rows.tile import zeros
-from dgd.stats.gradient import Gradient
+from dgd.stats.gradient import Gradient, loss_and_y
 from dgd.storage.records import record
 
 _GROUP = 32  # rows whose margins are summed side by side, in vector registers
@@ -37,9 +37,10 @@ class PreciseGradient:
         """Add the rows, as `Gradient.add` does."""
         high, S, w, linear = self.high, tile.csr, tile.weights, family.constant_hessian
         for k in range(len(theta)):
-            rows = tile.X, S, tile.target(k) if fit_y else zeros(len(w)), w, tile.rows
+            loss, y = loss_and_y(family, tile, k) if fit_y else (family.loss, zeros(len(w)))
+            rows = tile.X, S, y, w, tile.rows
             sums = high.slope[k], self.low[k]
-            high.loss[k] += _add(family.loss, linear, *rows, centre, theta[k], *sums)
+            high.loss[k] += _add(loss, linear, *rows, centre, theta[k], *sums)
         high.weight += float(tile.active(w).sum())
         high.count += len(tile)
 
@@ -88,7 +89,7 @@ def _add(
     for first in range(0, len(rows), _GROUP):
         group = rows[first : first + _GROUP]
         for at in range(len(group)):
-            r_high[at], r_low[at] = _two_sum(theta[-1], -y[group[at]] if linear else 0.0)
+            r_high[at], r_low[at] = _two_sum(theta[-1], -y[group[at]].real if linear else 0.0)
         for j in range(p):
             for at in range(len(group)):
                 column[at] = X[group[at], j] - centre[j]

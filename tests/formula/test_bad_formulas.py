@@ -50,7 +50,7 @@ MANY = " + ".join(f"I(x + {j})" for j in range(40))
         ("y ~ 2:x", r"as in I\(2 \* x\)", "2"),
         ("y ~ x ** z", r"For a power, use I", "z"),
         ("y ~ 1", r"a term besides the intercept", ""),
-        ("y ~ x + offset(log(price))", r"cannot fit an offset", "offset"),
+        ("y ~ x:offset(log(price))", r"is a term of its own", "offset"),
         ("y ~ x | country", r"cannot fit absorbed effects", "|"),
         ("y ~ [x ~ z]", r"cannot fit instruments", "["),
         (f"y ~ ({MANY}) ** 30", r"over 20,000 terms, the limit", "30"),

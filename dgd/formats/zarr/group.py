@@ -165,7 +165,8 @@ class _Group(Catalogue):
         )
 
     def open(self, need: Need) -> Any:
-        from dgd.formats.zarr.kept import KeptRows, TypedRows
+        from dgd.formats.typed_rows import TypedRows
+        from dgd.formats.zarr.kept import KeptRows
 
         values = self.values(need.name)
         require_equal_rows([*self._rows[:1], (need.name, values)])

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from dgd.errors import DataError
 from dgd.formats.columns import Columns, ReadRows, Storage
+from dgd.formats.typed_rows import typed
 from dgd.rows import Array, Reading, Tile
 from dgd.values import times
 from dgd.values.column import Column
@@ -110,7 +111,7 @@ class Kept:
     def from_text(self, cells: Array) -> Column:
         if self.spelling:
             return Column(pa.array(cells[:, 0].astype(object), pa.string()), self.spelling)
-        text = _column(cells[:, 0]).values
+        text = typed(cells[:, 0]).values
         if (type := self._type) is not None and not pa.types.is_duration(type):
             return Column(text.cast(type))
         values = Column(text).times(None if type else times.ISO)
@@ -195,29 +196,3 @@ class KeptRows(Columns):
             else:
                 ticks = stack.enter_context(self.ticks.reader(reading))
                 yield lambda rows: self.kept.from_ticks(ticks(rows)[:, 0], text, rows)
-
-
-@dataclass(frozen=True)
-class TypedRows(Columns):
-    """Reads an array of exact values as a `Column`."""
-
-    inner: Columns
-
-    def storage(self) -> Storage:
-        return self.inner.storage()
-
-    @contextmanager
-    def reader(self, reading: Reading) -> Iterator[ReadRows]:
-        with self.inner.reader(reading) as read:
-            yield lambda rows: _column(read(rows)[:, 0])
-
-    def field(self, name: str) -> Field:
-        empty = _column(np.empty(0, self.dtype))
-        return Field(name, empty.kind, empty.values.type, holds_labels=empty.kind is Kind.TEXT)
-
-
-def _column(values: Array) -> Column:
-    if values.dtype.kind in "OUT":
-        text = pa.array(values.astype(object), pa.string())
-        return Column(pc.if_else(pc.equal(text, ""), None, text))
-    return Column.of(values)

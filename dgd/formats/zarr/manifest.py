@@ -48,6 +48,7 @@ class Manifest:
             "types": schema.types and {str(j): type for j, type in schema.types.items()},
             "decoded_times": schema.decoded_times,
             "zones": dict(schema.zones),
+            "offset": schema.offset,
             "leading": {str(j): levels for j, levels in schema.leading.items()},
             "kept": {name: each.as_json() for name, each in kept.items()},
         }
@@ -73,7 +74,7 @@ class Manifest:
     def facts(self) -> dict[str, Any]:
         """Return the fields of a `Schema` that do not depend on which columns are chosen."""
         facts = {name: getattr(self, name) for name in _AS_IN_SCHEMA.split()}
-        defaults: dict[str, Any] = {"decoded_times": False, "zones": {}}
+        defaults: dict[str, Any] = {"decoded_times": False, "zones": {}, "offset": None}
         return facts | {name: (self.columns or {}).get(name, own) for name, own in defaults.items()}
 
     @classmethod
@@ -105,7 +106,8 @@ class Manifest:
         }
         timed = not set(TIMES).isdisjoint((self.by_position("types") or {}).values())
         ticked = any(each.ticks for each in self.kept_columns().values())
-        later = self.transforms.steps or self.by_position("leading") or timed or ticked
+        offset = (self.columns or {}).get("offset")
+        later = self.transforms.steps or self.by_position("leading") or timed or ticked or offset
         fields["format_version"] = FORMAT_VERSION if later else 1
         write_group(location, {"dgd": fields, **beside}, durable)
 

@@ -104,7 +104,12 @@ class Problem:
                 return point
         theta = np.zeros((len(self.null_intercept), len(self.spread) + 1))
         theta[:, -1] = self.null_intercept
-        return self.at(theta)
+        if math.isinf((point := self.at(theta)).loss):
+            raise DataError(
+                "The loss is infinite where the fit would start, as it is for a mean of 0 or less "
+                "under the identity link. Use the log link, an intercept, or coef_init."
+            )
+        return point
 
     def at(self, theta: Floats) -> Point:
         """Evaluate θ, in one pass."""

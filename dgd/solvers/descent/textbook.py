@@ -9,7 +9,7 @@ import numpy as np
 from scipy.linalg import eigvalsh
 
 from dgd.errors import DivergenceError
-from dgd.families.base import Loss, value_and_slope
+from dgd.families.base import Family, Loss, value_and_slope
 from dgd.jit import kernel
 from dgd.rows import Array, Floats, Positions, Reduction, SparseRows, Tile
 from dgd.rows.randomness import scramble, shuffled
@@ -22,7 +22,7 @@ from dgd.solvers.monitor import Descent, Monitor, Steps
 from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.plan import Plan
 from dgd.solvers.settings import NO_SHUFFLE, Iterate, Schedule, Settings, Solver, rates
-from dgd.stats.gradient import Gradient, add_gradient
+from dgd.stats.gradient import Gradient, add_gradient, loss_and_y
 from dgd.stats.means import Centring
 from dgd.storage.records import record
 
@@ -139,7 +139,7 @@ class TextbookDescent(Descent):
         else:
             order = self._settings.epoch_order(state.iteration, len(objective.data.layout.blocks))
             walk = Walk.begin(state.theta, state.n_updates)
-            step = partial(Walk.step, loss=objective.family.loss, rule=self._rule, rate=self._rate)
+            step = partial(Walk.step, family=objective.family, rule=self._rule, rate=self._rate)
             walk = objective.data.walk("epoch", step, walk, order)
             walk = walk.closed(objective.schema.n_dense, self._rule, self._rate)
             state.theta, state.n_updates = walk.theta, walk.n_updates
@@ -183,7 +183,8 @@ class TextbookDescent(Descent):
         thetas, slopes = np.empty((2, len(state.theta), count, state.theta.shape[1]))
         losses = np.empty((len(state.theta), count))
         for k, theta in enumerate(state.theta):
-            rows = objective.family.loss, tile.X, tile.csr, tile.target(k), tile.weights, tile.rows
+            loss, y = loss_and_y(objective.family, tile, k)
+            rows = loss, tile.X, tile.csr, y, tile.weights, tile.rows
             records = thetas[k], slopes[k], losses[k]
             run_epochs(*rows, self._rule, steps, state.n_updates, theta, *records)
         weight = state.latest.weight
@@ -229,7 +230,7 @@ class Walk:
     def begin(cls, theta: Floats, n_updates: int) -> Self:
         return cls(theta.copy(), n_updates, np.zeros_like(theta))
 
-    def step(self, tile: Tile, loss: Loss, rule: Rule, rate: float | Schedule) -> None:
+    def step(self, tile: Tile, family: Family, rule: Rule, rate: float | Schedule) -> None:
         rows = tile.rows
         if rule.seed != NO_SHUFFLE:
             rows = shuffled(rows, scramble(rule.seed, self.n_updates))
@@ -237,7 +238,8 @@ class Walk:
         steps = rates(rate, self.n_updates, count)
         S = tile.csr
         for k, theta in enumerate(self.theta):
-            data = loss, tile.X, S, tile.target(k), tile.weights, rows, rule, steps
+            loss, y = loss_and_y(family, tile, k)
+            data = loss, tile.X, S, y, tile.weights, rows, rule, steps
             if rule.batch_size == BY_ROW:
                 value, scale, weight = *_step_rows(*data, theta, self.scale), 0.0
             else:
