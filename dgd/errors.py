@@ -63,6 +63,10 @@ class UnseenLevel(DataError):
         )
 
 
+class UnseenClass(DataError):
+    """y has a label that is none of the model's classes."""
+
+
 class DoesNotFit(DataError):
     """A direct solve needs more memory than it may use."""
 

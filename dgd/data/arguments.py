@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dgd.data.dataset import Dataset
+from dgd.data.offsets import Offset
 from dgd.data.opening import is_path, open_dataset
 from dgd.formats.arrays import side_by_side
 from dgd.formats.dicts import dict_rows
@@ -80,7 +81,7 @@ def _of_arrays(X: Any, y: Any, weight: Any, like: Schema | None, offset: Any) ->
         from dgd.formats.tables.queries import collected
 
         X = collected(X)
-    X, offset = _without_offset(X, offset, like)
+    X, offset, offset_name = _without_offset(X, offset, like)
     if like is None or not (like.levels or like.types or like.names):
         data = Dataset(X, y, weight, offset=offset)
     else:
@@ -92,18 +93,21 @@ def _of_arrays(X: Any, y: Any, weight: Any, like: Schema | None, offset: Any) ->
     table: Any
     table, views = parts_of(data.unread)  # this does what `as_given` does, without a view
     table = replace(table, schema=table.schema.changed(transforms=GIVEN))
+    if offset_name:  # by which the model finds it in new rows
+        views = tuple(v.renamed(offset_name) if isinstance(v, Offset) else v for v in views)
     return data.on(View.of(table, *views))
 
 
-def _without_offset(X: Any, offset: Any, like: Schema | None) -> tuple[Any, Any]:
-    """Return X and the offset, which is taken out of a frame if it or a model names a column."""
+def _without_offset(X: Any, offset: Any, like: Schema | None) -> tuple[Any, Any, str | None]:
+    """Return X and the offset, and its name if that, or a model's, is a column of a frame."""
     own = (column_names(X) if like or isinstance(offset, str) else None) or ()
     if offset is None and like and like.offset and plain_name(like.offset) in map(plain_name, own):
         offset = like.offset
     if not isinstance(offset, str):
-        return X, offset
+        return X, offset, None
     name = own[positions([offset], own, "X")[0]]
-    return X if like and like.names else _selected(X, [n for n in own if n != name]), X[name]
+    others = X if like and like.names else _selected(X, [n for n in own if n != name])
+    return others, X[name], name
 
 
 def _selected(X: Any, names: list[str]) -> Any:

@@ -28,6 +28,9 @@ class Offset(ByName):
         tile = replace(tile, schema=self.schema_after(tile.schema))
         return tile.with_active_extra(OFFSET, values)
 
+    def renamed(self, name: str) -> "Offset":
+        return Offset({name: self.named[self.name]}, name)
+
     def schema_after(self, schema: Schema) -> Schema:
         return schema.changed(offset=self.name)
 

@@ -40,7 +40,7 @@ def reopened(data: Dataset, wanted: Schema, inputs: Inputs) -> Dataset:
     targets = list(inputs.targets if drops or wanted.n_targets else ())
     targets = targets if known.issuperset(map(plain_name, targets)) else []
     if base.roles and all(view.any_columns or isinstance(view, _BY_NAME) for view in views):
-        source = _with_roles(base, views, wanted, targets)
+        source = _with_roles(base, views, wanted, targets, drops or wanted.n_targets > 0)
         for view in views:
             source = View.of(source, *_refilling(view, base, source))
         data = _with_fills_of(data, data.on(source))
@@ -63,9 +63,12 @@ def _last_map(views: Sequence[Step]) -> int:
     return max((at + 1 for at, view in enumerate(views) if isinstance(view, Map)), default=0)
 
 
-def _with_roles(base: Source, views: Sequence[Step], wanted: Schema, targets: list[str]) -> Source:
-    schema, features = base.schema, wanted.feature_names
+def _with_roles(
+    base: Source, views: Sequence[Step], wanted: Schema, targets: list[str], with_y: bool
+) -> Source:
+    schema, features, weight = base.schema, wanted.feature_names, base.schema.weight_name
     if isinstance(base, SideBySide):  # a store, whose kept columns cannot take another role
+        weight = (base.roles or Roles()).weight  # its array need not have the column's name
         kept = set(map(plain_name, schema.kept))
         features = [name for name in features if plain_name(name) not in kept]
         targets = targets if kept.isdisjoint(map(plain_name, targets)) else []
@@ -80,11 +83,8 @@ def _with_roles(base: Source, views: Sequence[Step], wanted: Schema, targets: li
                 labelled += [each.name] if each.categorical else []
     declared = set(map(plain_name, (base.roles or Roles()).categorical))
     labelled += (t for t in targets if wanted.target_levels or plain_name(t) in declared)
-    target = targets or (schema.target_names if wanted.n_targets else None)
-    kept_columns = list(schema.kept)
-    return base.with_roles(
-        Roles(target, features, schema.weight_name, labelled, kept_columns, other=wanted)
-    )
+    target, kept_columns = targets or (schema.target_names if with_y else None), list(schema.kept)
+    return base.with_roles(Roles(target, features, weight, labelled, kept_columns, other=wanted))
 
 
 def _refilling(view: Step, before: Source, source: Source) -> list[Step]:

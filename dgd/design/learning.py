@@ -20,6 +20,7 @@ from dgd.design.target import Classes, ClassWeight, InRange, LessOffset
 from dgd.design.terms import Terms
 from dgd.errors import DataError, listing, unknown_name
 from dgd.families.base import Family
+from dgd.families.softmax import MOST_CLASSES, family_of
 from dgd.rows import Levels, Passes, Reduction, Schema, Step, Tile
 from dgd.rows.reduction import require_rows
 from dgd.rows.views import through
@@ -70,6 +71,7 @@ class Design:
             levels = {category.position: tuple(category.levels) for category in categories}
         kept = {name: getattr(schema, name) for name in _REMEMBERED}
         columns = Schema(schema.n_features).changed(levels=levels, target_levels=labels, **kept)
+        family = family_of(len(classes.labels)) if classes else family
         return cls(family, columns, terms, classes, separation or Separation(), formula)
 
     @property
@@ -120,14 +122,25 @@ class Design:
 
 
 def find_classes(
-    passes: Passes, class_weight: ClassWeight, separation: Separation | None = None
+    passes: Passes,
+    class_weight: ClassWeight,
+    separation: Separation | None = None,
+    many: bool = False,
 ) -> Classes:
-    """Find the labels of y in the rows that are not set aside. Balancing them takes a pass."""
-    balanced = class_weight == "balanced"
+    """Find the labels of y in the rows that are not set aside.
+
+    The first two are taken for all, unless there are known to be `many`: a pass that meets a third
+    raises `UnseenClass`. To find more than two takes a pass, and so does balancing them.
+    """
+    whole = many or class_weight == "balanced" or len(passes.schema.target_levels or ()) > 2
     add = partial(_add_through, _setting_aside(separation, passes.schema), Tally.add_labels)
+
+    def settles(found: Tally) -> bool:
+        return len(found.labels) > MOST_CLASSES or (len(found.labels) == 2 and not whole)
+
     first = next(iter(passes.layout.blocks), range(0))[: thresholds.TILE_ROWS]
-    if balanced or not first or len((found := _sample(passes, add, first)).labels) < 2:
-        found = _tally(passes, add, lambda t: len(t.labels) > 1 and not balanced)
+    if whole or not first or not settles(found := _sample(passes, add, first)):
+        found = _tally(passes, add, settles)
     require_rows(found.n_rows)
     return Classes.of(passes.schema, found.labels, class_weight)
 

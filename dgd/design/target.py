@@ -8,8 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from dgd.errors import DataError, listing, require
+from dgd.errors import DataError, UnseenClass, listing, require
 from dgd.families.base import Family
+from dgd.families.softmax import MOST_CLASSES
+from dgd.jit import strict_kernel
 from dgd.rows import Array, Floats, Schema, Step, Tile
 from dgd.rows.tile import OFFSET
 from dgd.values.fields import EXACT_FLOATS, Kind, Spelling
@@ -21,7 +23,7 @@ ClassWeight = Mapping[Any, float] | str | None
 
 @dataclass(frozen=True)
 class Classes:
-    """The two labels in order, and the factor on the weights of each one's rows."""
+    """The labels in order, and the factor on the weights of each one's rows."""
 
     labels: Array
     weights: Floats
@@ -38,16 +40,16 @@ class Classes:
                 f"y has only one class, {found[0]!r}, in the rows to fit. It needs two."
             )
         if len(found) > 2:
-            raise _too_many(found)
+            _require_classes(found)
         labels = _typed(found, schema)
         found, labels = [found[at] for at in labels.argsort()], np.sort(labels)
         if class_weight == "balanced":
             sums = np.array([weight_of[label] for label in found])
-            return cls(labels, sums.sum() / (2 * sums))
+            return cls(labels, sums.sum() / (len(sums) * sums))
         return cls(labels, _given_weights(labels, class_weight))
 
     def step(self, schema: Schema, weighted: bool) -> Step:
-        """Return the step that makes y 0 and 1, and, if `weighted`, weights rows by their class."""
+        """Return the step that numbers the classes, and, if `weighted`, weights rows by them."""
         labels, levels = self.labels.tolist(), schema.target_levels
         if levels is None:
             _require_exact(labels if self.labels.dtype.kind in "iu" else [])
@@ -56,11 +58,14 @@ class Classes:
             names = [label if isinstance(label, str) else label_of(label) for label in labels]
             code_of = Known(Known(names).spell(levels)).position
             values = [code_of.get(name, math.nan) for name in names]
-        return _Binary(labels, values, self.weights.tolist() if weighted else [1, 1])
+        weights = self.weights if weighted and (self.weights != 1).any() else None
+        return _Numbered(labels, np.array(values), weights)
 
     def likelier(self, margins: Floats) -> Array:
-        """Return the likelier label for each margin, or NaN where that is NaN."""
-        labels, gaps = self.labels[(margins > 0).astype(np.intp)], np.isnan(margins)
+        """Return the likeliest label for each row of margins, or NaN where they are NaN."""
+        several = len(self.labels) > 2
+        at = margins.argmax(axis=1)[:, None] if several else (margins > 0).astype(np.intp)
+        labels, gaps = self.labels[at], np.isnan(margins[:, :1])
         return np.where(gaps, np.nan, labels) if gaps.any() else labels
 
 
@@ -101,26 +106,43 @@ class LessOffset(Step):
 
 
 @dataclass(frozen=True)
-class _Binary(Step):
+class _Numbered(Step):
     labels: list[Any]
-    values: list[float]  # that stand for them in the data
-    weights: list[float]
+    values: Floats  # that stand for them in the data
+    weights: Floats | None
     costly = False
 
     def __call__(self, tile: Tile) -> Tile:
-        first, second = (tile.y[:, 0] == value for value in self.values)
-        if not (known := tile.active(first | second)).all():
-            row = tile.select(~known).select(slice(1))
+        y = _positions(tile.target(0), self.values, self.values.argsort())
+        if (unknown := tile.active(y) < 0).any():
+            row = tile.select(unknown).select(slice(1))
             row.require_finite()
-            labels = [*self.labels, _label(tile.schema, row.active(row.y).item())]
-            raise _too_many(labels, f" (at {tile.schema.place(row.row_numbers()[0])})")
-        weight, y = tile.weight, second[:, None].astype(np.float64)
-        if self.weights != [1, 1]:
-            weight = tile.weights * np.where(second, self.weights[1], self.weights[0])
-        return replace(tile, schema=self.schema_after(tile.schema), y=y, weight=weight)
+            label = _label(tile.schema, row.active(row.y).item())
+            raise UnseenClass(
+                f"y is {label_of(label)} at {tile.schema.place(row.row_numbers()[0])}, which is "
+                f"none of the model's classes: {listing(map(label_of, self.labels))}. Leave such "
+                "rows out with where(), or fit on rows that have this class."
+            )
+        weight = tile.weight
+        if self.weights is not None:
+            weight = tile.weights * self.weights[y.astype(np.intp)]
+        return replace(tile, schema=self.schema_after(tile.schema), y=y[:, None], weight=weight)
 
     def schema_after(self, schema: Schema) -> Schema:
-        return schema if self.weights == [1, 1] else schema.changed(weighted=True)
+        return schema if self.weights is None else schema.changed(weighted=True)
+
+
+@strict_kernel
+def _positions(y: Floats, values: Floats, order: Array) -> Floats:
+    """Return the position of each y among the values, or −1. `order` sorts those, NaN last."""
+    result, ordered = np.empty(len(y)), values[order]
+    for i in range(len(y)):
+        at, size = 0, len(values)
+        while size > 1:  # a binary search without branches
+            half = size // 2
+            at, size = at + half * (ordered[at + half] <= y[i]), size - half
+        result[i] = order[at] if ordered[at] == y[i] else -1
+    return result
 
 
 def _given_weights(labels: Array, class_weight: Any) -> Floats:
@@ -173,13 +195,14 @@ def _as_number(label: Any) -> float:
         return math.nan
 
 
-def _too_many(labels: list[Any], place: str = "") -> DataError:
+def _require_classes(labels: list[Any]) -> None:
     if any(isinstance(label, float) and label % 1 for label in labels):
-        return DataError(
-            f"Unknown label type: y is continuous, with values like {listing(labels, 3)}{place}. "
-            "Make two classes of it, or use a regression model."
+        raise DataError(
+            f"Unknown label type: y is continuous, with values like {listing(labels, 3)}. "
+            "Make classes of it, or use a regression model."
         )
-    return DataError(
-        f"Only binary classification is supported. y has more than two classes: "
-        f"{listing(map(label_of, labels))}{place}. Make two of them, or fit one model for each."
-    )
+    if len(labels) > MOST_CLASSES:
+        raise DataError(
+            f"y has over {MOST_CLASSES:,} classes, such as {listing(map(label_of, labels), 3)}. "
+            "If it is an amount or a count, use a regression model. Else join the rare classes."
+        )

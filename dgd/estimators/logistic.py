@@ -1,4 +1,4 @@
-"""Logistic regression on two classes."""
+"""Logistic regression on two classes, and softmax on more."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, log_expit
+from scipy.special import expit, log_expit, log_softmax, softmax
 
 from dgd.design.target import ClassWeight
 from dgd.errors import is_number, require
@@ -29,6 +29,8 @@ class _Classified:
 class LogisticRegression(_Classified, ClassifierMixin, LinearModel):
     """Minimise Σ log loss + alpha·(l1_ratio·‖coef‖₁ + ½·(1 − l1_ratio)·‖coef‖²).
 
+    More than two classes, up to 1,000, get scikit-learn's softmax: a row of `coef_` for each.
+
     Args:
         alpha: The strength of the penalty. 0 is none, which `summary` needs.
         C: If given, alpha is 1/C.
@@ -39,7 +41,7 @@ class LogisticRegression(_Classified, ClassifierMixin, LinearModel):
             is in the data's units either way.
 
     Attributes:
-        classes_: The two labels, in order. The margin is the log-odds of the second.
+        classes_: The labels, in order. For two, the margin is the log-odds of the second.
         class_weight_: The factor on the weights of each one's rows.
 
     Examples:
@@ -64,8 +66,13 @@ class LogisticRegression(_Classified, ClassifierMixin, LinearModel):
         missing: Missing | None = None,
         offset: Any = None,
     ) -> Any:
-        """Return the log-odds of `classes_[1]`. The arguments are those of `predict`."""
-        return self._per_row(X, Output(np.asarray), unknown, missing, offset)
+        """Return the log-odds of `classes_[1]`, or for more than two each class's margin.
+
+        The arguments are those of `predict`.
+        """
+        k = self.fitted_model().family.n_margins
+        output = Output(np.asarray, (k,) if k > 1 else ())
+        return self._per_row(X, output, unknown, missing, offset)
 
     def predict_proba(
         self,
@@ -76,7 +83,7 @@ class LogisticRegression(_Classified, ClassifierMixin, LinearModel):
         offset: Any = None,
     ) -> Any:
         """Return each row's probabilities, with a column for each of `classes_`."""
-        return self._per_row(X, Output(partial(_for_both, expit), (2,)), unknown, missing, offset)
+        return self._per_row(X, self._by_class(expit, softmax), unknown, missing, offset)
 
     def predict_log_proba(
         self,
@@ -87,9 +94,7 @@ class LogisticRegression(_Classified, ClassifierMixin, LinearModel):
         offset: Any = None,
     ) -> Any:
         """Return the logarithm of `predict_proba`, accurate also where that rounds to 0."""
-        return self._per_row(
-            X, Output(partial(_for_both, log_expit), (2,)), unknown, missing, offset
-        )
+        return self._per_row(X, self._by_class(log_expit, log_softmax), unknown, missing, offset)
 
     def specification(self) -> Specification:
         known = None, "l1", "l2", "elasticnet"
@@ -103,8 +108,14 @@ class LogisticRegression(_Classified, ClassifierMixin, LinearModel):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_class = False
+        stochastic = self.solver in ("sgd", "minibatch") or self.batch_size is not None
+        tags.classifier_tags.multi_class = self.learning_rate == "auto" and not stochastic
         return tags
+
+    def _by_class(self, of_two: Callable[..., Floats], of_more: Callable[..., Floats]) -> Output:
+        if (k := self.fitted_model().family.n_margins) > 1:
+            return Output(partial(of_more, axis=1), (k,))
+        return Output(partial(_for_both, of_two), (2,))
 
 
 def _for_both(function: Callable[[Floats], Floats], margins: Floats) -> Floats:

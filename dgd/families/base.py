@@ -33,7 +33,8 @@ class Family(ABC):
     residual_loss = False  # it depends on y − margin alone, so an offset can be taken from y
     estimates_dispersion = False  # else it is 1
     cheap_loss = False  # it takes no exp or log
-    has_classes = False  # y holds labels, which the loss gets as 0 and 1
+    has_classes = False  # y holds labels, which the loss gets as 0, 1 and so on
+    n_margins = 1  # linear predictors for each target
     lowest_y = -math.inf
     range_rule = ""  # why y cannot be lower
     separation_message = ""  # with {terms}; empty if there is always an optimum

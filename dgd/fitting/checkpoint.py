@@ -23,7 +23,7 @@ from dgd.storage.records import Arrays, decode, encode, record
 FORMAT_VERSION = 2
 
 
-@record("Checkpoint", "parameters data seed memory cache snapshot replay")
+@record("Checkpoint", "parameters data seed memory cache snapshot replay many_classes")
 @dataclass(frozen=True)
 class Checkpoint:
     parameters: dict[str, Any]  # as `Identity` records them
@@ -34,6 +34,7 @@ class Checkpoint:
     cache: bool
     snapshot: Snapshot = field(default_factory=Snapshot)
     replay: Replay = field(default_factory=Replay)
+    many_classes: bool = False  # y has more than the two that its first rows have
 
 
 class _UntypedDigest(str):

@@ -60,7 +60,7 @@ def coefficient_panel(model: FittedModel, title: str, most: int = MOST_ROWS) -> 
         ("intercept", model.theta[:, -1]),
         *zip(model.term_names[:most], model.coef.T, strict=False),
     ]
-    headings = ["coefficient"] if k == 1 else model.variables.target_names or map(str, range(k))
+    headings = ["coefficient"] if k == 1 else model.margin_names
     notes = [f"and {p - most:,} more terms, in coef_"] if p > most else []
     table = [[name, *(f"{value:.10g}" for value in values)] for name, values in rows]
     return Panel(title, facts(model), ["term", *headings], table, notes)

@@ -21,7 +21,7 @@ from dgd.design.learning import Design, find_classes, find_levels, find_separati
 from dgd.design.terms import Terms
 from dgd.engine.leases import one_call
 from dgd.engine.runner import Runner
-from dgd.errors import DataError, listing
+from dgd.errors import DataError, UnseenClass, listing
 from dgd.families.base import Family
 from dgd.fitting.checkpoint import Checkpoint, CheckpointFile
 from dgd.fitting.folds import folds_of
@@ -67,14 +67,33 @@ def fit(
         specification = replace(specification, cv=list(specification.cv))
     if specification.family.has_classes:
         data = matching.with_exact_classes(data)
-    with _session(specification, data, training, parameters) as (passes, settings, monitor):
-        design = learn_design(specification, passes)
+    saved = training.checkpoint.read() if training.checkpoint else None
+    attempt = partial(_fit, specification, data, training, parameters)
+    if saved and saved.many_classes:
+        return attempt(saved, many_classes=True)
+    with suppress(UnseenClass):
+        return attempt(saved, many_classes=False)
+    return attempt(None, many_classes=True)
+
+
+def _fit(
+    specification: Specification,
+    data: Dataset,
+    training: Training,
+    parameters: Mapping[str, Any],
+    saved: Checkpoint | None,
+    many_classes: bool,
+) -> FittedModel:
+    session = _session(specification, data, training, parameters, saved, many_classes)
+    with session as (passes, settings, monitor):
+        design = learn_design(specification, passes, many_classes=many_classes)
         design.require_references()
-        objective, terms = specification.objective(passes), design.terms
+        objective = replace(specification.objective(passes), family=design.family)
+        terms = design.terms
         start = monitor.origin or _given_start(training, design, objective)
         if objective.schema.offset and not (start or settings.rate):
             start = _start_beside_offsets(objective)
-        if start and start.theta.shape != (objective.schema.n_targets, terms.count + 1):
+        if start and start.theta.shape != (objective.shape.schema.n_targets, terms.count + 1):
             raise DataError(
                 "The checkpoint has other terms than this fit: an earlier dgd wrote it, which did "
                 "not set separated levels aside. Delete it, or submit the job anew."
@@ -100,7 +119,10 @@ def fit(
 
 
 def learn_design(
-    specification: Specification, passes: Passes, earlier: Design | None = None
+    specification: Specification,
+    passes: Passes,
+    earlier: Design | None = None,
+    many_classes: bool = False,
 ) -> Design:
     """Find the classes, the separated levels and the terms, and make `passes` yield them.
 
@@ -111,8 +133,12 @@ def learn_design(
     if frame:
         frame = learn_frame(frame, passes, earlier.frame if earlier else None)
         passes.through([Framing(frame)])
-    classes = find_classes(passes, specification.class_weight) if family.has_classes else None
-    if passes.schema.levels and can_separate(family, specification.penalty):
+    classes = None
+    if family.has_classes:
+        classes = find_classes(passes, specification.class_weight, many=many_classes)
+    if (softmax := classes and len(classes.labels) > 2) and passes.schema.offset:
+        raise DataError("An offset has no meaning for more than two classes. Leave it out.")
+    if passes.schema.levels and can_separate(family, specification.penalty) and not softmax:
         levels, separation = find_separation(passes, family, classes, refuse_ids, frame)
     else:
         levels, separation = find_levels(passes, refuse_ids), None
@@ -133,11 +159,15 @@ def learn_design(
 
 @contextmanager
 def _session(
-    specification: Specification, data: Dataset, training: Training, parameters: Mapping[str, Any]
+    specification: Specification,
+    data: Dataset,
+    training: Training,
+    parameters: Mapping[str, Any],
+    saved: Checkpoint | None,
+    many_classes: bool,
 ) -> Iterator[tuple[Passes, Settings, Monitor]]:
     """Yield the passes over the data, the settings as a checkpoint has them, and the monitor."""
     settings, file, watch = specification.settings, training.checkpoint, training.watch
-    saved = file.read() if file else None
     size = 0 if file or specification.search else matching.unindexed_bytes(data)
     asked = specification.family, settings.solver
     stream = size > 0 and streams(data.schema, size, config.memory(), *asked)
@@ -151,7 +181,9 @@ def _session(
         if file:
             identity = _identity(specification, data, training, parameters)
             fixed = settings.seed, passes.memory, config.cache_enabled()
-            fresh = Checkpoint({}, census.fingerprint(data.source), *fixed)
+            fresh = Checkpoint(
+                {}, census.fingerprint(data.source), *fixed, many_classes=many_classes
+            )
             saved = file.begin(saved, fresh, identity, census.is_typed(data.unread))
             settings = replace(settings, seed=saved.seed)
             monitor.keep_checkpoints(
@@ -182,7 +214,7 @@ def _identity(
 def _given_start(training: Training, design: Design, objective: Objective) -> Iterate | None:
     if training.coef_init is None and training.intercept_init is None:
         return None
-    k, terms, first = objective.schema.n_targets, design.terms, training.coef_init
+    k, terms, first = objective.shape.schema.n_targets, design.terms, training.coef_init
     coef, intercept = np.zeros((k, terms.count)), np.zeros(k)
     if isinstance(first, Start):
         first, intercept = first.matched(design, objective.fit_intercept)

@@ -27,6 +27,7 @@ from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.penalty import Penalty
 from dgd.solvers.settings import Settings
 from dgd.solvers.validation.search import Search
+from dgd.values.labels import label_of
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Specification:
         if schema.target_levels is not None and not self.family.has_classes:
             raise DataError(
                 f"{self.name} needs numbers, but the target {listing(schema.target_names or 'y')} "
-                "holds text. For two classes use LogisticRegression."
+                "holds text. For classes use LogisticRegression."
             )
         if schema.n_targets > 1 and not self.several_targets:
             raise DataError(
@@ -123,11 +124,18 @@ class FittedModel:
         return self.design.term_names
 
     @property
+    def margin_names(self) -> list[str]:
+        """What each row of θ is for, if there are several: a class or a target."""
+        if classes := self.design.classes:
+            return list(map(label_of, classes.labels.tolist()))
+        return list(self.variables.target_names or map(str, range(len(self.theta))))
+
+    @property
     def separated(self) -> SeparatedLevels:
         """The levels that were set aside, as users see them."""
         separation = self.design.separation
         names = separation.names(self.design.level_name)
-        limits = self.family.mean(np.where(separation.signs > 0, np.inf, -np.inf))
+        limits = self.specification.family.mean(np.where(separation.signs > 0, np.inf, -np.inf))
         levels = SeparatedLevels(zip(names, separation.counts.tolist(), strict=True))
         levels.limits = dict(zip(names, limits.tolist(), strict=True))
         levels.n_rows = separation.n_rows - self.solution.n_rows if separation else 0

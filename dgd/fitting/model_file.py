@@ -192,8 +192,9 @@ def _model(
         raise ValueError("its moments have the wrong shape")
     names, fill = take("feature_names_in_", None), take("fill_values_")
     classes = Classes(take("classes_"), take("class_weight_")) if family.has_classes else None
+    n_classes = {1: 2, 2: -1}.get(len(theta), len(theta))  # two classes have one margin
     lengths = [(names, n_features), (fill, n_features), (aliased, terms.count)]
-    lengths += [(classes.labels, 2), (classes.weights, 2)] if classes else []
+    lengths += [(classes.labels, n_classes), (classes.weights, n_classes)] if classes else []
     if any(values is not None and values.shape != (length,) for values, length in lengths):
         raise ValueError("one of its attributes has the wrong length")
     separation: Separation | None = take("separated_", None)
@@ -205,7 +206,7 @@ def _model(
         Schema(n_features)
         .changed(
             names=None if names is None else tuple(names),
-            n_targets=len(theta),
+            n_targets=1 if classes else len(theta),
             target_names=tuple(take("target_names_") or ()) or None,
             flat_target=(coef.ndim, np.ndim(intercept)) == (1, 0) or family.has_classes,
             first_index=first_index,

@@ -25,6 +25,7 @@ from dgd.rows.products import predictors
 from dgd.rows.tile import EMPTY
 from dgd.rows.views import through
 from dgd.stats import metrics
+from dgd.stats.softmax import ClassScores, slabs
 
 Result = TypeVar("Result")
 Unknown = Literal["error", "reference", "nan"]
@@ -90,6 +91,9 @@ class Predictor:
         self._terms, self._allowed = model.terms, allowed_faults(unknown, missing)
         self._separation, theta = model.design.separation, model.terms.for_prediction(model.theta)
         self._function = partial(_ends, ends) if ends else partial(margins_or_limits, theta=theta)
+        if model.family.n_margins > 1:
+            self._function = partial(_class_margins, theta=np.ascontiguousarray(theta.T))
+        self.margin_bytes = 8 * len(theta)
         self._blanking = MISSING | UNSEEN if unknown == "nan" else MISSING
         self._known: tuple[object, Encoder] | None = None
         frame = model.design.frame
@@ -147,6 +151,12 @@ def margins_or_limits(tile: Tile, theta: Floats) -> Floats:
     return values
 
 
+def _class_margins(tile: Tile, theta: Floats) -> Floats:
+    pieces = slabs(tile, np.zeros(tile.X.shape[1]), theta.shape[1])
+    with np.errstate(invalid="ignore"):  # in a row with a gap
+        return np.concatenate([np.empty((0, theta.shape[1])), *(s.margins(theta) for s in pieces)])
+
+
 def _ends(ends: Callable[[Tile], Floats], tile: Tile) -> Floats:
     """Return the intervals. That of a limit is unbounded, as its standard error is."""
     values = ends(tile)
@@ -155,8 +165,11 @@ def _ends(ends: Callable[[Tile], Floats], tile: Tile) -> Floats:
     return values
 
 
-def scoring(family: Family, theta: Floats) -> Reduction[Any, metrics.Errors | metrics.Averages]:
+def scoring(family: Family, theta: Floats) -> Reduction[Any, Any]:
     """Return the pass that scores θ, and the rows of separated levels at their limits."""
+    if family.n_margins > 1:
+        add = partial(ClassScores.add, theta=np.ascontiguousarray(theta.T))
+        return Reduction("score", partial(ClassScores.zero, len(theta)), add)
     finite = metrics.scoring(family, theta)
     return replace(finite, add=partial(_add_scores, finite.add))
 
@@ -239,7 +252,8 @@ def count_unseen(model: FittedModel, data: Dataset) -> int:
 
 
 def _converted(predictor: Predictor, convert: Callable[[Floats], Array], tile: Tile) -> Array:
-    return convert(predictor(tile)[0])
+    first, *rest = (convert(predictor(t)[0]) for t in tile.narrowed_for(predictor.margin_bytes))
+    return np.concatenate([first, *rest]) if rest else first
 
 
 def _count(predictor: Predictor, total: Counts, tile: Tile) -> None:

@@ -16,6 +16,7 @@ from dgd.fitting.predict import allowed_faults
 from dgd.values.labels import label_of
 
 MOST_FEATURES = 10_000
+_FIRST_IF_AHEAD = "CASE WHEN a >= 0 THEN b WHEN a < 0 THEN c END"
 
 
 def select(model: FittedModel, table: str, dialect: str, keep: Sequence[str], unknown: str) -> str:
@@ -52,6 +53,8 @@ def _require_statable(model: FittedModel) -> None:
 
 
 def _outputs(model: FittedModel, query: Query, margins: Sequence[Sql]) -> dict[str, Sql]:
+    if model.family.n_margins > 1:
+        return _softmax(model, query, margins)
     means = [query.apply(model.family.sql_mean, margin) for margin in margins]
     if classes := model.design.classes:
         labels = (_literal(query, label) for label in classes.labels.tolist())
@@ -59,8 +62,31 @@ def _outputs(model: FittedModel, query: Query, margins: Sequence[Sql]) -> dict[s
         return {"prediction": likelier, "probability": means[0]}
     if len(means) == 1:
         return {"prediction": means[0]}
-    targets = model.variables.target_names or range(len(means))
-    return {f"prediction_{target}": mean for target, mean in zip(targets, means, strict=True)}
+    return {f"prediction_{name}": m for name, m in zip(model.margin_names, means, strict=True)}
+
+
+def _softmax(model: FittedModel, query: Query, margins: Sequence[Sql]) -> dict[str, Sql]:
+    """Return the likeliest class, which is the first of equals, and each class's probability."""
+    assert model.design.classes
+    labels = (_literal(query, label) for label in model.design.classes.labels.tolist())
+    best = list(zip(margins := list(map(query.let, margins)), labels, strict=True))
+    while len(best) > 1:  # in rounds, so that the query is not deep
+        pairs = zip(best[::2], best[1::2], strict=False)
+        best = [*(_likelier(query, *pair) for pair in pairs), *best[len(best) // 2 * 2 :]]
+    ((top, label),) = best
+    power = "CASE WHEN a - b < -700 THEN 0 ELSE EXP(a - b) END"  # some databases raise below
+    powers = [query.let(query.apply(power, margin, top)) for margin in margins]
+    total = query.let(query.sum(powers))
+    names = (f"probability_{name}" for name in model.margin_names)
+    shares = (query.apply("a / b", each, total) for each in powers)
+    return {"prediction": label, **dict(zip(names, shares, strict=True))}
+
+
+def _likelier(query: Query, first: tuple[Sql, Sql], second: tuple[Sql, Sql]) -> tuple[Sql, Sql]:
+    """Return the margin and the label of the likelier of two classes."""
+    lead, choice = query.apply("a - b", first[0], second[0]), _FIRST_IF_AHEAD
+    margin, label = (query.apply(choice, lead, *pair) for pair in zip(first, second, strict=True))
+    return query.let(margin), query.let(label)
 
 
 def _literal(query: Query, label: Any) -> Sql:

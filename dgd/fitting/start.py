@@ -75,12 +75,15 @@ class Start:
         """Return the coefficients and then the intercept, for each of the design's targets."""
         theta = np.column_stack([self.coef, self.intercept])
         if self.classes and (classes := _classes(design)):
+            if max(len(classes), len(self.classes)) > 2:
+                own = np.vstack([0 * theta, theta]) if len(theta) == 1 else theta
+                theta = _matched(self.classes, own, classes)
+                return theta if len(classes) > 2 else theta[1:] - theta[:1]
             swapped = classes[0] == self.classes[1] or classes[1] == self.classes[0]
             return -theta if swapped else theta
         names, count = design.variables.target_names, design.variables.n_targets
         if names and self.targets and max(count, len(theta)) > 1:
-            rows = dict(zip(self.targets, theta, strict=True))
-            return np.array([rows.get(name, np.zeros(theta.shape[1])) for name in names])
+            return _matched(self.targets, theta, names)
         if count != len(theta):
             raise ValueError(
                 f"coef_init predicts {listing(self.targets or ()) or len(theta)}, but y has "
@@ -104,6 +107,12 @@ class Start:
         digest = hashlib.sha256(json.dumps([self.terms, self.classes, self.targets]).encode())
         digest.update(self.coef.tobytes() + self.intercept.tobytes())
         return f"a model with checksum {digest.hexdigest()[:32]}"
+
+
+def _matched(known: Sequence[str], theta: Floats, names: Sequence[str]) -> Floats:
+    """Return the row of θ for each name, and zeros for one that is not known."""
+    rows = dict(zip(known, theta, strict=True))
+    return np.array([rows.get(name, np.zeros(theta.shape[1])) for name in names])
 
 
 def _reference(design: Design, category: Category) -> str:

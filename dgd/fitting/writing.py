@@ -51,8 +51,8 @@ def write(
     kept = Carried(keep)
     data = model.prepare(given, target=False, before=kept.view)
     matching.require_other_place(data, location)
-    targets = model.variables.target_names
-    columns_of = partial(_columns, Predictor(model, unknown, "nan"), outputs, kept.named, targets)
+    predictor = Predictor(model, unknown, "nan")
+    columns_of = partial(_columns, predictor, outputs, kept.named, model.margin_names)
     types = dict.fromkeys(keep, pa.string()) | dict.fromkeys(outputs, pa.float64())
     no_rows = {name: Column(pa.array([], type)) for name, type in types.items()}
     source, total = data.unread.with_empty_rows(), Counts()
@@ -109,7 +109,7 @@ def _columns(
     predictor: Predictor,
     outputs: dict[str, Output],
     kept: dict[str, Named],
-    targets: Sequence[str] | None,
+    margin_names: Sequence[str],
     tile: Tile,
 ) -> tuple[Columns, Counts]:
     values, counts = predictor(tile)
@@ -117,7 +117,7 @@ def _columns(
     columns = {name: each.column(tile) for name, each in kept.items()}
     for name, output in outputs.items():
         converted = output.convert(np.where(gaps[:, None], 0.0, values)).reshape(len(values), -1)
-        suffixes = [f"_{each}" for each in targets or range(converted.shape[1])]
-        for suffix, own in zip(suffixes if len(suffixes) > 1 else [""], converted.T, strict=True):
+        suffixes = [f"_{each}" for each in margin_names] if converted.shape[1] > 1 else [""]
+        for suffix, own in zip(suffixes, converted.T, strict=True):
             columns[name + suffix] = Column(pa.array(own, mask=gaps if gaps.any() else None))
     return columns, counts

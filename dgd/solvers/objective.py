@@ -45,7 +45,10 @@ class Objective:
 
     @property
     def shape(self) -> Shape:
-        return Shape.of(self.data)
+        shape, n_margins = Shape.of(self.data), self.family.n_margins
+        if n_margins > 1:  # each costs what a target does
+            return replace(shape, schema=shape.schema.changed(n_targets=n_margins))
+        return shape
 
     @property
     def n_features(self) -> int:

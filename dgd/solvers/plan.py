@@ -35,6 +35,7 @@ _NEGLIGIBLE = 2e7  # operations, which take as long as starting a few passes
 _OPERATIONS_PER_READ = 36  # by BLAS, in the time that a pass takes for one value
 _HEAD_SHARE, _HEAD_ROWS_PER_FEATURE = 16, 200
 _MOST_BATCHES = 64
+_FEW_FOR_SOFTMAX, _SOFTMAX_OPERATIONS = 100, 2e9  # coefficients, and the cost of one Hessian
 
 # Files without an index count as one endless block.
 _UNPARSED = Layout(Grid([0], sys.maxsize), Grid([0], sys.maxsize))
@@ -48,6 +49,7 @@ class Method(Enum):
     CONJUGATE = auto()
     NEWTON = auto()
     QUASI_NEWTON = auto()
+    SOFTMAX = auto()
     TEXTBOOK = auto()
 
 
@@ -213,6 +215,8 @@ def plan(
     """
     solver, smooth, schema = settings.solver, penalty.smooth, shape.schema
     resident = fits_one_tile(shape.layout.n_rows, schema)
+    if family.n_margins > 1:
+        return _for_softmax(shape, smooth, settings, resident)
     if solver is Solver.AUTO and not family.constant_hessian:
         solver = Solver.NEWTON if shape.newton_pays(smooth) else Solver.LBFGS
     elif solver is Solver.AUTO and direct and (shape.is_wide(smooth) or shape.direct_pays(smooth)):
@@ -257,6 +261,32 @@ def plan(
         head=_head(shape) if plain and method is Method.QUASI_NEWTON else None,
         batches=_large_batches(shape.layout, settings, resident),
     )
+
+
+def _for_softmax(shape: Shape, smooth: bool, settings: Settings, resident: bool) -> Plan:
+    """Take the whole Hessian if it costs little, or less than the passes that it saves."""
+    n, size, solver = shape.layout.n_rows, shape.theta_bytes // 8, settings.solver
+    if settings.stochastic or settings.rate is not None:
+        raise ValueError(
+            "Only binary classification is supported by 'sgd', 'minibatch' and a learning_rate, "
+            f"and y has {shape.schema.n_targets:,} classes. Use solver='auto'."
+        )
+    hessians = _QR_COPIES * 8 * size**2
+    if solver is Solver.AUTO:
+        cheap = (n + size) * size**2 <= (1 if smooth else 20) * _SOFTMAX_OPERATIONS
+        pays = cheap or size <= (_FEW_FOR_SOFTMAX if smooth else 5 * _FEW_FOR_SOFTMAX)
+        solver = Solver.NEWTON if pays and hessians <= shape.memory else Solver.LBFGS
+    settings = replace(settings, solver=solver)
+    if solver is Solver.NEWTON:
+        if hessians > shape.memory:
+            raise DoesNotFit(
+                f"solver='newton' needs {format_bytes(hessians)} for {size:,} coefficients, but "
+                f"dgd.memory is {format_bytes(shape.memory)}. Use solver='auto'."
+            )
+        return Plan(Method.SOFTMAX, settings, hessians, True, resident)
+    vectors = (_THETA_COPIES + 2 * min(shape.n_pairs, _FEW_PAIRS)) * shape.theta_bytes
+    sample_size = min(shape.dense.sample_size, n) if smooth and shape.schema.n_dense else 0
+    return Plan(Method.SOFTMAX, settings, vectors, True, resident, sample_size)
 
 
 def streams(schema: Schema, file_bytes: int, memory: int, family: Family, solver: Solver) -> bool:

@@ -1,7 +1,7 @@
 """Plan a fit, and run the solver that the plan names."""
 
 from dgd.errors import DoesNotFit
-from dgd.solvers.descent import conjugate, newton, quasi_newton, textbook
+from dgd.solvers.descent import conjugate, newton, quasi_newton, softmax, textbook
 from dgd.solvers.direct import normal, wide
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective, Solution
@@ -14,6 +14,7 @@ _SOLVERS = {
     Method.CONJUGATE: conjugate.solve,
     Method.NEWTON: newton.solve,
     Method.QUASI_NEWTON: quasi_newton.solve,
+    Method.SOFTMAX: softmax.solve,
     Method.TEXTBOOK: textbook.solve,
 }
 

@@ -8,11 +8,12 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dgd.families.softmax import MOST_CLASSES
 from dgd.jit import kernel
 from dgd.rows import Array, Floats, Positions, Tile
 from dgd.storage.records import record
 
-_MOST_LABELS = 10  # enough for a message
+_MOST_LABELS = MOST_CLASSES + 1  # enough to refuse them
 
 
 @record("Tally", "counts labels n_rows shifted_columns")
@@ -62,11 +63,9 @@ class Tally:
         y, w = tile.active(tile.target(0)), tile.active(tile.weights)
         if not np.isfinite(y).all():
             tile.require_finite()
-        labels: dict[float, float] = {}
-        label = y.min()
-        while label < np.inf and len(labels) < _MOST_LABELS:  # mostly two: faster than sorting
-            labels[float(label)] = float(w @ (y == label))
-            label = np.where(y > label, y, np.inf).min()
+        found = np.unique(y)
+        weights = np.bincount(found.searchsorted(y), w)[:_MOST_LABELS]
+        labels = dict(zip(found.astype(np.float64).tolist(), weights.tolist(), strict=False))
         self.merge(type(self)({}, labels, len(tile)))
 
     def merge(self, other: Self) -> None:

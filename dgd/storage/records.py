@@ -81,7 +81,7 @@ def decode(value: Any, arrays: Arrays | None = None, raw: bool = False) -> Any:
     if raw:
         return SimpleNamespace(record=value["record"], **members)
     kind = _KINDS[value["record"]]
-    return kind(**{own: members[stored] for own, stored in _TAGS[kind][1].items()})
+    return kind(**{own: members[tag] for own, tag in _TAGS[kind][1].items() if tag in members})
 
 
 def require_version(place: object, found: int, newest: int) -> None:

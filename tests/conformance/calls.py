@@ -26,9 +26,8 @@ class Trial:
     def __init__(self, case, inputs, outputs):
         self.case, self.outputs = case, outputs
         self.model, self.view = MODELS[case["model"]], VIEWS[case["view"]]
-        self.columns = replace(
-            COLUMNS[case["columns"]], target=self.model.family.target, gaps=self.view.gaps
-        )
+        roles = {"target": self.model.family.target, "offset": self.model.family.offset}
+        self.columns = replace(COLUMNS[case["columns"]], **roles, gaps=self.view.gaps)
         self.formula = FORMULAS[case["formula"]](self.columns, case["call"] == "partial_fit")
         self.estimator = clone(self.model.estimator).set_params(formula=self.formula.text)
         self.ordered = case["source"] not in UNORDERED

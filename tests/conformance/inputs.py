@@ -51,6 +51,7 @@ class Columns:
     weight: str | None = None
     n_targets: int = 1
     target: str = "amount"  # the model sets it
+    offset: str | None = None  # so it does this
     gaps: bool = False  # the view sets it
 
     @property
@@ -99,13 +100,17 @@ def table(columns):
         rows[f"{prefix}amount"] = 3 + margin + rng.normal(0, 0.5, n)
         rows[f"{prefix}clicked"] = rng.binomial(1, expit(margin))
         rows[f"{prefix}visits"] = rng.poisson(np.exp(0.5 + margin))
+    rows["offset"] = rng.uniform(-1, 1, n)
+    for prefix in "", "other_":
+        rows[f"{prefix}cost"] = rng.gamma(3, np.exp(rows[f"{prefix}amount"] / 3))
+        rows[f"{prefix}claims"] = rng.gamma(rows[f"{prefix}visits"], np.exp(rows["offset"]))
     if "shop" in columns.categories:  # two separated levels, of which one is the reference
-        rows.loc[shop % 22 == 0, ["clicked", "visits"]] = 0
+        rows.loc[shop % 22 == 0, ["clicked", "visits", "claims"]] = 0
     if columns.gaps:
         for name in "x2", columns.target, *columns.categories[:1]:
             rows[name] = rows[name].mask(rng.random(n) < 0.03)
-    weight = [columns.weight] if columns.weight else []
-    return rows[[*columns.features, *np.atleast_1d(columns.targets).tolist(), *weight]]
+    others = filter(None, [columns.weight, columns.offset])
+    return rows[[*columns.features, *np.atleast_1d(columns.targets).tolist(), *others]]
 
 
 # Sources: each takes the columns and a place for its files, and returns a Dataset
@@ -113,13 +118,14 @@ def table(columns):
 
 def _from_frame(frame, columns):
     X, y = frame[columns.features], frame[columns.targets]
-    weight = frame[columns.weight] if columns.weight else None
-    return dgd.Dataset(X, y, weight, categorical=columns.categories)
+    weight, offset = (name and frame[name] for name in (columns.weight, columns.offset))
+    return dgd.Dataset(X, y, weight, offset=offset, categorical=columns.categories)
 
 
 def _open_table(rows, columns, **options):
     roles = {"features": columns.features, "target": columns.targets, "weight": columns.weight}
-    return dgd.open_dataset(rows, **roles, categorical=columns.categories, **options)
+    roles |= {"offset": columns.offset, "categorical": columns.categories}
+    return dgd.open_dataset(rows, **roles, **options)
 
 
 def _open(place, columns):
@@ -171,6 +177,7 @@ def arrays(columns, place):
         sparse.csr_array(X) if columns.sparse else X,
         y,
         rows[columns.weight].to_numpy() if columns.weight else None,
+        offset=rows[columns.offset].to_numpy() if columns.offset else None,
         feature_names=columns.features,
         categorical=columns.categories,
     )
@@ -212,7 +219,7 @@ def zarr(columns, place):
 
 
 def csv(columns, place):
-    if columns.sparse:  # svmlight is the text format of sparse rows
+    if columns.sparse and not columns.offset:  # svmlight, the text format of sparse rows, has none
         file = _written(_write_svmlight, ".svm", columns, place)
         return dgd.open_dataset(file.url, storage_options=file.options)
     return _open(_written(_write_csv, ".csv", columns, place), columns)

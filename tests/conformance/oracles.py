@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,7 @@ class Family:
     target: str  # its column in the table
     scores: Callable  # (fitted, X, y, weight) → what `evaluate` returns
     statsmodels: Callable  # (y, X, weight) → the model there
+    offset: str | None = None  # its column, if the family is tried with one
 
 
 def _gaussian_scores(fitted, X, y, weight):
@@ -40,20 +41,45 @@ def _binomial_scores(fitted, X, y, weight):
     }
 
 
-def _poisson_scores(fitted, X, y, weight):
+def _tweedie_scores(power, fitted, X, y, weight):
+    given = {"y_true": y, "y_pred": fitted.predict(X), "sample_weight": weight, "power": power}
     return {
-        "d2": fitted.score(X, y, sample_weight=weight),
-        "deviance": metrics.mean_poisson_deviance(y, fitted.predict(X), sample_weight=weight),
+        "d2": metrics.d2_tweedie_score(**given),
+        "deviance": metrics.mean_tweedie_deviance(**given),
     }
 
 
 def _glm(family):
-    return lambda y, X, weight: sm.GLM(y, X, family, var_weights=weight)
+    def model(y, X, weight, offset=None):
+        glm = sm.GLM(y, X, family, var_weights=weight, offset=offset)
+        glm.hessian = partial(glm.hessian, observed=False)  # as in R's sandwich
+        return glm
+
+    return model
+
+
+class TweedieWithOffset(linear_model.TweedieRegressor):
+    """Fits the rate y/exp(offset), which has the same optimum under other weights."""
+
+    offset = None  # of each row of the table, by its label
+
+    def fit(self, X, y, sample_weight):
+        exposure = np.exp(self.offset[X.index])
+        return super().fit(X, y / exposure, sample_weight * exposure ** (2 - self.power))
+
+    def predict(self, X):
+        return super().predict(X) * np.exp(self.offset[X.index].to_numpy())
 
 
 GAUSSIAN = Family("amount", _gaussian_scores, sm.WLS)
 BINOMIAL = Family("clicked", _binomial_scores, _glm(sm.families.Binomial()))
-POISSON = Family("visits", _poisson_scores, _glm(sm.families.Poisson()))
+POISSON = Family("visits", partial(_tweedie_scores, 1), _glm(sm.families.Poisson()))
+GAMMA = Family(
+    "cost", partial(_tweedie_scores, 2), _glm(sm.families.Gamma(sm.families.links.Log()))
+)
+TWEEDIE = Family(
+    "claims", partial(_tweedie_scores, 1.5), _glm(sm.families.Tweedie(var_power=1.5)), "offset"
+)
 
 
 @dataclass(frozen=True)
@@ -109,6 +135,15 @@ MODELS = {
         POISSON,
         penalised=False,
     ),
+    "gamma": Model(
+        dgd.GammaRegressor(alpha=0.01), linear_model.GammaRegressor(alpha=0.01, **_NEWTON), GAMMA
+    ),
+    "tweedie_offset": Model(
+        dgd.TweedieRegressor(power=1.5),
+        TweedieWithOffset(power=1.5, alpha=0, **_NEWTON),
+        TWEEDIE,
+        penalised=False,
+    ),
 }
 
 
@@ -145,7 +180,10 @@ class Oracle:
     @cached_property
     def fitted(self):
         X, y, weight = (each[~self.aside] for each in (self.X, self.y, self.weight))
-        return clone(self.model.reference).fit(X, y, sample_weight=weight)
+        reference = clone(self.model.reference)
+        if self.model.family.offset:
+            reference.offset = self.rows[self.model.family.offset]
+        return reference.fit(X, y, sample_weight=weight)
 
     @cached_property
     def inputs(self):
@@ -174,6 +212,8 @@ class Oracle:
         used = self.used
         X = sm.add_constant(self.X[used]).rename(columns={"const": "intercept"})
         options = {"groups": self.rows[groups][used].factorize()[0]} if groups else None
-        model = self.model.family.statsmodels(self.y[used], X, self.weight[used])
+        family = self.model.family
+        offset = {"offset": self.rows[family.offset][used]} if family.offset else {}
+        model = family.statsmodels(self.y[used], X, self.weight[used], **offset)
         with warnings.catch_warnings(action="ignore", category=SpecificationWarning):  # of weights
             return model.fit(cov_type=cov_type, cov_kwds=options, tol=1e-13)

@@ -5,7 +5,7 @@ To offer a combination, delete its refusal. The draw then takes it in.
 
 from dataclasses import dataclass
 
-from oracles import MODELS
+from oracles import GAUSSIAN, MODELS
 from pairwise import pairs_in
 
 import dgd
@@ -44,7 +44,8 @@ class Idle(Combination):
 
 _IN_MEMORY = ["arrays", "pandas", "polars"]
 _DASK_FRAMES = ["dask_parquet", "dask_merged", "dask_shuffled"]
-_FOLDS, _GLMS = ["lasso_cv", "elastic_net_cv"], ["logistic_newton", "logistic_l1", "poisson_lbfgs"]
+_FOLDS = ["lasso_cv", "elastic_net_cv"]
+_GLMS = [name for name in MODELS if MODELS[name].family is not GAUSSIAN]
 
 NOT_OFFERED = [
     Refusal(

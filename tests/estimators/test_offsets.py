@@ -42,12 +42,15 @@ def test_the_known_case():
     ],
 )
 def test_each_family(model, family, y):
-    expected = sm.GLM(y * 1.0, sm.add_constant(X), family, offset=OFFSETS).fit(tol=1e-14)
     data = dgd.Dataset(X, y, offset=OFFSETS)
     summary = (model := clone(model).fit(data)).summary(data)
+    expected = sm.GLM(y * 1.0, sm.add_constant(X), family, offset=OFFSETS).fit(
+        tol=1e-14, use_t=isinstance(family, sm.families.Gaussian | sm.families.Gamma)
+    )
     np.testing.assert_allclose(summary.coef, expected.params, rtol=1e-7)
     np.testing.assert_allclose(summary.stderr, expected.bse, rtol=1e-6)
-    np.testing.assert_allclose(summary.intervals(X, offset=OFFSETS).mean(1), expected.mu, rtol=0.1)
+    bounds = expected.get_prediction(sm.add_constant(X), offset=OFFSETS).conf_int()
+    np.testing.assert_allclose(summary.intervals(X, offset=OFFSETS), bounds, rtol=1e-6)
     if hasattr(model, "predict_proba"):
         np.testing.assert_allclose(model.predict_proba(X, offset=OFFSETS)[:, 1], expected.mu)
         return
@@ -112,7 +115,8 @@ def test_each_source(tmp_path, anywhere):
 def test_the_model_finds_the_offset_in_new_rows(formula, offset, tmp_path, client):
     ROWS.to_csv(path := tmp_path / "rows.csv", index=False)
     data = dgd.open_dataset(path, **ROLES | {"offset": offset})
-    model = dgd.submit(dgd.PoissonRegressor(formula=formula), data, tmp_path / "job").result(120)
+    job = dgd.submit(dgd.PoissonRegressor(formula=formula), data, tmp_path / "job", client=client)
+    model = job.result(120)
     model.write_predictions(path, tmp_path / "out.csv")
     found = [model.predict(rows) for rows in (ROWS, path, ROWS.to_dict("records"), data)]
     found += [
@@ -136,13 +140,15 @@ def test_the_model_finds_the_offset_in_new_rows(formula, offset, tmp_path, clien
 def test_a_frame_may_name_it_and_a_number_stands_for_all_rows(tmp_path, client):
     model = dgd.PoissonRegressor().fit(ROWS[["x", "o"]], Y, offset="o")
     assert model.term_names_ == ["x"]
+    np.testing.assert_array_equal(model.predict(ROWS), model.predict(X[:, :1], offset=OFFSETS))
     assert (
         model.predict({"x": 0}, offset=0)
         == model.predict([[0]], offset=0)
         == np.exp(model.intercept_)
     )
     arrays = [zarr.create_array(tmp_path / f"{at}", data=a) for at, a in enumerate([X, Y, OFFSETS])]
-    job = dgd.submit(clone(model), dgd.Dataset(*arrays[:2], offset=arrays[2]), tmp_path / "job")
+    data = dgd.Dataset(*arrays[:2], offset=arrays[2])
+    job = dgd.submit(clone(model), data, tmp_path / "job", client=client)
     np.testing.assert_allclose(job.result(120).coef_, model.coef_)
 
 

@@ -143,6 +143,13 @@ class Problem:
         result += point.gradient
         return result
 
+    def within_orthant(self, theta: Floats, step: Floats) -> Floats:
+        """Return θ + step. Under an L1 penalty, a coefficient stops where it would change sign."""
+        result = theta + step
+        if not self.objective.penalty.smooth:
+            result[:, :-1][(result * theta)[:, :-1] < 0] = 0.0
+        return result
+
     def slope(self, point: Point, other: Floats) -> float:
         """Return the objective's slope at `point`, on the way to the θ `other`."""
         move = other - point.theta
@@ -172,6 +179,7 @@ class Columns:
     condition: float
 
 
+@record("SearchState", "point iteration last_move n_failures precise mark")
 @dataclass
 class SearchState:
     point: Point

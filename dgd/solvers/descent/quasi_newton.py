@@ -274,11 +274,7 @@ class QuasiNewton(LineSearchDescent):
         state.metric = replace(state.metric, drift=float(drift))
 
     def trial(self, step: Floats) -> Floats:
-        theta = self.state.point.theta
-        result = theta + step
-        if not self.problem.objective.penalty.smooth:
-            result[:, :-1][(result * theta)[:, :-1] < 0] = 0.0
-        return result
+        return self.problem.within_orthant(self.state.point.theta, step)
 
     def _two_loops(
         self,
