@@ -14,6 +14,7 @@ from dgd.data.categories import Categorise, FillLabels, Lead
 from dgd.data.census import fingerprint, with_kept
 from dgd.data.conditions import Where, settle
 from dgd.data.dataset import Dataset, Lineage, listed
+from dgd.data.fold_groups import FoldGroups
 from dgd.data.named import ByName, DropMissingIn, ShareBy, locate
 from dgd.data.offsets import Offset
 from dgd.data.opening import make_regression
@@ -35,6 +36,7 @@ _STEPS: dict[str, tuple[type[Step], str]] = {
     "fillna": (steps.FillMissing, "values"),
     "fill labels": (FillLabels, "positions labels"),
     "fill outcomes": (steps.FillOutcomes, "values"),
+    "fold groups": (FoldGroups, "name date_format"),
     "lead": (Lead, "names levels"),
     "offset": (Offset, "name"),
     "share by": (ShareBy, "by date_format seed low high"),

@@ -1,17 +1,19 @@
 """Least squares with a penalty that cross-validation chooses."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dgd.errors import is_number, require
+from dgd.errors import is_number, require, switch
 from dgd.estimators.base import LinearModel
 from dgd.estimators.sklearn_types import MultiOutputMixin, RegressorMixin
 from dgd.families.gaussian import Gaussian
 from dgd.fitting.model import Specification
+from dgd.formats.libraries import is_frame
 from dgd.rows import Floats
 from dgd.solvers.validation.search import ElasticNetSearch, RidgeSearch
 
@@ -25,14 +27,39 @@ class _Chosen:
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class _CrossValidated(_Chosen, RegressorMixin, LinearModel):
+class CrossValidated(_Chosen, LinearModel):
     cv: Any = None
     standardize: bool = False
+
+    def fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None, **others: Any
+    ) -> Self:
+        """Choose the penalty, fit all rows with it, and return the model.
+
+        Args:
+            X: As in `LinearModel.fit`.
+            y: Likewise.
+            sample_weight: Likewise.
+            groups: A column's name, or an array. Rows with the same value stay in one fold.
+            **others: The other arguments of `LinearModel.fit`.
+        """
+        if groups is None:
+            return super().fit(X, y, sample_weight, **others)
+        from dgd.data.fold_groups import with_fold_groups
+
+        if isinstance(groups, str) and is_frame(X) and not isinstance(y, str | None):
+            groups = X[groups]  # a formula would leave it out of the frame
+        data = self.training_data(X, y, sample_weight, others.pop("offset", None))
+        return super().fit(with_fold_groups(data, groups), **others)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class _OfSquares(RegressorMixin, CrossValidated):
     positive: bool = False
 
 
 @dataclass(eq=False, repr=False)
-class RidgeCV(MultiOutputMixin, _CrossValidated):
+class RidgeCV(MultiOutputMixin, _OfSquares):
     """Fit `Ridge` with the best of `alphas`.
 
     Args:
@@ -42,6 +69,7 @@ class RidgeCV(MultiOutputMixin, _CrossValidated):
             for each split. A row that a split repeats counts as often.
         scoring: "r2" or "neg_mean_squared_error". By default the second for leave-one-out, and
             the first for folds.
+        alpha_per_target: Whether leave-one-out chooses for each target on its own.
         standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
             is in the data's units either way.
         positive: Whether to keep the coefficients from being negative.
@@ -62,6 +90,7 @@ class RidgeCV(MultiOutputMixin, _CrossValidated):
     alphas: ArrayLike = (0.1, 1.0, 10.0)
     _: KW_ONLY
     scoring: str | None = None
+    alpha_per_target: bool = False
 
     def specification(self) -> Specification:
         known = None, "r2", "neg_mean_squared_error"
@@ -70,7 +99,7 @@ class RidgeCV(MultiOutputMixin, _CrossValidated):
         if self.cv is None and (self.positive or 0 in alphas):
             raise ValueError("Leave-one-out needs alphas above 0, and positive=False. Use cv=5.")
         others = {
-            "search": RidgeSearch(alphas, self.scoring),
+            "search": RidgeSearch(alphas, self.scoring, switch(vars(self), "alpha_per_target")),
             "cv": self.cv,
             "several_targets": True,
         }
@@ -78,22 +107,14 @@ class RidgeCV(MultiOutputMixin, _CrossValidated):
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class _AlongPath(_CrossValidated):
+class _AlongPath(_OfSquares):
     eps: float = 1e-3
     alphas: ArrayLike | int = 100
 
     def _along_path(self, ratios: list[float] | None) -> Specification:
-        alphas = (
-            int(self.alphas) if isinstance(self.alphas, Integral) else _given_alphas(self.alphas)
-        )
-        for ratio in ratios or ():
-            require(is_number(ratio) and 0 <= ratio <= 1, "l1_ratio", "from 0 to 1", ratio)
-        if isinstance(alphas, int):
-            require(alphas > 0, "alphas", "a count from 1, or a list", alphas)
-            require(
-                is_number(self.eps) and 0 < self.eps <= 1, "eps", "above 0 and at most 1", self.eps
-            )
-            require(0 not in (ratios or ()), "alphas", "a list if l1_ratio is 0", alphas)
+        alphas = checked_path(self.alphas, self.eps, ratios or ())
+        valid = not isinstance(alphas, int) or 0 not in (ratios or ())
+        require(valid, "alphas", "a list if l1_ratio is 0", alphas)
         search, cv = ElasticNetSearch(alphas, self.eps, ratios), 5 if self.cv is None else self.cv
         return self._specify(
             Gaussian(), 1.0, max(ratios or [1.0]), on_mean=True, search=search, cv=cv
@@ -162,6 +183,17 @@ class ElasticNetCV(_AlongPath):
     def specification(self) -> Specification:
         require(np.size(self.l1_ratio), "l1_ratio", "a number or a list of them", self.l1_ratio)
         return self._along_path(np.ravel(self.l1_ratio).tolist())
+
+
+def checked_path(alphas: Any, eps: Any, ratios: Sequence[Any]) -> Floats | int:
+    """Check the parameters of a path, and return its strengths, or how many it is to have."""
+    for ratio in ratios:
+        require(is_number(ratio) and 0 <= ratio <= 1, "l1_ratio", "from 0 to 1", ratio)
+    if not isinstance(alphas, Integral):
+        return _given_alphas(alphas)
+    require(int(alphas) > 0, "alphas", "a count from 1, or a list", alphas)
+    require(is_number(eps) and 0 < eps <= 1, "eps", "above 0 and at most 1", eps)
+    return int(alphas)
 
 
 def _given_alphas(alphas: Any) -> Floats:

@@ -25,39 +25,7 @@ class _Classified:
     class_weight_: Floats
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class LogisticRegression(_Classified, ClassifierMixin, LinearModel):
-    """Minimise Σ log loss + alpha·(l1_ratio·‖coef‖₁ + ½·(1 − l1_ratio)·‖coef‖²).
-
-    More than two classes, up to 1,000, get scikit-learn's softmax: a row of `coef_` for each.
-
-    Args:
-        alpha: The strength of the penalty. 0 is none, which `summary` needs.
-        C: If given, alpha is 1/C.
-        l1_ratio: The share of the penalty that is L1.
-        penalty: As in scikit-learn before 1.8: None, "l1" or "l2" overrides the three above.
-        class_weight: A weight for each label, or "balanced".
-        standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
-            is in the data's units either way.
-
-    Attributes:
-        classes_: The labels, in order. For two, the margin is the log-odds of the second.
-        class_weight_: The factor on the weights of each one's rows.
-
-    Examples:
-        >>> import dgd
-        >>> model = dgd.LogisticRegression().fit([[0], [1], [2], [3]], ["no", "no", "yes", "yes"])
-        >>> model.predict([[0], [3]]).tolist(), model.predict_proba([[1.5]]).round(2).tolist()
-        (['no', 'yes'], [[0.5, 0.5]])
-    """
-
-    alpha: float = 1.0
-    C: float | None = None
-    l1_ratio: float = 0.0
-    penalty: str | None = "elasticnet"
-    class_weight: ClassWeight = None
-    standardize: bool = False
-
+class Classifier(_Classified, ClassifierMixin, LinearModel):
     def decision_function(
         self,
         X: Any,
@@ -96,16 +64,6 @@ class LogisticRegression(_Classified, ClassifierMixin, LinearModel):
         """Return the logarithm of `predict_proba`, accurate also where that rounds to 0."""
         return self._per_row(X, self._by_class(log_expit, log_softmax), unknown, missing, offset)
 
-    def specification(self) -> Specification:
-        known = None, "l1", "l2", "elasticnet"
-        require(self.penalty in known, "penalty", f"one of {known}", self.penalty)
-        require(self.C is None or (is_number(self.C) and self.C > 0), "C", "above 0", self.C)
-        alpha = 0.0 if self.penalty is None else self.alpha if self.C is None else 1 / self.C
-        ratio = _RATIOS.get(self.penalty or "", self.l1_ratio)
-        return self._specify(
-            Binomial(), alpha, ratio, on_mean=False, class_weight=self.class_weight
-        )
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         stochastic = self.solver in ("sgd", "minibatch") or self.batch_size is not None
@@ -116,6 +74,50 @@ class LogisticRegression(_Classified, ClassifierMixin, LinearModel):
         if (k := self.fitted_model().family.n_margins) > 1:
             return Output(partial(of_more, axis=1), (k,))
         return Output(partial(_for_both, of_two), (2,))
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class LogisticRegression(Classifier):
+    """Minimise Σ log loss + alpha·(l1_ratio·‖coef‖₁ + ½·(1 − l1_ratio)·‖coef‖²).
+
+    More than two classes, up to 1,000, get scikit-learn's softmax: a row of `coef_` for each.
+
+    Args:
+        alpha: The strength of the penalty. 0 is none, which `summary` needs.
+        C: If given, alpha is 1/C.
+        l1_ratio: The share of the penalty that is L1.
+        penalty: As in scikit-learn before 1.8: None, "l1" or "l2" overrides the three above.
+        class_weight: A weight for each label, or "balanced".
+        standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
+            is in the data's units either way.
+
+    Attributes:
+        classes_: The labels, in order. For two, the margin is the log-odds of the second.
+        class_weight_: The factor on the weights of each one's rows.
+
+    Examples:
+        >>> import dgd
+        >>> model = dgd.LogisticRegression().fit([[0], [1], [2], [3]], ["no", "no", "yes", "yes"])
+        >>> model.predict([[0], [3]]).tolist(), model.predict_proba([[1.5]]).round(2).tolist()
+        (['no', 'yes'], [[0.5, 0.5]])
+    """
+
+    alpha: float = 1.0
+    C: float | None = None
+    l1_ratio: float = 0.0
+    penalty: str | None = "elasticnet"
+    class_weight: ClassWeight = None
+    standardize: bool = False
+
+    def specification(self) -> Specification:
+        known = None, "l1", "l2", "elasticnet"
+        require(self.penalty in known, "penalty", f"one of {known}", self.penalty)
+        require(self.C is None or (is_number(self.C) and self.C > 0), "C", "above 0", self.C)
+        alpha = 0.0 if self.penalty is None else self.alpha if self.C is None else 1 / self.C
+        ratio = _RATIOS.get(self.penalty or "", self.l1_ratio)
+        return self._specify(
+            Binomial(), alpha, ratio, on_mean=False, class_weight=self.class_weight
+        )
 
 
 def _for_both(function: Callable[[Floats], Floats], margins: Floats) -> Floats:

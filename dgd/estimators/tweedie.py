@@ -13,16 +13,18 @@ from dgd.fitting.model import Specification
 _LINKS = "auto", "identity", "log"
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class _OfDeviance(RegressorMixin, LinearModel):
-    alpha: float = 0.0
-    l1_ratio: float = 0.0
-    standardize: bool = False
-
+class OfPower(RegressorMixin, LinearModel):
     def __sklearn_tags__(self) -> Any:
         tags, power = super().__sklearn_tags__(), getattr(self, "power", 2)
         tags.target_tags.positive_only = not is_number(power) or power >= 1
         return tags
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class _OfDeviance(OfPower):
+    alpha: float = 0.0
+    l1_ratio: float = 0.0
+    standardize: bool = False
 
 
 class GammaRegressor(_OfDeviance):
@@ -74,9 +76,12 @@ class TweedieRegressor(_OfDeviance):
     link: Literal["auto", "identity", "log"] = "auto"
 
     def specification(self) -> Specification:
-        power, link = self.power, self.link
-        valid = is_number(power) and math.isfinite(power) and not 0 < power < 1
-        require(valid, "power", "a number up to 0, or from 1", power)
-        require(link in _LINKS, "link", f"one of {_LINKS}", link)
-        identity = power <= 0 if link == "auto" else link == "identity"
-        return self._specify(Tweedie(float(power), identity), self.alpha, self.l1_ratio, True)
+        return self._specify(tweedie(self.power, self.link), self.alpha, self.l1_ratio, True)
+
+
+def tweedie(power: Any, link: Any) -> Tweedie:
+    """Check the two parameters, and return their family."""
+    valid = is_number(power) and math.isfinite(power) and not 0 < power < 1
+    require(valid, "power", "a number up to 0, or from 1", power)
+    require(link in _LINKS, "link", f"one of {_LINKS}", link)
+    return Tweedie(float(power), power <= 0 if link == "auto" else link == "identity")

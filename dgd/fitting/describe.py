@@ -1,5 +1,7 @@
 """How a fitted model prints."""
 
+import numpy as np
+
 from dgd.display import MOST_ROWS, Panel
 from dgd.errors import listing
 from dgd.fitting.model import FittedModel
@@ -39,7 +41,8 @@ def _penalty(model: FittedModel) -> str:
         return ""
     kind = {0.0: "L2", 1.0: "L1"}.get(ratio, f"elastic net, l1_ratio={ratio:.6g}")
     columns = ", on standardised columns" if model.penalty.standardize else ""
-    return f"{kind}, alpha={alpha:.6g}{' by cross-validation' if searched else ''}{columns}"
+    each = ", ".join(f"{own:.6g}" for own in np.ravel(model.solution.chosen.get("alpha_", alpha)))
+    return f"{kind}, alpha={each}{' by cross-validation' if searched else ''}{columns}"
 
 
 def _set_aside(model: FittedModel) -> str:

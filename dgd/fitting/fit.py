@@ -24,7 +24,7 @@ from dgd.engine.runner import Runner
 from dgd.errors import DataError, UnseenClass, listing
 from dgd.families.base import Family
 from dgd.fitting.checkpoint import Checkpoint, CheckpointFile
-from dgd.fitting.folds import folds_of
+from dgd.fitting.folds import folds_for, folds_of
 from dgd.fitting.identity import Identity
 from dgd.fitting.model import FittedModel, Specification
 from dgd.fitting.model_file import require_savable
@@ -38,6 +38,7 @@ from dgd.solvers.plan import streams
 from dgd.solvers.progress import Progress, ProgressBar
 from dgd.solvers.settings import Iterate, Settings, Solver
 from dgd.solvers.solve import solve
+from dgd.solvers.validation.likelihood import ClassOnlyInFold
 from dgd.solvers.validation.search import search_and_solve
 from dgd.stats.means import Centring
 from dgd.stats.moments import DiagonalMoments
@@ -107,10 +108,17 @@ def _fit(
         settings = replace(settings, start=start)
         try:
             if search := specification.search:
-                folds = folds_of(data, specification.cv)
+                folds = folds_for(data, objective, specification.cv)
                 solution = search_and_solve(objective, search, folds, settings, monitor)
             else:
                 solution = solve(objective, settings, monitor)
+        except ClassOnlyInFold as error:
+            assert design.classes
+            label = design.classes.labels.tolist()[error.number]
+            raise DataError(
+                f"One fold holds all rows of the class {label!r}, so its fit would not know that "
+                "class. Leave the class out, or use other folds."
+            ) from None
         except NoOptimum as error:
             names = compress(design.term_names, error.terms[terms.order])
             raise DataError(design.family.separation_message.format(terms=listing(names))) from None

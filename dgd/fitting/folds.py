@@ -10,10 +10,26 @@ import numpy as np
 
 from dgd.data import census
 from dgd.data.dataset import Dataset
+from dgd.data.fold_groups import has_fold_groups
 from dgd.errors import DataError, require
-from dgd.rows import Array, Floats, Source, Tile
+from dgd.rows import Array, Floats, Tile
 from dgd.rows.reduction import require_rows
+from dgd.rows.tile import GROUP
+from dgd.solvers.objective import Objective
+from dgd.solvers.validation.balancing import Grouped, Stratified
 from dgd.solvers.validation.partitions import REST, Consecutive, Labelled, Partition, Resampled
+
+
+def folds_for(data: Dataset, objective: Objective, cv: Any) -> Iterator[Partition] | None:
+    """Return the folds of `cv`. A number of them keeps groups whole, or else balances classes."""
+    grouped = has_fold_groups(data)
+    if _is_scikit_learns(cv, "GroupKFold" if grouped else "StratifiedKFold") and not cv.shuffle:
+        cv = cv.n_splits if grouped or objective.family.has_classes else cv
+    cv = 5 if grouped and cv is None else cv
+    if not (isinstance(cv, Integral) and (grouped or objective.family.has_classes)):
+        return folds_of(data, cv)
+    require(int(cv) >= 2, "cv", "at least 2", cv)
+    return iter([(Grouped if grouped else Stratified).of(objective, int(cv))])
 
 
 def folds_of(data: Dataset, cv: Any) -> Iterator[Partition] | None:
@@ -40,7 +56,7 @@ def folds_of(data: Dataset, cv: Any) -> Iterator[Partition] | None:
     require(valid, "cv", "a number of folds, a splitter or a list of splits", cv)
     if n != stop:
         raise DataError("A splitter numbers rows, which a view does not. Give cv as a number.")
-    partitions = _partitions(_splits(cv, source, n) if hasattr(cv, "split") else cv, n)
+    partitions = _partitions(_splits(cv, data, n) if hasattr(cv, "split") else cv, n)
     first = next(partitions, None)
     require(first, "cv", "at least one split", cv)
     return chain(filter(None, [first]), partitions)
@@ -50,26 +66,31 @@ def _is_scikit_learns(cv: Any, name: str = "") -> bool:
     return type(cv).__module__.startswith("sklearn.") and name in ("", type(cv).__name__)
 
 
-def _splits(splitter: Any, source: Source, n: int) -> Iterator[Any]:
+def _splits(splitter: Any, data: Dataset, n: int) -> Iterator[Any]:
     """Yield a splitter's splits. It gets y, which takes a pass, unless it is known to ignore it."""
     y = inspect.signature(splitter.split).parameters.get("y")
-    arguments = [np.empty((n, 0))]
+    source, arguments, groups = data.source, [np.empty((n, 0))], {}
+    if has_fold_groups(data):
+        groups["groups"] = np.concatenate(list(census.in_sequence(source, _groups)))
     if y and (y.default is y.empty or not _is_scikit_learns(splitter)):
         targets = np.concatenate(list(census.in_sequence(source, _targets)))
         arguments.append(targets[:, 0] if targets.shape[1] == 1 else targets)
     try:
-        yield from splitter.split(*arguments)
+        yield from splitter.split(*arguments, **groups)
     except (TypeError, ValueError) as error:
         if "groups" not in str(error):
             raise
-        raise ValueError(
-            f"cv={splitter!r} needs groups, which fit() does not take. Pass its splits instead: "
-            "cv=list(splitter.split(X, y, groups))."
-        ) from None
+        if groups:
+            raise
+        raise ValueError(f"cv={splitter!r} needs groups. Give them as fit(groups=).") from None
 
 
 def _targets(tile: Tile) -> Floats:
     return tile.active(tile.y).copy()  # a reader may use its buffer again
+
+
+def _groups(tile: Tile) -> Array:
+    return tile.active(tile.extras[GROUP])
 
 
 def _partitions(splits: Iterable[Any], n: int) -> Iterator[Partition]:

@@ -147,7 +147,8 @@ class FittedModel:
         kind, chosen = self.specification.penalty, self.solution.chosen
         if "alpha_" not in chosen:
             return kind
-        return kind.with_strength(chosen["alpha_"], chosen.get("l1_ratio_", float(kind.l1 > 0)))
+        alpha = float(np.max(chosen["alpha_"]))  # each target may have its own
+        return kind.with_strength(alpha, chosen.get("l1_ratio_", float(kind.l1 > 0)))
 
     @property
     def flat(self) -> bool:

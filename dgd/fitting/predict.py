@@ -25,7 +25,8 @@ from dgd.rows.products import predictors
 from dgd.rows.tile import EMPTY
 from dgd.rows.views import through
 from dgd.stats import metrics
-from dgd.stats.softmax import ClassScores, slabs
+from dgd.stats.slabs import slabs
+from dgd.stats.softmax import ClassScores
 
 Result = TypeVar("Result")
 Unknown = Literal["error", "reference", "nan"]
@@ -168,8 +169,7 @@ def _ends(ends: Callable[[Tile], Floats], tile: Tile) -> Floats:
 def scoring(family: Family, theta: Floats) -> Reduction[Any, Any]:
     """Return the pass that scores θ, and the rows of separated levels at their limits."""
     if family.n_margins > 1:
-        add = partial(ClassScores.add, theta=np.ascontiguousarray(theta.T))
-        return Reduction("score", partial(ClassScores.zero, len(theta)), add)
+        return ClassScores.reduction(theta)
     finite = metrics.scoring(family, theta)
     return replace(finite, add=partial(_add_scores, finite.add))
 

@@ -26,6 +26,7 @@ GROWTH = 3  # by which steps may enlarge a tile
 _MOST_ROWS = 2**16
 _EVERY_ROW = np.arange(_MOST_ROWS, dtype=np.uint32)
 _ONES, _ZEROS = np.ones(_MOST_ROWS), np.zeros(_MOST_ROWS)
+GROUP = "fold group"  # the extra that has a key for the rows that must stay in one fold
 
 
 def clock_of(name: str) -> str:

@@ -35,6 +35,7 @@ _NEGLIGIBLE = 2e7  # operations, which take as long as starting a few passes
 _OPERATIONS_PER_READ = 36  # by BLAS, in the time that a pass takes for one value
 _HEAD_SHARE, _HEAD_ROWS_PER_FEATURE = 16, 200
 _MOST_BATCHES = 64
+_MOST_IN_LOCKSTEP = 600  # features
 _FEW_FOR_SOFTMAX, _SOFTMAX_OPERATIONS = 100, 2e9  # coefficients, and the cost of one Hessian
 
 # Files without an index count as one endless block.
@@ -111,6 +112,12 @@ class Shape:
         """For how many penalties to hold θ: as much as XᵀX takes, or a tile."""
         p, k = self.schema.n_features, self.schema.n_targets
         return max(p // k, 2**16 // (p * k), 1)
+
+    def paths_at_once(self, n_penalties: int) -> int:
+        """Return how many folds can be fitted side by side, each penalty with its own Hessian."""
+        if self.schema.n_features > _MOST_IN_LOCKSTEP:
+            return 0
+        return max(self.memory // (2 * n_penalties * 8 * (self.schema.n_features + 1) ** 2) - 1, 0)
 
     def require(self, needed: int) -> None:
         """Raise if a direct solve that needs so many bytes does not fit."""

@@ -1,11 +1,7 @@
-"""The sums of the softmax loss. All classes share one read of each tile, by matrix products.
+"""The sums of the softmax loss. All classes share one read of each tile, in `slabs`."""
 
-Here θ is transposed: it has a column for each class, and the intercepts in its last row.
-"""
-
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -14,75 +10,42 @@ from scipy.special import entr
 from dgd.families.base import explained
 from dgd.families.elementary import exp
 from dgd.jit import kernel
-from dgd.rows import Array, Floats, Tile
-from dgd.rows.products import standardised
+from dgd.rows import Array, Floats, Reduction, Tile
 from dgd.rows.reduction import require_rows
-from dgd.rows.sparse import SparseRows
 from dgd.stats.gradient import Gradient
+from dgd.stats.slabs import Slab, add_sparse_rows, slabs
 from dgd.storage.records import record
 
-_SLAB_VALUES, _FEWEST_ROWS = 2**16, 256  # a slab stays in the cache, and is enough for BLAS
+
+def _residuals(slab: Slab, theta: Floats) -> tuple[float, Floats]:
+    """Return Σ w·loss, and each class's probability, less 1 for the row's own."""
+    loss = _to_residuals(residuals := slab.margins(theta), _classes(slab), slab.w)
+    if not np.isfinite(loss):
+        slab.tile.require_finite()
+    return loss, residuals
 
 
-@dataclass(frozen=True)
-class Slab:
-    """A few active rows, with their dense columns centred."""
-
-    tile: Tile
-    X: Floats
-    S: SparseRows | None
-
-    @cached_property
-    def y(self) -> Array:
-        return self.tile.active(self.tile.y)[:, 0].astype(np.intp)
-
-    @cached_property
-    def w(self) -> Floats:
-        return self.tile.active(self.tile.weights)
-
-    def margins(self, theta: Floats) -> Floats:
-        values = self.X @ theta[: self.X.shape[1]]
-        values += theta[-1]
-        if self.S is not None:
-            _add_sparse_margins(self.S, theta, values)
-        return values
-
-    def fitted(self, theta: Floats) -> tuple[float, Floats]:
-        """Return Σ w·loss, and each class's probability, less 1 for the row's own."""
-        loss = _to_residuals(residuals := self.margins(theta), self.y, self.w)
-        if not np.isfinite(loss):
-            self.tile.require_finite()
-        return loss, residuals
-
-    def shares(self, theta: Floats) -> tuple[Floats, Floats]:
-        """Return each class's probability p, and p·(1 − p)."""
-        residuals = self.fitted(theta)[1]
-        own = np.arange(len(self.y)), self.y
-        p, rest = residuals.copy(), 1 - residuals
-        p[own], rest[own] = 1 + residuals[own], -residuals[own]
-        return p, p * rest
+def _shares(slab: Slab, theta: Floats) -> tuple[Floats, Floats]:
+    """Return each class's probability p, and p·(1 − p)."""
+    residuals = _residuals(slab, theta)[1]
+    own = np.arange(len(residuals)), _classes(slab)
+    p, rest = residuals.copy(), 1 - residuals
+    p[own], rest[own] = 1 + residuals[own], -residuals[own]
+    return p, p * rest
 
 
-def slabs(tile: Tile, centre: Floats, row_values: int) -> Iterator[Slab]:
-    """Split a tile, for work that needs so many values for each row besides its dense columns."""
-    size, ones = max(_SLAB_VALUES // (row_values + len(centre)), _FEWEST_ROWS), np.ones(len(centre))
-    for first in range(0, len(tile), size):
-        own = tile.select(slice(first, first + size))
-        S = None if tile.S is None else tile.S.take(own.rows).compressed()
-        yield Slab(own, standardised(tile.X, own.rows, centre, ones), S)
+def _classes(slab: Slab) -> Array:
+    return slab.tile.active(slab.tile.y)[:, 0].astype(np.intp)
 
 
 def add_gradient(total: Gradient, tile: Tile, theta: Floats, centre: Floats) -> None:
     """Add to a total whose slope is transposed too."""
     with np.errstate(over="ignore", invalid="ignore"):  # the line search steps back
         for slab in slabs(tile, centre, theta.shape[1]):
-            loss, residuals = slab.fitted(theta)
+            loss, residuals = _residuals(slab, theta)
             if tile.weight is not None:
                 residuals *= slab.w[:, None]
-            total.slope[: len(centre)] += slab.X.T @ residuals
-            total.slope[-1] += np.ones(len(residuals)) @ residuals
-            if slab.S is not None:
-                _add_sparse_slopes(slab.S, residuals, total.slope)
+            slab.add_rows(residuals, total.slope)
             total.loss += loss
             total.weight += float(slab.w.sum())
     total.count += len(tile)
@@ -102,14 +65,14 @@ class Curvature:
 
     def add(self, tile: Tile, theta: Floats, centre: Floats) -> None:
         for slab in slabs(tile, centre, theta.shape[1]):
-            p, variance = slab.shares(theta)
+            p, variance = _shares(slab, theta)
             p *= np.sqrt(slab.w)[:, None]
             products = p.T @ p
             np.fill_diagonal(products, -slab.w @ variance)
             self.classes -= products
             if (S := slab.S) is not None:
                 squares = S._replace(values=np.square(S.values, dtype=np.float64))
-                _add_sparse_slopes(squares, slab.w[:, None] * variance, self.diagonal)
+                add_sparse_rows(squares, slab.w[:, None] * variance, self.diagonal)
 
     def merge(self, other: Self) -> None:
         self.classes += other.classes
@@ -131,7 +94,7 @@ class Hessian:
         q, k = theta.shape
         blocks, own = self.matrix.reshape(k, q, k, q), np.arange(k)
         for slab in slabs(tile, centre, theta.size // 4):
-            p, variance = slab.shares(theta)
+            p, variance = _shares(slab, theta)
             X = np.zeros((len(p), q)) if slab.S is None else slab.S.matrix(q).toarray()
             X = X.astype(np.float64, copy=False)
             X[:, : len(centre)], X[:, -1] = slab.X, 1.0
@@ -156,7 +119,7 @@ class LargestGain:
     def add(self, tile: Tile, theta: Floats, centre: Floats) -> None:
         for slab in slabs(tile, centre, theta.shape[1]):
             moves = slab.margins(theta)
-            gains = moves[np.arange(len(moves)), slab.y] - moves.min(axis=1)
+            gains = moves[np.arange(len(moves)), _classes(slab)] - moves.min(axis=1)
             self.value = max(self.value, float(gains.max()))
 
     def merge(self, other: Self) -> None:
@@ -173,18 +136,24 @@ class ClassScores:
     count: int = 0
 
     @classmethod
+    def reduction(cls, theta: Floats) -> "Reduction[ClassScores]":
+        """Return the pass for a θ that has a row for each class."""
+        add = partial(cls.add, theta=np.ascontiguousarray(theta.T))
+        return Reduction("score", partial(cls.zero, len(theta)), add)
+
+    @classmethod
     def zero(cls, n_classes: int) -> Self:
         return cls(np.zeros(n_classes))
 
     def add(self, tile: Tile, theta: Floats) -> None:
         for slab in slabs(tile, np.zeros(tile.X.shape[1]), len(self.weights)):
-            margins = slab.margins(theta)
-            right = float(slab.w @ (margins.argmax(axis=1) == slab.y))
+            margins, y = slab.margins(theta), _classes(slab)
+            right = float(slab.w @ (margins.argmax(axis=1) == y))
             if not np.isfinite(margins).all():
                 slab.tile.require_finite()
-            weights = np.bincount(slab.y, slab.w, len(self.weights)).astype(np.float64)
-            loss = _to_residuals(margins, slab.y, slab.w)
-            self.merge(replace(self, weights=weights, loss=loss, right=right, count=len(slab.y)))
+            weights = np.bincount(y, slab.w, len(self.weights)).astype(np.float64)
+            loss = _to_residuals(margins, y, slab.w)
+            self.merge(replace(self, weights=weights, loss=loss, right=right, count=len(y)))
 
     def merge(self, other: Self) -> None:
         self.weights = self.weights + other.weights
@@ -222,21 +191,3 @@ def _to_residuals(margins: Floats, y: Array, w: Floats) -> float:
         for c in range(k):
             margins[i, c] *= share
     return total
-
-
-@kernel
-def _add_sparse_margins(S: SparseRows, theta: Floats, margins: Floats) -> None:
-    for i in range(len(margins)):
-        for at in range(S.starts[i], S.starts[i + 1]):
-            j, value = S.columns[at], S.values[at]
-            for c in range(theta.shape[1]):
-                margins[i, c] += value * theta[j, c]
-
-
-@kernel
-def _add_sparse_slopes(S: SparseRows, factors: Floats, slope: Floats) -> None:
-    for i in range(len(factors)):
-        for at in range(S.starts[i], S.starts[i + 1]):
-            j, value = S.columns[at], S.values[at]
-            for c in range(slope.shape[1]):
-                slope[j, c] += value * factors[i, c]

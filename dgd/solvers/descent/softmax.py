@@ -45,12 +45,12 @@ _EARLY = 8  # iterations, in which the curvature changes too much to remember it
 
 def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
     descent = Newton if plan.settings.solver is Solver.NEWTON else QuasiNewton
-    solution = descent(_Objective(**vars(objective)), plan).run(monitor)
+    solution = descent(SoftmaxObjective(**vars(objective)), plan).run(monitor)
     solution.theta[:, -1] -= solution.theta[:, -1].mean()
     return solution
 
 
-class _Objective(Objective):
+class SoftmaxObjective(Objective):
     def gradient(
         self, theta: Floats, rows: range | None = None, centre: Floats | None = None, **options: Any
     ) -> Gradient:
@@ -73,7 +73,7 @@ def _no_gradient(shape: tuple[int, ...]) -> Gradient:
 class _Descent(LineSearchDescent):
     """What the two methods share: the start, the flat directions, and separation."""
 
-    def __init__(self, objective: _Objective, plan: Plan) -> None:
+    def __init__(self, objective: SoftmaxObjective, plan: Plan) -> None:
         n_rows = max(objective.data.n_rows, 1)
         columns = ColumnStatistics.reduction(objective.schema, plan.sample_size / n_rows, True)
         labels = Reduction("labels", Tally, Tally.add_labels)
@@ -210,7 +210,7 @@ class QuasiNewton(_Descent):
 
     state: SoftmaxState
 
-    def __init__(self, objective: _Objective, plan: Plan) -> None:
+    def __init__(self, objective: SoftmaxObjective, plan: Plan) -> None:
         super().__init__(objective, plan)
         self._n_dense, self._most_pairs = objective.schema.n_dense, objective.shape.n_pairs
         self._whitening, self._ridge = self._whitened()

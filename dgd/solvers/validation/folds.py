@@ -57,7 +57,7 @@ class FromMoments:
         self._batches = chain([first], batches)
         with self._saving(0, folds):
             totals = partition.reduce(objective, moments_reduction(objective.schema), folds)
-        _require_rows(totals, folds)
+        require_fold_rows(totals, folds)
         self.moments = merged(list(totals.values())) if partition.covers else objective.moments()
         self._first: dict[int, Moments] | None = totals
         whole = Equations(self.moments, objective.n_features, objective.fit_intercept)
@@ -83,7 +83,7 @@ class FromMoments:
             reduction: Reduction[Any, Any] = reduction_for(objective.schema)
             totals = self._first or partition.reduce(objective, reduction, folds)
             self._first = None
-            _require_rows(totals, folds)
+            require_fold_rows(totals, folds)
             tests, rest = [totals[fold] for fold in folds], [totals[REST]] if REST in totals else []
             each = zip(folds, all_but_each(tests, rest), tests, strict=True)
             for fold, train, test in islice(each, len(scores), None):
@@ -145,17 +145,28 @@ class ByDescents:
     def _path(
         self, partition: Partition, fold: int, penalties: Sequence[Penalty]
     ) -> Iterator[Floats]:
-        start, held_out = None, partition.held_out(self._objective, fold)
-        for penalty in penalties:
-            objective = replace(partition.training(self._objective, fold), penalty=penalty)
-            settings = Settings(tol=1e-6, start=start)
-            with self._monitor.aside() as monitor:
-                start = Iterate(solve(objective, settings, monitor, direct=False).theta)
-                errors = held_out.reduce(scoring(objective.family, start.theta))
+        objective, held_out = self._objective, partition.held_out(self._objective, fold)
+        for theta in descents(partition.training(objective, fold), penalties, self._monitor):
+            with self._monitor.aside():
+                errors = held_out.reduce(scoring(objective.family, theta))
             assert isinstance(errors, Errors)
             if not errors.count:
                 raise _no_rows()
             yield _scores(errors.squared[None], errors.variation, errors.means)
+
+
+def descents(
+    objective: Objective,
+    penalties: Sequence[Penalty],
+    monitor: Monitor,
+    start: Iterate | None = None,
+) -> Iterator[Floats]:
+    """Yield θ for each penalty, by a descent from the last."""
+    for penalty in penalties:
+        with monitor.aside() as own:
+            settings = Settings(tol=1e-6, start=start)
+            start = Iterate(solve(replace(objective, penalty=penalty), settings, own, False).theta)
+        yield start.theta
 
 
 def _scores(squared: Floats, variation: Floats, means: Means) -> Floats:
@@ -164,7 +175,7 @@ def _scores(squared: Floats, variation: Floats, means: Means) -> Floats:
     return np.array([squared.mean(axis=1) / means.weight, r2])
 
 
-def _require_rows(totals: dict[int, Any], folds: range) -> None:
+def require_fold_rows(totals: dict[int, Any], folds: range) -> None:
     if len(totals) < 2 or any(fold not in totals for fold in folds):
         raise _no_rows()
 

@@ -95,8 +95,11 @@ class Labelled(Partition):
     def __len__(self) -> int:
         return self.n_folds
 
+    def parts_of(self, tile: Tile) -> Array:
+        return self.labels[tile.row_numbers()]
+
     def pieces(self, tile: Tile, folds: range) -> Pieces:
-        labels = self.labels[tile.row_numbers()]
+        labels = self.parts_of(tile)
         labels[(labels < folds.start) | (labels >= folds.stop)] = REST
         order = np.argsort(labels, kind="stable")
         for positions in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):

@@ -18,6 +18,7 @@ from dgd.solvers.settings import Settings, Solver
 from dgd.solvers.solve import solve
 from dgd.solvers.validation import leave_one_out
 from dgd.solvers.validation.folds import ByDescents, FromMoments
+from dgd.solvers.validation.likelihood import LikelihoodSearch
 from dgd.solvers.validation.partitions import Partition
 from dgd.stats.metrics import r_squared
 from dgd.stats.moments import Scatter
@@ -32,8 +33,11 @@ class RidgeSearch:
 
     alphas: Floats
     scoring: str | None
+    per_target: bool = False
 
     def choose(self, penalty: Penalty, validation: Validation) -> Choice:
+        if self.per_target:
+            raise ValueError("alpha_per_target needs leave-one-out, so cv=None and no groups.")
         order = np.argsort(-self.alphas, kind="stable")  # each descent starts from the last
         errors = validation.errors([replace(penalty, l2=alpha) for alpha in self.alphas[order]])
         mse, r2 = errors.mse[np.argsort(order)], errors.r2[np.argsort(order)]
@@ -61,14 +65,18 @@ class RidgeSearch:
             squared, moments = leave_one_out.from_moments(objective, self.alphas)
             means, variation = moments.means, moments.squares[p:]
         # As in scikit-learn, only a scoring that is named divides by the weights.
-        mse = squared.mean(axis=1) / (means.weight if self.scoring else means.count)
+        if self.per_target and len(variation) > 1:
+            squared, variation = squared[..., None], variation[:, None]
+        mse = squared.mean(axis=-1) / (means.weight if self.scoring else means.count)
         scores = r_squared(squared, variation) if self.scoring == "r2" else -mse
         return self._best(objective.penalty, scores, mse), moments
 
     def _best(self, penalty: Penalty, scores: Floats, mse: Floats) -> Choice:
-        alpha = float(self.alphas[np.argmax(scores)])
-        chosen = {"alpha_": alpha, "best_score_": float(scores.max()), "mse_path_": mse}
-        return replace(penalty, l2=alpha), chosen
+        """Choose from a score for each alpha, and for each target if each gets its own."""
+        alpha, best = self.alphas[np.argmax(scores, axis=0)], scores.max(axis=0)
+        alpha, best = (alpha, best) if scores.ndim > 1 else (float(alpha), float(best))
+        chosen = {"alpha_": alpha, "best_score_": best, "mse_path_": mse}
+        return replace(penalty, l2=float(np.max(alpha))), chosen
 
 
 @dataclass(frozen=True)
@@ -103,7 +111,7 @@ class ElasticNetSearch:
         return np.geomspace(first, first * self.eps, self.alphas)
 
 
-Search = RidgeSearch | ElasticNetSearch
+Search = RidgeSearch | ElasticNetSearch | LikelihoodSearch
 
 
 def search_and_solve(
@@ -114,6 +122,9 @@ def search_and_solve(
     monitor: Monitor,
 ) -> Solution:
     """Choose the penalty on `folds`, or by leave-one-out if there are none, and fit with it."""
+    if isinstance(search, LikelihoodSearch):
+        assert folds is not None
+        return search.solve(objective, folds, settings, monitor)
     shape, smooth = objective.shape, objective.penalty.smooth
     monitor.begin("cross-validation" if folds else "leave-one-out", direct=True)
     if folds is None:
@@ -128,10 +139,21 @@ def search_and_solve(
             validation = ByDescents(objective, folds, monitor)
         penalty, chosen = search.choose(objective.penalty, validation)
         moments = validation.moments
-    objective = replace(objective, penalty=penalty)
+    solution = _solved(replace(objective, penalty=penalty), moments, settings, monitor)
+    theta = solution.theta.copy()
+    for alpha in np.unique(chosen["alpha_"])[:-1]:  # which other targets have chosen
+        own = replace(objective, penalty=replace(penalty, l2=float(alpha)))
+        with monitor.aside() as aside:
+            found = _solved(own, moments, settings, aside).theta
+        theta[chosen["alpha_"] == alpha] = found[chosen["alpha_"] == alpha]
+    return replace(solution, theta=theta, chosen=chosen)
+
+
+def _solved(
+    objective: Objective, moments: Scatter | None, settings: Settings, monitor: Monitor
+) -> Solution:
     if moments is None or settings.solver not in (Solver.AUTO, Solver.NORMAL):
-        return replace(solve(objective, settings, monitor), chosen=chosen)
+        return solve(objective, settings, monitor)
     sizes = objective.schema.category_sizes
     equations = Equations(moments, objective.n_features, objective.fit_intercept, sizes)
-    solution = monitor.record_direct(normal.from_equations(objective, equations))
-    return replace(solution, chosen=chosen, moments=None)
+    return replace(monitor.record_direct(normal.from_equations(objective, equations)), moments=None)
