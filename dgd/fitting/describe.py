@@ -4,6 +4,7 @@ import numpy as np
 
 from dgd.display import MOST_ROWS, Panel
 from dgd.errors import listing
+from dgd.fitting.by_term import ByTerm
 from dgd.fitting.model import FittedModel
 
 
@@ -20,7 +21,7 @@ def facts(model: FittedModel) -> dict[str, object]:
         "classes": listing(classes.labels.tolist() if classes else ()),
         "through": str(model.columns.transforms),
         "penalty": _penalty(model),
-        "constraint": "no negative coefficient" if model.penalty.positive else "",
+        "constraint": _constraint(model.specification.by_term),
         "set aside": _set_aside(model),
         "solver": effort if finished else f"{effort}, not converged",
     }
@@ -41,8 +42,15 @@ def _penalty(model: FittedModel) -> str:
         return ""
     kind = {0.0: "L2", 1.0: "L1"}.get(ratio, f"elastic net, l1_ratio={ratio:.6g}")
     columns = ", on standardised columns" if model.penalty.standardize else ""
+    factors = model.specification.by_term.factors.items()
+    columns += "".join(f", times {factor:g} on {name}" for name, factor in factors)
     each = ", ".join(f"{own:.6g}" for own in np.ravel(model.solution.chosen.get("alpha_", alpha)))
     return f"{kind}, alpha={each}{' by cross-validation' if searched else ''}{columns}"
+
+
+def _constraint(by_term: ByTerm) -> str:
+    ranges = (f"{low:g} ≤ {name} ≤ {high:g}" for name, (low, high) in by_term.bounds.items())
+    return ", ".join([*["no negative coefficient"] * by_term.positive, *ranges])
 
 
 def _set_aside(model: FittedModel) -> str:

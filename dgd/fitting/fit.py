@@ -23,6 +23,7 @@ from dgd.engine.leases import one_call
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, UnseenClass, listing
 from dgd.families.base import Family
+from dgd.fitting.by_term import with_references
 from dgd.fitting.checkpoint import Checkpoint, CheckpointFile
 from dgd.fitting.folds import folds_for, folds_of
 from dgd.fitting.identity import Identity
@@ -89,8 +90,7 @@ def _fit(
     with session as (passes, settings, monitor):
         design = learn_design(specification, passes, many_classes=many_classes)
         design.require_references()
-        objective = replace(specification.objective(passes), family=design.family)
-        terms = design.terms
+        objective, terms = specification.objective(passes, design), design.terms
         start = monitor.origin or _given_start(training, design, objective)
         if objective.schema.offset and not (start or settings.rate):
             start = _start_beside_offsets(objective)
@@ -122,6 +122,7 @@ def _fit(
         except NoOptimum as error:
             names = compress(design.term_names, error.terms[terms.order])
             raise DataError(design.family.separation_message.format(terms=listing(names))) from None
+    solution = with_references(solution, design, objective.penalty, objective.fit_intercept)
     record = monitor.history(), round(passes.n_passes), data.lineage.fill_values
     return FittedModel(specification, design, solution, *record, warnings=monitor.warnings)
 
@@ -146,7 +147,7 @@ def learn_design(
         classes = find_classes(passes, specification.class_weight, many=many_classes)
     if (softmax := classes and len(classes.labels) > 2) and passes.schema.offset:
         raise DataError("An offset has no meaning for more than two classes. Leave it out.")
-    if passes.schema.levels and can_separate(family, specification.penalty) and not softmax:
+    if passes.schema.levels and family.separation_message and not (specification.penalty or softmax):
         levels, separation = find_separation(passes, family, classes, refuse_ids, frame)
     else:
         levels, separation = find_levels(passes, refuse_ids), None

@@ -58,6 +58,8 @@ class Identity:
         """Describe the first parameter that is not as it was recorded."""
         for name in {**recorded, **self._texts}:
             then, now = recorded.get(name), self._texts.get(name)
+            if name not in recorded and not now:  # a newer parameter, which is off
+                continue
             same = self._has_digest(name, then) if isinstance(then, dict) else None
             then = then["printed"] if isinstance(then, dict) else then
             if then != now and not same:
@@ -131,7 +133,7 @@ def _text(value: Any) -> Any:
 def _digest(value: Any) -> str | None:
     """Return the digest of a dict in any order, or of numbers in any container."""
     if isinstance(value, Mapping):
-        return _checksum([sorted([label_of(key), label_of(item)] for key, item in value.items())])
+        return _checksum([sorted([label_of(key), *map(label_of, np.ravel(item).tolist())] for key, item in value.items())])
     with suppress(ValueError, TypeError):
         if (numbers := np.asarray(value, np.float64)).ndim:
             return _checksum([numbers.ravel()])

@@ -1,7 +1,7 @@
 """What is to be fitted, and what was fitted: two frozen values."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, Self
 
@@ -21,6 +21,7 @@ from dgd.design.target import ClassWeight
 from dgd.design.terms import Terms
 from dgd.errors import DataError, listing
 from dgd.families.base import Family
+from dgd.fitting.by_term import ByTerm
 from dgd.rows import Floats, Passes, Schema, Step
 from dgd.solvers.monitor import History
 from dgd.solvers.objective import Objective, Solution
@@ -45,14 +46,18 @@ class Specification:
     several_targets: bool = False
     keeps_y_shape: bool = False  # a y of shape (n, 1) gives a `coef_` of shape (1, p)
     formula: ModelFrame | None = None  # as it applies to the data's columns
+    by_term: ByTerm = field(default_factory=ByTerm)
 
     @property
     def keeps_every_level(self) -> bool:
         """Whether no level is the reference, because the penalised fit would depend on which."""
         return bool(self.penalty.l1 or self.penalty.l2)
 
-    def objective(self, passes: Passes) -> Objective:
-        return Objective(passes, self.family, self.fit_intercept, self.penalty)
+    def penalty_for(self, design: Design) -> Penalty:
+        return self.by_term.applied(self.penalty, design)
+
+    def objective(self, passes: Passes, design: Design) -> Objective:
+        return Objective(passes, design.family, self.fit_intercept, self.penalty_for(design))
 
     def require_target(self, schema: Schema) -> None:
         """Raise unless the data has a y that this model can take."""

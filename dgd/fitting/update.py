@@ -19,6 +19,7 @@ from dgd.design.frame_learning import joined
 from dgd.design.learning import Design
 from dgd.design.terms import Terms
 from dgd.errors import DataError, format_bytes, listing
+from dgd.fitting.by_term import with_references
 from dgd.fitting.fit import learn_design
 from dgd.fitting.model import FittedModel, Specification
 from dgd.rows import Schema
@@ -44,10 +45,11 @@ def partial_fit(
     )
     with matching.passes_over(data) as passes:
         design = learn_design(specification, passes, earlier.design if earlier else None)
-        objective = specification.objective(passes)
+        objective = specification.objective(passes, design)
         equations = joining.gather(objective)
         if not known:
             solution = normal.from_equations(objective, equations)
+            solution = with_references(solution, design, objective.penalty, objective.fit_intercept)
         else:
             design, solution = _solve_jointly(specification, known, (design, equations.moments))
     history = direct_history(solution, time.perf_counter() - started)
@@ -109,8 +111,9 @@ def _solve_jointly(
         fit_intercept=specification.fit_intercept,
         category_sizes=tuple(len(category.terms) for category in terms.categories),
     )
-    solution = joining.solve(parts, equations_of, specification.penalty)
-    return Design.of(specification.family, own, terms, formula=formula), solution
+    design = Design.of(specification.family, own, terms, formula=formula)
+    solution = joining.solve(parts, equations_of, penalty := specification.penalty_for(design))
+    return design, with_references(solution, design, penalty, specification.fit_intercept)
 
 
 def _joint_frame(first: Design, second: Design) -> ModelFrame:

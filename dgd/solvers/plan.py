@@ -222,17 +222,18 @@ def plan(
     """
     solver, smooth, schema = settings.solver, penalty.smooth, shape.schema
     resident = fits_one_tile(shape.layout.n_rows, schema)
+    wide = shape.is_wide(smooth) and not penalty.spares_some
     if family.n_margins > 1:
         return _for_softmax(shape, smooth, settings, resident)
     if solver is Solver.AUTO and not family.constant_hessian:
         solver = Solver.NEWTON if shape.newton_pays(smooth) else Solver.LBFGS
-    elif solver is Solver.AUTO and direct and (shape.is_wide(smooth) or shape.direct_pays(smooth)):
+    elif solver is Solver.AUTO and direct and (wide or shape.direct_pays(smooth)):
         solver = Solver.NORMAL
     elif solver is Solver.AUTO:
         solver = Solver.GD if smooth else Solver.LBFGS
     settings = replace(settings, solver=solver)
 
-    if solver is Solver.NORMAL and shape.is_wide(smooth):
+    if solver is Solver.NORMAL and wide:
         return Plan(Method.WIDE, settings, shape.wide_bytes)
     vectors = (_THETA_COPIES + 2 * min(shape.n_pairs, _FEW_PAIRS)) * shape.theta_bytes
     if solver in (Solver.NORMAL, Solver.NEWTON):

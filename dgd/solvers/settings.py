@@ -92,7 +92,7 @@ class Settings:
             )
         if not penalty.smooth and solver is not Solver.AUTO:
             raise ValueError(
-                f"solver='{solver}' cannot take an L1 penalty or positive=True. "
+                f"solver='{solver}' cannot take an L1 penalty, bounds or positive=True. "
                 "Use solver='auto', without a learning_rate or a batch_size."
             )
         most, close = (100, 1e-4) if solver in _STOCHASTIC else (cls.max_iter, cls.tol)

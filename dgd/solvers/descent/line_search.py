@@ -13,6 +13,7 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
+from numpy.typing import NDArray
 
 from dgd.errors import DataError
 from dgd.rows import Floats, Reduction
@@ -96,15 +97,13 @@ class Problem:
         self.require_null_model()
         if given:
             theta = self.centring.centred(given.theta)
-            if self.objective.penalty.positive:
-                theta[:, :-1] = np.maximum(theta[:, :-1], 0)
             if self.objective.fit_intercept:
                 theta[:, np.flatnonzero(self.spread == 0)] = 0.0
-            if math.isfinite((point := self.at(theta)).loss):
+            if math.isfinite((point := self.at(self.bounded(theta))).loss):
                 return point
         theta = np.zeros((len(self.null_intercept), len(self.spread) + 1))
         theta[:, -1] = self.null_intercept
-        if math.isinf((point := self.at(theta)).loss):
+        if math.isinf((point := self.at(self.bounded(theta))).loss):
             raise DataError(
                 "The loss is infinite where the fit would start, as it is for a mean of 0 or less "
                 "under the identity link. Use the log link, an intercept, or coef_init."
@@ -132,22 +131,24 @@ class Problem:
         penalty = self.objective.penalty
         if penalty.smooth:
             return point.gradient
-        # At zero the penalty takes up as much of the slope as it can.
-        result, l1 = np.sign(point.theta), self.strengths(point.weight, point.weight).l1
-        result[:, :-1] *= l1
-        result[:, -1], at_zero = 0.0, point.theta[:, :-1] == 0
-        np.negative(point.gradient[:, :-1], out=result[:, :-1], where=at_zero)
-        np.minimum(result[:, :-1], l1, out=result[:, :-1])
-        if not penalty.positive:
-            np.maximum(result[:, :-1], -l1, out=result[:, :-1])
-        result += point.gradient
+        result, strengths = point.gradient.copy(), self.strengths(point.weight, point.weight)
+        strengths.subgradient(point.theta[:, :-1], point.gradient[:, :-1], out=result[:, :-1])
         return result
 
+    def held(self, theta: Floats) -> NDArray[np.bool_]:
+        """Mark the entries of θ that are at a kink of the penalty."""
+        return np.pad(self.strengths(1.0).at_kink(theta[:, :-1]), ((0, 0), (0, 1)))
+
+    def bounded(self, theta: Floats) -> Floats:
+        """Overwrite θ by the nearest within the bounds."""
+        self.objective.penalty.box.clipped(theta[:, :-1])
+        return theta
+
     def within_orthant(self, theta: Floats, step: Floats) -> Floats:
-        """Return θ + step. Under an L1 penalty, a coefficient stops where it would change sign."""
+        """Return θ + step, with each coefficient stopped at the first kink on its way."""
         result = theta + step
         if not self.objective.penalty.smooth:
-            result[:, :-1][(result * theta)[:, :-1] < 0] = 0.0
+            self.strengths(1.0).stopped(theta[:, :-1], result[:, :-1])
         return result
 
     def slope(self, point: Point, other: Floats) -> float:
@@ -232,7 +233,7 @@ class LineSearchDescent(Descent):
 
     def trial(self, step: Floats) -> Floats:
         """Return the θ that `step` leads to."""
-        return self.state.point.theta + step
+        return self.problem.bounded(self.state.point.theta + step)
 
     def run(self, monitor: Monitor) -> Solution:
         converged = monitor.descend(self, self.settings)

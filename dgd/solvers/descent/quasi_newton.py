@@ -159,14 +159,13 @@ class QuasiNewton(LineSearchDescent):
         step, theta = self._step()[0], state.point.theta
         if (rotated := state.metric.quadratic.preconditioner.factor) is None:
             return step
-        # Columns that move together cannot be stopped at zero one by one, so all stop at the first.
-        theta, moves = theta[:, : rotated.shape[1]], step[:, : rotated.shape[1]]
-        shares = np.divide(
-            -theta, moves, out=np.ones(moves.shape), where=theta * (theta + moves) < 0
-        )
+        # Columns that move together cannot be stopped one by one, so all stop at the first kink.
+        d, moved = rotated.shape[1], theta + step
+        ends = self.trial(step)[:, :d]
+        stopped = ends != moved[:, :d]
+        shares = np.divide(ends - theta[:, :d], step[:, :d], out=np.ones(ends.shape), where=stopped)
         step *= shares.min()
-        if shares.min() < 1:
-            moves[shares == shares.min()] = -theta[shares == shares.min()]
+        np.copyto(step[:, :d], ends - theta[:, :d], where=stopped & (shares == shares.min()))
         return step
 
     def estimate(self) -> Estimate:
@@ -213,8 +212,7 @@ class QuasiNewton(LineSearchDescent):
             for _ in range(preconditioner.n_rotated + 1):
                 inverse = preconditioner.among(free).inverse
                 step = self._two_loops(-gradient * free, inverse, scale, free)
-                uphill = (theta == 0) & (step * gradient >= 0)  # a zero may only move downhill
-                uphill[:, -1] = False
+                uphill = self.problem.held(theta) & (step * gradient >= 0)  # it may only go down
                 step[uphill] = 0.0
                 if not (uphill & free)[:, : preconditioner.n_rotated].any():
                     break
@@ -223,17 +221,15 @@ class QuasiNewton(LineSearchDescent):
         return step, float(np.sqrt(gain / state.metric.curvature))
 
     def _free(self, subgradient: Floats) -> NDArray[np.bool_]:
-        """Mark the entries of θ that a penalty does not hold at zero."""
-        free = (self.state.point.theta != 0) | (subgradient != 0)
-        free[:, -1] = True
-        return free
+        """Mark the entries of θ that a penalty does not hold at a kink."""
+        return ~self.problem.held(self.state.point.theta) | (subgradient != 0)
 
     def _errors(self) -> tuple[float, float]:
         """Bound the error in the margins: by all that is known, and by the penalty alone."""
         problem, point, metric = self.problem, self.state.point, self.state.metric
         quadratic, subgradient = metric.quadratic, problem.subgradient(point)
         by_penalty, free = np.inf, self._free(subgradient)
-        if problem.objective.penalty.l1:
+        if problem.objective.penalty.l1 and not problem.objective.penalty.spares_some:
             # θ is the optimum for penalties that are off by this share: a bound on the duality gap.
             shares = subgradient[:, :-1] / problem.strengths(point.weight, point.weight).l1
             by_penalty = max(shares.max(), -shares.min()) * problem.unit

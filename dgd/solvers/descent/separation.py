@@ -58,7 +58,8 @@ class Moves:
 
 def can_separate(family: Family, penalty: Penalty) -> bool:
     """Tell whether some rows may send a coefficient to infinity."""
-    return bool(family.separation_message) and not penalty
+    holds_all = (penalty.l1 or penalty.l2) and not penalty.spares_some
+    return bool(family.separation_message) and not holds_all
 
 
 def require_optimum(objective: Objective, directions: Floats, final: bool = False) -> None:
@@ -69,7 +70,7 @@ def require_optimum(objective: Objective, directions: Floats, final: bool = Fals
     """
     if not can_separate(objective.family, objective.penalty):
         return
-    found = _moves(objective, directions)
+    found = _moves(objective, directions := objective.penalty.free_part(directions))
     candidates = list(zip(directions[:, None], found.gain, found.harm, strict=True))
     if final and min(found.gain[0], found.harm[0]) > _RESTLESS:
         candidates.append(_cleaned(objective, directions[:1], found.gain[0] / 100))
@@ -100,10 +101,11 @@ def _separating(objective: Objective, direction: Floats, gain: float, harm: floa
 def _cleaned(objective: Objective, direction: Floats, limit: float) -> tuple[Floats, float, float]:
     """Take out all that moves the rows which gain up to `limit`. Also return the gain and harm."""
     rest = objective.through(partial(_stirred, objective.family, direction, limit))
-    rest = replace(rest, family=Gaussian())
+    rest = replace(rest, family=Gaussian(), penalty=Penalty())
     cleaning = plan(rest.shape, rest.family, rest.penalty, _CLEANING, direct=False)
     (descent := ConjugateDescent.on_rows(rest, cleaning)).finish()
-    found = _moves(objective, direction := direction - descent.iterate().theta)
+    direction = objective.penalty.free_part(direction - descent.iterate().theta)
+    found = _moves(objective, direction)
     return direction, found.gain[0], found.harm[0]
 
 

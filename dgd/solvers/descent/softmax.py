@@ -132,7 +132,7 @@ class _Descent(LineSearchDescent):
             return []
         means = self._statistics.diagonal.means.values
         whole = [t for t in objective.schema.category_terms if means[t].sum() > 1 - 1e-12]
-        return [(terms, l2[terms] / l2[terms].sum()) for terms in whole]
+        return [(terms, l2[terms] / l2[terms].sum()) for terms in whole if l2[terms].any()]
 
     def _needs_precision(self, left: Estimate) -> bool:
         return False
@@ -146,7 +146,7 @@ class _Descent(LineSearchDescent):
         if state.mark is None and left.size <= 1e-3 and not last:
             state.mark = state.point.theta
         if last and state.mark is not None:
-            since = state.point.theta - state.mark
+            since = self._objective.penalty.free_part(state.point.theta - state.mark)
             if self._total(softmax.LargestGain, None, 0, since).value > 5:
                 sizes = np.abs(since[:, :-1]).max(axis=0) * self.problem.spread
                 raise NoOptimum(sizes >= 0.03 * sizes.max())
@@ -163,7 +163,7 @@ class Newton(_Descent):
         (k, q), size = point.theta.shape, point.theta.size
         matrix = self._total(softmax.Hessian, size, 8 * size**2).matrix / point.weight
         free = np.append(self.problem.spread > 0, True) if intercept else np.arange(q) < q - 1
-        matrix[np.diag_indices(size)] += np.tile(np.append(self._strengths.l2, 0.0), k)
+        matrix[np.diag_indices(size)] += self._strengths.of_theta(k).l2
         # The loss is flat where all classes move alike, and steps are balanced afterwards.
         blocks, own = matrix.reshape(k, q, k, q), matrix.diagonal().reshape(k, q).mean(axis=0)
         flat = np.arange(0 if self._objective.penalty.smooth else q - 1, q)
@@ -174,7 +174,7 @@ class Newton(_Descent):
             matrix[np.diag_indices(size)] = 1 + _DAMPING * size
             self._step = partial(_smooth_step, cho_factor(matrix, overwrite_a=True), unit)
         else:
-            l1 = Strengths(np.tile(np.append(self._strengths.l1, 0.0), k), np.zeros(size))
+            l1 = replace(self._strengths.of_theta(k), l2=np.zeros(size))
             self._step = partial(_lasso_step, Lasso(matrix.copy(), norms), matrix, l1)
         return self.estimate().step
 
@@ -237,15 +237,15 @@ class QuasiNewton(_Descent):
         state, scale, free = self.state, 1.0, True
         gradient, theta = self.problem.subgradient(state.point), state.point.theta
         if not (smooth := self._objective.penalty.smooth):
-            free = (theta != 0) | (gradient != 0)
+            free = ~self.problem.held(theta) | (gradient != 0)
         if state.moves:  # match the curvature that the last move met
             move, change = state.moves[-1], state.changes[-1] * free
             met = np.vdot(change, self._inverse(change))
             scale = float(np.vdot(move, change) / met) if np.vdot(move, change) > 0 else 1.0
         pairs = list(zip(state.moves, state.changes, strict=True))
         step = two_loops(-gradient, pairs, self._inverse, scale, free)
-        if not smooth:  # a zero may only move downhill
-            step[:, :-1][((theta == 0) & (step * gradient >= 0))[:, :-1]] = 0.0
+        if not smooth:  # from a kink it may only go down
+            step[self.problem.held(theta) & (step * gradient >= 0)] = 0.0
         return self._estimate(step, min(scale, 1.0))
 
     def learn(self, before: Point, length: float) -> None:

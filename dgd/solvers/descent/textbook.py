@@ -85,7 +85,8 @@ class TextbookDescent(Descent):
         self._ridge = self._find_ridge()
         sizes = {Solver.GD: FULL_BATCH, Solver.SGD: BY_ROW}
         size = sizes.get(settings.solver, settings.batch_size or 1)
-        l2 = self._ridge if objective.penalty.standardize else self._ridge[:1]
+        uneven = objective.penalty.standardize or objective.penalty.factors is not None
+        l2 = self._ridge if uneven else self._ridge[:1]
         self._rule = Rule(size, objective.fit_intercept, settings.epoch_seed(0), l2)
         start = settings.start or Iterate(np.zeros((schema.n_targets, schema.n_features + 1)))
         self.state = TextbookState(start.theta.copy(), None, start.n_iter, start.n_updates)

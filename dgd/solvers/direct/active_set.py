@@ -1,8 +1,11 @@
 """The lasso from a triangular factor, for columns that XᵀX can hardly tell apart.
 
-It is Lawson and Hanson's active-set method, with signs. It solves for a step from a gradient, so a
+It is Lawson and Hanson's active-set method, with signs and bounds. It solves for a step from a gradient, so a
 more precise gradient gives a more precise answer.
 """
+
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.linalg import cho_solve, qr, qr_delete, solve_triangular
@@ -26,32 +29,40 @@ class ActiveSet:
         self._size = np.linalg.norm(columns, axis=0)
         self._unit = reciprocal(self._size)
         columns *= self._unit
-        self._columns, self._positive = columns, strengths.positive
-        self._l1 = strengths.l1 * self._unit
+        self._columns, self._box = columns, strengths.box
+        l1, box = strengths.l1 * self._unit, strengths.box.scaled(self._size)
+        self._scaled = replace(strengths, l1=l1, box=box)
         self.settled = True  # whether the latest steps met the conditions of an optimum
 
     def step(self, coef: Floats, downhill: Floats) -> Floats:
         """Return δ, for each row of `coef` and `downhill`."""
         steps, self.settled = np.empty(coef.shape), True
         for step, start, pull in zip(steps, coef, downhill, strict=True):
-            walk = _Walk(self._columns, self._l1, self._positive, start * self._size)
+            walk = _Walk(self._columns, self._scaled, start * self._size)
             self.settled &= walk.run(pull * self._unit)
-            step[:] = np.where(walk.signs == 0, -start, walk.moved * self._unit)
+            kinks = self._box.unscaled(walk.kinks, self._scaled.box, self._unit)
+            step[:] = np.where(walk.signs == 0, kinks - start, walk.moved * self._unit)
         return steps
 
 
 class _Walk:
-    """The way from `start` to the optimum. Q·R is the active columns, which are independent."""
+    """The way from `start` to the optimum. Q·R is the active columns, which are independent.
 
-    def __init__(self, columns: Floats, l1: Floats, positive: bool, start: Floats) -> None:
-        self._columns, self._l1, self._positive, self._start = columns, l1, positive, start
-        given = np.flatnonzero(start)
+    The others have a sign of 0, and rest at their `kinks`: zero or a bound.
+    """
+
+    def __init__(self, columns: Floats, strengths: Strengths, start: Floats) -> None:
+        self._columns, self._l1, self._box, self._start = columns, strengths.l1, strengths.box, start
+        self._lenient = replace(strengths, l1=strengths.l1 * (1 + _ROUNDING))
+        bounded = (start <= self._box.low) | (start >= self._box.high)
+        self.kinks = self._box.clipped(np.where(bounded, start, 0.0))
+        given = np.flatnonzero((start != 0) & ~bounded)
         Q, R, pivots = qr(columns[:, given], mode="economic", pivoting=True)
         rank = int(np.argmin(np.append(np.abs(R.diagonal()) > _ROUNDING * len(given), False)))
         self._Q, self._R, self._active = Q[:, :rank], R[:rank, :rank], given[pivots[:rank]]
         self.signs = np.zeros(len(start))
         self.signs[self._active] = np.sign(start[self._active])
-        self.moved = np.where(self.signs == 0, -start, 0.0)
+        self.moved = np.where(self.signs == 0, self.kinks - start, 0.0)
 
     def run(self, downhill: Floats) -> bool:
         """Go to the optimum, and return whether that ended by itself."""
@@ -63,20 +74,20 @@ class _Walk:
 
         self._descend(pull())
         for _ in range(_CHANGES_PER_COLUMN * len(l1) + 1):
-            now = pull()
-            excess = (now if self._positive else np.abs(now)) - l1 * (1 + _ROUNDING)
+            excess = -self._lenient.subgradient(self.kinks, -pull())
             excess[tried | (self.signs != 0)] = 0.0
-            if excess[j := int(excess.argmax())] <= 0:
+            if not excess[j := int(np.abs(excess).argmax())]:
                 return True
-            if self._take_in(j, np.sign(now[j])):
+            before = self.kinks[j]
+            if self._take_in(j, np.sign(excess[j])):
                 self._descend(pull())
             tried[j] = True
-            if self.signs[j]:
+            if self.signs[j] or self.kinks[j] != before:
                 tried[:] = False
         return False
 
     def _descend(self, pull: Floats) -> None:
-        """Go to the optimum for the present signs, dropping each coefficient that reaches zero."""
+        """Go to the optimum for the present signs, dropping each coefficient that meets a kink."""
         slope = (pull - self._l1 * self.signs)[self._active]
         while len(slope):
             share, at = self._move(cho_solve((self._R, False), slope, check_finite=False), 1.0)
@@ -87,30 +98,44 @@ class _Walk:
     def _move(self, direction: Floats, most: float) -> tuple[float, int | None]:
         """Go at most so far. Return how far it was, and the place of a column that dropped out."""
         active = self._active
-        towards = -direction * self.signs[active]
-        room = np.maximum((self._start + self.moved)[active] * self.signs[active], 0.0)
-        shares = np.divide(room, towards, out=np.full(len(room), np.inf), where=towards > 0)
-        share = min(float(shares[at := int(shares.argmin())]), most)
+        ends = self._ends(active, self.signs[active], direction)
+        room = np.maximum((ends - (self._start + self.moved)[active]) * np.where(direction > 0, 1, -1), 0.0)
+        shares = np.divide(room, abs(direction), out=np.full(len(room), np.inf), where=direction != 0)
+        share = float(shares.min(initial=most))
         self.moved[active] += share * direction
         if share == most:
             return share, None
-        self.signs[active[at]], self.moved[active[at]] = 0.0, -self._start[active[at]]
+        at = int(shares.argmin())
+        self._rest(active[at], ends[at])
         Q, R = qr_delete(self._Q, self._R, at, which="col", check_finite=False)
         self._active, rank = np.delete(active, at), len(active) - 1
         self._Q, self._R = Q[:, :rank], R[:rank]
         return share, at
 
-    def _take_in(self, j: int, sign: float) -> bool:
+    def _ends(self, columns: Any, signs: Any, direction: Any) -> Floats:
+        """Return the kinks that coefficients of these signs meet first, in these directions."""
+        ends = np.where(direction > 0, self._box.high[columns], self._box.low[columns])
+        return np.where((signs * direction < 0) & (signs * ends < 0), 0.0, ends)
+
+    def _rest(self, j: int, kink: float) -> None:
+        self.signs[j], self.kinks[j], self.moved[j] = 0.0, kink, kink - self._start[j]
+
+    def _take_in(self, j: int, way: float) -> bool:
         """Make column j active. A dependent one can only replace another, if that costs less."""
+        sign = np.sign(self.kinks[j]) or way
         if (combination := self._append(j)) is not None:
-            l1, direction = self._l1[self._active], -sign * combination
-            saved = -(l1 * self.signs[self._active]) @ direction - self._l1[j]
+            l1, direction = self._l1[self._active], -way * combination
+            saved = -(l1 * self.signs[self._active]) @ direction - self._l1[j] * sign * way
             if saved <= _TIE * (l1 @ np.abs(direction)):
                 return False
-            share, _ = self._move(direction, np.inf)
+            end = float(self._ends(j, sign, way))
+            share, dropped = self._move(direction, abs(end - self.kinks[j]))
+            if dropped is None:
+                self._rest(j, end)
+                return True
             if self._append(j) is not None:  # the one that left had no real part in it
                 return True
-            self.moved[j] += sign * share
+            self.moved[j] += way * share
         self.signs[j] = sign
         return True
 

@@ -1,8 +1,11 @@
-"""Minimise ½·cᵀ(XᵀX)c − bᵀc + penalty(c), where the penalty has an L1 part or a sign.
+"""Minimise ½·cᵀ(XᵀX)c − bᵀc + penalty(c), where the penalty has an L1 part or bounds.
 
-Coordinate descent finds which coefficients are zero. Where correlated columns slow it down, the
+Coordinate descent finds which are zero or at a bound. Where correlated columns slow it down, the
 others are solved for directly.
 """
+
+from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +13,7 @@ from scipy.linalg import cho_factor, cho_solve
 
 from dgd.jit import kernel
 from dgd.rows import Floats
-from dgd.solvers.penalty import Strengths
+from dgd.solvers.penalty import Box, Strengths
 from dgd.stats.moments import reciprocal
 
 TOLERANCE = 1e-13  # of a move, as a share of y's norm
@@ -29,6 +32,7 @@ class Lasso:
         gram *= self._unit
         gram *= self._unit[:, None]
         self._H = np.ascontiguousarray(gram)
+        self._scaled = cache(partial(Box.scaled, sizes=size))
 
     def solve(
         self,
@@ -39,14 +43,14 @@ class Lasso:
         tolerance: float = TOLERANCE,
     ) -> tuple[Floats, bool]:
         """Return the coefficients, and whether they settled to `tolerance` times y's `norm`."""
-        unit, positive = self._unit, strengths.positive
+        unit, box = self._unit, self._scaled(strengths.box)
         b, l1, l2 = cross * unit, strengths.l1 * unit, strengths.l2 * self._unit_squared
         c = start * self._size
         for _ in range(_ROUNDS):
-            if settled := sweep(self._H, b, l1, l2, positive, c, tolerance, norm):
+            if settled := sweep(self._H, b, l1, l2, box.low, box.high, c, tolerance, norm):
                 break
-            self._solve_active(b, l1, l2, positive, c)
-        return c * unit, settled
+            self._solve_active(b, Strengths(l1, l2, box), c)
+        return strengths.box.unscaled(c, box, unit), settled
 
     def support(
         self,
@@ -56,24 +60,24 @@ class Lasso:
         coef: Floats,
         tolerance: float = TOLERANCE,
     ) -> NDArray[np.bool_]:
-        """Mark the coefficients that are not zero, or are on the brink of leaving it."""
+        """Mark the coefficients that are not held at a kink, or are on the brink of leaving it."""
         pull = cross * self._unit - np.tensordot(coef * self._size, self._H, 1)
-        excess = (pull if strengths.positive else np.abs(pull)) - strengths.l1 * self._unit
-        return (coef != 0) | (excess > -_NEAR * tolerance * norm)
+        pull -= coef * strengths.l2 * self._unit
+        own, brink = replace(strengths, l1=strengths.l1 * self._unit), _NEAR * tolerance * norm
+        rises, falls = own.subgradient(coef, -pull - brink), own.subgradient(coef, brink - pull)
+        return ~strengths.at_kink(coef) | (rises < 0) | (falls > 0)
 
-    def _solve_active(self, b: Floats, l1: Floats, l2: Floats, positive: bool, c: Floats) -> None:
-        """Go to the optimum for the present signs, dropping each coefficient that reaches zero."""
-        while len(active := np.flatnonzero(c)):
-            now, H = c[active], self._H[np.ix_(active, active)]
-            residual = b[active] - H @ now - l2[active] * now - l1[active] * np.sign(now)
+    def _solve_active(self, b: Floats, strengths: Strengths, c: Floats) -> None:
+        """Go to the optimum for the present signs, dropping each coefficient that meets a kink."""
+        l1, l2 = strengths.l1, strengths.l2
+        while len(active := np.flatnonzero(~strengths.at_kink(c))):
+            now, H, moved = c[active], self._H[np.ix_(active, active)], c.copy()
+            residual = (b - self._H @ c)[active] - l2[active] * now - l1[active] * np.sign(now)
             H[np.diag_indices(len(H))] += l2[active] + _ANCHOR * len(H)
-            step = cho_solve(cho_factor(H, overwrite_a=True, check_finite=False), residual)
-            crossing = (now * (now + step) < 0) & (positive | (l1[active] > 0))
-            if not crossing.any():
-                c[active] += step
+            moved[active] += cho_solve(cho_factor(H, overwrite_a=True, check_finite=False), residual)
+            c[:] = strengths.until_a_kink(c, moved)
+            if np.array_equal(c, moved):
                 return
-            shares = np.divide(-now, step, out=np.full(len(now), np.inf), where=crossing)
-            c[active] = np.where(shares == shares.min(), 0.0, now + shares.min() * step)
 
 
 @kernel
@@ -82,7 +86,8 @@ def sweep(
     b: Floats,
     l1: Floats,
     l2: Floats,
-    positive: bool,
+    low: Floats,
+    high: Floats,
     c: Floats,
     tolerance: float,
     norm: float,
@@ -99,8 +104,9 @@ def sweep(
         for j in range(len(c)):
             curvature = H[j, j] + l2[j]
             free = residual[j] + H[j, j] * c[j]
-            size = (free if positive else abs(free)) - l1[j]
+            size = abs(free) - l1[j]
             new = np.copysign(size, free) / curvature if size > 0 and H[j, j] > 0 else 0.0
+            new = min(max(new, low[j]), high[j])
             move = new - c[j]
             if move:
                 c[j] = new

@@ -81,7 +81,7 @@ class Equations:
 
     def fit(self, ridge: Floats) -> tuple[AnyFactor, Floats]:
         """Do as `factorise`, for right sides that are combinations of the rows, as Xᵀy is."""
-        if isinstance(self.moments, Triangle) and ridge.any():
+        if isinstance(self.moments, Triangle) and ridge.all():
             return Shared.fit(*self._unpenalised, ridge)
         return self.factorise(ridge)
 
@@ -199,7 +199,8 @@ class Equations:
 
     def lasso_solution(self, coef: Floats, strengths: Strengths, settled: bool) -> Solution:
         """Return the solution for an optimum `coef` under a penalty that is not smooth."""
-        (theta, squares), means = self.completed(coef), self.moments.means
+        theta, means = self.completed(coef)[0], self.moments.means
+        explained = np.einsum("kj,kj->k", coef, self.cross + self.downhill(coef, strengths.l2))
         return Solution(
             Solver.NORMAL,
             theta,
@@ -207,7 +208,7 @@ class Equations:
             converged=settled,
             weight=means.weight,
             moments=self.moments,
-            residual_squares=squares + np.abs(coef) @ strengths.l1,
+            residual_squares=np.maximum(self.total_squares - explained, 0.0) + 2 * np.abs(coef) @ strengths.l1,
         )
 
     def completed(self, coef: Floats) -> tuple[Floats, Floats]:

@@ -65,6 +65,7 @@ def _lasso(objective: Objective, equations: Equations) -> Solution:
     active_set = as_active_set(factor, strengths)
     theta = equations.completed(equations.by_active_set(active_set, strengths.l2, coef))[0]
     theta, squares = refine(objective, equations, active_set.step, factor.error, theta)
+    strengths.box.clipped(theta[:, :-1])  # which rounding may have passed
     solution = equations.lasso_solution(theta[:, :-1], strengths, active_set.settled)
     squares += 2 * np.abs(theta[:, :-1]) @ strengths.l1
     return replace(solution, theta=theta, residual_squares=squares)

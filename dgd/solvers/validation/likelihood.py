@@ -77,10 +77,11 @@ class LikelihoodSearch:
         spread, unit = null.problem.spread, kind.with_strength(1.0, ratio)
         strengths = unit.strengths(null.weight, spread, per=null.weight)
         if ratio:  # from the weakest that leaves all coefficients zero
-            first = max((np.abs(null.gradient) / strengths.l1).max(), 1e-300)
+            first = strengths.enough_for(null.gradient)
             return np.geomspace(first, first * self.eps, self.alphas)
         # From one that dwarfs each column's curvature, to one that a single row's dwarfs.
-        sizes = (null.curvature * spread**2 / strengths.l2)[spread > 0] if spread.any() else [1.0]
+        own = (spread > 0) & (strengths.l2 > 0)
+        sizes = null.curvature * spread[own] ** 2 / strengths.l2[own] if own.any() else [1.0]
         ends = _STRONGEST_RIDGE * max(sizes), min(sizes) / (_STRONGEST_RIDGE * null.count)
         return np.geomspace(*ends, self.alphas)
 

@@ -14,6 +14,7 @@ from dgd.rows import Floats, Reduction
 from dgd.rows.grid import cut
 from dgd.solvers.descent.line_search import Problem
 from dgd.solvers.direct.coordinate_descent import Lasso
+from dgd.solvers.objective import Objective
 from dgd.solvers.penalty import Penalty, Strengths
 from dgd.solvers.validation.partitions import Partition, merged
 from dgd.stats.many_models import Gradients
@@ -81,10 +82,11 @@ class Lockstep:
         mean = np.append(moments.means.values[:p], 1.0)
         mean[: len(problem.centring.centre)] -= problem.centring.centre
         gram = np.pad(moments.symmetric()[:p, :p], (0, 1)) / moments.means.weight
+        start = problem.bounded(start[None].copy())[0]
         total = objective.reduce(self._pass(start[None]))
         hessian = (gram + np.outer(mean, mean)) * total.curvature[0] / total.weight
         null = _Fit(start, 0.0, start, 0.0, hessian, Strengths(start, start), start)
-        self._whole = [self._fit(null, total, 0, penalty) for penalty in penalties]
+        self._whole = list(self._fits([null] * len(penalties), total, objective))
         self._descend(self._whole, None, range(0))
 
     def folds(self, partition: Partition, room: int) -> Iterator[tuple[Floats, Floats]]:
@@ -92,21 +94,24 @@ class Lockstep:
         thetas = np.array([each.theta for each in self._whole])
         for folds in cut(range(len(partition)), min(room, _FOLDS_AT_ONCE)):
             parts = partition.reduce(self._problem.objective, self._pass(thetas), folds)
-            fits = []
+            fits: list[_Fit] = []
             for fold in folds:
-                training = _without(parts, fold)
-                for at, (whole, penalty) in enumerate(
-                    zip(self._whole, self._penalties, strict=True)
-                ):
-                    fits.append(self._fit(replace(whole, fold=fold), training, at, penalty))
+                starts = [replace(each, fold=fold) for each in self._whole]
+                rows = partition.training(self._problem.objective, fold)
+                fits += self._fits(starts, _without(parts, fold), rows)
             losses = self._descend(fits, partition, folds).reshape(len(folds), -1)
             found = self._problem.centring.uncentred(np.array([each.theta for each in fits]))
             yield from zip(found.reshape(len(folds), *thetas.shape), losses, strict=True)
 
-    def _fit(self, like: _Fit, total: Gradients, index: int, penalty: Penalty) -> _Fit:
-        own = penalty.strengths(total.weight, self._problem.spread, per=total.weight)
-        strengths = Strengths(np.append(own.l1, 0.0), np.append(own.l2, 0.0))
-        return replace(like.at(like.theta, total, index), strengths=strengths)
+    def _fits(self, starts: Sequence[_Fit], total: Gradients, rows: Objective) -> Iterator[_Fit]:
+        """Yield a fit of `rows` for each penalty. `total` is theirs, at each start or at all."""
+        spread = self._problem.spread
+        if rows.penalty.standardize:
+            diagonal = rows.statistics().diagonal
+            spread = diagonal.means.spread(diagonal.squares)[:-1]
+        for at, (start, penalty) in enumerate(zip(starts, self._penalties, strict=True)):
+            strengths = penalty.strengths(total.weight, spread, per=total.weight).of_theta()
+            yield replace(start.at(start.theta, total, at % len(total.loss)), strengths=strengths)
 
     def _pass(self, thetas: Floats) -> Reduction[Gradients]:
         problem = self._problem

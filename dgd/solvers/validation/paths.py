@@ -78,7 +78,7 @@ def _conditions(
     equations: Equations, strengths: Sequence[Strengths], supports: NDArray[np.bool_]
 ) -> Iterator[float]:
     """Yield a bound on the condition of each support. Mostly their union gives all."""
-    weakest = min(strengths, key=lambda each: each.l2[0]).l2
+    weakest = min(strengths, key=lambda each: each.l2.sum()).l2
     condition = equations.condition(weakest, np.logical_or.reduce(supports))
     if condition <= MILD_CONDITION or len(supports) == 1:
         yield from [condition] * len(supports)

@@ -53,7 +53,7 @@ class RidgeSearch:
     def leave_one_out(self, objective: Objective) -> tuple[Choice, Scatter | None]:
         """Choose by the exact leave-one-out error. Also return the moments, if it took them."""
         shape, p, moments = objective.shape, objective.n_features, None
-        if shape.is_wide(smooth=True):
+        if shape.is_wide(smooth=True) and not objective.penalty.spares_some:
             rows = wide.Rows.of(objective)
             means, variation = rows.means, (rows.centred[:, p:] ** 2).sum(axis=0)
             squared = leave_one_out.from_rows(objective, rows, self.alphas)
@@ -106,8 +106,7 @@ class ElasticNetSearch:
     def _grid(self, unit: Penalty, validation: Validation) -> Floats:
         if not isinstance(self.alphas, int):
             return np.sort(self.alphas)[::-1]
-        cross = validation.cross[0] if unit.positive else np.abs(validation.cross[0])
-        first = max((cross / unit.strengths(validation.weight, validation.spread).l1).max(), 1e-300)
+        first = unit.strengths(validation.weight, validation.spread).enough_for(-validation.cross)
         return np.geomspace(first, first * self.eps, self.alphas)
 
 
