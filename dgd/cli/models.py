@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import dgd
 from dgd.cli import options
 from dgd.cli.options import add, command, flag, say
+from dgd.display import Panel, score_name
 
 if TYPE_CHECKING:
     from dgd.estimators.base import LinearModel
@@ -41,6 +42,8 @@ def register(commands: Any) -> None:
         options.add_data(parser, for_model=True)
         options.add_scheduler(parser)
     add(predicting, "--out FILE", ".csv, .parquet or .zarr", required=True)
+    add(scoring, "--by COL", "also score each value of this column")
+    add(scoring, "--calibration N", "also compare means in N bins", type=int, nargs="?", const=10)
     for results in group, scoring:
         add(results, "--report HTML", "write a page about the results")
         flag(results, "--json", "print one JSON object")
@@ -101,13 +104,19 @@ def score(args: Namespace) -> None:
     with options.configured(args):
         data = options.open_data(args, like=model)
         scores = _evaluate(model, data, args.unknown)
+        tables, asked = {}, {"by": args.by, "unknown": args.unknown}
+        if args.by is not None:
+            tables["groups"] = model.evaluate(data, **asked)
+        if args.calibration is not None:
+            tables["calibration"] = model.calibration(data, bins=args.calibration, **asked)
         options.say_dropped(data, model)
         if args.report:
             model.report(data, args.report)
     if args.json:
-        _print_json({"score": next(iter(scores.values())), **scores})
+        records = {name: _records(frame, bool(args.by)) for name, frame in tables.items()}
+        _print_json({"score": next(iter(scores.values())), **scores, **records})
     else:
-        print(_scores_line(scores))
+        print(_scores_line(scores), *map(_table, tables.values()), sep="\n")
 
 
 def _require_distinct(output: str | None, *others: str | None) -> None:
@@ -132,12 +141,33 @@ def _evaluate(
 
 def _print_json(result: dict[str, Any]) -> None:
     """Print `result`, with null for the numbers that JSON lacks: NaN and infinity."""
-    print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
+    print(json.dumps(json.loads(json.dumps(result, default=str), parse_constant=lambda _: None)))
 
 
 def _scores_line(scores: dict[str, float]) -> str:
-    names = {"r2": "R²", "d2": "D²", "rmse": "RMSE", "mae": "MAE", "log_loss": "log loss"}
-    return ", ".join(f"{names.get(name, name)} {value:.10g}" for name, value in scores.items())
+    return ", ".join(f"{score_name(name)} {_shown(name, v, 10)}" for name, v in scores.items())
+
+
+def _shown(name: str, value: float, digits: int) -> str:
+    """Return a number without the digits that are not known."""
+    if name in ("roc_auc", "average_precision"):
+        return f"{value:.4f}"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.{digits}g}"
+
+
+def _table(frame: Any) -> str:
+    labels = frame.index.astype(object).fillna("(missing)")
+    rows = [
+        [str(label), *(_shown(name, value, 6) for name, value in row.items())]
+        for label, row in zip(labels, frame.to_dict("records"), strict=True)
+    ]
+    return Panel("", {}, [frame.index.name, *map(score_name, frame)], rows).text()[1:]
+
+
+def _records(frame: Any, grouped: bool) -> list[dict[str, Any]]:
+    labels = frame.index.astype(object).where(frame.index.notna(), None)
+    rows = zip(labels, frame.to_dict("records"), strict=True)
+    return [{"group" if grouped else "bin": label, **row} for label, row in rows]
 
 
 def _summary(model: "LinearModel", train: "dgd.Dataset", args: Namespace) -> "Summary | None":

@@ -27,6 +27,8 @@ from dgd.fitting import model_file, predict
 from dgd.fitting.checkpoint import CheckpointFile
 from dgd.fitting.describe import coefficient_panel
 from dgd.fitting.fit import Training, fit
+from dgd.fitting.grouping import Grouping
+from dgd.fitting.judging import Judge
 from dgd.fitting.model import FittedModel, Specification
 from dgd.fitting.predict import Counts, Missing, Output, Unknown
 from dgd.fitting.start import Start
@@ -225,9 +227,7 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         offset: Any = None,
     ) -> float:
         """Return scikit-learn's score for this model, which is the first entry of `evaluate`."""
-        return next(
-            iter(self.evaluate(X, y, sample_weight, unknown=unknown, offset=offset).values())
-        )
+        return self._judge(X, y, sample_weight, unknown, offset).score()
 
     def evaluate(
         self,
@@ -235,19 +235,47 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         y: Any = None,
         sample_weight: Any = None,
         *,
+        by: Any = None,
         unknown: Unknown | None = None,
         offset: Any = None,
-    ) -> dict[str, float]:
-        """Return the model's usual metrics, in one pass.
+    ) -> Any:
+        """Return the model's usual metrics as a dict, or with `by` as a frame.
 
-        Least squares has `r2`, `rmse` and `mae`; logistic regression `accuracy`, `log_loss` and
-        `d2`; Poisson, Gamma and Tweedie models `d2` and `deviance`. A row that contradicts the
-        limit of a separated level makes the loss infinite.
+        Each model has its mean `deviance`. Least squares adds `r2`, `rmse` and `mae`, and the
+        others `d2`. Two classes add `accuracy`, `log_loss`, `roc_auc` and `average_precision`. The
+        last two are within 1e-4 of exact, which now and then takes more than one pass. A row that
+        contradicts the limit of a separated level makes the loss infinite.
+
+        Args:
+            X: The rows, as for `fit`. So are `y`, `sample_weight` and `offset`.
+            by: The name of any column, or an entry for each row. The frame has a row for each of
+                its values, which are the index, and also the column `n_samples`.
+            unknown: In place of the model's own.
         """
-        model = self.fitted_model()
-        data = model.prepare(X, y, sample_weight, offset=offset)
-        unknown = self._unknown(unknown) if unknown or self.unknown != "nan" else "error"
-        return predict.reduce_scored(model, data, unknown, predict.scoring).scores()
+        return self._judge(X, y, sample_weight, unknown, offset, by).scores()
+
+    def calibration(
+        self,
+        data: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        bins: int = 10,
+        by: Any = None,
+        unknown: Unknown | None = None,
+        offset: Any = None,
+    ) -> Any:
+        """Return a frame of `n_samples`, `weight`, `mean_prediction` and `mean_outcome`.
+
+        For two classes the prediction is the probability of the second.
+
+        Args:
+            data: The rows, as for `evaluate`. So are the arguments that are not named here.
+            bins: Into how many parts of equal weight the predictions are cut, each from its
+                `lowest` to its `highest`. Equal predictions stay together, which may leave fewer.
+            by: Gives a row for each value of this column instead.
+        """
+        return self._judge(data, y, sample_weight, unknown, offset, by).calibration(bins)
 
     def summary(
         self,
@@ -284,12 +312,18 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         summary: "Summary | None" = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        """Write one HTML page with the fit's facts, and plots of how it does on `data`."""
+        """Write one HTML page with the fit, its coefficients, and plots of how it does on `data`.
+
+        Args:
+            data: Any rows, as a `Dataset`, a table, a path or a tuple (X, y[, sample_weight]).
+            path: Of the file, which needs no network.
+            summary: Gives the intervals. By default they are the plain ones, if the fit has no
+                penalty and either is direct or was made on `data`.
+            storage_options: For `path`, as fsspec takes them.
+        """
         from dgd.report.page import page
 
-        model = self.fitted_model()
-        data = model.prepare(*(data if isinstance(data, tuple) else [data]))
-        text = page(model, self._title(), data, summary)
+        text = page(self._judge(data, None, None, "reference", None), self._title(), data, summary)
         Location.of(path, storage_options).write_bytes(text.encode())
 
     def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
@@ -392,6 +426,17 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         model, missing = self.fitted_model(), self.missing if missing is None else missing
         predictor = predict.predictor_for(model, X, self._unknown(unknown), missing)
         return predict.per_row(model, X, output or predict.prediction(model), predictor, offset)
+
+    def _judge(
+        self, X: Any, y: Any, weight: Any, unknown: Unknown | None, offset: Any, by: Any = None
+    ) -> Judge:
+        if isinstance(X, tuple) and y is None and weight is None and len(X) <= 3:
+            X, y, weight = (*X, None, None)[:3]  # as `summary` and `report` take them
+        model, grouping = self.fitted_model(), None if by is None else Grouping(by, X, y)
+        X, before = (grouping.holding(X), grouping.view) if grouping else (X, None)
+        data = model.prepare(X, y, weight, offset=offset, before=before)
+        unknown = self._unknown(unknown) if unknown or self.unknown != "nan" else "error"
+        return Judge(model, data, unknown, grouping)
 
     def _unknown(self, given: Unknown | None) -> Unknown:
         return self.unknown if given is None else given

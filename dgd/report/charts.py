@@ -1,129 +1,144 @@
-"""Small charts as inline SVG."""
+"""Small charts as inline SVG: axes, and the marks that go on them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
+from typing import Any, Self
 
 import numpy as np
 
-from dgd.report.histogram import Histogram
+from dgd.display import printable
 from dgd.rows import Floats
 
-_LEFT, _TOP, _WIDTH, _HEIGHT = 92, 12, 352, 280
-_MOST_CELLS, _MOST_POINTS = 80, 400
+N_COLOURS = 6  # that the page's style has
+_TOP, _RIGHT, _BELOW = 10, 24, 44
+_LETTER, _LINE = 7.5, 20  # the room that text takes
+_MOST_LETTERS = 36
+
+Ticks = list[tuple[float, str]]
 
 
 @dataclass(frozen=True)
-class _Scale:
+class Axis:
+    """A range of values, with its title and its ticks."""
+
+    title: str
     low: float
     high: float
-    start: float
-    length: float
+    ticks: Ticks
 
-    def __call__(self, value: float) -> float:
-        return self.start + (value - self.low) / (self.high - self.low) * self.length
+    @classmethod
+    def around(cls, title: str, values: Any, whole: bool = False) -> Self:
+        """Return the axis for some values, with ticks at round numbers."""
+        finite = np.ravel(values)[np.isfinite(np.ravel(values))].tolist() or [0.0]
+        low, high = min(finite), max(finite)
+        margin = max(0.03 * (high - low), 1e-13 * abs(high)) if high > low else 0.1 * abs(high)
+        low, high = low - (margin or 1.0), high + (margin or 1.0)
+        rough = (high - low) / 6
+        power = 10.0 ** math.floor(math.log10(rough))
+        step = max(next(k * power for k in (1, 2, 5, 10, 20) if k * power >= rough), whole)
+        digits = max(7, math.ceil(math.log10(max(abs(low), abs(high), step) / step)) + 1)
+        numbers = range(math.ceil(low / step), math.floor(high / step) + 1)
+        return cls(title, low, high, [(k * step, f"{k * step:,.{digits}g}") for k in numbers])
 
-    def ticks(self, whole: bool = False) -> list[tuple[float, str]]:
-        rough = (self.high - self.low) / 5
-        power = 10 ** math.floor(math.log10(rough))
-        step = max(next(k * power for k in (1, 2, 5, 10) if k * power >= rough), 1 if whole else 0)
-        digits = max(4, math.ceil(math.log10(max(abs(self.low), abs(self.high), step) / step)) + 1)
-        numbers = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
-        return [(self(k * step), f"{k * step:,.{digits + 3}g}") for k in numbers]
+    @classmethod
+    def of_logs(cls, title: str, logs: Floats) -> Self:
+        """Return the axis for logarithms to base 10, whose ticks show the numbers themselves."""
+        axis = cls.around(title, logs, whole=bool(np.ptp(logs) >= 2))
+        return cls(title, axis.low, axis.high, [(at, f"{10**at:.3g}") for at, _ in axis.ticks])
 
+    @classmethod
+    def of_names(cls, names: Sequence[str]) -> Self:
+        """Return the axis that has these names at 0, −1 and so on."""
+        return cls("", 0.3 - len(names), 0.7, [(-at, _short(n)) for at, n in enumerate(names)])
 
-def _scales(x: tuple[float, float], y: tuple[float, float]) -> tuple[_Scale, _Scale]:
-    def padded(low: float, high: float) -> tuple[float, float]:
-        margin = 0.03 * (high - low) or 0.1 * abs(high) or 1.0
-        return low - margin, high + margin
-
-    return _Scale(*padded(*x), _LEFT, _WIDTH), _Scale(*padded(*y), _TOP + _HEIGHT, -_HEIGHT)
-
-
-def _figure(
-    caption: str,
-    labels: tuple[str, str],
-    x: _Scale,
-    y: _Scale,
-    marks: list[str],
-    whole: bool = False,
-) -> str:
-    bottom = _TOP + _HEIGHT
-    parts = [f'<path class="grid" d="M{_LEFT} {at:.1f}h{_WIDTH}"/>' for at, _ in y.ticks()]
-    frame = f'x="{_LEFT}" y="{_TOP}" width="{_WIDTH}" height="{_HEIGHT}"'
-    parts += [
-        f'<svg {frame} viewBox="{_LEFT} {_TOP} {_WIDTH} {_HEIGHT}">',
-        *marks,
-        f'</svg><rect class="frame" {frame}/>',
-    ]
-    parts += [
-        f'<text x="{at:.1f}" y="{bottom + 16}" text-anchor="middle">{text}</text>'
-        for at, text in x.ticks(whole)
-    ]
-    parts += [
-        f'<text x="{_LEFT - 6}" y="{at + 4:.1f}" text-anchor="end">{text}</text>'
-        for at, text in y.ticks()
-    ]
-    across, up = map(escape, labels)
-    parts.append(
-        f'<text x="{_LEFT + _WIDTH / 2}" y="{bottom + 36}" text-anchor="middle">{across}</text>'
-    )
-    parts.append(
-        f'<text transform="translate(11 {_TOP + _HEIGHT / 2}) rotate(-90)" '
-        f'text-anchor="middle">{up}</text>'
-    )
-    return (
-        f'<figure><svg viewBox="0 0 {_LEFT + _WIDTH + 24} {bottom + 44}" role="img" '
-        f'aria-label="{up} against {across}">{"".join(parts)}</svg>'
-        f"<figcaption>{escape(caption)}</figcaption></figure>"
-    )
+    def shares(self, values: Any) -> Floats:
+        """Return how far along the axis values are. Those far outside are brought nearer."""
+        return np.clip((np.asarray(values, float) - self.low) / (self.high - self.low), -99, 99)
 
 
-def _line(kind: str, x: _Scale, y: _Scale, across: Floats, up: Floats) -> str:
-    points = " ".join(f"{x(a):.1f},{y(b):.1f}" for a, b in zip(across, up, strict=True))
-    return f'<polyline class="{kind}" points="{points}"/>'
+class Chart:
+    """Two axes. Marks are drawn in the order in which they are added."""
 
+    def __init__(self, x: Axis, y: Axis, width: int = 470, height: int = 270) -> None:
+        letters = max((len(text) for _, text in y.ticks), default=0)
+        self.x, self.y, self._marks = x, y, list[str]()
+        self._left = round(12 + _LINE * bool(y.title) + _LETTER * letters)
+        self._width, self._height = width - self._left - _RIGHT, height
 
-def loss_curve(losses: Floats) -> str:
-    shown = np.unique(np.linspace(0, len(losses) - 1, _MOST_POINTS).astype(int))
-    iterations, losses = shown + 1.0, losses[shown]
-    x, y = _scales((0, max(iterations[-1], 2)), (losses.min(), losses.max()))
-    marks = [_line("mean", x, y, iterations, losses)]
-    if len(losses) <= 50:
-        marks += [
-            f'<circle cx="{x(a):.1f}" cy="{y(b):.1f}" r="3"/>'
-            for a, b in zip(iterations, losses, strict=True)
+    def line(self, x: Any, y: Any, kind: str = "line") -> None:
+        self._marks.append(f'<polyline class="{kind}" points="{self._points(x, y)}"/>')
+
+    def guide(self, slope: float = 0.0) -> None:
+        """Draw the dashed line through the origin."""
+        ends = np.array([self.x.low, self.x.high])
+        self.line(ends, slope * ends, "guide")
+
+    def upright(self, x: float) -> None:
+        self.line([x, x], [self.y.low, self.y.high], "guide")
+
+    def band(self, x: Floats, low: Floats, high: Floats, colour: int = 0) -> None:
+        if np.isfinite([low, high]).all():
+            points = self._points(np.r_[x, x[::-1]], np.r_[low, high[::-1]])
+            self._marks.append(f'<polygon class="c{colour}" points="{points}"/>')
+
+    def dots(self, x: Any, y: Any) -> None:
+        pairs = self._pixels(x, y)
+        self._marks += [f'<circle cx="{a:.1f}" cy="{b:.1f}" r="3.5"/>' for a, b in pairs]
+
+    def cells(self, x: Floats, y: Floats, size: Sequence[float], shades: Floats) -> None:
+        """Draw rectangles of one size, from their lower left corners."""
+        width = size[0] / (self.x.high - self.x.low) * self._width
+        height = size[1] / (self.y.high - self.y.low) * self._height
+        sides = f'width="{width:.2f}" height="{height:.2f}"'
+        self._marks += [
+            f'<rect x="{a:.2f}" y="{b - height:.2f}" {sides} opacity="{shade:.2f}"/>'
+            for (a, b), shade in zip(self._pixels(x, y), shades, strict=True)
         ]
-    caption = "The loss after each iteration."
-    caption += " A direct solve has one." if len(losses) == 1 else ""
-    return _figure(caption, ("iteration", "loss"), x, y, marks, whole=True)
+
+    def figure(self, title: str, caption: str, legend: Sequence[str] = ()) -> str:
+        """Return the HTML. `legend` names the colours."""
+        left, width, height, bottom = self._left, self._width, self._height, _TOP + self._height
+        frame = f'x="{left}" y="{_TOP}" width="{width}" height="{height}"'
+        ups = [(bottom - self.y.shares(at) * height, text) for at, text in self.y.ticks]
+        longest = max((len(text) for _, text in self.x.ticks), default=0)
+        acrosses = self.x.ticks[:: int((longest + 1) * _LETTER * len(self.x.ticks) // width) + 1]
+        parts = [
+            *(f'<path class="grid" d="M{left} {at:.1f}h{width}"/>' for at, _ in ups),
+            f'<svg {frame} viewBox="{left} {_TOP} {width} {height}">',
+            *self._marks,
+            f'</svg><rect class="frame" {frame}/>',
+            *(_text(left - 6, at + 4, text, "end") for at, text in ups),
+            *(_text(left + self.x.shares(at) * width, bottom + 16, text) for at, text in acrosses),
+            _text(left + width / 2, bottom + 36, _short(self.x.title)),
+            f'<g transform="rotate(-90)">{_text(-_TOP - height / 2, 12, _short(self.y.title))}</g>',
+        ]
+        keys = (f' <b class="c{at}">―</b>&nbsp;{safe(name)}' for at, name in enumerate(legend))
+        return (
+            f'<figure><h3>{safe(title)}</h3><svg viewBox="0 0 {left + width + _RIGHT} '
+            f'{bottom + _BELOW}" role="img" aria-label="{safe(title)}">{"".join(parts)}</svg>'
+            f"<figcaption>{safe(caption)}{''.join(keys)}</figcaption></figure>"
+        )
+
+    def _pixels(self, x: Any, y: Any) -> list[list[float]]:
+        across, up = self.x.shares(x) * self._width, (1 - self.y.shares(y)) * self._height
+        pairs = np.column_stack([self._left + across, _TOP + up])
+        return pairs[~np.isnan(pairs).any(axis=1)].tolist()
+
+    def _points(self, x: Any, y: Any) -> str:
+        return " ".join(f"{a:.1f},{b:.1f}" for a, b in self._pixels(x, y))
 
 
-def density(histogram: Histogram, caption: str, labels: tuple[str, str], slope: float) -> str:
-    """Draw a histogram, darker where it has more rows, and the line of a perfect model."""
-    middles = [axis.middles for axis in histogram.axes]
-    weights = histogram.weights[: len(middles[0]), : len(middles[1])]
-    y_sums = histogram.y_sums[: len(middles[0])]
-    joins = [-(-len(each) // _MOST_CELLS) for each in middles]
-    starts = [np.arange(0, len(each), join) for each, join in zip(middles, joins, strict=True)]
-    weights = np.add.reduceat(np.add.reduceat(weights, starts[0], axis=0), starts[1], axis=1)
-    sizes = [axis.width * join for axis, join in zip(histogram.axes, joins, strict=True)]
-    across, up = (
-        m[s] - axis.width / 2 for m, s, axis in zip(middles, starts, histogram.axes, strict=True)
-    )
-    x, y = _scales((across[0], across[-1] + sizes[0]), (up[0], up[-1] + sizes[1]))
-    shades = np.log1p(weights / weights[weights > 0].min())
-    size = f'width="{x(sizes[0]) - x(0):.2f}" height="{y(0) - y(sizes[1]):.2f}"'
-    marks = [
-        f'<rect x="{x(across[i]):.2f}" y="{y(up[j] + sizes[1]):.2f}" {size} '
-        f'opacity="{0.1 + 0.9 * shades[i, j] / shades.max():.2f}"/>'
-        for i, j in np.argwhere(weights > 0)
-    ]
-    totals, ends = weights.sum(axis=1), np.array([x.low, x.high])
-    enough = totals >= 0.002 * totals.sum()
-    means = np.add.reduceat(y_sums, starts[0])[enough] / totals[enough]
-    marks += [
-        _line("ideal", x, y, ends, slope * ends),
-        _line("mean", x, y, across[enough] + sizes[0] / 2, means),
-    ]
-    return _figure(caption, labels, x, y, marks)
+def safe(text: object) -> str:
+    """Return text as HTML that shows it, control characters included."""
+    return escape(printable(str(text)))
+
+
+def _text(x: Any, y: Any, text: str, anchor: str = "middle") -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{safe(text)}</text>'
+
+
+def _short(text: str) -> str:
+    half = _MOST_LETTERS // 2
+    return text if len(text) <= _MOST_LETTERS else f"{text[:half]}…{text[1 - half :]}"

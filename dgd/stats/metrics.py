@@ -30,10 +30,12 @@ class Errors:
     variation: Floats  # Σ w·(y − mean)²
     squared: Floats
     absolute: Floats
+    is_deviance: bool = False  # the squared error is the family's deviance
 
     @classmethod
-    def zero(cls, n_targets: int) -> Self:
-        return cls(Means.zero(n_targets), *np.zeros((3, n_targets)))
+    def zero(cls, n_targets: int, is_deviance: bool = False) -> Self:
+        variation, squared, absolute = np.zeros((3, n_targets))
+        return cls(Means.zero(n_targets), variation, squared, absolute, is_deviance)
 
     @property
     def count(self) -> int:
@@ -53,13 +55,15 @@ class Errors:
         self.absolute += other.absolute
 
     def scores(self) -> dict[str, float]:
-        """Return R², RMSE and MAE, averaged over targets as in scikit-learn."""
+        """Return R², RMSE, MAE and the deviance, averaged over targets as in scikit-learn."""
         require_rows(self.count)
-        return {
+        scores = {
             "r2": float(r_squared(self.squared, self.variation)),
             "rmse": float(np.sqrt(self.squared / self.means.weight).mean()),
             "mae": float(self.absolute.mean() / self.means.weight),
         }
+        deviance = float(self.squared.mean() / self.means.weight)
+        return scores | {"deviance": deviance} if self.is_deviance else scores
 
 
 @dataclass
@@ -93,10 +97,14 @@ class Averages:
 def scoring(family: Family, theta: Floats) -> Reduction[Any, Errors | Averages]:
     """Return the pass whose total has the `scores` of θ, and a `count` of rows."""
     if family.residual_loss:
-        return Reduction(
-            "score", partial(Errors.zero, len(theta)), partial(Errors.add, theta=theta)
-        )
-    return Reduction("score", partial(Averages, family), partial(Averages.add, theta=theta))
+        start = partial(Errors.zero, len(theta), family.constant_hessian)
+        return Reduction("score", start, partial(_add, theta=theta))
+    return Reduction("score", partial(Averages, family), partial(_add, theta=theta))
+
+
+def _add(total: Any, tile: Tile, theta: Floats) -> None:
+    """Call the total's own `add`, so that one by groups can take its place."""
+    total.add(tile, theta)
 
 
 @kernel

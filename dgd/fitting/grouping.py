@@ -1,0 +1,203 @@
+"""The groups by which a model is judged: the values of a column, or an entry for each row."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from dgd.data.dataset import Dataset
+from dgd.data.named import ByName, Carried, Named, locate, names_in
+from dgd.errors import DataError
+from dgd.formats.dask_plans import in_memory
+from dgd.formats.libraries import column_names, is_frame
+from dgd.rows import Reduction, Source, Step, Tile, View
+from dgd.rows.schema import plain_name
+from dgd.rows.views import parts_of
+from dgd.stats.grouped import CODE, KEY, groups_in
+from dgd.values.column import Column
+from dgd.values.fields import BadCell, Field, Kind, Need, Spelling
+from dgd.values.keys import keys_of
+from dgd.values.labels import in_order, read_values
+
+MOST_GROUPS = 1_000_000
+_GIVEN = "by="  # the column that tiles carry for an array
+_LABEL = "group label"  # an extra
+
+
+class Grouping:
+    """Finds `by` in a dataset with `view`, marks the rows, and names the groups of the results."""
+
+    def __init__(self, by: Any, X: Any, y: Any) -> None:
+        self.name: Any = by if isinstance(by, str) else getattr(by, "name", None)
+        beside_y = is_frame(X) and not isinstance(y, str | None)  # it will lose its other columns
+        if isinstance(by, str) and beside_y and by in (column_names(X) or ()):
+            by = X[by]
+        self._given = None if isinstance(by, str) else _column_of(by)
+
+    def holding(self, X: Any) -> Any:
+        """Return X, so that it keeps the column when it is narrowed to a formula's features."""
+        if self._given is None and isinstance(X, Dataset) and self.name in X.schema.feature_names:
+            named = locate(X.unread, [self.name])[1]
+            return X if named[self.name].carried else X.through(_Hold(named))
+        return X
+
+    def view(self, data: Dataset) -> Dataset:
+        if self._given is None:
+            data = (carried := Carried([self.name])).view(_having(data, self.name))
+            self._named = carried.named[self.name]
+            self._field = _field_of(data.unread, self._named)
+            return data
+        if len(self._given) != (n_rows := data.source.layout().n_rows):
+            raise DataError(
+                f"by has {len(self._given):,} entries, but the data has {n_rows:,} rows before any "
+                "filter. Give the name of one column, or an entry for each row."
+            )
+        values, kind = self._given.values, self._given.kind
+        ordered = getattr(values.type, "ordered", False)
+        order = tuple(Column(values.dictionary).labels().to_pylist()) if ordered else ()
+        self._named = Named(_GIVEN, kind, carried=True)
+        self._field = Field(_GIVEN, kind, values.type, order=order)
+        return data.through(_CarryGiven(self._given))
+
+    def marked(self, data: Dataset) -> Dataset:
+        """Return a view of what `view` gave, whose tiles have the extras of their groups."""
+        return data.through(_MarkGroups(self._named))
+
+    def frame(self, found: "Labelled", keys: list[float], columns: Any) -> Any:
+        """Return a frame of rows that have these keys, in the order of levels. Gaps come last."""
+        import pandas as pd
+
+        place = {found.labels[key]: at for at, key in enumerate(keys)}
+        labels = in_order(filter(None, place), self._field.order)
+        gaps = [None] * (None in place)
+        frame = pd.DataFrame(columns).iloc[[place[label] for label in (*labels, *gaps)]]
+        values = [*self._values(labels), *gaps]  # as objects, a gap rounds no integer
+        return frame.set_axis(pd.Index(values, object if gaps else None, name=self.name))
+
+    def _values(self, labels: Any) -> Any:
+        """Return the values that have these labels. Text stays text."""
+        import pandas as pd
+
+        own = self._field
+        if own.kind is Kind.TEXT and own.type is not None and not own.spelling:
+            return labels
+        kind, spelt = read_values(labels, Spelling())
+        if kind is Kind.TIMESTAMP and (zone := getattr(own.type, "tz", None)):
+            return (pd.Timestamp(label, tz="UTC").tz_convert(zone) for label in labels)
+        readers: dict[Kind, Any] = {
+            Kind.INTEGER: int,
+            Kind.FLOAT: float,
+            Kind.BOOLEAN: "True".__eq__,
+            Kind.TIMESTAMP: pd.Timestamp,
+            Kind.DURATION: pd.Timedelta,
+        }
+        return map(readers.get(kind, str), labels) if tuple(spelt) == labels else labels
+
+
+@dataclass
+class Labelled:
+    """A total, and the label of each group that its rows are in."""
+
+    total: Any
+    labels: dict[float, str | None] = field(default_factory=dict)
+
+    @classmethod
+    def reduction(cls, inner: Reduction[Any, Any]) -> "Reduction[Labelled]":
+        start, add = partial(cls.zero, inner), partial(cls.add, inner=inner)
+        return Reduction(inner.name, start, add, inner.nbytes)
+
+    @classmethod
+    def zero(cls, inner: Reduction[Any, Any]) -> Self:
+        return cls(inner.start())
+
+    def add(self, tile: Tile, inner: Reduction[Any, Any]) -> None:
+        keys, rows, _ = groups_in(tile)
+        self._note(zip(keys.tolist(), tile.extras[_LABEL][tile.rows[rows]], strict=True))
+        inner.add(self.total, tile)
+
+    def merge(self, other: Self) -> None:
+        self.total.merge(other.total)
+        self._note(other.labels)
+
+    def _note(self, labels: Any) -> None:
+        self.labels.update(labels)
+        if len(self.labels) > MOST_GROUPS:
+            raise DataError(
+                f"by has over {MOST_GROUPS:,} distinct values, which is the limit. Use a column "
+                "with fewer, or choose some rows with where()."
+            )
+
+
+@dataclass(frozen=True)
+class _MarkGroups(Step):
+    """Gives each row its group's key, code and label, from a column that tiles carry."""
+
+    named: Named
+    costly = False
+
+    def __call__(self, tile: Tile) -> Tile:
+        named = self.named
+        try:
+            distinct, codes = named.column(tile).distinct()
+        except BadCell as bad:
+            raise named.error(bad, tile, "Use another column for by") from None
+        labels = distinct.labels(by_value=bool(named.spelling) and named.kind is not Kind.TEXT)
+        labels = pa.concat_arrays([labels, pa.nulls(1, labels.type)])  # for the code −1
+        keys = (keys_of(labels) % np.uint64(2**53)).astype(np.float64)  # which holds them exactly
+        ranks = np.unique(keys, return_inverse=True)[1]
+        names = labels.to_numpy(zero_copy_only=False)
+        for role, values in (KEY, keys), (CODE, ranks), (_LABEL, names):
+            tile = tile.with_active_extra(role, values[codes])
+        return tile
+
+
+class _Hold(ByName):
+    """A condition that every row meets. The features that it names stay in the data."""
+
+    costly = drops_rows = False
+
+    def __call__(self, tile: Tile) -> Tile:
+        return tile
+
+
+@dataclass(frozen=True)
+class _CarryGiven(Step):
+    column: Column
+    costly, needs_numbers = False, True
+
+    def __call__(self, tile: Tile) -> Tile:
+        tile = tile.compact()
+        own = self.column[tile.row_numbers()]
+        return replace(tile, carried={**tile.carried, Need(_GIVEN): own})
+
+
+def _field_of(source: Source, named: Named) -> Field:
+    """Return what is known of a column. A feature of a store has no type but its labels."""
+    if named.name in (fields := parts_of(source)[0].fields()):
+        return fields[named.name]
+    leading = {source.schema.name(j): levels for j, levels in source.schema.leading.items()}
+    return Field(named.name, named.kind, None, order=leading.get(named.name, ()))
+
+
+def _having(data: Dataset, name: str) -> Dataset:
+    """Open a store again for one more feature, because it offers only those that it reads."""
+    base, views = parts_of(data.unread)
+    by_name = all(view.any_columns or isinstance(view, ByName) for view in views)
+    absent = plain_name(name) not in map(plain_name, names_in(data.unread))
+    if not (absent and by_name and base.roles and base.schema.names):
+        return data
+    with suppress(DataError):  # finding the column then says which there are
+        roles = replace(base.roles, features=[*base.schema.names, name])
+        return data.on(View.of(base.with_roles(roles), *views))
+    return data
+
+
+def _column_of(by: Any) -> Column:
+    by = in_memory(by)
+    values = by if hasattr(by, "iloc") else np.asarray(by)
+    if values.ndim != 1:
+        raise DataError("by must be the name of one column, or have an entry for each row.")
+    return Column.of(values)

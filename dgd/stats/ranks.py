@@ -1,0 +1,177 @@
+"""Rows in the order of a score, as a histogram of bounded size that further passes can refine.
+
+Bins are an array with a column for each bin, sorted by group and then by score. Its rows are the
+group, the lowest and the highest score, the number of rows, and any sums over those rows.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numba.cpython.unsafe.numbers import leading_zeros
+
+from dgd.jit import inlined_kernel, kernel
+from dgd.rows import Array, Floats, Indices
+
+GROUP, LOW, HIGH, COUNT, SUMS = range(5)
+TOLERANCE = 1e-4
+USUAL_BINS = 2**17  # with which one pass meets the tolerance for any smooth spread of scores
+BIN_BYTES = 256  # with the rows that wait, and the copies of a merge
+
+_GROUP_BINS = 2**15  # that a group asks for in a further pass
+_FRACTION, _EVEN_FROM, _EVEN_OCTAVES = 52, 1023 - 8, 9  # of a float64's bits
+_APART = 65 + _EVEN_OCTAVES  # the distance between groups
+
+
+@dataclass
+class Ranks:
+    """A bin for each distinct score of each group, as long as there are at most `most`.
+
+    Beyond that, scores share a bin if their distance is at most `level`, the least that will do.
+    So the bins depend neither on the order of the rows nor on how they are cut up.
+    """
+
+    most: int
+    joined: Floats
+    level: int = 0
+    waiting: list[Floats] = field(default_factory=list)  # until sorting them pays
+    n_waiting: int = 0
+
+    @classmethod
+    def zero(cls, most: int, n_sums: int) -> Self:
+        return cls(most, np.empty((SUMS + n_sums, 0)))
+
+    def add(self, groups: Floats, scores: Floats, values: list[Floats]) -> None:
+        scores = scores + 0.0  # which turns −0 into 0
+        self._take([np.array([groups, scores, scores, np.ones(len(scores)), *values])])
+
+    def merge(self, other: Self) -> None:
+        self.level = max(self.level, other.level)
+        self._take([other.joined, *other.waiting])
+
+    def bins(self) -> Floats:
+        return self._join()[0]
+
+    def _take(self, parts: list[Floats]) -> None:
+        self.waiting += parts
+        self.n_waiting += sum(part.shape[1] for part in parts)
+        if self.n_waiting >= self.most:
+            (self.joined, self.level), self.waiting, self.n_waiting = self._join(), [], 0
+
+    def _join(self) -> tuple[Floats, int]:
+        nothing, level = np.empty((len(self.joined), 0)), self.level
+        new = np.concatenate([nothing, *self.waiting], axis=1)
+        bins, distances = _merged(self.joined, new, _order(new), level)
+        if bins.shape[1] > self.most:
+            sizes = bins.shape[1] - distances[:_APART].cumsum()  # at each level
+            level = min(int(np.count_nonzero(sizes > self.most)), _APART - 1)
+            bins = _merged(np.ascontiguousarray(bins), nothing, _order(nothing), level)[0]
+        return np.ascontiguousarray(bins), level
+
+
+def runs(bins: Floats) -> tuple[Indices, Indices]:
+    """Return where each group starts, and each bin's group as a number from 0."""
+    first = np.diff(bins[GROUP], prepend=-1) != 0
+    return np.flatnonzero(first), first.cumsum() - 1
+
+
+def containing(bins: Floats) -> Callable[[Floats, Floats], Indices]:
+    """Return the function from rows' groups and scores to their bins, or to −1 for none."""
+    return _Lookup(_pairs(bins[GROUP], bins[LOW]), bins[HIGH].copy())
+
+
+@dataclass(frozen=True, eq=False)
+class _Lookup:
+    starts: Array
+    highs: Floats
+
+    def __call__(self, groups: Floats, scores: Floats) -> Indices:
+        at = self.starts.searchsorted(_pairs(groups, scores), "right") - 1
+        return np.where((self.starts.real[at] == groups) & (scores <= self.highs[at]), at, -1)
+
+
+def settled(
+    bins: Floats,
+    doubts_of: Callable[[Floats], Floats],
+    split: Callable[[Floats, int], Floats],
+    most: int,
+) -> Iterator[Floats]:
+    """Yield the bins of some groups at a time, once their doubts add up to `TOLERANCE` at most.
+
+    Args:
+        bins: Those of the first pass.
+        doubts_of: Gives, for each result and bin, the error that the order within it may cause.
+        split: Makes a pass over the rows of some bins. It returns up to a given number of finer
+            ones, whose group is the position of the bin that they came from.
+        most: About how many bins a pass may make.
+    """
+    while bins.shape[1]:
+        doubts, (starts, group) = doubts_of(bins), runs(bins)
+        unsure = np.add.reduceat(doubts, starts, axis=1).max(axis=0)[group] > TOLERANCE
+        if not unsure.all():
+            yield bins[:, ~unsure]
+        if not unsure.any():
+            return
+        worst = doubts.max(axis=0)
+        # The bins that stay whole use up half of the tolerance at most.
+        wide = unsure & (worst * np.bincount(group, worst > 0)[group] > TOLERANCE / 2)
+        n_wide, n_rows = np.bincount(group, wide), np.bincount(group, wide * bins[COUNT])
+        needs = np.minimum(n_rows, np.maximum(4 * n_wide, _GROUP_BINS))
+        now = needs.cumsum() - needs < most
+        wide &= now[group]
+        finer = split(bins[:, wide], max(most, int(needs[now].sum())))
+        finer[GROUP] = bins[GROUP, wide][finer[GROUP].astype(np.intp)]
+        bins = np.concatenate([bins[:, unsure & ~wide], finer], axis=1)
+        bins = bins[:, _order(bins)]
+
+
+def _pairs(groups: Floats, scores: Floats) -> Array:
+    """Return complex numbers, because numpy orders them by both parts."""
+    return np.column_stack([groups, scores]).view(np.complex128)[:, 0]
+
+
+def _order(bins: Floats) -> Indices:
+    by_score = bins[LOW].argsort()
+    return by_score[bins[GROUP][by_score].argsort(kind="stable")]
+
+
+@inlined_kernel
+def _distance(a: np.uint64, b: np.uint64) -> Any:
+    """Return how many of the last bits of two floats must go for them to be equal.
+
+    Most margins are between 2⁻⁸ and 4 in size. There the exponent is added, so bins are even.
+    """
+    n_bits = 64 - np.int64(leading_zeros(a ^ b))
+    octave: Any = np.int64(a >> np.uint64(_FRACTION) & np.uint64(2047)) - _EVEN_FROM
+    extra = _EVEN_OCTAVES if n_bits > _FRACTION else min(max(octave, 0), _EVEN_OCTAVES)
+    return n_bits + extra if n_bits else 0
+
+
+@kernel
+def _merged(these: Floats, those: Floats, order: Indices, level: int) -> tuple[Floats, Indices]:
+    """Merge sorted bins with others taken in `order`, and join the neighbours within `level`.
+
+    Also count, by their distance, the neighbours that stay apart.
+    """
+    m, n, distances = these.shape[1], len(order), np.zeros(_APART + 1, np.intp)
+    bins, i, j, size = np.empty((len(these), m + n)), 0, 0, 0
+    bits = bins[LOW].view(np.uint64)
+    while i < m or j < n:
+        at = order[j] if j < n else 0
+        own = j == n or (
+            i < m and (these[GROUP, i], these[LOW, i]) <= (those[GROUP, at], those[LOW, at])
+        )
+        for k in range(len(bins)):
+            bins[k, size] = these[k, i] if own else those[k, at]
+        i, j, distance = i + own, j + (not own), _APART
+        if size and bins[GROUP, size] == bins[GROUP, size - 1]:
+            distance = _distance(bits[size], bits[size - 1])
+        if distance <= level:
+            bins[HIGH, size - 1] = max(bins[HIGH, size - 1], bins[HIGH, size])
+            for k in range(COUNT, len(bins)):
+                bins[k, size - 1] += bins[k, size]
+        else:
+            distances[distance] += 1
+            size += 1
+    return bins[:, :size], distances
