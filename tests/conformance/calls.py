@@ -132,6 +132,38 @@ def evaluate(trial):
     found, expected = model.evaluate(trial.data), trial.oracle.scores()
     for name in expected:
         trial.assert_close(found[name], expected[name])
+    oracle, by_group = trial.oracle, model.evaluate(trial.data, by="x1")
+    used = oracle.rows[oracle.weight > 0]
+    assert_close(by_group.index, np.unique(used["x1"]), 1e-6)
+    assert by_group["n_samples"].tolist() == used.groupby("x1").size().tolist()
+    largest = by_group["n_samples"].argmax()
+    own = (oracle.rows["x1"] == np.unique(used["x1"])[largest]).to_numpy()
+    given = oracle.inputs[own], oracle.y[own], oracle.weight[own]
+    for name, value in trial.model.family.scores(oracle.fitted, *given).items():
+        trial.assert_close([by_group[name].iloc[largest], 1], [value, 1])  # D² may be near 0
+
+
+def calibration(trial):
+    model, oracle = trial.checked_fit(), trial.oracle
+    by_group, by_quantile = model.calibration(trial.data, by="x1"), model.calibration(trial.data)
+    if is_classifier(model):
+        predicted = oracle.fitted.predict_proba(oracle.inputs)[:, 1]
+    else:
+        predicted = oracle.fitted.predict(oracle.inputs)
+    rows = pd.DataFrame({"weight": 1, "mean_prediction": predicted, "mean_outcome": oracle.y})
+    rows = rows.mul(oracle.weight, axis=0)[oracle.weight > 0]
+    sums = rows.groupby(oracle.rows["x1"].to_numpy()[rows.index]).sum()
+    compared = [(by_group, sums)]
+    if not trial.model.stochastic:  # whose rows may change places
+        ranked = rows.iloc[predicted[rows.index].argsort()]
+        parts = np.repeat(by_quantile.index, by_quantile["n_samples"])
+        compared.append((by_quantile, ranked.groupby(parts).sum()))
+    for found, sums in compared:
+        assert_close(found["weight"], sums["weight"], 1e-9)
+        for name in "mean_prediction", "mean_outcome":
+            trial.assert_close(found[name], sums[name] / sums["weight"])
+    if not oracle.aside.any():  # such rows tie
+        assert_close(by_quantile["weight"], np.full(10, oracle.weight.sum() / 10), 0.06)
 
 
 def summary(trial):
@@ -214,7 +246,7 @@ def partial_fit(trial):
 CALLS = {
     call.__name__: call
     for call in (
-        *(fit, predict, evaluate, summary),
+        *(fit, predict, evaluate, calibration, summary),
         *(write_predictions, to_zarr, save_and_load, partial_fit),
     )
 }
