@@ -54,7 +54,8 @@ def table(model: FittedModel, summary: Summary | None) -> str:
         values = np.column_stack([summary.coef, *tests, summary.conf_int()])
     else:
         first = int(not model.specification.fit_intercept)
-        names, headings = ["intercept", *model.term_names][first:], _margin_names(model)
+        names = ["intercept", *model.term_names][first:]
+        headings = model.margin_names if len(model.theta) > 1 else ["coefficient"]
         values = np.column_stack([model.theta[:, -1], model.coef]).T[first:]
     styles = [text.p_value if summary and each == "p" else text.number for each in headings]
     rows = (
@@ -92,7 +93,7 @@ def curves(model: FittedModel, summary: Summary | None) -> Iterator[str]:
         levels = block.axes[0] if product.category else []
         caption = [
             "What the term adds to the linear predictor",
-            "" if len(model.theta) == 1 else f" of {_margin_names(model)[0]}",
+            "" if len(model.theta) == 1 else f" of {model.margin_names[0]}",
             "" if product.number is None else " for each unit of its other factors",
             f", beyond what it adds at {text.number(origin)}.",
             " The band is a 95% interval." * bool(np.isfinite(lines).all()),
@@ -121,11 +122,3 @@ def _basis(spline: Any, x: Floats) -> Floats:
 def _standard_errors(summary: Summary) -> float:
     """Return how many of them a 95% interval reaches to either side."""
     return float(stdtrit(summary.df_test, 0.975) if summary.use_t else ndtri(0.975))
-
-
-def _margin_names(model: FittedModel) -> list[str]:
-    if (count := len(model.theta)) == 1:
-        return ["coefficient"]
-    classes = model.design.classes
-    names = classes.labels.tolist() if classes else model.variables.target_names
-    return list(map(str, names or range(count)))
