@@ -39,7 +39,7 @@ def validation_path(model: FittedModel) -> Iterator[str]:
 
 
 def loss_curve(model: FittedModel) -> Iterator[str]:
-    if len(losses := model.history["loss"]) < 2:
+    if len(losses := model.history["loss"]) < 3:  # fewer make no curve
         return
     shown = np.unique(np.linspace(0, len(losses) - 1, _MOST_POINTS).astype(int))
     x, y = shown + 1, losses[shown]

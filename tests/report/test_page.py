@@ -101,7 +101,7 @@ def test_one_point_makes_no_plot(page):
     assert list(figures(page(model))) == ["Calibration", "Residuals"]
     assert not figures(page(model, ROWS[:1]))
     assert "Convergence" in figures(
-        page(model.set_params(solver="gd", formula="y ~ x + z").fit(ROWS))
+        page(model.set_params(solver="gd", learning_rate=0.1, tol=0, max_iter=5).fit(ROWS))
     )
     model = dgd.LogisticRegression(formula="I(y > 0) ~ z").fit(ROWS)
     assert "ROC curve" not in figures(page(model, ROWS[ROWS.y > 0]))
