@@ -11,6 +11,7 @@ nav:
   - values.md
   - models.md
   - formulas.md
+  - judging.md
   - serving.md
   - inference.md
   - solvers.md

@@ -60,3 +60,9 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def score_name(key: str) -> str:
+    """Return a key of `evaluate` as people write it."""
+    names = {"r2": "R²", "d2": "D²", "rmse": "RMSE", "mae": "MAE", "roc_auc": "ROC AUC"}
+    return (names | {"n_samples": "rows"}).get(key, key.replace("_", " "))

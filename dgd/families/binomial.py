@@ -57,7 +57,8 @@ class Binomial(Family):
     def scores(self, loss: float, measures: list[float]) -> dict[str, float]:
         share, accuracy = measures
         entropy = float(entr(share) + entr(max(1 - share, 0)))
-        return {"accuracy": accuracy, "log_loss": loss, "d2": explained(loss, entropy)}
+        d2 = explained(loss, entropy)
+        return {"accuracy": accuracy, "log_loss": loss, "d2": d2, "deviance": 2 * loss}
 
     def log_likelihood(
         self, loss: float, measures: list[float], n_rows: int, log_weight: float

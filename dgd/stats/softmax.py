@@ -196,7 +196,8 @@ class ClassScores:
         require_rows(self.count)
         weight = float(self.weights.sum())
         loss, entropy = self.loss / weight, float(entr(self.weights / weight).sum())
-        return {"accuracy": self.right / weight, "log_loss": loss, "d2": explained(loss, entropy)}
+        d2 = explained(loss, entropy)
+        return {"accuracy": self.right / weight, "log_loss": loss, "d2": d2, "deviance": 2 * loss}
 
 
 @kernel

@@ -30,11 +30,15 @@ def _gaussian_scores(fitted, X, y, weight):
         "r2": metrics.r2_score(**given),
         "rmse": metrics.root_mean_squared_error(**given),
         "mae": metrics.mean_absolute_error(**given),
+        "deviance": metrics.mean_squared_error(**given),
     }
 
 
 def _binomial_scores(fitted, X, y, weight):
+    ranked = {"y_true": y, "y_score": fitted.decision_function(X), "sample_weight": weight}
     return {
+        "roc_auc": metrics.roc_auc_score(**ranked),
+        "average_precision": metrics.average_precision_score(**ranked),
         "accuracy": fitted.score(X, y, sample_weight=weight),
         "log_loss": metrics.log_loss(y, fitted.predict_proba(X), sample_weight=weight),
         "d2": metrics.d2_log_loss_score(y, fitted.predict_proba(X), sample_weight=weight),

@@ -83,6 +83,12 @@ NOT_OFFERED = [
         r"of one target\. Fit each target alone",
     ),
     Refusal(
+        "calibration is of one target",
+        {"call": ["calibration"], "columns": ["several_targets"]},
+        ValueError,
+        r"one prediction for each row.*Fit each target",
+    ),
+    Refusal(
         "these models take one target, as in scikit-learn",
         {"model": [*_FOLDS, *_GLMS], "columns": ["several_targets"]},
         dgd.DataError,
@@ -117,7 +123,7 @@ IDLE = [
         "nothing is read from the place, or written to it",
         {
             "source": [*_IN_MEMORY, "dask_merged", "dask_shuffled"],
-            "call": ["fit", "predict", "evaluate", "summary", "partial_fit"],
+            "call": ["fit", "predict", "evaluate", "calibration", "summary", "partial_fit"],
         },
         axis="place",
     ),

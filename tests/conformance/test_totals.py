@@ -21,6 +21,7 @@ from dgd.data.census import gaps
 from dgd.data.picking import Labels
 from dgd.engine.runner import Runner
 from dgd.estimators.least_squares import LeastSquares
+from dgd.fitting.grouping import Labelled
 from dgd.formats.tables.decoding import Decoded
 from dgd.formats.tables.index import Census
 from dgd.formats.tables.levels import Cells
@@ -32,9 +33,11 @@ from dgd.rows.reduction import Collected, Reduction
 from dgd.solvers.descent.svrg import Chains
 from dgd.stats.columns import WithinLevels
 from dgd.stats.distribution import ExactMean
+from dgd.stats.grouped import GroupScores
 from dgd.stats.means import Means
 from dgd.stats.moments import Triangle
 from dgd.stats.precise import PreciseGradient
+from dgd.stats.ranks import Ranks
 from dgd.stats.sparse_moments import SparseMoments
 from dgd.values.column import Column
 
@@ -61,6 +64,9 @@ def calls(stored, folder):
     yield model.coef_
     yield model.summary(labels).stderr
     model.report(labels, folder / "report.html")
+    yield model.evaluate(labels, by="x2").to_numpy()
+    (two := dgd.Ridge().fit(both := stored(X, np.c_[Y, W]))).report(both, folder / "report.html")
+    yield two.evaluate(both, by="x2").to_numpy()
     yield model.count_unseen(stored(X + np.array([0, 0, 1]), Y > 0, categorical=[2]))
     yield dgd.LinearRegression().fit(stored(np.c_[X, X[:, 0]], Y)).coef_
     yield dgd.LinearRegression().fit(stored(X, X.sum(axis=1))).coef_
@@ -112,6 +118,12 @@ def contents(value):
             value = np.sign(value.highest * 1.0 - value.lowest)
         case Histogram():
             value = [value.weights.sum(), value.y_sums.sum()]
+        case Ranks():
+            value = value.bins()
+        case Labelled():
+            value = [value.total, sorted(value.labels)]
+        case GroupScores():
+            value = value.groups
         case Labels():
             value = sorted(map(int, value.labels))
         case ExactMean():

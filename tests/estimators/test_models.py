@@ -63,6 +63,7 @@ def test_scores_agree_with_scikit_learn(small_blocks):
         "r2": metrics.r2_score,
         "rmse": metrics.root_mean_squared_error,
         "mae": metrics.mean_absolute_error,
+        "deviance": metrics.mean_squared_error,
     }
     expected = {name: f(y, model.predict(X), sample_weight=weight) for name, f in theirs.items()}
     assert model.evaluate(X, y, weight) == pytest.approx(expected, rel=1e-9)

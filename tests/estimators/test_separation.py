@@ -121,7 +121,8 @@ def test_the_level_that_went_first_decides():
 def test_a_row_that_contradicts_a_limit_has_an_infinite_loss():
     model = dgd.LogisticRegression(alpha=0).fit(*table("ap0 ap0 bp0 bp1 cp1 cp0"))
     scores = model.evaluate(*table("ap1 ap0"))
-    assert scores == {"accuracy": 0.5, "log_loss": np.inf, "d2": -np.inf}
+    ties = {"roc_auc": 0.5, "average_precision": 0.5}
+    assert scores == {"accuracy": 0.5, "log_loss": np.inf, "d2": -np.inf, "deviance": np.inf} | ties
 
 
 def test_weights_and_views_decide_which_rows_count():
