@@ -24,6 +24,7 @@ def register(commands: Any) -> None:
     options.add_scheduler(parser, required=True)
     options.add_data(parser)
     options.add_model(parser)
+    add(parser, "--groups COL", "keep each of its values in one fold")
 
     parsers = {run: command(commands, run) for run in (status, logs, wait, cancel, resume)}
     for parser in parsers.values():
@@ -45,10 +46,11 @@ def register(commands: Any) -> None:
 
 def submit(args: Namespace) -> None:
     """Start a fit on a cluster, and return while it runs."""
+    options.keep_groups(args)
     with options.configured(args):
         model, start = options.make_model(args), options.load_start(args)
         train, _ = options.open_split(args)
-        print(dgd.submit(model, train, args.job, coef_init=start).path)
+        print(dgd.submit(model, train, args.job, coef_init=start, groups=args.groups).path)
 
 
 def status(args: Namespace) -> None:

@@ -28,7 +28,7 @@ def register(commands: Any) -> None:
     add(parser, "--checkpoint FILE", "save progress here, and go on from it")
     group = parser.add_argument_group("results")
     add(group, "--cov-type", "of standard errors", choices=_COV_TYPES)
-    add(group, "--groups COL", "cluster the standard errors by this column")
+    add(group, "--groups COL", "cluster the standard errors, or keep folds whole, by this column")
     flag(group, "--frequency-weights", "for standard errors, a row stands for --weight rows")
     add(group, "--scale", "estimate a Poisson model's dispersion", choices=["X2"])
     add(group, "--out MODEL", "save the model to this .npz file")
@@ -54,12 +54,14 @@ def fit(args: Namespace) -> None:
     _require_distinct(args.out, args.report, args.checkpoint, *args.data)
     _require_distinct(args.report, args.coef_init, *args.data)
     options.require_writable(args.out, args.report)
-    if args.groups and args.groups not in (args.categorical or ()):
-        args.keep = [*(args.keep or ()), args.groups]
+    options.keep_groups(args)
     with options.configured(args):
         model, start = options.make_model(args), options.load_start(args)
         train, test = options.open_split(args)
-        model.fit(train, coef_init=start, checkpoint=args.checkpoint)
+        folds: dict[str, Any] = {}
+        if hasattr(model, "cv"):  # which has folds, and no standard errors
+            folds["groups"], args.groups = args.groups, None
+        model.fit(train, coef_init=start, checkpoint=args.checkpoint, **folds)
         options.say_dropped(train, model)
         if args.out:
             model.save(args.out)
@@ -191,10 +193,14 @@ def _summary(model: "LinearModel", train: "dgd.Dataset", args: Namespace) -> "Su
 def _as_json(
     model: "LinearModel", summary: "Summary | None", scores: dict[str, float]
 ) -> dict[str, Any]:
+    import numpy as np
+
     from dgd.fitting.describe import strength
 
     fitted, separated = model.fitted_model(), model.separated_
-    kind = {"standardize": fitted.penalty.standardize, "positive": fitted.penalty.positive}
+    by_term = fitted.specification.by_term
+    kind: dict[str, Any] = {"standardize": fitted.penalty.standardize, "positive": by_term.positive}
+    kind |= {name: own for name in ("factors", "bounds") if (own := getattr(by_term, name))}
     coef = model.coef_.reshape(-1, model.coef_.shape[-1])
     one = len(coef) == 1
     result = {
@@ -214,7 +220,11 @@ def _as_json(
         },
         "n_set_aside": separated.n_rows,
     }
-    result |= {n[:-1]: getattr(model, n) for n in ("alpha_", "l1_ratio_") if hasattr(model, n)}
+    result |= {
+        n[:-1]: np.asarray(getattr(model, n)).tolist()
+        for n in ("alpha_", "l1_ratio_")
+        if hasattr(model, n)
+    }
     if hasattr(model, "classes_"):
         result["classes"] = model.classes_.tolist()
     if summary is not None:

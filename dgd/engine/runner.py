@@ -233,12 +233,12 @@ class Runner:
                 yield from read(span)
 
     def _make_resident(self) -> None:
-        everything = range(self.layout.n_rows)
+        everything, before = range(self.layout.n_rows), self._count.value
         if self._small:
             tiles = [tile.compact() for tile in self._tiles_here() if len(tile)]
         else:
             (tiles,) = self.run("read", [(partial(collect, everything), [everything])])
-        self._count.value = 0.0  # the first pass that uses these rows counts the read
+        self._count.value = before  # the first pass that uses these rows counts the read
         if tiles:
             self._resident = concatenate(tiles)
             self._layout = replace(self.layout, blocks=Grid.even(len(everything), len(everything)))

@@ -5,7 +5,7 @@ import os
 import traceback
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import compress, count
@@ -24,6 +24,7 @@ from dgd.errors import switch
 from dgd.estimators.sklearn_types import BaseEstimator
 from dgd.families.base import Family
 from dgd.fitting import model_file, predict
+from dgd.fitting.by_term import ByTerm
 from dgd.fitting.checkpoint import CheckpointFile
 from dgd.fitting.describe import coefficient_panel
 from dgd.fitting.fit import Training, fit
@@ -71,9 +72,12 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         formula: The response and the terms, such as "log(y) ~ bs(x, df=5) + a * b". By default
             each feature is a term. The model keeps what the formula learns, and takes raw rows.
         fit_intercept: Whether to fit an intercept. A formula can leave it out too, with "- 1".
+        penalty_factor: A factor on the penalty of some terms, by name. 0 leaves one unpenalised.
+            A column's name stands for all of its terms.
+        bounds: Likewise, the (low, high) within which a coefficient must lie. None is no bound.
         solver: "normal" (XᵀX in one pass) for the squared loss, "newton" or "lbfgs" for others,
             and "gd", "minibatch" or "sgd" for all. "auto" takes the fastest that fits in
-            `dgd.memory`, and is the only one that takes an L1 penalty.
+            `dgd.memory`, and is the only one that takes an L1 penalty or bounds.
         learning_rate: "auto" needs no tuning and no scaling. A number, or a function of the
             update count, gives the textbook update θ ← θ − rate·gradient.
         max_iter: Iterations (default 1,000), or epochs (default 100).
@@ -108,6 +112,8 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
 
     formula: str | None = None
     fit_intercept: bool = True
+    penalty_factor: Mapping[str, float] | None = None
+    bounds: Mapping[str, tuple[float | None, float | None]] | None = None
     solver: str = "auto"
     learning_rate: float | Schedule | Literal["auto"] = "auto"
     max_iter: int | None = None
@@ -412,12 +418,12 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         self, family: Family, alpha: Any, l1_ratio: Any, on_mean: bool, **others: Any
     ) -> Specification:
         """Return the specification with this elastic net, and with the shared parameters."""
-        given = vars(self)
-        kind = Penalty(0.0, 0.0, on_mean, switch(given, "standardize"), switch(given, "positive"))
+        by_term = ByTerm.checked(given := vars(self))
+        kind = Penalty(0.0, 0.0, on_mean, switch(given, "standardize"), by_term.box)
         penalty, fit_intercept = kind.with_strength(alpha, l1_ratio), switch(given, "fit_intercept")
         settings = Settings.checked(given, family, penalty)
         return Specification(
-            type(self).__name__, family, penalty, fit_intercept, settings, **others
+            type(self).__name__, family, penalty, fit_intercept, settings, by_term=by_term, **others
         )
 
     def _per_row(

@@ -14,9 +14,9 @@ from dgd.estimators.tweedie import OfPower, tweedie
 from dgd.families.base import Family
 from dgd.families.binomial import Binomial
 from dgd.fitting.model import Specification
+from dgd.fitting.scorers import Scorer
 from dgd.rows import Floats
 from dgd.solvers.validation.likelihood import LikelihoodSearch
-from dgd.stats.scorers import Scorer
 
 
 class _Scored:

@@ -49,7 +49,9 @@ class ByTerm:
         return penalty
 
 
-def with_references(solution: Solution, design: Design, penalty: Penalty, intercept: bool) -> Solution:
+def with_references(
+    solution: Solution, design: Design, penalty: Penalty, intercept: bool
+) -> Solution:
     """Move the first level's effect to the intercept, in categories that the penalty spares."""
     if penalty.factors is None or not intercept:
         return solution
@@ -74,7 +76,10 @@ def _named(parameters: Mapping[str, Any], name: str) -> dict[str, Any]:
 def _ends(name: str, pair: Any, positive: bool) -> tuple[float, float]:
     valid = np.shape(pair) == (2,) and all(end is None or is_number(end) for end in pair)
     require(valid, f"bounds[{name!r}]", "(low, high), with None for no bound", pair)
-    low, high = (float(far if end is None else end) for end, far in zip(pair, (-math.inf, math.inf), strict=True))
+    low, high = (
+        float(far if end is None else end)
+        for end, far in zip(pair, (-math.inf, math.inf), strict=True)
+    )
     low = max(low, 0.0) if positive else low
     valid = low <= high and low < math.inf and high > -math.inf
     require(valid, f"bounds[{name!r}]", "in order" + " and above 0" * positive, pair)

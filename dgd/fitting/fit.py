@@ -32,7 +32,7 @@ from dgd.fitting.model_file import require_savable
 from dgd.fitting.start import Start
 from dgd.rows import Passes, Reduction, Tile
 from dgd.rows.reduction import require_rows
-from dgd.solvers.descent.separation import NoOptimum, can_separate
+from dgd.solvers.descent.separation import NoOptimum
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective
 from dgd.solvers.plan import streams
@@ -147,7 +147,11 @@ def learn_design(
         classes = find_classes(passes, specification.class_weight, many=many_classes)
     if (softmax := classes and len(classes.labels) > 2) and passes.schema.offset:
         raise DataError("An offset has no meaning for more than two classes. Leave it out.")
-    if passes.schema.levels and family.separation_message and not (specification.penalty or softmax):
+    if (
+        passes.schema.levels
+        and family.separation_message
+        and not (specification.penalty or softmax)
+    ):
         levels, separation = find_separation(passes, family, classes, refuse_ids, frame)
     else:
         levels, separation = find_levels(passes, refuse_ids), None

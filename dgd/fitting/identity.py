@@ -133,7 +133,14 @@ def _text(value: Any) -> Any:
 def _digest(value: Any) -> str | None:
     """Return the digest of a dict in any order, or of numbers in any container."""
     if isinstance(value, Mapping):
-        return _checksum([sorted([label_of(key), *map(label_of, np.ravel(item).tolist())] for key, item in value.items())])
+        return _checksum(
+            [
+                sorted(
+                    [label_of(key), *map(label_of, np.ravel(item).tolist())]
+                    for key, item in value.items()
+                )
+            ]
+        )
     with suppress(ValueError, TypeError):
         if (numbers := np.asarray(value, np.float64)).ndim:
             return _checksum([numbers.ravel()])

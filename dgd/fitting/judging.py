@@ -97,13 +97,13 @@ class Judge:
 
     def ranking(self, curve: Curve) -> Reduction[Ranks]:
         """Return the first pass that a curve needs. `settled` makes any others."""
-        return self._ranking(curve, None, self._most_bins)
+        return _ranking(self.theta, curve, None, self._most_bins)
 
     def settled(self, curve: Curve, first: Ranks) -> Iterator[Floats]:
         """Yield bins that are fine enough for the curve, of some groups at a time."""
 
         def split(wide: Floats, most: int) -> Floats:
-            found = self.reduce(self._ranking(curve, ranks.containing(wide), most))
+            found = self.reduce(_ranking(self.theta, curve, wide, most))
             return (found.total if self.grouping else found).bins()
 
         require_rows((bins := first.bins()).shape[1])
@@ -121,12 +121,22 @@ class Judge:
         affordable = config.memory() // (8 * ranks.BIN_BYTES) if self.grouping else 0
         return min(max(affordable, ranks.USUAL_BINS), 16 * ranks.USUAL_BINS)
 
-    def _ranking(
-        self, curve: Curve, within: Callable[[Floats, Floats], Indices] | None, most: int
-    ) -> Reduction[Ranks]:
-        add = partial(_add_ranks, self.theta, curve, within)
-        start = partial(Ranks.zero, most, curve.n_sums)
-        return Reduction("ranks", start, add, most * ranks.BIN_BYTES)
+
+def areas(reduce: Callable[[Reduction[Ranks]], Ranks], theta: Floats) -> dict[str, float]:
+    """Return the ROC AUC and the average precision on the rows that `reduce` passes over."""
+    curve = Discrimination()
+
+    def bins(wide: Floats | None, most: int) -> Floats:
+        return reduce(_ranking(theta, curve, wide, most)).bins()
+
+    (found,) = ranks.settled(bins(None, ranks.USUAL_BINS), curve.doubts, bins, ranks.USUAL_BINS)
+    return curve.scores(found)[0]
+
+
+def _ranking(theta: Floats, curve: Curve, wide: Floats | None, most: int) -> Reduction[Ranks]:
+    """Return the pass that ranks all rows, or those in some `wide` bins."""
+    add = partial(_add_ranks, theta, curve, None if wide is None else ranks.containing(wide))
+    return Reduction("ranks", partial(Ranks.zero, most, curve.n_sums), add, most * ranks.BIN_BYTES)
 
 
 def _add_ranks(

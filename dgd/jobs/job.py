@@ -13,7 +13,7 @@ import numpy as np
 from dgd import __version__, config
 from dgd.data.dataset import Dataset
 from dgd.data.recipes import fingerprint_of, recipe_of, with_rows_fixed
-from dgd.errors import DataError
+from dgd.errors import DataError, require
 from dgd.jobs import pace
 from dgd.jobs.access import Access, require_no_credentials
 from dgd.jobs.checks import checked_cluster
@@ -39,6 +39,7 @@ def submit(
     *,
     client: Any = None,
     coef_init: "ArrayLike | LinearModel | None" = None,
+    groups: str | None = None,
     storage_options: StorageOptions = None,
 ) -> "Job":
     """Start fitting `model` on a cluster. The job goes on after this process exits.
@@ -50,6 +51,7 @@ def submit(
         job_dir: A new folder that the workers can reach. It holds all of the job's state.
         client: A `distributed.Client`, or a scheduler's address. By default, the current client.
         coef_init: Where a descent starts, as in `fit`: a fitted model, or numbers.
+        groups: For a model that cross-validates, the column whose values stay in one fold.
         storage_options: For `job_dir`, and for a path of data on the same storage. By default,
             those of the data if it is on the same storage.
 
@@ -70,6 +72,7 @@ def submit(
         1000
     """
     from dgd.data.arguments import as_dataset
+    from dgd.data.fold_groups import with_fold_groups
     from dgd.data.opening import open_dataset
     from dgd.engine.assignment import require_unchanged
     from dgd.estimators.loading import describe
@@ -77,6 +80,10 @@ def submit(
     if isinstance(data, str) and Location.of(job_dir, storage_options).shares_protocol(data):
         data = open_dataset(data, storage_options=storage_options)
     data = as_dataset(data)
+    if groups is not None:
+        valid = isinstance(groups, str) and hasattr(model, "cv")
+        require(valid, "groups", "a column's name, for a model that cross-validates", groups)
+        data = with_fold_groups(data, groups)
     recipe, opened = recipe_of(data), data.unread
     require_no_credentials(recipe)
     model.validate(data)

@@ -14,17 +14,21 @@ _MOST_POINTS, _MOST_DOTS = 400, 30
 def validation_path(model: FittedModel) -> Iterator[str]:
     """Yield the plot of the held-out error against alpha, with a line for each L1 ratio."""
     chosen, search = model.solution.chosen, model.specification.search
-    if search is None or "mse_path_" not in chosen:
+    if search is None or np.ndim(chosen["alpha_"]):  # each target has a path of its own
         return
+    scorer = getattr(search, "scorer", None)
     ratios = getattr(search, "ratios", None) or [1.0]
     alphas = np.atleast_2d(chosen.get("alphas_", search.alphas))
-    errors = np.reshape(chosen["mse_path_"], (len(ratios), alphas.shape[1], -1))[:N_COLOURS]
+    errors = np.reshape(
+        chosen["score_path_" if scorer else "mse_path_"], (len(ratios), alphas.shape[1], -1)
+    )[:N_COLOURS]
     logs = np.log10(np.where(alphas > 0, alphas, np.nan))
     if len(known := np.unique(logs[np.isfinite(logs)])) < 2:
         return
     n_folds, means = errors.shape[2], errors.mean(axis=2)
     reach = errors.std(axis=2) / np.sqrt(max(n_folds - 1, 1))
-    y = Axis.around("held-out mean squared error", [means - reach, means + reach])
+    name = scorer.name if scorer else "mean squared error"
+    y = Axis.around(f"held-out {name}", [means - reach, means + reach])
     chart = Chart(Axis.of_logs("alpha", known), y)
     for colour, (mean, error) in enumerate(zip(means, reach, strict=True)):
         order = (x := logs[colour % len(logs)]).argsort()

@@ -76,6 +76,11 @@ def calls(stored, folder):
     with dask.config.set({"dgd.memory": "1kB"}):  # no room for XᵀX
         yield dgd.LinearRegression().fit(nested).summary(nested, columns=["x0"]).stderr
     yield dgd.RidgeCV().fit(dense).mse_path_
+    yield dgd.LogisticRegressionCV(alphas=[1], cv=2).fit(labels, groups="x2").score_path_
+    grades = stored(X, GROUPS % 3, categorical=[2])
+    for solver in "newton", "lbfgs":
+        model = dgd.LogisticRegression(alpha=0, solver=solver, tol=1e-4).fit(grades)
+        yield list(model.evaluate(grades).values())
     yield dgd.RidgeCV(cv=3).fit(dense).mse_path_
     yield dgd.Ridge().fit(stored(np.sin(np.outer(Y, range(300))), Y)).coef_
     gappy = stored(np.where(X > 51, np.nan, X), Y)

@@ -60,7 +60,10 @@ def test_bounds_on_columns_that_are_nearly_or_wholly_dependent(seed, gap, alpha)
     random = np.random.default_rng(seed)
     A = random.normal(size=(40, 6))
     A[:, 3:] = A[:, :3] @ random.normal(size=(3, 3)) + gap * A[:, 3:]
-    y, (low, high) = A @ random.normal(size=6) + random.normal(size=40), np.sort(random.normal(size=(2, 6)), 0)
+    y, (low, high) = (
+        A @ random.normal(size=6) + random.normal(size=40),
+        np.sort(random.normal(size=(2, 6)), 0),
+    )
     bounds = {f"x{j}": (low[j], high[j]) for j in range(6)}
     model = dgd.Lasso(alpha, bounds=bounds, fit_intercept=False).fit(A, y)
     assert model.converged_

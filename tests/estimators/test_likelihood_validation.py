@@ -56,6 +56,22 @@ def test_logistic(y, scoring, memory):
     assert_chooses(model, logistic(**EXACT), y, scoring=scoring)
 
 
+def test_ranking_scores():
+    model = LogisticRegressionCV(alphas=ALPHAS, scoring="roc_auc").fit(X, CLICKS)
+    assert_chooses(model, logistic(**EXACT), CLICKS, scoring="roc_auc")
+    with pytest.raises(ValueError, match="for two classes"):
+        model.fit(X, GRADES)
+
+
+@MEMORY
+def test_each_fold_is_standardised_alone(memory):
+    own = {"standardize": True, "l1_ratio": 0.5}
+    with dask.config.set({"dgd.memory": memory}):
+        model = LogisticRegressionCV(alphas=ALPHAS, **own).fit(X, CLICKS)
+    models = [dgd.LogisticRegression(alpha=alpha, **own) for alpha in ALPHAS]
+    assert_chooses(model, models, CLICKS, scoring="neg_log_loss")
+
+
 @pytest.mark.parametrize("cv", [KFold(12, shuffle=True, random_state=0), TimeSeriesSplit(3)])
 def test_lasso_with_a_splitter(cv):
     model = LogisticRegressionCV(alphas=ALPHAS, l1_ratio=1, cv=cv).fit(X, CLICKS)

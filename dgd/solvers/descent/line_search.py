@@ -13,7 +13,6 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from numpy.typing import NDArray
 
 from dgd.errors import DataError
 from dgd.rows import Floats, Reduction

@@ -1,7 +1,7 @@
 """The lasso from a triangular factor, for columns that XᵀX can hardly tell apart.
 
-It is Lawson and Hanson's active-set method, with signs and bounds. It solves for a step from a gradient, so a
-more precise gradient gives a more precise answer.
+It is Lawson and Hanson's active-set method, with signs and bounds. It solves for a step from a
+gradient, so a more precise gradient gives a more precise answer.
 """
 
 from dataclasses import replace
@@ -52,7 +52,12 @@ class _Walk:
     """
 
     def __init__(self, columns: Floats, strengths: Strengths, start: Floats) -> None:
-        self._columns, self._l1, self._box, self._start = columns, strengths.l1, strengths.box, start
+        self._columns, self._l1, self._box, self._start = (
+            columns,
+            strengths.l1,
+            strengths.box,
+            start,
+        )
         self._lenient = replace(strengths, l1=strengths.l1 * (1 + _ROUNDING))
         bounded = (start <= self._box.low) | (start >= self._box.high)
         self.kinks = self._box.clipped(np.where(bounded, start, 0.0))
@@ -99,8 +104,12 @@ class _Walk:
         """Go at most so far. Return how far it was, and the place of a column that dropped out."""
         active = self._active
         ends = self._ends(active, self.signs[active], direction)
-        room = np.maximum((ends - (self._start + self.moved)[active]) * np.where(direction > 0, 1, -1), 0.0)
-        shares = np.divide(room, abs(direction), out=np.full(len(room), np.inf), where=direction != 0)
+        room = np.maximum(
+            (ends - (self._start + self.moved)[active]) * np.where(direction > 0, 1, -1), 0.0
+        )
+        shares = np.divide(
+            room, abs(direction), out=np.full(len(room), np.inf), where=direction != 0
+        )
         share = float(shares.min(initial=most))
         self.moved[active] += share * direction
         if share == most:

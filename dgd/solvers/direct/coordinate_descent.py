@@ -74,7 +74,9 @@ class Lasso:
             now, H, moved = c[active], self._H[np.ix_(active, active)], c.copy()
             residual = (b - self._H @ c)[active] - l2[active] * now - l1[active] * np.sign(now)
             H[np.diag_indices(len(H))] += l2[active] + _ANCHOR * len(H)
-            moved[active] += cho_solve(cho_factor(H, overwrite_a=True, check_finite=False), residual)
+            moved[active] += cho_solve(
+                cho_factor(H, overwrite_a=True, check_finite=False), residual
+            )
             c[:] = strengths.until_a_kink(c, moved)
             if np.array_equal(c, moved):
                 return

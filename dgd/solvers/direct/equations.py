@@ -208,7 +208,8 @@ class Equations:
             converged=settled,
             weight=means.weight,
             moments=self.moments,
-            residual_squares=np.maximum(self.total_squares - explained, 0.0) + 2 * np.abs(coef) @ strengths.l1,
+            residual_squares=np.maximum(self.total_squares - explained, 0.0)
+            + 2 * np.abs(coef) @ strengths.l1,
         )
 
     def completed(self, coef: Floats) -> tuple[Floats, Floats]:

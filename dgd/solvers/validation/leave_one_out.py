@@ -145,7 +145,9 @@ def _of_isolated(
         rows = np.vstack([rows, root * means.remainder, np.hstack([X, y])])
         ones = np.concatenate([ones, [root], np.zeros(len(X))])
     # A column without a penalty gets one that is lost in rounding.
-    unit = np.where(unit > 0, unit, EPSILON * (equations.sizes**2 + (equations.sizes == 0)) / alphas.max())
+    unit = np.where(
+        unit > 0, unit, EPSILON * (equations.sizes**2 + (equations.sizes == 0)) / alphas.max()
+    )
     X, y = rows[:, :p] * (equations.sizes > 0) / np.sqrt(unit), rows[:, -k:]
     return _by_qr(X, y, ones, alphas, slice(len(tile)))
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from dgd.errors import DataError
 from dgd.rows import Floats, Reduction
+from dgd.rows.tile import fits_one_tile
 from dgd.solvers.descent import softmax
 from dgd.solvers.descent.line_search import Problem
 from dgd.solvers.monitor import Monitor
@@ -20,10 +21,21 @@ from dgd.solvers.validation.folds import descents, require_fold_rows
 from dgd.solvers.validation.lockstep import Lockstep
 from dgd.solvers.validation.partitions import REST, Partition
 from dgd.stats.counts import Tally
-from dgd.stats.scorers import Scorer
-from dgd.stats.together import Totals
 
 _STRONGEST_RIDGE = 10  # times the largest curvature; the weakest is its inverse in rows
+
+
+class Scorer(Protocol):
+    """A score of which more is better."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def loss_factor(self) -> float | None:
+        """By how much the mean loss gives this score, if it does."""
+
+    def scores(self, rows: Objective, thetas: Sequence[Floats]) -> Floats: ...
 
 
 class ClassOnlyInFold(DataError):
@@ -48,7 +60,7 @@ class LikelihoodSearch:
     ) -> Solution:
         """Choose the penalty on `folds`, and fit all rows with it."""
         monitor.begin("cross-validation", direct=False)
-        objective.data.keep_rows(False)
+        objective.data.keep_rows(fits_one_tile(objective.shape.layout.n_rows, objective.schema))
         with monitor.aside():
             null = _Null.of(objective, settings.start)
         grids = np.array([self._grid(objective.penalty, r, null) for r in self.ratios])
@@ -118,10 +130,8 @@ class LikelihoodSearch:
             )
 
     def _held_out(self, rows: Objective, monitor: Monitor, thetas: Any) -> Floats:
-        parts = [self.scorer.reduction(rows.family, theta) for theta in thetas]
         with monitor.aside():
-            totals = rows.reduce(Totals.reduction("scores", parts)).totals
-        return np.array([self.scorer.value(total) for total in totals])
+            return self.scorer.scores(rows, thetas)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """scikit-learn's names for scores, and the totals that give them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -8,10 +9,13 @@ import numpy as np
 
 from dgd.errors import require
 from dgd.families.base import Family
+from dgd.fitting.judging import areas
+from dgd.fitting.predict import scoring
 from dgd.rows import Floats, Reduction, Tile
 from dgd.rows.products import predictors
-from dgd.stats.metrics import Errors, scoring
-from dgd.stats.softmax import ClassScores
+from dgd.solvers.objective import Objective
+from dgd.stats.metrics import Errors
+from dgd.stats.together import Totals
 
 # Each has its entry among a total's scores, and that entry's sign and power.
 _OF_CLASSES = {
@@ -19,6 +23,7 @@ _OF_CLASSES = {
     "accuracy": ("accuracy", 1, 1),
     "d2_log_loss_score": ("d2", 1, 1),
 }
+_OF_RANKS = {name: (name, 1, 1) for name in ("roc_auc", "average_precision")}
 _OF_MEANS = {
     "neg_mean_squared_error": ("rmse", -1, 2),
     "neg_root_mean_squared_error": ("rmse", -1, 1),
@@ -39,7 +44,7 @@ class Scorer:
 
     @classmethod
     def of_classes(cls, name: str | None) -> Self:
-        return cls._among(_OF_CLASSES, name or "neg_log_loss")
+        return cls._among(_OF_CLASSES | _OF_RANKS, name or "neg_log_loss")
 
     @classmethod
     def of_tweedie(cls, name: str | None, power: float) -> Self:
@@ -56,15 +61,23 @@ class Scorer:
         """By how much the mean loss gives this score, if it does."""
         return {"log_loss": -1.0, "deviance": -2.0}.get(self.entry)
 
-    def reduction(self, family: Family, theta: Floats) -> Reduction[Any, Any]:
-        if family.n_margins > 1:
-            return ClassScores.reduction(theta)
+    def scores(self, rows: Objective, thetas: Sequence[Floats]) -> Floats:
+        """Return the score of each θ: in one pass, or in one each if rows have to be ranked."""
+        if self.name not in _OF_RANKS:
+            parts = [self._reduction(rows.family, theta) for theta in thetas]
+            found = [
+                each.scores() for each in rows.reduce(Totals.reduction("scores", parts)).totals
+            ]
+        elif rows.family.n_margins > 1:
+            raise ValueError(f"scoring={self.name!r} is for two classes. Use 'neg_log_loss'.")
+        else:
+            found = [areas(rows.reduce, theta) for theta in thetas]
+        return self.sign * np.array([each[self.entry] for each in found]) ** self.power
+
+    def _reduction(self, family: Family, theta: Floats) -> Reduction[Any, Any]:
         if self.name not in _OF_MEANS:
             return scoring(family, theta)
         return Reduction("score", partial(Errors.zero, 1), partial(_add_means, family, theta))
-
-    def value(self, total: Any) -> float:
-        return self.sign * total.scores()[self.entry] ** self.power
 
 
 def _add_means(family: Family, theta: Floats, total: Errors, tile: Tile) -> None:
