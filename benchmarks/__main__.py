@@ -13,6 +13,7 @@ SUITES = {
     "files": "from CSV and Parquet to a model and to predictions",
     "lake": "from partitioned Parquet to a model, a store and predictions",
     "formulas": "fits from a formula, and a prediction for one row",
+    "families": "softmax, tariffs, and a cross-validated logistic path (needs R for that)",
     "judging": "the AUC, scores by group and calibration",
     "models": "penalties, other losses and standard errors",
     "sparse": "categories and hashed features (needs DGD_FLIGHTS for one case)",

@@ -179,7 +179,8 @@ def write_predictions(trial):
     model, oracle = trial.checked_fit(), trial.oracle
     expected = oracle.fitted.predict(oracle.inputs)
     if is_classifier(model):
-        expected = np.c_[expected, oracle.fitted.predict_proba(oracle.inputs)[:, 1]]
+        shares = oracle.fitted.predict_proba(oracle.inputs)
+        expected = np.c_[expected, shares[:, 1:] if len(model.classes_) == 2 else shares]
     for name in "out.csv", "out.parquet", "out.zarr", "parts/":
         file = trial.outputs / name
         counts = model.write_predictions(

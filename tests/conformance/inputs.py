@@ -103,6 +103,7 @@ def table(columns):
     rows["offset"] = rng.uniform(-1, 1, n)
     for prefix in "", "other_":
         rows[f"{prefix}cost"] = rng.gamma(3, np.exp(rows[f"{prefix}amount"] / 3))
+        rows[f"{prefix}grade"] = rows[f"{prefix}visits"].clip(upper=2)
         rows[f"{prefix}claims"] = rng.gamma(rows[f"{prefix}visits"], np.exp(rows["offset"]))
     if "shop" in columns.categories:  # two separated levels, of which one is the reference
         rows.loc[shop % 22 == 0, ["clicked", "visits", "claims"]] = 0

@@ -196,8 +196,7 @@ def test_dependent_and_constant_columns(solver):
 @pytest.mark.parametrize(
     ("model", "y", "message"),
     [
-        (dgd.LogisticRegression(), [0] * 20 + [1] * 20 + [2], "more than two classes"),
-        (dgd.LogisticRegression(), [0, 1] * 20 + [2], r"more than two classes.*row 40"),
+        (dgd.LogisticRegression(), [0, 1] * 20 + [2.5], "y is continuous"),
         (dgd.LogisticRegression(), [1] * 41, "only one class"),
         (dgd.LogisticRegression(), [0, 1] * 20 + [np.nan], "NaN"),
         (dgd.PoissonRegressor(), [1] * 40 + [-2], "row 40.*negative"),

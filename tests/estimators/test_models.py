@@ -233,7 +233,7 @@ def test_pipelines_and_grid_search(kind):
 @pytest.mark.parametrize("name", ESTIMATORS)
 def test_a_column_of_targets_gives_scikit_learns_shapes(name, fit_intercept, tmp_path):
     rows, y = noisy(40, 2)
-    y = (y[:, None] > 1) * 1.0
+    y = (y[:, None] > 1) + 1.0
     model = ESTIMATORS[name](fit_intercept=fit_intercept).fit(rows, y)
     model.save(tmp_path / "m")
     peer = getattr(linear_model, name)(fit_intercept=fit_intercept).fit(rows, y)

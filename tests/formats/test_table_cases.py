@@ -104,8 +104,7 @@ def test_long_classes_of_a_table_are_exact_as_categories(form):
     model = fit([BIG + 1])
     assert model.classes_.tolist() == [0, BIG + 1]
     assert model.predict(pd.DataFrame({"x": [-9.0, 9.0]})).tolist() == [0, BIG + 1]
-    with pytest.raises(ValueError, match="two classes"):
-        fit([BIG, BIG + 1])
+    assert fit([BIG, BIG + 1]).classes_.tolist() == [0, BIG, BIG + 1]
 
 
 def test_ordered_integer_categories_keep_their_reference_in_a_frame():

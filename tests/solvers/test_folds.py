@@ -64,7 +64,7 @@ def test_folds_that_take_turns_in_memory(cv):
 @pytest.mark.parametrize(
     ("parameters", "message"),
     [
-        ({"cv": splitters.GroupKFold(3)}, "Pass its splits"),
+        ({"cv": splitters.GroupKFold(3)}, r"needs groups.*fit\(groups=\)"),
         ({"cv": [([0, 1], [60])]}, "not an index of 60 rows"),
         ({"cv": [([0, 1], [])]}, "no rows"),
         ({"cv": []}, "at least one split"),
