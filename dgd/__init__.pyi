@@ -14,6 +14,8 @@ from .estimators.least_squares import Ridge as Ridge
 from .estimators.loading import load as load
 from .estimators.logistic import LogisticRegression as LogisticRegression
 from .estimators.poisson import PoissonRegressor as PoissonRegressor
+from .estimators.robust import HuberRegressor as HuberRegressor
+from .estimators.robust import QuantileRegressor as QuantileRegressor
 from .estimators.scaler import StandardScaler as StandardScaler
 from .estimators.tweedie import GammaRegressor as GammaRegressor
 from .estimators.tweedie import TweedieRegressor as TweedieRegressor

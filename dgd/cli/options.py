@@ -32,6 +32,8 @@ MODELS = {
     "poisson": "PoissonRegressor",
     "gamma": "GammaRegressor",
     "tweedie": "TweedieRegressor",
+    "huber": "HuberRegressor",
+    "quantile": "QuantileRegressor",
 }
 DATA = "a zarr group; or CSV, Parquet or svmlight: a file, a folder or a quoted glob"
 _READ = (

@@ -11,6 +11,7 @@ from scipy.linalg import eigh
 from dgd.engine.leases import one_call
 from dgd.errors import DataError
 from dgd.fitting.model import FittedModel
+from dgd.inference.bandwidth import with_curvature
 from dgd.inference.hessian import Basis, Factored, Hessian, hessian_of, row_squares, square_root
 from dgd.inference.request import Request
 from dgd.inference.sandwich import Sandwich
@@ -39,7 +40,8 @@ def summarise(
     request = Request.of(model, cov_type, groups, columns, weights, scale)
     if data is None and request.needs_rows:
         raise ValueError("This summary needs the training data: call summary(data).")
-    with nullcontext() if data is None else training_rows(model, data, groups) as objective:
+    with nullcontext() if data is None else training_rows(model, data, groups) as rows:
+        objective = rows and with_curvature(rows, model, request)
         hessian = hessian_of(model, objective, request.may_iterate)
         return _Inference(model, request, hessian, objective).summary(title)
 
@@ -122,7 +124,7 @@ class _Inference:
     def _require_optimum(self, variances: Floats) -> None:
         """Raise if a descent stopped so early that intervals around its θ would not cover."""
         basis, sums = self._basis, self._sums
-        if self._request.direct or sums.gradient is None:
+        if self._request.direct or self._model.family.piecewise_linear or sums.gradient is None:
             return
         newton_step = basis.B @ (sums.gradient @ basis.directions)
         # A sandwich of few clusters can be tiny by chance.
@@ -144,6 +146,8 @@ class _Inference:
     def _explained(self, K: Floats | None, testable: bool) -> dict[str, Any]:
         """Return R² with the F test for least squares, and else the share of the deviance."""
         family, hessian, sums, G = self._model.family, self._hessian, self._sums, self._n_groups
+        if not family.is_distribution:
+            return {"r2": math.nan}
         if not family.constant_hessian:
             means = [each / sums.weight for each in sums.measures]
             return {"r2": family.scores(sums.loss / sums.weight, means)["d2"]}

@@ -48,6 +48,8 @@ class Request:
         _require_testable(model)
         if (cov_type == "cluster") != (groups is not None):
             raise ValueError("cov_type='cluster' and groups= go together. Give both, or neither.")
+        if not (family := model.family).is_distribution:
+            cov_type = _sandwich_for(model, cov_type)
         if scale:
             _require_dispersion(model, cov_type)
         classes, balanced = model.design.classes, model.specification.class_weight == "balanced"
@@ -57,7 +59,8 @@ class Request:
             cov_type="HC1" if weighted and cov_type == "nonrobust" else cov_type,
             asked=None if columns is None else _asked(model, listed(columns) or []),
             frequency=weights == "frequency",
-            estimates_dispersion=model.family.estimates_dispersion or scale is not None,
+            estimates_dispersion=bool(scale)
+            or (family.estimates_dispersion and family.is_distribution),
             class_weights=classes.weights if classes and weighted else None,
             balanced=balanced,
             direct=model.solution.moments is not None,
@@ -101,6 +104,16 @@ def _require_testable(model: FittedModel) -> None:
         )
     if model.variables.n_targets > 1:
         raise ValueError("A summary is of one target. Fit each target alone.")
+
+
+def _sandwich_for(model: FittedModel, cov_type: str) -> str:
+    """Return the kind of errors for a loss that says nothing of y's variance."""
+    name, linear = model.specification.name, model.family.piecewise_linear
+    if cov_type == "HC3":
+        raise ValueError(f"HC3 is not defined for a {name}. Use cov_type='HC1' or 'cluster'.")
+    if linear and model.specification.settings.tol and not model.solution.converged:
+        raise DataError(f"This {name} stopped short of its optimum. Fit with a larger max_iter.")
+    return cov_type if cov_type != "nonrobust" else "ker" if linear else "HC1"
 
 
 def _require_dispersion(model: FittedModel, cov_type: str) -> None:

@@ -97,9 +97,12 @@ class Evidence:
         residuals, own = tile.active(tile.weights) * slope, scores.sample_weights(tile)
         self.averages.add_derivatives(tile, derived)
         self.target.add(replace(tile, X=np.empty((len(tile.X), 0), tile.X.dtype), S=None))
-        squared = self.averages.family.constant_hessian  # then the curvature is 1
-        scaled = slope if squared else slope / np.maximum(curvature, np.finfo(float).tiny)
-        self.pearson += float(residuals @ scaled)
+        if (
+            self.averages.family.residual_loss
+        ):  # the same for least squares; others have no variance
+            self.pearson += 2 * float(tile.active(tile.weights) @ derived[0])
+        else:
+            self.pearson += float(residuals @ (slope / np.maximum(curvature, np.finfo(float).tiny)))
         self.sample_weight += float(own.sum()) if tile.schema.weighted else len(tile)
         self.log_weight += float(np.log(own).sum()) if tile.schema.weighted else 0.0
         if scores.request.needs_rows:

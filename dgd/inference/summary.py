@@ -33,6 +33,7 @@ class Summary:
     Attributes:
         coef, stderr, statistic, pvalues: The statistic is t if the dispersion is estimated, else z.
         cov_type: The kind of errors. With class weights, "HC1" takes the place of "nonrobust".
+            So it does for Huber's loss, and for a quantile "ker" does: quantreg's kernel sandwich.
         aliased: The terms that the data cannot tell from others. Their errors are NaN.
         unsupported: The terms that rest on a single cluster or row, or on residuals of zero, so
             that a sandwich cannot estimate their errors. Those are NaN too.
@@ -43,6 +44,7 @@ class Summary:
         dispersion: σ² for least squares, Pearson's estimate for Gamma, Tweedie and with
             `scale="X2"`, else None.
         r2: For other models than least squares, the share of the deviance that is explained.
+            NaN for quantile and Huber models.
         centred: Whether R² and F compare the fit with y's mean. Without any constant they use 0.
         adjusted_r2, f_statistic, f_pvalue: For least squares.
         log_likelihood, aic, bic, n_groups: As in statsmodels.
@@ -172,7 +174,7 @@ class Summary:
         if self.model.family.constant_hessian:
             name = "R²" if self.centred else "uncentred R²"
             facts[name] = f"{self.r2:.10g}, adjusted {self.adjusted_r2:.10g}"
-        else:
+        elif self.model.family.is_distribution:
             facts["deviance explained"] = f"{self.r2:.10g}"
             if self.dispersion is not None:
                 facts["dispersion"] = f"{self.dispersion:.6g}, by Pearson's X²"
@@ -191,6 +193,7 @@ class Summary:
             facts["weights"] = "precision, as in weighted least squares"
         errors = [
             self.cov_type,
+            "Powell's kernel sandwich" if self.model.family.piecewise_linear else "",
             f"{self.n_groups:,} groups" if self.n_groups else "",
             "a sandwich that allows for the class weights" if self.class_weighted else "",
             f"t on {self.df_test:,.15g} degrees of freedom" if self.use_t else "",

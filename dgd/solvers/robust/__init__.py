@@ -1,0 +1,1 @@
+"""Solvers for losses that grow like |r|: quantile and Huber regression."""

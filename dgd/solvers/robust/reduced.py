@@ -1,0 +1,114 @@
+"""The quantile problem in which a sample's rows are free, and all others keep their multipliers."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from scipy.linalg import qr, solve_triangular
+
+from dgd.rows import Floats
+from dgd.rows.sparse import SparseRows
+from dgd.solvers.robust.interior_point import Matrix, Program
+from dgd.solvers.robust.strata import Leverage, Probe, Sample
+
+_ACCURACY = 1e-7  # of a residual, as a share of the band
+_IMBALANCE = 1e-11  # of the multipliers, as a share of the most that a column's can be
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What stays the same throughout a fit. Arrays are shaped as a row of θ."""
+
+    quantile: float
+    l1: Floats
+    free: NDArray[np.bool_]  # the entries that are fitted
+    leverage: Leverage
+    n_levels: int  # of the last features, of which a row has one at most
+
+
+@dataclass(frozen=True)
+class Step:
+    """The optimum of a reduced problem."""
+
+    theta: Floats
+    size: float  # of the move, as the radius measures it
+    multipliers: Floats  # of the sample's rows, in [τ − 1, τ]
+    bound: float  # the dual objective, or −∞ if the multipliers do not balance
+
+
+class Reduced:
+    """A linear program in the move from the probe's θ, with whitened dense columns.
+
+    The sample's rows come first. The penalty on a coefficient is one more row, and so is each wall
+    of the box that keeps the move finite.
+    """
+
+    def __init__(self, problem: Problem, probe: Probe, sample: Sample) -> None:
+        self._problem, self._probe, self._sample = problem, probe, sample
+        (rows,), tau, squares = sample.parts, problem.quantile, problem.leverage.squares
+        (n, d), p = rows.X.shape, len(probe.theta) - 1
+        self.multipliers = np.clip(rows.residual / probe.band, tau - 1, tau)
+        self._penalised = np.flatnonzero(problem.l1 * problem.free)
+        units = sparse.eye_array(p + 1, format="csr")[self._penalised]
+
+        self._dense = dense = np.flatnonzero(problem.free & ~np.isin(range(p + 1), range(d, p)))
+        Z = np.column_stack([rows.X - problem.leverage.centre, np.ones(n)])[:, dense.clip(max=d)]
+        shares = rows.weight / sample.chances / squares[-1]
+        # The diagonal has the penalty's rows, and keeps dependent columns apart.
+        floor = 1e-10 * np.sqrt(squares[dense] / squares[-1]) + problem.l1[dense] / squares[-1]
+        R = qr(np.vstack([np.sqrt(shares)[:, None] * Z, np.diag(floor)]), mode="raw")[1]
+        self._whiten = solve_triangular(R, np.diag(np.sign(R.diagonal())))
+        Z = np.vstack([Z, units[:, dense].toarray()]) @ self._whiten
+
+        self._sparse = others = d + np.flatnonzero(problem.free[d:p])
+        S = SparseRows(*rows.S).matrix(p)[:, others] if rows.S else sparse.csr_array((n, 0))
+        self._scale = np.zeros(len(others))
+        np.maximum.at(self._scale, S.indices, np.abs(S.data))
+        self._scale[self._scale == 0] = 1.0
+        S = sparse.vstack([S, units[:, others]], "csr", float)
+        S.data /= self._scale[S.indices]
+
+        k = len(dense) + len(others)
+        walls = sparse.vstack([sparse.eye_array(k, format="csr")] * 2, "csr")
+        self._A = Matrix(
+            np.vstack([Z, walls[:, : len(dense)].toarray()]),
+            sparse.vstack([S, walls[:, len(dense) :]], "csr"),
+            int(np.count_nonzero(others >= p - problem.n_levels)),
+        )
+        self._slope = np.append(
+            sample.slope[dense] @ self._whiten, sample.slope[others] / self._scale
+        )
+        self._steepest = np.append(
+            np.full(len(dense), squares[-1]), np.sqrt(squares[others] * squares[-1]) / self._scale
+        )
+
+    def solve(self, weights: Floats, band: float, radius: float) -> Step:
+        """Minimise the loss, smoothed over `band`, with the sample's rows counted by `weights`."""
+        problem, sample, theta = self._problem, self._sample, self._probe.theta
+        tau, l1, k = problem.quantile, problem.l1[self._penalised], len(self._slope)
+        n, walls, nothing = len(weights), 2 * self._steepest, np.zeros(k)
+        pad = 0, len(l1) + 2 * k
+        before = np.pad(weights * self.multipliers, pad)
+        r = np.concatenate(
+            [sample.parts[0].residual, -theta[self._penalised], nothing - radius, nothing + radius]
+        )
+        low = np.concatenate([(tau - 1) * weights, -l1, nothing, -walls])
+        high = np.concatenate([tau * weights, l1, walls, nothing])
+        balance = self._A.sums(before) - self._slope
+        program = Program(self._A, r, low, high, np.pad(band / weights, pad), balance)
+        accuracy = _ACCURACY * self._probe.band
+        move, b = program.solve(accuracy * float(np.median(sample.parts[0].weight)))
+
+        b[len(b) - 2 * k :] = 0.0
+        excess = self._A.sums(b) - balance
+        bound = sample.sums[1] + (b - before) @ r - excess @ move
+        if (np.abs(excess) > _IMBALANCE * self._steepest).any():
+            bound = -np.inf
+        theta, d = theta.copy(), len(self._dense)
+        theta[self._dense] += self._whiten @ move[:d]
+        theta[self._sparse] += move[d:] / self._scale
+        effects = np.abs(theta) * np.sqrt(problem.leverage.squares / problem.leverage.squares[-1])
+        inside = np.abs(b[n : n + len(l1)]) < 0.999 * l1
+        theta[self._penalised[inside & (effects[self._penalised] < self._probe.band)]] = 0.0
+        return Step(theta, float(np.abs(move).max(initial=0)), b[:n] / weights, float(bound))
