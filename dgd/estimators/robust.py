@@ -56,14 +56,16 @@ class QuantileRegressor(_Robust):
 class HuberRegressor(_Robust):
     """Minimise Σ σ·(1 + H(r/σ)) + alpha·‖coef‖² over the coefficients and the scale σ.
 
-    r is a residual, and H(z) is z² up to |z| = epsilon and 2·epsilon·|z| − epsilon² beyond. After
-    a fit, `scale_` is σ.
+    r is a residual, and H(z) is z² up to |z| = epsilon and 2·epsilon·|z| − epsilon² beyond.
 
     Args:
         epsilon: From 1. Residuals beyond epsilon·σ count as outliers, so less is more robust.
         alpha: The strength of the penalty. `summary` needs 0.
         standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
             is in the data's units either way.
+
+    Attributes:
+        scale_: The fitted σ.
 
     Examples:
         >>> import dgd

@@ -32,8 +32,9 @@ from dgd.storage.records import record
 
 _LEAST_DAMPING = 1e-9
 _PATIENCE = 30  # the least σ, in units of what the mean loss has to gain from θ
+_ARMIJO = 0.1  # the share of its first slope's promise that a step has to keep
 _REMEMBERED = 4  # losses, of which a step has to beat the highest
-_LEAST_SCALE = 1e3  # in rounding errors of a residual
+_LEAST_SCALE = 1e4  # in rounding errors of a residual
 _LEAST_RATIO, _MOST_RATIO = 0.1, 4.0  # of one σ to the last
 
 
@@ -141,7 +142,7 @@ class HuberDescent(Descent):
         # The loss may rise for a while (Grippo), as some level or other overshoots its kink.
         gain, rises = max(state.losses, default=math.inf) - loss, -fall(taken, trial)
         rounding, distance = self.start.rounding(trial.theta), math.e
-        if rises <= 0 or gain >= -(1e-13 * loss + weight * rounding):
+        if rises <= 0 or gain >= _ARMIJO * state.falls - 1e-14 * loss - weight * rounding:
             state.trial, size = self._newton(trial, found, downhill, of_scale)
             state.taken, state.falls = trial, fall(trial, state.trial)
             state.losses = [*state.losses, loss][-_REMEMBERED:]
@@ -194,7 +195,10 @@ class HuberDescent(Descent):
         ratio = math.sqrt(squares / room) if room > 0 else _MOST_RATIO if pull > 0 else 1.0
         # θ can move only about as far as σ, so σ must not collapse while θ has much to gain.
         waiting = _PATIENCE * np.vdot(fixed, downhill) / start.weight
-        least = min(max(waiting, _LEAST_SCALE * start.rounding(point.theta)) / scale, 1.0)
+        floor = _LEAST_SCALE * start.rounding(point.theta)
+        if waiting <= scale / 100 <= floor / 50 and ratio < 1:  # σ is as good as 0
+            return point, 0.0
+        least = min(max(waiting, floor) / scale, 1.0)
         ratio = min(max(ratio, _LEAST_RATIO, least), _MOST_RATIO)
         move = ratio * fixed + (1 - ratio) * following
         size = math.sqrt(abs(scale * np.vdot(move, downhill)) / start.weight)

@@ -18,7 +18,8 @@ from scipy.linalg import lapack
 from dgd.rows import Floats
 from dgd.stats.means import EPSILON
 
-_MOST_ITERATIONS = 300
+_MOST_ITERATIONS = 500
+_INERTIA = 1e-3
 _TO_BOUNDARY = 0.995
 
 
@@ -39,10 +40,10 @@ class Matrix:
         """Return Aᵀ·factors."""
         return np.concatenate([factors @ self.dense, self._transposed @ factors])
 
-    def inverse(self, weights: Floats) -> Callable[[Floats], Floats]:
-        """Return a function that solves AᵀWA·x = b. It eliminates the diagonal block first."""
+    def inverse(self, weights: Floats, ridge: float) -> Callable[[Floats], Floats]:
+        """Return a function that solves (AᵀWA + ridge)·x = b. It eliminates the levels first."""
         weighted = self.dense * weights[:, None]
-        gram = self.dense.T @ weighted
+        gram = self.dense.T @ weighted + ridge * np.eye(weighted.shape[1])
         if not self.sparse.shape[1]:
             return _cholesky(gram, gram.diagonal())
         h, columns = self.sparse.shape[1] - self.n_levels, self._transposed.copy()
@@ -84,41 +85,58 @@ class Program:
     high: Floats
     softness: Floats
     balance: Floats
+    resolution: float  # a residual so small that its row need not be held any more firmly
 
-    def solve(self, tolerance: float) -> tuple[Floats, Floats]:
-        """Return Δ and b, once each row adds about `tolerance` to the duality gap."""
+    def solve(self, tolerance: float, imbalance: Floats) -> tuple[Floats, Floats]:
+        """Return Δ and b, with a duality gap of `tolerance` a row, and Aᵀb within `imbalance`."""
         width = self.high - self.low
         # b is `room[0]` above its lower bound and `room[1]` below its upper one. At the optimum
         # `parts` has the negative and the positive part of each residual.
+        # Heavy rows get more of the barrier, or they would block every step.
+        shares = np.sqrt(np.where(self.low * self.high < 0, width, np.median(width)))
+        shares /= shares.mean()
         room, parts = np.array([-self.low, self.high]), np.maximum([-self.r, self.r], 0)
         gap = max(np.vdot(room, parts) / room.size, tolerance)
-        # Start at Δ = 0, with the b for which every product of room and part is the same.
-        t = np.abs(self.r) * width / (2 * gap)
+        # Start at Δ = 0, with the b for which each product of room and part is its share.
+        t = np.abs(self.r) * width / (2 * gap * shares)
         near = width / (1 + t + np.hypot(1, t))
         room = np.where(self.r < 0, [near, width - near], [width - near, near])
-        parts = gap / room
+        parts = gap * shares / room
         coef = np.zeros(len(self.balance))
         for _ in range(_MOST_ITERATIONS):
-            if (gap := np.vdot(room, parts) / room.size) <= tolerance:
+            gap = np.vdot(room, parts) / room.size
+            excess = self.A.sums(self.low + room[0]) - self.balance
+            if gap <= tolerance * (1 if (np.abs(excess) <= imbalance).all() else 1e-6):
                 break
-            newton = self._newton(coef, room, parts)
+            newton = self._newton(coef, room, parts, excess)
             _, d_room, d_parts = newton(-parts)
-            ahead = room + _length(room, d_room) * d_room, parts + _length(parts, d_parts) * d_parts
-            target = gap * (np.vdot(*ahead) / room.size / gap) ** 3
-            d_coef, d_room, d_parts = newton((target - d_room * d_parts) / room - parts)
+            primal, dual = _length(room, d_room), _length(parts, d_parts)
+            ahead = np.vdot(room + primal * d_room, parts + dual * d_parts) / room.size
+            target = shares * gap * (ahead / gap) ** 3 - d_room * d_parts
+            d_coef, d_room, d_parts = newton(target / room - parts)
             room += _length(room, d_room, _TO_BOUNDARY) * d_room
             parts += (length := _length(parts, d_parts, _TO_BOUNDARY)) * d_parts
             coef += length * d_coef
         return coef, self.low + room[0]
 
+    @cached_property
+    def _yielding(self) -> Floats:
+        """The least inverse weight of a row. Without it heavy rows drown the others in AᵀWA."""
+        return self.softness + self.resolution / (self.high - self.low)
+
+    @cached_property
+    def _inertia(self) -> float:
+        """A curvature far below a row's. Without it rounding moves Δ where the loss is flat."""
+        return _INERTIA * float((self.high - self.low).min() / np.abs(self.r).max())
+
     def _newton(
-        self, coef: Floats, room: Floats, parts: Floats
+        self, coef: Floats, room: Floats, parts: Floats, excess: Floats
     ) -> Callable[[Floats], tuple[Floats, Floats, Floats]]:
         """Return Newton's step as a function of the change in room·parts, divided by `room`."""
         A, b, ratios = self.A, self.low + room[0], parts / room
-        weights = 1 / (self.softness + ratios[0] + ratios[1])
+        weights = 1 / (self._yielding + ratios[0] + ratios[1])
         unexplained = self.r - A.times(coef) - self.softness * b + parts[0] - parts[1]
-        solve, excess = A.inverse(weights), A.sums(b) - self.balance
+        solve = A.inverse(weights, self._inertia)
 
         def step(change: Floats) -> tuple[Floats, Floats, Floats]:
             pull = weights * (unexplained + change[0] - change[1])

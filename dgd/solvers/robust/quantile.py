@@ -30,6 +30,7 @@ from dgd.storage.records import record
 _BAND = 1e-6  # as a share of a typical residual
 _LEAST_BAND = 1e4  # in rounding errors of a residual
 _FAR = 100  # times a typical residual or the band, as the radius of a move
+_PROGRAM_GAP = 1e-13  # as a share of the loss
 _GAP = 0.01  # the share of `tol` that the duality gap may be
 
 
@@ -123,7 +124,8 @@ class QuantileDescent(Descent):
     def _step(self, sample: Sample) -> Step:
         """Return the exact step if the sample is likely to hold all that it needs, or a guess."""
         state, probe, (rows,), chances = self.state, self.state.probe, sample.parts, sample.chances
-        reduced, weights = Reduced(self._problem, probe, sample), rows.weight / chances
+        gap = _PROGRAM_GAP * state.loss
+        reduced, weights = Reduced(self._problem, probe, sample, gap), rows.weight / chances
         far = _FAR * max(state.loss / self.start.weight, probe.band)
         far /= min(self._problem.quantile, 1 - self._problem.quantile)
         if len(chances) == self.start.n_rows and not state.radius:

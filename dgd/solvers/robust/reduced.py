@@ -13,6 +13,7 @@ from dgd.solvers.robust.interior_point import Matrix, Program
 from dgd.solvers.robust.strata import Leverage, Probe, Sample
 
 _ACCURACY = 1e-7  # of a residual, as a share of the band
+_RESOLUTION = 1e-4  # likewise
 _IMBALANCE = 1e-11  # of the multipliers, as a share of the most that a column's can be
 
 
@@ -41,11 +42,11 @@ class Reduced:
     """A linear program in the move from the probe's θ, with whitened dense columns.
 
     The sample's rows come first. The penalty on a coefficient is one more row, and so is each wall
-    of the box that keeps the move finite.
+    of the box that keeps the move finite. Solutions are within `gap` of the optimum.
     """
 
-    def __init__(self, problem: Problem, probe: Probe, sample: Sample) -> None:
-        self._problem, self._probe, self._sample = problem, probe, sample
+    def __init__(self, problem: Problem, probe: Probe, sample: Sample, gap: float) -> None:
+        self._problem, self._probe, self._sample, self._gap = problem, probe, sample, gap
         (rows,), tau, squares = sample.parts, problem.quantile, problem.leverage.squares
         (n, d), p = rows.X.shape, len(probe.theta) - 1
         self.multipliers = np.clip(rows.residual / probe.band, tau - 1, tau)
@@ -58,7 +59,12 @@ class Reduced:
         # The diagonal has the penalty's rows, and keeps dependent columns apart.
         floor = 1e-10 * np.sqrt(squares[dense] / squares[-1]) + problem.l1[dense] / squares[-1]
         R = qr(np.vstack([np.sqrt(shares)[:, None] * Z, np.diag(floor)]), mode="raw")[1]
-        self._whiten = solve_triangular(R, np.diag(np.sign(R.diagonal())))
+        self._whiten = solve_triangular(R, np.diag(signs := np.sign(R.diagonal())))
+        # The method starts at Δ = 0, and is slow if that is far. The first θ is for the mean.
+        self._start = np.zeros(np.count_nonzero(problem.free))
+        if problem.free[-1] and not probe.seed:
+            shift = np.quantile(rows.residual, tau, weights=shares, method="inverted_cdf")
+            self._start[: len(dense)] = shift * signs * R[:, -1]
         Z = np.vstack([Z, units[:, dense].toarray()]) @ self._whiten
 
         self._sparse = others = d + np.flatnonzero(problem.free[d:p])
@@ -87,6 +93,7 @@ class Reduced:
         """Minimise the loss, smoothed over `band`, with the sample's rows counted by `weights`."""
         problem, sample, theta = self._problem, self._sample, self._probe.theta
         tau, l1, k = problem.quantile, problem.l1[self._penalised], len(self._slope)
+        squares = problem.leverage.squares
         n, walls, nothing = len(weights), 2 * self._steepest, np.zeros(k)
         pad = 0, len(l1) + 2 * k
         before = np.pad(weights * self.multipliers, pad)
@@ -96,19 +103,31 @@ class Reduced:
         low = np.concatenate([(tau - 1) * weights, -l1, nothing, -walls])
         high = np.concatenate([tau * weights, l1, walls, nothing])
         balance = self._A.sums(before) - self._slope
-        program = Program(self._A, r, low, high, np.pad(band / weights, pad), balance)
-        accuracy = _ACCURACY * self._probe.band
-        move, b = program.solve(accuracy * float(np.median(sample.parts[0].weight)))
+        program = Program(
+            self._A,
+            r - self._A.times(self._start),
+            low,
+            high,
+            np.pad(band / weights, pad),
+            balance,
+            _RESOLUTION * self._probe.band,
+        )
+        each = _ACCURACY * self._probe.band * float(np.median(sample.parts[0].weight))
+        imbalance = _IMBALANCE * self._steepest
+        # A coefficient that belongs at zero is as far from it as the gap is over its penalty.
+        weakest = np.min(l1 / np.sqrt(squares[self._penalised] * squares[-1]), initial=1.0)
+        move, b = program.solve(max(weakest, 1e-8) * min(each, self._gap / len(r)), imbalance / 10)
 
+        move += self._start
         b[len(b) - 2 * k :] = 0.0
         excess = self._A.sums(b) - balance
         bound = sample.sums[1] + (b - before) @ r - excess @ move
-        if (np.abs(excess) > _IMBALANCE * self._steepest).any():
+        if (np.abs(excess) > imbalance).any():
             bound = -np.inf
         theta, d = theta.copy(), len(self._dense)
         theta[self._dense] += self._whiten @ move[:d]
         theta[self._sparse] += move[d:] / self._scale
-        effects = np.abs(theta) * np.sqrt(problem.leverage.squares / problem.leverage.squares[-1])
+        effects = np.abs(theta) * np.sqrt(squares / squares[-1])
         inside = np.abs(b[n : n + len(l1)]) < 0.999 * l1
         theta[self._penalised[inside & (effects[self._penalised] < self._probe.band)]] = 0.0
         return Step(theta, float(np.abs(move).max(initial=0)), b[:n] / weights, float(bound))
