@@ -10,6 +10,7 @@ nav:
   - lakes.md
   - values.md
   - models.md
+  - robust.md
   - formulas.md
   - serving.md
   - inference.md

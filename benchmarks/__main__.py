@@ -14,6 +14,7 @@ SUITES = {
     "lake": "from partitioned Parquet to a model, a store and predictions",
     "formulas": "fits from a formula, and a prediction for one row",
     "models": "penalties, other losses and standard errors",
+    "robust": "quantile and Huber regression (needs R with quantreg)",
     "sparse": "categories and hashed features (needs DGD_FLIGHTS for one case)",
     "survey": "every model on shapes that nothing was tuned to, worst ratio first",
     "auto": "the solver that is chosen, beside each that can be named",

@@ -137,6 +137,7 @@ def _print_json(result: dict[str, Any]) -> None:
 
 def _scores_line(scores: dict[str, float]) -> str:
     names = {"r2": "R²", "d2": "D²", "rmse": "RMSE", "mae": "MAE", "log_loss": "log loss"}
+    names["pinball_loss"] = "pinball loss"
     return ", ".join(f"{names.get(name, name)} {value:.10g}" for name, value in scores.items())
 
 
@@ -153,7 +154,9 @@ def _summary(model: "LinearModel", train: "dgd.Dataset", args: Namespace) -> "Su
     if model.coef_.size > _MOST_TERMS_UNASKED or not model.converged_:
         return None
     try:
-        return model.summary(train if model.solver_ in ("newton", "lbfgs") else None)
+        return model.summary(
+            train if model.solver_ in ("newton", "lbfgs", "interior-point") else None
+        )
     except ValueError:
         return None
 
@@ -184,7 +187,8 @@ def _as_json(
         },
         "n_set_aside": separated.n_rows,
     }
-    result |= {n[:-1]: getattr(model, n) for n in ("alpha_", "l1_ratio_") if hasattr(model, n)}
+    chosen = "alpha_", "l1_ratio_", "scale_"
+    result |= {n[:-1]: getattr(model, n) for n in chosen if hasattr(model, n)}
     if hasattr(model, "classes_"):
         result["classes"] = model.classes_.tolist()
     if summary is not None:

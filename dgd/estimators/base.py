@@ -241,7 +241,8 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         """Return the model's usual metrics, in one pass.
 
         Least squares has `r2`, `rmse` and `mae`; logistic regression `accuracy`, `log_loss` and
-        `d2`; Poisson, Gamma and Tweedie models `d2` and `deviance`. A row that contradicts the
+        `d2`; Poisson, Gamma and Tweedie models `d2` and `deviance`. Huber and quantile models have
+        those of least squares, and a quantile adds `pinball_loss`. A row that contradicts the
         limit of a separated level makes the loss infinite.
         """
         model = self.fitted_model()

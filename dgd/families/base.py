@@ -33,6 +33,9 @@ class Family(ABC):
     residual_loss = False  # it depends on y − margin alone, so an offset can be taken from y
     estimates_dispersion = False  # else it is 1
     cheap_loss = False  # it takes no exp or log
+    is_distribution = True  # else it is only a loss, whose errors need a sandwich
+    piecewise_linear = False  # the fit is a linear program
+    fits_scale = False  # the loss has a scale, which is fitted beside θ
     has_classes = False  # y holds labels, which the loss gets as 0 and 1
     lowest_y = -math.inf
     range_rule = ""  # why y cannot be lower

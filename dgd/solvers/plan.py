@@ -35,6 +35,9 @@ _NEGLIGIBLE = 2e7  # operations, which take as long as starting a few passes
 _OPERATIONS_PER_READ = 36  # by BLAS, in the time that a pass takes for one value
 _HEAD_SHARE, _HEAD_ROWS_PER_FEATURE = 16, 200
 _MOST_BATCHES = 64
+N_STRATA = 16  # of the sample of a quantile fit
+_STRATUM = 1500  # rows that each keeps, besides some for each term
+_PROGRAM_BYTES = 300  # for each row of a linear program, besides its features
 
 # Files without an index count as one endless block.
 _UNPARSED = Layout(Grid([0], sys.maxsize), Grid([0], sys.maxsize))
@@ -49,6 +52,8 @@ class Method(Enum):
     NEWTON = auto()
     QUASI_NEWTON = auto()
     TEXTBOOK = auto()
+    QUANTILE = auto()
+    HUBER = auto()
 
 
 @dataclass(frozen=True)
@@ -177,6 +182,16 @@ class Shape:
         operations = (self.layout.n_rows + self.n_columns) * self.n_columns**2
         return operations <= 10 * _NEGLIGIBLE and self.qr_bytes <= self.memory
 
+    def sample_bytes(self, stratum: int) -> int:
+        """Return the memory for a quantile fit's sample and its program, if all strata are full."""
+        row = 4 * (8 * self.schema.n_dense + 12 * self.schema.row_entries) + _PROGRAM_BYTES
+        return row * min(N_STRATA * stratum, self.layout.n_rows)
+
+    @property
+    def largest_stratum(self) -> int:
+        room, n = self.memory // 2, self.layout.n_rows
+        return n if self.sample_bytes(n) <= room else room // self.sample_bytes(1)
+
     @property
     def theta_bytes(self) -> int:
         return 8 * self.schema.n_targets * (self.schema.n_features + 1)
@@ -213,6 +228,8 @@ def plan(
     """
     solver, smooth, schema = settings.solver, penalty.smooth, shape.schema
     resident = fits_one_tile(shape.layout.n_rows, schema)
+    if family.piecewise_linear or family.fits_scale:
+        return _robust(shape, family, settings, resident)
     if solver is Solver.AUTO and not family.constant_hessian:
         solver = Solver.NEWTON if shape.newton_pays(smooth) else Solver.LBFGS
     elif solver is Solver.AUTO and direct and (shape.is_wide(smooth) or shape.direct_pays(smooth)):
@@ -276,6 +293,22 @@ def merging_bytes(n_terms: int, n_targets: int) -> int:
 def inverting_bytes(n_terms: int) -> int:
     """Return the memory for the covariance of all terms."""
     return _QR_COPIES * 8 * n_terms**2
+
+
+def _robust(shape: Shape, family: Family, settings: Settings, resident: bool) -> Plan:
+    """Plan a quantile or Huber fit. Each has one solver, which factors XᵀX."""
+    n, p, size = shape.layout.n_rows, shape.schema.n_features, 0
+    method, solver, nbytes = Method.HUBER, Solver.NEWTON, 2 * shape.direct_bytes(smooth=True)
+    if family.piecewise_linear:
+        method, solver, wanted = Method.QUANTILE, Solver.INTERIOR_POINT, _STRATUM + 20 * p
+        size = min(n if n <= 4 * wanted else wanted, shape.largest_stratum)
+        nbytes = 2 * max(nbytes, shape.sample_bytes(50 + 4 * p))
+    if nbytes > shape.memory:
+        raise DoesNotFit(
+            f"This fit of {p:,} terms needs {format_bytes(nbytes)}, but dgd.memory is "
+            f"{format_bytes(shape.memory)}. Use fewer terms, or raise dgd.memory."
+        )
+    return Plan(method, replace(settings, solver=solver), nbytes, True, resident, size)
 
 
 def _head(shape: Shape) -> range | None:

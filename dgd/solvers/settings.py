@@ -30,6 +30,7 @@ class Solver(StrEnum):
     GD = "gd"
     MINIBATCH = "minibatch"
     SGD = "sgd"
+    INTERIOR_POINT = "interior-point"
 
 
 _STOCHASTIC = Solver.MINIBATCH, Solver.SGD

@@ -6,6 +6,7 @@ from dgd.solvers.direct import normal, wide
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.plan import Method, plan
+from dgd.solvers.robust import huber, quantile
 from dgd.solvers.settings import Settings, Solver
 
 _SOLVERS = {
@@ -15,6 +16,8 @@ _SOLVERS = {
     Method.NEWTON: newton.solve,
     Method.QUASI_NEWTON: quasi_newton.solve,
     Method.TEXTBOOK: textbook.solve,
+    Method.QUANTILE: quantile.solve,
+    Method.HUBER: huber.solve,
 }
 
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from dgd.families.base import Family
+from dgd.families.quantile import Quantile
 from dgd.jit import kernel
 from dgd.rows import Floats, Reduction, Tile
 from dgd.rows.products import predictors
@@ -63,6 +64,27 @@ class Errors:
 
 
 @dataclass
+class QuantileErrors(Errors):
+    """Errors, with the pinball loss of one target."""
+
+    pinball: float = 0.0
+
+    def add_rows(self, tile: Tile, theta: Floats, quantile: float) -> None:
+        super().add(tile, theta)
+        r = (tile.active(tile.y) - predictors(tile, theta))[:, 0]
+        self.pinball += float(
+            tile.active(tile.weights) @ np.maximum(quantile * r, (quantile - 1) * r)
+        )
+
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        self.pinball += other.pinball
+
+    def scores(self) -> dict[str, float]:
+        return super().scores() | {"pinball_loss": self.pinball / self.means.weight}
+
+
+@dataclass
 class Averages:
     """Weighted sums of the loss, and of the family's measures of each row."""
 
@@ -92,6 +114,9 @@ class Averages:
 
 def scoring(family: Family, theta: Floats) -> Reduction[Any, Errors | Averages]:
     """Return the pass whose total has the `scores` of θ, and a `count` of rows."""
+    if isinstance(family, Quantile):
+        add = partial(QuantileErrors.add_rows, theta=theta, quantile=family.quantile)
+        return Reduction("score", partial(QuantileErrors.zero, 1), add)
     if family.residual_loss:
         return Reduction(
             "score", partial(Errors.zero, len(theta)), partial(Errors.add, theta=theta)

@@ -3,14 +3,17 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import statsmodels.api as sm
 from formulas import NoFormula
+from scipy import optimize, stats
 from sklearn import linear_model, metrics
 from sklearn.base import clone
+from statsmodels.regression.quantile_regression import hall_sheather
 from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 import dgd
@@ -51,6 +54,50 @@ def _glm(family):
     return lambda y, X, weight: sm.GLM(y, X, family, var_weights=weight)
 
 
+def _quantile_scores(fitted, X, y, weight):
+    given = {"sample_weight": weight, "alpha": fitted.quantile}
+    pinball = metrics.mean_pinball_loss(y, fitted.predict(X), **given)
+    return _gaussian_scores(fitted, X, y, weight) | {"pinball_loss": pinball}
+
+
+class _KernelSandwich:
+    """Powell's errors of a quantile, in the form of a model of statsmodels."""
+
+    def __init__(self, reference, y, X, weight):
+        fitted = clone(reference).set_params(fit_intercept=False).fit(X, y, weight)
+        self.tau, self.X, self.weight, self.r = fitted.quantile, X, weight, y - fitted.predict(X)
+
+    def fit(self, cov_type, cov_kwds, tol):
+        tau, r, X, (n, k), normal = self.tau, self.r, self.X.to_numpy(), self.X.shape, stats.norm
+        h = hall_sheather(n, tau)
+        h = (normal.ppf(tau + h) - normal.ppf(tau - h)) * min(r.std(ddof=1), stats.iqr(r) / 1.34)
+        bread = np.linalg.inv((X.T * self.weight * normal.pdf(r, scale=h)) @ X)
+        scores = pd.DataFrame(self.weight[:, None] * X @ bread)
+        variances = tau * (1 - tau) * (scores**2).sum()
+        if cov_kwds:
+            sums = scores.mul(tau - (r < 1e-9), axis=0).groupby(cov_kwds["groups"]).sum()
+            variances = (sums**2).sum() * len(sums) / (len(sums) - 1) * (n - 1) / (n - k)
+        return SimpleNamespace(params=self.X.iloc[0], df_resid=n - k, bse=np.sqrt(variances))
+
+
+class _ConvergedHuber(linear_model.HuberRegressor):
+    """scikit-learn stops early whatever its `tol`, so this goes on to a root of its gradient."""
+
+    def fit(self, X, y, sample_weight):
+        super().fit(X, y, sample_weight)
+        given = np.asarray(X), y, self.epsilon, self.alpha, sample_weight
+        gradient = lambda at: linear_model._huber._huber_loss_and_gradient(at, *given)[1]  # noqa: E731
+        at = np.r_[self.coef_, self.intercept_, self.scale_]
+        for _ in range(8):
+            at -= np.linalg.solve(optimize.approx_fprime(at, gradient, 1e-7), gradient(at))
+        self.coef_, self.intercept_, self.scale_ = at[:-2], *at[-2:]
+        return self
+
+
+_QUANTILE = linear_model.QuantileRegressor(
+    quantile=0.3137, alpha=0
+)  # no count of rows ties with it
+QUANTILE = Family("amount", _quantile_scores, partial(_KernelSandwich, _QUANTILE))
 GAUSSIAN = Family("amount", _gaussian_scores, sm.WLS)
 BINOMIAL = Family("clicked", _binomial_scores, _glm(sm.families.Binomial()))
 POISSON = Family("visits", _poisson_scores, _glm(sm.families.Poisson()))
@@ -109,6 +156,8 @@ MODELS = {
         POISSON,
         penalised=False,
     ),
+    "quantile": Model(dgd.QuantileRegressor(quantile=0.3137), _QUANTILE, QUANTILE, penalised=False),
+    "huber": Model(dgd.HuberRegressor(alpha=1), _ConvergedHuber(alpha=1, max_iter=1000)),
 }
 
 
@@ -120,7 +169,7 @@ class Oracle:
         self.y = rows[columns.targets].to_numpy(float)
         self.weight = rows[columns.weight].to_numpy() if columns.weight else np.ones(len(rows))
         self.separated, self.aside = {}, np.zeros(len(rows), bool)
-        if not model.penalised and model.family is not GAUSSIAN:
+        if not model.penalised and model.family not in (GAUSSIAN, QUANTILE):
             self._set_aside(columns)
         self.used = (self.weight > 0) & ~self.aside
         formula = formula or NoFormula(columns, in_batches=False)

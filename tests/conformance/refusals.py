@@ -45,6 +45,7 @@ class Idle(Combination):
 _IN_MEMORY = ["arrays", "pandas", "polars"]
 _DASK_FRAMES = ["dask_parquet", "dask_merged", "dask_shuffled"]
 _FOLDS, _GLMS = ["lasso_cv", "elastic_net_cv"], ["logistic_newton", "logistic_l1", "poisson_lbfgs"]
+_ROBUST = ["quantile", "huber"]
 
 NOT_OFFERED = [
     Refusal(
@@ -83,13 +84,13 @@ NOT_OFFERED = [
     ),
     Refusal(
         "these models take one target, as in scikit-learn",
-        {"model": [*_FOLDS, *_GLMS], "columns": ["several_targets"]},
+        {"model": [*_FOLDS, *_GLMS, *_ROBUST], "columns": ["several_targets"]},
         dgd.DataError,
         r"takes one target, not 2",
     ),
     Refusal(
         "only least squares with a given penalty can be updated from moments",
-        {"call": ["partial_fit"], "model": ["ridge_cv", *_FOLDS, *_GLMS]},
+        {"call": ["partial_fit"], "model": ["ridge_cv", *_FOLDS, *_GLMS, *_ROBUST]},
         AttributeError,  # scikit-learn asks with hasattr
         r"has no attribute 'partial_fit'",
     ),

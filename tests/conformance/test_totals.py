@@ -30,6 +30,7 @@ from dgd.inference.support import Support
 from dgd.report.histogram import Histogram
 from dgd.rows.reduction import Collected, Reduction
 from dgd.solvers.descent.svrg import Chains
+from dgd.solvers.robust.strata import Sample
 from dgd.stats.columns import WithinLevels
 from dgd.stats.distribution import ExactMean
 from dgd.stats.means import Means
@@ -69,6 +70,10 @@ def calls(stored, folder):
     nested = stored(np.c_[X, X[:, 2] // 2], Y, categorical=[2, 3])
     with dask.config.set({"dgd.memory": "1kB"}):  # no room for XᵀX
         yield dgd.LinearRegression().fit(nested).summary(nested, columns=["x0"]).stderr
+    yield dgd.HuberRegressor().fit(coded).coef_
+    model = dgd.QuantileRegressor().fit(coded)
+    yield model.summary(coded).stderr
+    yield list(model.evaluate(coded).values())
     yield dgd.RidgeCV().fit(dense).mse_path_
     yield dgd.RidgeCV(cv=3).fit(dense).mse_path_
     yield dgd.Ridge().fit(stored(np.sin(np.outer(Y, range(300))), Y)).coef_
@@ -114,6 +119,8 @@ def contents(value):
             value = [value.weights.sum(), value.y_sums.sum()]
         case Labels():
             value = sorted(map(int, value.labels))
+        case Sample():
+            value = value.trimmed()
         case ExactMean():
             value = value.value
         case Collected():
@@ -122,7 +129,7 @@ def contents(value):
         value = [getattr(value, field.name) for field in fields(value)]
     if isinstance(value, dict):
         value = [value[key] for key in sorted(value)]
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return np.concatenate([[], *map(contents, value)])
     return np.ravel([] if value is None else value)
 
