@@ -16,6 +16,7 @@ SUITES = {
     "families": "softmax, tariffs, and a cross-validated logistic path (needs R for that)",
     "judging": "the AUC, scores by group and calibration",
     "models": "penalties, other losses and standard errors",
+    "robust": "quantile and Huber regression (needs R with quantreg)",
     "sparse": "categories and hashed features (needs DGD_FLIGHTS for one case)",
     "survey": "every model on shapes that nothing was tuned to, worst ratio first",
     "auto": "the solver that is chosen, beside each that can be named",

@@ -11,9 +11,13 @@ from .estimators.least_squares import ElasticNet as ElasticNet
 from .estimators.least_squares import Lasso as Lasso
 from .estimators.least_squares import LinearRegression as LinearRegression
 from .estimators.least_squares import Ridge as Ridge
+from .estimators.likelihood_validation import LogisticRegressionCV as LogisticRegressionCV
+from .estimators.likelihood_validation import TweedieRegressorCV as TweedieRegressorCV
 from .estimators.loading import load as load
 from .estimators.logistic import LogisticRegression as LogisticRegression
 from .estimators.poisson import PoissonRegressor as PoissonRegressor
+from .estimators.robust import HuberRegressor as HuberRegressor
+from .estimators.robust import QuantileRegressor as QuantileRegressor
 from .estimators.scaler import StandardScaler as StandardScaler
 from .estimators.tweedie import GammaRegressor as GammaRegressor
 from .estimators.tweedie import TweedieRegressor as TweedieRegressor

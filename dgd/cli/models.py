@@ -185,7 +185,9 @@ def _summary(model: "LinearModel", train: "dgd.Dataset", args: Namespace) -> "Su
     if model.coef_.size > _MOST_TERMS_UNASKED or not model.converged_:
         return None
     try:
-        return model.summary(train if model.solver_ in ("newton", "lbfgs") else None)
+        return model.summary(
+            train if model.solver_ in ("newton", "lbfgs", "interior-point") else None
+        )
     except ValueError:
         return None
 
@@ -222,7 +224,7 @@ def _as_json(
     }
     result |= {
         n[:-1]: np.asarray(getattr(model, n)).tolist()
-        for n in ("alpha_", "l1_ratio_")
+        for n in ("alpha_", "l1_ratio_", "scale_")
         if hasattr(model, n)
     }
     if hasattr(model, "classes_"):

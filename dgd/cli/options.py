@@ -32,6 +32,10 @@ MODELS = {
     "poisson": "PoissonRegressor",
     "gamma": "GammaRegressor",
     "tweedie": "TweedieRegressor",
+    "logistic-cv": "LogisticRegressionCV",
+    "tweedie-cv": "TweedieRegressorCV",
+    "huber": "HuberRegressor",
+    "quantile": "QuantileRegressor",
 }
 DATA = "a zarr group; or CSV, Parquet or svmlight: a file, a folder or a quoted glob"
 _READ = (
@@ -239,6 +243,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 def make_model(args: Namespace) -> "LinearModel":
     given = {"formula": args.formula, "solver": args.solver, "random_state": args.seed}
     return getattr(dgd, MODELS[args.model])(**given).set_params(**dict(args.set))
+
+
+def keep_groups(args: Namespace) -> None:
+    """Keep the column of `--groups` out of the features, unless it is a category."""
+    if args.groups and args.groups not in (args.categorical or ()):
+        args.keep = [*(args.keep or ()), args.groups]
 
 
 def load_start(args: Namespace) -> "LinearModel | None":

@@ -247,10 +247,11 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
     ) -> Any:
         """Return the model's usual metrics as a dict, or with `by` as a frame.
 
-        Each model has its mean `deviance`. Least squares adds `r2`, `rmse` and `mae`, and the
-        others `d2`. Two classes add `accuracy`, `log_loss`, `roc_auc` and `average_precision`. The
-        last two are within 1e-4 of exact, which now and then takes more than one pass. A row that
-        contradicts the limit of a separated level makes the loss infinite.
+        Least squares, Huber and quantile models have `r2`, `rmse` and `mae`, and the others `d2`.
+        A quantile has its `pinball_loss`, and each distribution its mean `deviance`. Classes add
+        `accuracy` and `log_loss`, and two also `roc_auc` and `average_precision`. Those are within
+        1e-4 of exact, which now and then takes more than one pass. A row that contradicts the
+        limit of a separated level makes the loss infinite.
 
         Args:
             X: The rows, as for `fit`. So are `y`, `sample_weight` and `offset`.

@@ -35,6 +35,9 @@ class Family(ABC):
     cheap_loss = False  # it takes no exp or log
     has_classes = False  # y holds labels, which the loss gets as 0, 1 and so on
     n_margins = 1  # linear predictors for each target
+    is_distribution = True  # else it is only a loss, whose errors need a sandwich
+    piecewise_linear = False  # the fit is a linear program
+    fits_scale = False  # the loss has a scale, which is fitted beside θ
     lowest_y = -math.inf
     range_rule = ""  # why y cannot be lower
     separation_message = ""  # with {terms}; empty if there is always an optimum

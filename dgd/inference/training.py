@@ -39,7 +39,7 @@ def training_rows(model: FittedModel, data: Any, groups: Any) -> Iterator[Object
     with matching.passes_over(data) as passes:
         model.design.apply(passes)
         try:
-            yield model.specification.objective(passes)
+            yield model.specification.objective(passes, model.design)
         except UnseenLevel as error:
             raise DataError(f"{_NOT_THE_SAME}. {error.found}") from None
 

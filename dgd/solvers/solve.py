@@ -6,6 +6,7 @@ from dgd.solvers.direct import normal, wide
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.plan import Method, plan
+from dgd.solvers.robust import huber, quantile
 from dgd.solvers.settings import Settings, Solver
 
 _SOLVERS = {
@@ -16,6 +17,8 @@ _SOLVERS = {
     Method.QUASI_NEWTON: quasi_newton.solve,
     Method.SOFTMAX: softmax.solve,
     Method.TEXTBOOK: textbook.solve,
+    Method.QUANTILE: quantile.solve,
+    Method.HUBER: huber.solve,
 }
 
 

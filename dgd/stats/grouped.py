@@ -133,6 +133,6 @@ class GroupTotals:
 
 def by_groups(scoring: Reduction[Any, Any], family: Family, n_margins: int) -> Reduction[Any, Any]:
     """Return a scoring pass whose total has `totals`: each group's key and own total."""
-    if n_margins > 1:
+    if n_margins > 1 or family.piecewise_linear:
         return Reduction(scoring.name, GroupTotals, partial(GroupTotals.add, inner=scoring))
     return replace(scoring, start=partial(GroupScores, family))

@@ -4,13 +4,16 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import statsmodels.api as sm
 from formulas import NoFormula
+from scipy import optimize, stats
 from sklearn import linear_model, metrics
 from sklearn.base import clone
+from statsmodels.regression.quantile_regression import hall_sheather
 from statsmodels.tools.sm_exceptions import SpecificationWarning
 
 import dgd
@@ -24,14 +27,18 @@ class Family:
     offset: str | None = None  # its column, if the family is tried with one
 
 
-def _gaussian_scores(fitted, X, y, weight):
+def _error_scores(fitted, X, y, weight):
     given = {"y_true": y, "y_pred": fitted.predict(X), "sample_weight": weight}
     return {
         "r2": metrics.r2_score(**given),
         "rmse": metrics.root_mean_squared_error(**given),
         "mae": metrics.mean_absolute_error(**given),
-        "deviance": metrics.mean_squared_error(**given),
     }
+
+
+def _squares_scores(fitted, X, y, weight):
+    scores = _error_scores(fitted, X, y, weight)
+    return scores | {"deviance": scores["rmse"] ** 2}
 
 
 def _binomial_scores(fitted, X, y, weight):
@@ -39,6 +46,11 @@ def _binomial_scores(fitted, X, y, weight):
     return {
         "roc_auc": metrics.roc_auc_score(**ranked),
         "average_precision": metrics.average_precision_score(**ranked),
+    } | _class_scores(fitted, X, y, weight)
+
+
+def _class_scores(fitted, X, y, weight):
+    return {
         "accuracy": fitted.score(X, y, sample_weight=weight),
         "log_loss": metrics.log_loss(y, fitted.predict_proba(X), sample_weight=weight),
         "d2": metrics.d2_log_loss_score(y, fitted.predict_proba(X), sample_weight=weight),
@@ -75,7 +87,69 @@ class TweedieWithOffset(linear_model.TweedieRegressor):
         return super().predict(X) * np.exp(self.offset[X.index].to_numpy())
 
 
-GAUSSIAN = Family("amount", _gaussian_scores, sm.WLS)
+def _quantile_scores(fitted, X, y, weight):
+    given = {"sample_weight": weight, "alpha": fitted.quantile}
+    pinball = metrics.mean_pinball_loss(y, fitted.predict(X), **given)
+    return _error_scores(fitted, X, y, weight) | {"pinball_loss": pinball}
+
+
+class _KernelSandwich:
+    """Powell's errors of a quantile, in the form of a model of statsmodels."""
+
+    def __init__(self, reference, y, X, weight):
+        fitted = clone(reference).set_params(fit_intercept=False).fit(X, y, weight)
+        self.tau, self.X, self.weight, self.r = fitted.quantile, X, weight, y - fitted.predict(X)
+
+    def fit(self, cov_type, cov_kwds, tol):
+        tau, r, X, (n, k), normal = self.tau, self.r, self.X.to_numpy(), self.X.shape, stats.norm
+        h = hall_sheather(n, tau)
+        h = (normal.ppf(tau + h) - normal.ppf(tau - h)) * min(r.std(ddof=1), stats.iqr(r) / 1.34)
+        bread = np.linalg.inv((X.T * self.weight * normal.pdf(r, scale=h)) @ X)
+        scores = pd.DataFrame(self.weight[:, None] * X @ bread)
+        variances = tau * (1 - tau) * (scores**2).sum()
+        if cov_kwds:
+            sums = scores.mul(tau - (r < 1e-9), axis=0).groupby(cov_kwds["groups"]).sum()
+            variances = (sums**2).sum() * len(sums) / (len(sums) - 1) * (n - 1) / (n - k)
+        return SimpleNamespace(params=self.X.iloc[0], df_resid=n - k, bse=np.sqrt(variances))
+
+
+class _ConvergedHuber(linear_model.HuberRegressor):
+    """scikit-learn stops early whatever its `tol`, so this goes on to a root of its gradient."""
+
+    def fit(self, X, y, sample_weight):
+        super().fit(X, y, sample_weight)
+        given = np.asarray(X), y, self.epsilon, self.alpha, sample_weight
+        gradient = lambda at: linear_model._huber._huber_loss_and_gradient(at, *given)[1]  # noqa: E731
+        at = np.r_[self.coef_, self.intercept_, self.scale_]
+        for _ in range(8):
+            at -= np.linalg.solve(optimize.approx_fprime(at, gradient, 1e-7), gradient(at))
+        self.coef_, self.intercept_, self.scale_ = at[:-2], *at[-2:]
+        return self
+
+
+class _BoundedRidge(linear_model.Ridge):
+    """Each term that uses x0 has half the penalty, and stays within `_BOUNDS`."""
+
+    def fit(self, X, y, sample_weight):
+        own, means = X.columns.str.contains("x0"), np.average(X, 0, sample_weight)
+        roots, y_mean = np.sqrt(sample_weight)[:, None], np.average(y, 0, sample_weight)
+        A = np.vstack([roots * (X - means), np.diag(np.sqrt(self.alpha / (1 + own)))])
+        b = np.pad(roots * (y - y_mean).reshape(len(y), -1), ((0, len(own)), (0, 0)))
+        ends = np.where(own, np.c_[_BOUNDS].T, [[-np.inf], [np.inf]])
+        coef = [optimize.lsq_linear(A, each, ends, "bvls", 1e-14).x for each in b.T]
+        self.coef_ = np.squeeze(coef)
+        self.intercept_ = y_mean - self.coef_ @ means
+        return self
+
+    def _decision_function(self, X):
+        return X.to_numpy() @ self.coef_.T + self.intercept_
+
+
+_BOUNDS = 0.01, 0.05
+_QUANTILE = linear_model.QuantileRegressor(quantile=0.3137, alpha=0)  # no count of rows ties
+HUBER, SOFTMAX = Family("amount", _error_scores, None), Family("grade", _class_scores, None)
+QUANTILE = Family("amount", _quantile_scores, partial(_KernelSandwich, _QUANTILE))
+GAUSSIAN = Family("amount", _squares_scores, sm.WLS)
 BINOMIAL = Family("clicked", _binomial_scores, _glm(sm.families.Binomial()))
 POISSON = Family("visits", partial(_tweedie_scores, 1), _glm(sm.families.Poisson()))
 GAMMA = Family(
@@ -115,6 +189,9 @@ MODELS = {
     "ridge_minibatch": Model(
         dgd.Ridge(30, solver="minibatch", random_state=0), linear_model.Ridge(30), stochastic=True
     ),
+    "ridge_bounded": Model(
+        dgd.Ridge(30, penalty_factor={"x0": 0.5}, bounds={"x0": _BOUNDS}), _BoundedRidge(30)
+    ),
     "lasso": _twins("Lasso", alpha=0.005),
     "elastic_net": _twins("ElasticNet", alpha=0.01),
     "ridge_cv": Model(dgd.RidgeCV(_RIDGES), linear_model.RidgeCV(_RIDGES)),
@@ -148,6 +225,20 @@ MODELS = {
         TWEEDIE,
         penalised=False,
     ),
+    "quantile": Model(dgd.QuantileRegressor(quantile=0.3137), _QUANTILE, QUANTILE, penalised=False),
+    "huber": Model(dgd.HuberRegressor(alpha=1), _ConvergedHuber(alpha=1, max_iter=1000), HUBER),
+    "softmax": Model(dgd.LogisticRegression(), linear_model.LogisticRegression(**_NEWTON), SOFTMAX),
+    # Any folds choose the weaker of these penalties.
+    "logistic_cv": Model(
+        dgd.LogisticRegressionCV(alphas=[1e5, 10], cv=3),
+        linear_model.LogisticRegression(C=0.1, **_NEWTON),
+        BINOMIAL,
+    ),
+    "tweedie_cv": Model(
+        dgd.TweedieRegressorCV(power=1, alphas=[100, 0.01], cv=3),
+        linear_model.PoissonRegressor(alpha=0.01, **_NEWTON),
+        POISSON,
+    ),
 }
 
 
@@ -159,7 +250,7 @@ class Oracle:
         self.y = rows[columns.targets].to_numpy(float)
         self.weight = rows[columns.weight].to_numpy() if columns.weight else np.ones(len(rows))
         self.separated, self.aside = {}, np.zeros(len(rows), bool)
-        if not model.penalised and model.family is not GAUSSIAN:
+        if not model.penalised and model.family not in (GAUSSIAN, QUANTILE):
             self._set_aside(columns)
         self.used = (self.weight > 0) & ~self.aside
         formula = formula or NoFormula(columns, in_batches=False)

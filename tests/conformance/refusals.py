@@ -45,7 +45,7 @@ class Idle(Combination):
 _IN_MEMORY = ["arrays", "pandas", "polars"]
 _DASK_FRAMES = ["dask_parquet", "dask_merged", "dask_shuffled"]
 _FOLDS = ["lasso_cv", "elastic_net_cv"]
-_GLMS = [name for name in MODELS if MODELS[name].family is not GAUSSIAN]
+_OTHER_LOSSES = [name for name in MODELS if MODELS[name].family is not GAUSSIAN]
 
 NOT_OFFERED = [
     Refusal(
@@ -89,14 +89,20 @@ NOT_OFFERED = [
         r"one prediction for each row.*Fit each target",
     ),
     Refusal(
+        "calibration is of two classes",
+        {"call": ["calibration"], "model": ["softmax"]},
+        ValueError,
+        r"one prediction for each row.*each class against the rest",
+    ),
+    Refusal(
         "these models take one target, as in scikit-learn",
-        {"model": [*_FOLDS, *_GLMS], "columns": ["several_targets"]},
+        {"model": [*_FOLDS, *_OTHER_LOSSES], "columns": ["several_targets"]},
         dgd.DataError,
         r"takes one target, not 2",
     ),
     Refusal(
         "only least squares with a given penalty can be updated from moments",
-        {"call": ["partial_fit"], "model": ["ridge_cv", *_FOLDS, *_GLMS]},
+        {"call": ["partial_fit"], "model": ["ridge_cv", *_FOLDS, *_OTHER_LOSSES]},
         AttributeError,  # scikit-learn asks with hasattr
         r"has no attribute 'partial_fit'",
     ),

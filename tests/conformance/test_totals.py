@@ -31,6 +31,7 @@ from dgd.inference.support import Support
 from dgd.report.histogram import Histogram
 from dgd.rows.reduction import Collected, Reduction
 from dgd.solvers.descent.svrg import Chains
+from dgd.solvers.robust.strata import Sample
 from dgd.stats.columns import WithinLevels
 from dgd.stats.distribution import ExactMean
 from dgd.stats.grouped import GroupScores
@@ -75,6 +76,10 @@ def calls(stored, folder):
     nested = stored(np.c_[X, X[:, 2] // 2], Y, categorical=[2, 3])
     with dask.config.set({"dgd.memory": "1kB"}):  # no room for XᵀX
         yield dgd.LinearRegression().fit(nested).summary(nested, columns=["x0"]).stderr
+    yield dgd.HuberRegressor().fit(coded).coef_
+    model = dgd.QuantileRegressor().fit(coded)
+    yield model.summary(coded).stderr
+    yield list(model.evaluate(coded).values())
     yield dgd.RidgeCV().fit(dense).mse_path_
     yield dgd.LogisticRegressionCV(alphas=[1], cv=2).fit(labels, groups="x2").score_path_
     grades = stored(X, GROUPS % 3, categorical=[2])
@@ -131,6 +136,8 @@ def contents(value):
             value = value.groups
         case Labels():
             value = sorted(map(int, value.labels))
+        case Sample():
+            value = value.trimmed()
         case ExactMean():
             value = value.value
         case Collected():
@@ -139,7 +146,7 @@ def contents(value):
         value = [getattr(value, field.name) for field in fields(value)]
     if isinstance(value, dict):
         value = [value[key] for key in sorted(value)]
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return np.concatenate([[], *map(contents, value)])
     return np.ravel([] if value is None else value)
 

@@ -108,6 +108,16 @@ def test_a_spared_treatment_has_its_plain_effect(formula, tmp_path):
         assert "times 0 on arm" in str(found)
 
 
+@pytest.mark.parametrize("kind", [dgd.QuantileRegressor, dgd.HuberRegressor])
+def test_robust_models_take_factors_but_no_bounds(kind):
+    found = kind(alpha=1e12, penalty_factor={"x0": 0}).fit(X, Y).coef_
+    np.testing.assert_allclose(
+        found, np.r_[kind(alpha=0).fit(X[:, :1], Y).coef_, [0] * 4], atol=1e-6
+    )
+    with pytest.raises(ValueError, match="bounds must be None"):
+        kind(bounds=BOUNDS).fit(X, Y)
+
+
 def test_the_narrowest_name_decides(tmp_path):
     bounds = {"x:shop[b]": (3, 3), "x:shop": (2, 2), "x": (1, 1), "shop[c]": (-np.inf, -4)}
     model = dgd.LinearRegression(formula="y ~ log(x + 9) + shop + x:shop", bounds=bounds).fit(FRAME)

@@ -17,7 +17,8 @@ from sklearn.model_selection import (
 )
 
 import dgd
-from dgd.estimators.likelihood_validation import LogisticRegressionCV, TweedieRegressorCV
+from dgd import LogisticRegressionCV, TweedieRegressorCV
+from dgd.cli import main
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(600, 5)) @ (np.eye(5) + 0.3) + 1
@@ -128,6 +129,30 @@ def test_groups_stay_in_one_fold(form, tmp_path, small_blocks):
     assert_chooses(model, logistic(**EXACT), CLICKS, scoring="neg_log_loss", cv=list(splits))
     with pytest.raises(dgd.DataError, match="5 folds need as many groups, but there are 4"):
         dgd.RidgeCV().fit(*arguments[form], groups=groups)
+
+
+def test_groups_in_a_job_and_in_a_command(tmp_path, client):
+    path, out = str(tmp_path / "rows.csv"), str(tmp_path / "model.npz")
+    pd.DataFrame(X).add_prefix("x").assign(y=CLICKS, shop=SHOPS).to_csv(path, index=False)
+    model, data = LogisticRegressionCV(cv=2), dgd.open_dataset(path, target="y", keep="shop")
+    job = dgd.submit(model, data, tmp_path / "job", groups="shop", client=client)
+    options = [
+        "--target",
+        "y",
+        "--model",
+        "logistic-cv",
+        "--set",
+        "cv=2",
+        "--groups",
+        "shop",
+        "--out",
+    ]
+    assert not main(["fit", path, *options, out, "--report", str(tmp_path / "report.html")])
+    assert "held-out neg_log_loss" in (tmp_path / "report.html").read_text()
+    for found in job.result(120), dgd.load(out):
+        np.testing.assert_allclose(
+            found.score_path_, model.fit(X, CLICKS, groups=SHOPS).score_path_
+        )
 
 
 def test_a_splitter_gets_the_groups():

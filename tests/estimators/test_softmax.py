@@ -104,6 +104,8 @@ def test_outputs_and_scores(tmp_path):
     assert scores["d2"] == pytest.approx(metrics.d2_log_loss_score(y, shares))
     with pytest.raises(dgd.DataError, match="y is 7 at row 0, which is none of the model's"):
         model.score(X[:1], [7])
+    with pytest.raises(ValueError, match="summary is of two classes"):
+        dgd.LogisticRegression(alpha=0).fit(X, y).summary((X, y))
     X[1, 0] = np.nan
     assert np.isnan(model.predict(X[:3], missing="nan")).tolist() == [False, True, False]
 
