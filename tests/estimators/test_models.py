@@ -14,6 +14,7 @@ import pytest
 import zarr
 from cases import ESTIMATORS, case_b, fit, noisy
 from sklearn import linear_model, metrics, preprocessing
+from sklearn.base import is_classifier
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import Pipeline
@@ -216,7 +217,7 @@ def test_scikit_learns_checks(estimator, check):
 
 @pytest.mark.parametrize("kind", ESTIMATORS.values())
 def test_pipelines_and_grid_search(kind):
-    y = Y > 4 if kind is dgd.LogisticRegression else Y + 3
+    y = Y > 4 if is_classifier(kind()) else Y + 3
     pipeline = Pipeline([("scale", dgd.StandardScaler()), ("model", kind())])
     search = GridSearchCV(pipeline, {"model__fit_intercept": [False, True]}, cv=3).fit(X, y)
     scaler = preprocessing.StandardScaler()
@@ -236,7 +237,8 @@ def test_a_column_of_targets_gives_scikit_learns_shapes(name, fit_intercept, tmp
     y = (y[:, None] > 1) + 1.0
     model = ESTIMATORS[name](fit_intercept=fit_intercept).fit(rows, y)
     model.save(tmp_path / "m")
-    peer = getattr(linear_model, name)(fit_intercept=fit_intercept).fit(rows, y)
+    kind = getattr(linear_model, name, None) or getattr(linear_model, name.removesuffix("CV"))
+    peer = kind(fit_intercept=fit_intercept).fit(rows, y)
     own, loaded, theirs = (
         list(map(np.shape, (each.coef_, each.intercept_, each.predict(rows))))
         for each in (model, dgd.load(tmp_path / "m"), peer)

@@ -94,7 +94,10 @@ class LikelihoodSearch:
         # From one that dwarfs each column's curvature, to one that a single row's dwarfs.
         own = (spread > 0) & (strengths.l2 > 0)
         sizes = null.curvature * spread[own] ** 2 / strengths.l2[own] if own.any() else [1.0]
-        ends = _STRONGEST_RIDGE * max(sizes), min(sizes) / (_STRONGEST_RIDGE * null.count)
+        ends = (
+            _STRONGEST_RIDGE * max(sizes),
+            min(sizes) / (_STRONGEST_RIDGE * max(null.weight, 1000)),
+        )
         return np.geomspace(*ends, self.alphas)
 
     def _scores(
@@ -143,7 +146,6 @@ class _Null:
     gradient: Floats  # of the mean loss, for centred columns, without the intercept's
     curvature: float
     weight: float
-    count: int
 
     @classmethod
     def of(cls, objective: Objective, start: Iterate | None) -> "_Null":
@@ -162,7 +164,7 @@ class _Null:
         centring = problem.centring_on(means.shift[:-1], means.remainder[:-1])
         gradient = centring.coef_gradient(total.slope / total.weight)
         curvature = family.expected_curvature(theta[0, -1])
-        return cls(problem, theta[0], gradient, curvature, total.weight, total.count)
+        return cls(problem, theta[0], gradient, curvature, total.weight)
 
 
 def _require_rows_and_classes(objective: Objective, partition: Partition) -> None:
