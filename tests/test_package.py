@@ -18,7 +18,7 @@ START_CLUSTERS = "Job", "local_cluster", "submit"
 
 @pytest.mark.parametrize("kind", [*ESTIMATORS.values(), dgd.StandardScaler])
 def test_help_describes_every_parameter_and_attribute(kind):
-    estimator = kind().fit([[0], [1], [2], [3], [4], [5]], [0, 1, 0, 1, 1, 1])
+    estimator = kind().fit([[0], [1], [2], [3], [4], [5]], [1, 2, 1, 2, 2, 2])
     names = [name for name in vars(estimator) if not name.startswith("_")]
     assert [name for name in names if f"\n    {name}: " not in inspect.getdoc(kind)] == []
 

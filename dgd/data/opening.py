@@ -21,6 +21,7 @@ from dgd.rows import Floats, Schema, Source
 from dgd.rows.randomness import RandomState, as_seed
 from dgd.rows.roles import Roles
 from dgd.rows.schema import plain_name
+from dgd.rows.views import parts_of
 from dgd.storage.location import Location, StorageOptions
 
 _RECORDED = "target", "features", "weight", "categorical", "keep"
@@ -110,8 +111,9 @@ def open_dataset(
 
 def _usual_offset(source: Source, other: Schema | None) -> str | None:
     """Return the offset of a store, or else that of the other, if the source has that column."""
-    if source.schema.offset or not (other and other.offset):
-        return source.schema.offset
+    own = None if parts_of(source)[0].files else source.schema.offset  # theirs may take a parse
+    if own or not (other and other.offset):
+        return own
     return other.offset if plain_name(other.offset) in map(plain_name, source.fields()) else None
 
 

@@ -65,6 +65,8 @@ class LogisticRegressionCV(Classifier, _ByScore):
         alphas_: The strengths that were tried.
         best_score_: The mean score of the choice.
         score_path_: The score for each alpha and fold, and first for each of several ratios.
+        classes_: The labels, in order.
+        class_weight_: The factor on the weights of each one's rows.
 
     Examples:
         >>> import dgd

@@ -37,6 +37,7 @@ class Ranks:
     level: int = 0
     waiting: list[Floats] = field(default_factory=list)  # until sorting them pays
     n_waiting: int = 0
+    slots: Array | None = None  # a hash table of the joined bins, so that few rows need sorting
 
     @classmethod
     def zero(cls, most: int, n_sums: int) -> Self:
@@ -44,10 +45,13 @@ class Ranks:
 
     def add(self, groups: Floats, scores: Floats, values: list[Floats]) -> None:
         scores = scores + 0.0  # which turns −0 into 0
-        self._take([np.array([groups, scores, scores, np.ones(len(scores)), *values])])
+        rows = np.array([groups, scores, scores, np.ones(len(scores)), *values])
+        if self.slots is None:
+            self.slots = _hashed(self.joined, self.level)
+        self._take([rows.compress(_absorb(self.joined, self.slots, self.level, rows), axis=1)])
 
     def merge(self, other: Self) -> None:
-        self.level = max(self.level, other.level)
+        self.level, self.slots = max(self.level, other.level), None
         self._take([other.joined, *other.waiting])
 
     def bins(self) -> Floats:
@@ -58,6 +62,7 @@ class Ranks:
         self.n_waiting += sum(part.shape[1] for part in parts)
         if self.n_waiting >= self.most:
             (self.joined, self.level), self.waiting, self.n_waiting = self._join(), [], 0
+            self.slots = None
 
     def _join(self) -> tuple[Floats, int]:
         nothing, level = np.empty((len(self.joined), 0)), self.level
@@ -133,6 +138,8 @@ def _pairs(groups: Floats, scores: Floats) -> Array:
 
 def _order(bins: Floats) -> Indices:
     by_score = bins[LOW].argsort()
+    if not bins[GROUP].any():
+        return by_score
     return by_score[bins[GROUP][by_score].argsort(kind="stable")]
 
 
@@ -143,9 +150,59 @@ def _distance(a: np.uint64, b: np.uint64) -> Any:
     Most margins are between 2⁻⁸ and 4 in size. There the exponent is added, so bins are even.
     """
     n_bits = 64 - np.int64(leading_zeros(a ^ b))
-    octave: Any = np.int64(a >> np.uint64(_FRACTION) & np.uint64(2047)) - _EVEN_FROM
-    extra = _EVEN_OCTAVES if n_bits > _FRACTION else min(max(octave, 0), _EVEN_OCTAVES)
-    return n_bits + extra if n_bits else 0
+    return n_bits + (_EVEN_OCTAVES if n_bits > _FRACTION else _octave(a)) if n_bits else 0
+
+
+@inlined_kernel
+def _octave(bits: np.uint64) -> Any:
+    octave: Any = np.int64(bits >> np.uint64(_FRACTION) & np.uint64(2047)) - _EVEN_FROM
+    return min(max(octave, 0), _EVEN_OCTAVES)
+
+
+@inlined_kernel
+def _slot(group: np.uint64, score: np.uint64, level: int, n_slots: int) -> Any:
+    """Hash the bits that scores within `level` of each other share, up to an octave."""
+    key = (score >> np.uint64(min(max(level - _octave(score), 0), _FRACTION))) ^ group
+    key = (key ^ key >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
+    return np.int64((key >> np.uint64(32)) * np.uint64(n_slots) >> np.uint64(32))
+
+
+@kernel
+def _hashed(bins: Floats, level: int) -> Array:
+    """Return a table with each bin's position at its slot, or in the next that is free."""
+    slots, n_slots = np.full(5 * bins.shape[1] + 2, -1, np.int32), 4 * bins.shape[1] + 1
+    groups, scores = bins[GROUP].view(np.uint64), bins[LOW].view(np.uint64)
+    for j in range(bins.shape[1]):
+        at = _slot(groups[j], scores[j], level, n_slots)
+        while slots[at] >= 0:
+            at += 1
+        slots[at] = j
+    return slots
+
+
+@kernel
+def _absorb(bins: Floats, slots: Array, level: int, rows: Floats) -> Array:
+    """Add each row to the bin that it belongs in. Mark the rows for which there is none."""
+    n, n_slots, lows = rows.shape[1], 4 * bins.shape[1] + 1, bins[LOW].view(np.uint64)
+    groups, scores = rows[GROUP].view(np.uint64), rows[LOW].view(np.uint64)
+    places, owners = np.empty(n, np.int64), bins[GROUP].view(np.uint64)
+    for i in range(n):
+        places[i] = _slot(groups[i], scores[i], level, n_slots)
+    for i in range(n):
+        at = places[i]
+        while slots[at] >= 0:
+            if _distance(scores[i], lows[slots[at]]) <= level and owners[slots[at]] == groups[i]:
+                break
+            at += 1
+        places[i] = slots[at]
+    for k in range(LOW, len(bins)):  # one array at a time, which then stays in the cache
+        own, values = bins[k], rows[k]
+        for i in range(n):
+            j = places[i]
+            if j >= 0:
+                old, new = own[j], values[i]
+                own[j] = min(old, new) if k == LOW else max(old, new) if k == HIGH else old + new
+    return places < 0
 
 
 @kernel

@@ -97,7 +97,7 @@ def test_a_model_that_cannot_be_a_start(frame):
     X, y = frame[["x", "z"]].to_numpy(), frame.y.to_numpy()
     for start, message in [
         (dgd.Ridge(), "not fitted"),
-        (dgd.LogisticRegression().fit(X, y > 0), "same loss"),
+        (dgd.LogisticRegression().fit(X, y > 0), "same link"),
         (dgd.Ridge().fit(X, np.c_[y, y]), "Name the targets"),
     ]:
         with pytest.raises(ValueError, match=message):

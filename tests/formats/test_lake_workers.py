@@ -83,17 +83,20 @@ def test_no_rows_pass_through_the_client(kind, two_workers, monkeypatch):
 @pytest.mark.parametrize("kind", ["parquet", "csv"])
 def test_nothing_is_left_on_the_cluster(kind, client):
     def ours(dask_scheduler):
-        return [key for key in dask_scheduler.tasks if "dgd-" in str(key)]
+        return {str(key) for key in dask_scheduler.tasks if "dgd-" in str(key)}
 
-    def n_kept():
+    def kept():
         from dgd import unique
 
         gc.collect()
-        return len(unique._alive)
+        return set(unique._alive)
 
+    def held():
+        return set(client.run_on_scheduler(ours)).union(*client.run(kept).values())
+
+    before = held()  # other tests share this cluster
     descent().fit(data := lake(kind))
-    until(lambda: not client.run_on_scheduler(ours), seconds=10)
-    until(lambda: not any(client.run(n_kept).values()), seconds=10)
+    until(lambda: held() <= before, seconds=10)
     assert data.n_samples == len(TABLE)
 
 

@@ -80,11 +80,13 @@ def test_every_model_as_a_job(cluster, tmp_path):
     files = dgd.open_dataset(
         path, target="median_income", categorical="ocean_proximity", keep="latitude"
     )
-    files.dropna().map(lambda X, y: (X, y > 4)).to_zarr(tmp_path / "d", chunk_rows=5000)
+    files.dropna().map(lambda X, y: (X, 1 + (y > 4))).to_zarr(tmp_path / "d", chunk_rows=5000)
     data = dgd.open_dataset(tmp_path / "d", categorical="housing_median_age")
     train = data.where("ocean_proximity != 'ISLAND'").split(test_where="latitude > 38")[0]
     special = {
-        "LogisticRegression": {"class_weight": {0: 2}},
+        "LogisticRegression": {"class_weight": {1: 2}},
+        "LogisticRegressionCV": {"alphas": 2, "cv": 2},
+        "TweedieRegressorCV": {"alphas": 2, "cv": 2},
         "RidgeCV": {"alphas": np.array([1.0, 9])},
     }
     models = {name: kind(**special.get(name, {})) for name, kind in ESTIMATORS.items()}
