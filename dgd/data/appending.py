@@ -7,7 +7,7 @@ from dgd.data.named import Named, locate
 from dgd.data.steps import Map, Renumber, Reorder
 from dgd.errors import DataError, listing
 from dgd.formats.tables.uses import date_format_of
-from dgd.formats.zarr.kept import Kept
+from dgd.formats.zarr.kept import BITS, Kept
 from dgd.formats.zarr.transaction import Transaction
 from dgd.rows import Schema, Source, Step, View
 from dgd.rows.schema import plain_name
@@ -103,6 +103,8 @@ def kept_columns(
             formats[name] = found
         if stored is None:
             kept[name] = Kept.of(source.schema.kept[name], formats.get(name))
+            if name == source.schema.offset and not (kept[name].ticks or transaction.existing):
+                kept[name] = replace(kept[name], ticks=BITS)
         elif dated and not stored.holds_times and transaction.existing:
             _require_same_dates(
                 transaction.existing, named, formats.pop(name, None if named.is_text else ISO)

@@ -1,5 +1,7 @@
 """An offset is added to the linear predictor: in each family, solver, source and call."""
 
+from unittest import mock
+
 import dask.array as da
 import dask.dataframe as dd
 import duckdb
@@ -14,6 +16,7 @@ from trips import trips
 
 import dgd
 from dgd.cli import main
+from dgd.formats.zarr.kept import Kept
 
 ROWS = trips().assign(o=lambda f: np.log(f["size"]) + 3)[["id", "x", "device", "o", "size"]]
 ROWS["y"] = np.random.default_rng(0).poisson(np.exp(ROWS.o - 3 + ROWS.x / 2))
@@ -150,6 +153,18 @@ def test_a_frame_may_name_it_and_a_number_stands_for_all_rows(tmp_path, client):
     data = dgd.Dataset(*arrays[:2], offset=arrays[2])
     job = dgd.submit(clone(model), data, tmp_path / "job", client=client)
     np.testing.assert_allclose(job.result(120).coef_, model.coef_)
+
+
+@pytest.mark.parametrize("kind", ["csv", "float32", "int64"])
+def test_a_pass_over_a_store_reads_it_without_parsing(kind, tmp_path):
+    rows = ROWS.assign(o=ROWS.o.astype("float64" if kind == "csv" else kind))
+    rows.o.mask(rows.index == 5).to_frame().join(rows.drop(columns="o")).to_csv(tmp_path / "a.csv")
+    data = dgd.open_dataset(tmp_path / "a.csv" if kind == "csv" else rows, **ROLES)
+    stored, model = data.to_zarr(tmp_path / "a.zarr"), dgd.PoissonRegressor()
+    with mock.patch.object(Kept, "from_text", side_effect=AssertionError):
+        found = clone(model).fit(stored.dropna())
+    assert found.n_samples_ == 600 - (kind == "csv")
+    np.testing.assert_allclose(found.coef_, model.fit(data.dropna()).coef_, rtol=1e-9)
 
 
 def test_least_squares_takes_it_from_y():

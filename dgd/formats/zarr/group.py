@@ -33,7 +33,7 @@ from dgd.rows.roles import Roles
 from dgd.rows.schema import MAX_COLUMNS, tile_dtype
 from dgd.storage.location import Location
 from dgd.storage.staging import recover
-from dgd.values.fields import EXACT_FLOATS, TIMES, Field, Form, Kind, LazyFields, Need
+from dgd.values.fields import EXACT_FLOATS, TIMES, Field, Kind, LazyFields, Need
 
 _FEW_ARRAYS = 4  # each thread may hold a file of each open
 
@@ -173,7 +173,7 @@ class _Group(Catalogue):
         if (kept := self._kept.get(need.name)) is None:
             return TypedRows(values.shape, values.dtype, values)
         ticks = None
-        if kept.ticks and (need.form is Form.TIME or not kept.spelling):
+        if kept.ticks_serve(need.form):
             ticks = self._read(self._reference(need.name).array_name + TICKS, any_type=True)
         return KeptRows(values.shape, values.dtype, kept, values, ticks)
 

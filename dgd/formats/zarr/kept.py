@@ -1,4 +1,4 @@
-"""How a store holds its kept columns: as exact text, and times as integers too, for conditions."""
+"""How a store holds its kept columns: as exact text, and times and offsets as integers too."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -19,6 +19,7 @@ from dgd.values.fields import TIMES, BadCell, Field, Form, Kind, Need, Spelling
 from dgd.values.texts import as_text, as_type
 
 _NO_TICKS = times.NO_TIME + 1  # for a cell that is no time, or is finer than a tick
+BITS = "double"  # as the type of ticks: they are the bits of an offset, which each pass reads
 _TYPES = {"integer": "int64", "number": "double", "boolean": "bool", "date": "date32[day]"}
 _FRACTIONAL = r"^\s*[-+]?\d*[.,]\d+\s*$"
 
@@ -32,7 +33,7 @@ class Kept:
     zone: str | None = None
     spelling: Spelling | None = None  # of such cells
     looks: str = Kind.OTHER  # what the first of them looked like, if that is known
-    ticks: str | None = None  # the type of its times, if it has those
+    ticks: str | None = None  # the type of its times, if it has those, or `BITS`
 
     @classmethod
     def of(cls, field: Field, date_format: str | None) -> Self:
@@ -85,7 +86,12 @@ class Kept:
 
     @property
     def holds_times(self) -> bool:
-        return bool(self.ticks) or self.kind in ("date", "time", "zoned time")
+        return self.ticks not in (None, BITS) or self.kind in ("date", "time", "zoned time")
+
+    def ticks_serve(self, form: Form) -> bool:
+        if self.ticks == BITS:
+            return form is Form.NUMBER
+        return bool(self.ticks) and (form is Form.TIME or not self.spelling)
 
     def stored(self, tile: Tile, name: str, date_format: str | None) -> tuple[Array, Array | None]:
         """Return the text and the ticks of a compact tile, or raise if a value does not fit."""
@@ -94,15 +100,19 @@ class Kept:
         try:
             if self.spelling:
                 self._require_same_mark(column)
-                text, ticks = (
-                    as_text(column),
-                    _ticks_of_cells(dated, date_format) if self.ticks else None,
-                )
+                text = as_text(column)
             else:
                 column = self._typed(
                     dated.in_form(Need(name, Form.TIME, date_format)) if date_format else column
                 )
-                text, ticks = as_text(column), _ticks(column.values) if self.ticks else None
+                text = as_text(column)
+            ticks = None
+            if self.ticks == BITS:
+                ticks = Column(column.numbers()).floats().to_numpy(False).astype("f8").view("i8")
+            elif self.ticks:
+                ticks = (
+                    _ticks_of_cells(dated, date_format) if self.spelling else _ticks(column.values)
+                )
         except BadCell as bad:
             place = tile.schema.place(tile.row_numbers()[bad.row])
             raise DataError(bad.message(name, place, "Correct it, or write a new store")) from None
@@ -121,6 +131,8 @@ class Kept:
 
     def from_ticks(self, ticks: Array, text: ReadRows, rows: range) -> Column:
         """Return times. If a cell has no ticks, return text, which its user reads or refuses."""
+        if self.ticks == BITS:
+            return Column.of(ticks.view(np.float64))
         type = self._type or pa.timestamp("us")
         if ticks.min(initial=0) > _NO_TICKS:
             own = ticks.astype(f"i{type.byte_width}", copy=False)

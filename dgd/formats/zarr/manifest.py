@@ -62,7 +62,7 @@ class Manifest:
                 (
                     s.date_format
                     for each in kept.values()
-                    if (s := each.spelling) and not each.ticks
+                    if (s := each.spelling) and not each.holds_times
                 ),
                 None,
             ),
