@@ -24,7 +24,7 @@ from dgd.rows.tile import OFFSET
 from dgd.rows.views import parts_of
 from dgd.stats.counts import Gaps
 from dgd.storage.location import Location, PathLike, StorageOptions
-from dgd.values.fields import TIMES, Kind
+from dgd.values.fields import Kind
 
 if TYPE_CHECKING:
     from dgd.data.conditions import Where
@@ -513,13 +513,12 @@ class Dataset:
         return Dataset.from_source(source, self.lineage)
 
     def _split_by(self, by: str, share: float, seed: RandomState) -> tuple["Dataset", "Dataset"]:
-        from dgd.data.named import ShareBy, locate
+        from dgd.data.named import ShareBy, locate_key
 
         if share >= 1:
             raise ValueError(f"With by, test_size must be a fraction of the values, not {share!r}.")
-        source, named = locate(self.unread, [by], keep=[Kind.TEXT, *TIMES])
-        dated = named[by].spelling and named[by].kind is Kind.TIMESTAMP
-        step = partial(ShareBy, named, by, named[by].date_format(source) if dated else None)
+        source, named, date_format = locate_key(self.unread, by)
+        step = partial(ShareBy, named, by, date_format)
         return self.on(source)._shares(step, share, seed)  # noqa: SLF001
 
     def _shares(

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from dgd.data.dataset import Dataset
-from dgd.data.named import ByName, locate
+from dgd.data.named import ByName, locate_key
 from dgd.errors import DataError
 from dgd.rows import Array, Step, Tile
 from dgd.rows.tile import GROUP
 from dgd.rows.views import parts_of
-from dgd.values.fields import TIMES, Form, Kind, Need
+from dgd.values.fields import Form, Need
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class _ByNumber(Step):
 def with_fold_groups(data: Dataset, groups: Any) -> Dataset:
     """Return the view for a column's name, or for an array with an entry for each row."""
     if isinstance(groups, str):
-        return _by_name(data, groups)
+        source, named, date_format = locate_key(data.unread, groups)
+        return data.on(source).through(FoldGroups(named, groups, date_format))
     import pandas as pd
 
     values = np.asarray(groups)
@@ -65,13 +66,6 @@ def with_fold_groups(data: Dataset, groups: Any) -> Dataset:
     if ((keys := pd.factorize(values, sort=True)[0]) < 0).any():
         raise DataError(f"groups is empty at row {keys.argmin()}. Every row needs a group.")
     return data.through(_ByNumber(keys.astype(np.uint32)))
-
-
-def _by_name(data: Dataset, name: str) -> Dataset:
-    source, named = locate(data.unread, [name], keep=[Kind.TEXT, *TIMES])
-    dated = named[name].spelling and named[name].kind is Kind.TIMESTAMP
-    step = FoldGroups(named, name, named[name].date_format(source) if dated else None)
-    return data.on(source).through(step)
 
 
 def has_fold_groups(data: Dataset) -> bool:

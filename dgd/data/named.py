@@ -320,3 +320,10 @@ class ShareBy(ByName):
 
     def identity(self) -> Any:
         return [self.by, self.seed, self.low, self.high]
+
+
+def locate_key(source: Source, name: str) -> tuple[Source, Mapping[str, Named], str | None]:
+    """Find a column whose values group the rows. Also return its format, if it is dates as text."""
+    source, named = locate(source, [name], keep=[Kind.TEXT, *TIMES])
+    dated = named[name].spelling and named[name].kind is Kind.TIMESTAMP
+    return source, named, named[name].date_format(source) if dated else None
