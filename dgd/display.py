@@ -1,6 +1,8 @@
-"""Tables for a terminal or a page. Text from the data stays text in both."""
+"""Numbers and tables for a terminal or a page. Text from the data stays text in both."""
 
+import math
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
@@ -55,11 +57,39 @@ class Panel:
         )
 
 
+class Shown(ABC):
+    """A result that prints as its panel, in a terminal and in a notebook."""
+
+    @abstractmethod
+    def panel(self) -> Panel: ...
+
+    def __repr__(self) -> str:
+        return self.panel().text()
+
+    def _repr_html_(self) -> str:
+        return self.panel().html()
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that a name from the data cannot act on the terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def number(value: float) -> str:
+    """Return four significant digits."""
+    if not math.isfinite(value):
+        return "n/a" if math.isnan(value) else "∞" if value > 0 else "−∞"
+    rounded = float(text := f"{value:.3e}")
+    if 1e-4 <= abs(rounded) < 1e9:
+        text = f"{rounded:,.{max(3 - int(text.partition('e')[2]), 0)}f}"
+    return "0" if value == 0 else "−" + text[1:] if value < 0 else text
+
+
+def p_value(value: float) -> str:
+    """Return four significant digits, or a bound for a p that is too small to matter."""
+    return "<0.001" if value < 0.001 else number(value)
 
 
 def score_name(key: str) -> str:

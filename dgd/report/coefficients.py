@@ -9,6 +9,7 @@ from scipy.special import ndtri, stdtrit
 
 from dgd.design.coding import Block
 from dgd.design.terms import Product
+from dgd.display import number, p_value
 from dgd.expressions.tree import spelt
 from dgd.fitting.model import FittedModel
 from dgd.inference.summary import Summary
@@ -57,7 +58,7 @@ def table(model: FittedModel, summary: Summary | None) -> str:
         names = ["intercept", *model.term_names][first:]
         headings = model.margin_names if len(model.theta) > 1 else ["coefficient"]
         values = np.column_stack([model.theta[:, -1], model.coef]).T[first:]
-    styles = [text.p_value if summary and each == "p" else text.number for each in headings]
+    styles = [p_value if summary and each == "p" else number for each in headings]
     rows = (
         [name, *(style(value) for style, value in zip(styles, row, strict=False))]
         for name, row in zip(names, values[:_MOST_LISTED, :_MOST_COLUMNS].tolist(), strict=False)
@@ -95,7 +96,7 @@ def curves(model: FittedModel, summary: Summary | None) -> Iterator[str]:
             "What the term adds to the linear predictor",
             "" if len(model.theta) == 1 else f" of {model.margin_names[0]}",
             "" if product.number is None else " for each unit of its other factors",
-            f", beyond what it adds at {text.number(origin)}.",
+            f", beyond what it adds at {number(origin)}.",
             " The band is a 95% interval." * bool(np.isfinite(lines).all()),
             f" The first {N_COLOURS} of {len(levels):,} levels:" * (len(levels) > N_COLOURS),
         ]

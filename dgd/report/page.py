@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dgd.display import score_name
+from dgd.display import number, p_value, score_name
 from dgd.engine.leases import one_call
 from dgd.errors import listing
 from dgd.fitting import describe
@@ -18,7 +18,6 @@ from dgd.inference.summary import Summary
 from dgd.report import coefficients, progress, text
 from dgd.report.charts import safe
 from dgd.report.performance import Performance
-from dgd.report.text import number
 
 _MOST_TERMS = 5000  # for which passes are made for a summary that nobody asked for
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -133,7 +132,7 @@ def _summary_facts(summary: Summary) -> dict[str, object]:
     if summary.dispersion is not None:
         found["dispersion"] = number(summary.dispersion)
     if not math.isnan(summary.f_statistic):
-        found["F test"] = f"{number(summary.f_statistic)}, p {text.p_value(summary.f_pvalue)}"
+        found["F test"] = f"{number(summary.f_statistic)}, p {p_value(summary.f_pvalue)}"
     if not math.isnan(summary.aic):
         found["AIC and BIC"] = f"{summary.aic:,.1f} and {summary.bic:,.1f}"  # differences count
     printed = summary.panel(0).facts

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from dgd.display import number
 from dgd.fitting.judging import Judge
 from dgd.fitting.predict import margins_or_limits
 from dgd.report.charts import Axis, Chart
 from dgd.report.histogram import Histogram
-from dgd.report.text import number
 from dgd.rows import Floats, Reduction, Tile
 from dgd.stats.curves import Calibration, Discrimination
 from dgd.stats.together import Totals

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dgd.display import number
 from dgd.fitting.model import FittedModel
 from dgd.report.charts import N_COLOURS, Axis, Chart
-from dgd.report.text import number
 
 _MOST_POINTS, _MOST_DOTS = 400, 30
 

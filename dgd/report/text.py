@@ -1,23 +1,8 @@
-"""Numbers, tables and notes as the page shows them. Whatever goes in stays text."""
+"""Tables and notes as the page shows them. Whatever goes in stays text."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from dgd.report.charts import safe
-
-
-def number(value: float) -> str:
-    """Return four significant digits."""
-    if not math.isfinite(value):
-        return "n/a" if math.isnan(value) else "∞" if value > 0 else "−∞"
-    rounded = float(text := f"{value:.3e}")
-    if 1e-4 <= abs(rounded) < 1e9:
-        text = f"{rounded:,.{max(3 - int(text.partition('e')[2]), 0)}f}"
-    return "0" if value == 0 else "−" + text[1:] if value < 0 else text
-
-
-def p_value(value: float) -> str:
-    return "<0.001" if value < 0.001 else number(value)
 
 
 def facts(found: Mapping[str, object]) -> str:
