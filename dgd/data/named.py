@@ -46,6 +46,7 @@ class Named:
     carried: bool
     spelling: Spelling | None = None
     categorical: bool = False
+    as_codes: bool = False  # it is a category of the tiles, and is read as their codes
 
     @property
     def is_text(self) -> bool:
@@ -62,7 +63,7 @@ class Named:
         """
         need = Need(self.name, form, date_format)
         if not self.carried:
-            return _restored(tile, self.name).in_form(need)
+            return _restored(tile, self.name, self.as_codes).in_form(need)
         column = tile.carried[need if need in tile.carried else Need(self.name)]
         return tile.active(column).in_form(need)
 
@@ -187,7 +188,7 @@ def _keeping(source: Source, names: list[str], kinds: Sequence[Kind]) -> Source:
     return View.of(base.with_roles(replace(base.roles, keep=[*base.schema.kept, *kept])), *steps)
 
 
-def _restored(tile: Tile, name: str) -> Column:
+def _restored(tile: Tile, name: str, as_codes: bool) -> Column:
     """Return a feature, a target or the weight of the active rows, with the type that it had."""
     schema, levels, type = tile.schema, None, "float64"
     if name in (features := schema.feature_names):
@@ -211,7 +212,10 @@ def _restored(tile: Tile, name: str) -> Column:
         )
     numbers = pa.array(values, from_pandas=True)
     if levels is not None:
-        return Column(pa.DictionaryArray.from_arrays(numbers.cast(pa.int32()), _as_array(levels)))
+        codes = numbers.cast(pa.int32())
+        return Column(
+            codes if as_codes else pa.DictionaryArray.from_arrays(codes, _as_array(levels))
+        )
     if type == Kind.INTEGER and (wide := np.abs(values) >= EXACT_FLOATS).any():
         raise DataError(
             f"Column {name!r} is held as float64 for fitting, which has rounded its long integers, "
@@ -257,15 +261,28 @@ class Carry(Step):
 
 
 class Carried:
-    """Columns that are to be carried. `view` finds them in a dataset, and `named` then has them."""
+    """Columns that are to be carried. `view` finds them in a dataset, and `named` then has them.
 
-    def __init__(self, names: Sequence[str], form: Form = Form.AS_IS) -> None:
-        self._names, self._form, self.named = names, form, dict[str, Named]()
+    With `as_codes`, a categorical feature is carried as its codes, so it is not read again.
+    """
+
+    def __init__(
+        self, names: Sequence[str], form: Form = Form.AS_IS, as_codes: bool = False
+    ) -> None:
+        self._names, self._form, self._as_codes = names, form, as_codes
+        self.named = dict[str, Named]()
 
     def view(self, data: Any) -> Any:
         if not self._names:
             return data
         source, named = locate(data.unread, self._names)
+        if self._as_codes:
+            coded = set(map(source.schema.name, source.schema.levels))
+            named |= {
+                name: replace(each, carried=False, as_codes=True)
+                for name, each in named.items()
+                if each.name in coded
+            }
         self.named.update({name: replace(each, carried=True) for name, each in named.items()})
         return data.on(source).through(Carry(list(named.values()), self._form))
 

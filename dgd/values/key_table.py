@@ -1,0 +1,79 @@
+"""A hash table that numbers 64-bit keys in the order in which they first come."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.jit import inlined_kernel, kernel, prefetch
+from dgd.values.keys import Keys
+
+Numbers = NDArray[np.uint32]
+
+_SLOT = np.dtype([("key", np.uint64), ("place", np.uint32)])  # the number plus one, or 0 if free
+_AHEAD = 24  # keys, which is about as many loads as a processor keeps in flight
+
+
+class KeyTable:
+    """Distinct keys, each with its number. It takes 32 to 64 bytes for a key."""
+
+    def __init__(self, keys: Keys | None = None) -> None:
+        """Start with `keys`, which must be distinct."""
+        self._keys = np.empty(0, np.uint64) if keys is None else keys
+        self._size = len(self._keys)
+        self._grow()
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.keys,)
+
+    @property
+    def keys(self) -> Keys:
+        return self._keys[: self._size]
+
+    def numbers(self, keys: Keys) -> Numbers:
+        """Return each key's number. A new key gets the next."""
+        numbers, done = np.empty(len(keys), np.uint32), 0
+        while True:
+            count, self._size = _number(
+                self._slots, self._keys, self._size, keys[done:], numbers[done:]
+            )
+            if (done := done + count) == len(keys):
+                return numbers
+            self._grow()
+
+    def _grow(self) -> None:
+        keys, room = self.keys, 1 << max(self._size.bit_length(), 4)
+        self._keys, self._slots = np.empty(room, np.uint64), np.zeros(2 * room, _SLOT)
+        _number(self._slots, self._keys, 0, keys, np.empty(len(keys), np.uint32))
+
+
+@inlined_kernel
+def _slot(key: Any, mask: Any) -> Any:
+    return ((key ^ key >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) & mask
+
+
+@kernel
+def _number(
+    slots: NDArray[Any], known: Keys, size: int, keys: Keys, numbers: Numbers
+) -> tuple[int, int]:
+    """Number keys until `known` is full, and return how many are done and how many are known."""
+    mask, address, last = np.uint64(len(slots) - 1), np.int64(slots.ctypes.data), len(keys) - 1
+    for i in range(len(keys)):
+        ahead = address + slots.strides[0] * np.int64(_slot(keys[min(i + _AHEAD, last)], mask))
+        prefetch(ahead)
+        prefetch(ahead + 32)  # a search may go on into the next cache line
+        key = keys[i]
+        at = _slot(key, mask)
+        while slots[at]["key"] != key and slots[at]["place"]:
+            at = (at + np.uint64(1)) & mask
+        if not slots[at]["place"]:
+            if size == len(known):
+                return i, size
+            known[size] = key
+            size += 1
+            slots[at]["key"], slots[at]["place"] = key, size
+        numbers[i] = slots[at]["place"] - 1
+    return len(keys), size
