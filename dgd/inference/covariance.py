@@ -12,6 +12,8 @@ from dgd.engine.leases import one_call
 from dgd.errors import DataError
 from dgd.fitting.model import FittedModel
 from dgd.inference.bandwidth import with_curvature
+from dgd.inference.freedom import Freedom
+from dgd.inference.groups import ways_of
 from dgd.inference.hessian import Basis, Factored, Hessian, hessian_of, row_squares, square_root
 from dgd.inference.request import Request
 from dgd.inference.sandwich import Sandwich
@@ -30,17 +32,18 @@ def summarise(
     model: FittedModel,
     title: str,
     data: Any,
-    cov_type: str,
+    cov_type: str | None,
     groups: Any,
     columns: Sequence[str] | None,
     weights: str = "precision",
     scale: str | None = None,
 ) -> Summary:
     """Return the summary, with the arguments of `LinearModel.summary`."""
-    request = Request.of(model, cov_type, groups, columns, weights, scale)
+    ways = ways_of(groups, model.solution.n_rows)
+    request = Request.of(model, cov_type, ways, columns, weights, scale)
     if data is None and request.needs_rows:
         raise ValueError("This summary needs the training data: call summary(data).")
-    with nullcontext() if data is None else training_rows(model, data, groups) as rows:
+    with nullcontext() if data is None else training_rows(model, data, ways) as rows:
         objective = rows and with_curvature(rows, model, request)
         hessian = hessian_of(model, objective, request.may_iterate)
         return _Inference(model, request, hessian, objective).summary(title)
@@ -63,10 +66,11 @@ class _Inference:
                 self._sandwich = Sandwich(objective, scores, hessian, basis)
             evidence = self._sandwich.evidence if self._sandwich else gather(objective, scores)
             self._sums = Sums.of_evidence(model, hessian, evidence)
-        self._n = self._sums.n_copies if request.frequency else model.solution.n_rows
-        self._n_parameters = hessian.rank + int(hessian.fit_intercept)
-        self._df = self._n - self._n_parameters
-        self._n_groups = self._sandwich.n_groups if self._sandwich else None
+        self._freedom = Freedom(
+            n=self._sums.n_copies if request.frequency else model.solution.n_rows,
+            n_parameters=hessian.rank + int(hessian.fit_intercept),
+            groups=self._sandwich.groups if self._sandwich else {},
+        )
 
     def summary(self, title: str) -> Summary:
         model, request, hessian, basis = self._model, self._request, self._hessian, self._basis
@@ -74,8 +78,8 @@ class _Inference:
         sandwich = self._sandwich if lack is None else None
         dispersion = 1.0 if lack is None else lack
         if lack is None and request.estimates_dispersion:
-            dispersion = self._sums.pearson / self._df
-        K = sandwich.covariance(self._n, self._df) if sandwich else None
+            dispersion = self._sums.pearson / self._freedom.residual
+        K, repaired = sandwich.covariance(self._freedom) if sandwich else (None, False)
         root = square_root(K) if K is not None else basis.plain_root(dispersion)
         cov_root = np.dot(basis.B, root)
         variances = row_squares(cov_root)
@@ -83,7 +87,7 @@ class _Inference:
             self._require_optimum(variances)
         unsupported, blind = np.zeros(len(variances), bool), np.zeros(model.terms.count + 1)
         if sandwich:
-            unsupported, blind = sandwich.unsupported(variances, self._n)
+            unsupported, blind = sandwich.unsupported(variances, self._freedom.n)
         if basis.whole and isinstance(hessian, Factored):
             blind += hessian.null_mixture()
         cov_root[basis.aliased | unsupported] = np.nan
@@ -99,9 +103,8 @@ class _Inference:
             cov_type=request.cov_type,
             weights=("frequency" if request.frequency else "precision") if weighted else None,
             class_weighted=request.class_weights is not None,
-            n_samples=self._n,
-            n_groups=self._n_groups,
-            df_resid=self._df,
+            freedom=self._freedom,
+            repaired=repaired,
             df_is_exact=hessian.rank_is_exact,
             aliased=names[shown][basis.aliased[shown]].tolist(),
             unsupported=names[shown][unsupported[shown]].tolist(),
@@ -117,7 +120,7 @@ class _Inference:
         """Return the dispersion if there are no residuals: NaN, or 0 for a perfect fit."""
         if not (self._request.robust or self._request.estimates_dispersion):
             return None
-        if self._df <= 0:
+        if self._freedom.residual <= 0:
             return math.nan
         return 0.0 if self._sums.pearson <= self._sums.noise else None
 
@@ -128,7 +131,7 @@ class _Inference:
             return
         newton_step = basis.B @ (sums.gradient @ basis.directions)
         # A sandwich of few clusters can be tiny by chance.
-        variances = np.maximum(variances, basis.plain_variances * sums.pearson / self._n)
+        variances = np.maximum(variances, basis.plain_variances * sums.pearson / self._freedom.n)
         distances = np.abs(newton_step) * np.sqrt(reciprocal(variances))
         if (distance := distances[~basis.aliased].max(initial=0)) > _FURTHEST:
             raise DataError(
@@ -138,25 +141,26 @@ class _Inference:
             )
 
     def _likelihood(self) -> dict[str, Any]:
-        sums, n, k = self._sums, self._n, self._n_parameters
+        sums, n, k = self._sums, self._freedom.n, self._freedom.n_parameters
         log_weight = 0.0 if self._request.frequency else sums.log_weight
         value = self._model.family.log_likelihood(sums.loss, sums.measures, n, log_weight)
         return {"log_likelihood": value, "aic": 2 * (k - value), "bic": math.log(n) * k - 2 * value}
 
     def _explained(self, K: Floats | None, testable: bool) -> dict[str, Any]:
         """Return R² with the F test for least squares, and else the share of the deviance."""
-        family, hessian, sums, G = self._model.family, self._hessian, self._sums, self._n_groups
+        family, hessian, sums = self._model.family, self._hessian, self._sums
+        n, df, G = self._freedom.n, self._freedom.residual, self._freedom.n_groups
         if not family.is_distribution:
             return {"r2": math.nan}
         if not family.constant_hessian:
             means = [each / sums.weight for each in sums.measures]
             return {"r2": family.scores(sums.loss / sums.weight, means)["d2"]}
-        n_tested = self._n_parameters - hessian.has_constant
+        n_tested = hessian.rank + hessian.fit_intercept - hessian.has_constant
         total = sums.y_squares + (0.0 if hessian.has_constant else sums.weight * sums.y_mean**2)
         unexplained = float(sums.pearson / total) if total > 0 else math.nan
         f = math.nan
         if n_tested and testable and K is None:
-            f = (1 / unexplained - 1) * self._df / n_tested
+            f = (1 / unexplained - 1) * df / n_tested
         elif (
             n_tested
             and K is not None
@@ -169,9 +173,9 @@ class _Inference:
             "r2": 1 - unexplained,
             "centred": hessian.has_constant,
             "adjusted_r2": 1
-            - unexplained * (self._df + n_tested) / (self._df if self._df > 0 else math.nan),
+            - unexplained * (n - hessian.has_constant) / (df if df > 0 else math.nan),
             "f_statistic": f,
-            "f_df": (n_tested, self._df if G is None else G - 1),
+            "f_df": (n_tested, self._freedom.test),
         }
 
     def _wald_f(self, K: Floats, n_tested: int) -> float:

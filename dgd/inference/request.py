@@ -1,8 +1,8 @@
 """What a summary is asked to be, checked against its model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class Request:
     """The arguments of `LinearModel.summary`, as they apply to one model."""
 
     cov_type: str
+    ways: tuple[str, ...]  # of clustering, by name
     asked: Indices | None  # places in `coef_`, if not all terms are wanted
     frequency: bool  # a row stands for as many rows as its weight
     estimates_dispersion: bool
@@ -34,20 +35,25 @@ class Request:
     def of(
         cls,
         model: FittedModel,
-        cov_type: str,
-        groups: Any,
+        cov_type: str | None,
+        ways: Iterable[str],
         columns: Sequence[str] | None,
         weights: str,
         scale: str | None,
     ) -> Self:
         """Check the arguments, and raise if the model cannot answer them."""
+        ways = tuple(ways)
+        if cov_type is None:
+            cov_type = "cluster" if ways else "nonrobust"
         require(cov_type in _COV_TYPES, "cov_type", f"one of {_COV_TYPES}", cov_type)
         named = isinstance(weights, str) and weights in _WEIGHTS
         require(named, "weights", f"one of {_WEIGHTS}", weights)
         require(scale in (None, "X2"), "scale", "'X2' or None", scale)
         _require_testable(model)
-        if (cov_type == "cluster") != (groups is not None):
-            raise ValueError("cov_type='cluster' and groups= go together. Give both, or neither.")
+        if cov_type == "cluster" and not ways:
+            raise ValueError("cov_type='cluster' needs groups=, such as a column's name.")
+        if ways and cov_type != "cluster":
+            raise ValueError(f"groups= is for cov_type='cluster', not {cov_type!r}. Leave one out.")
         if not (family := model.family).is_distribution:
             cov_type = _sandwich_for(model, cov_type)
         if scale:
@@ -57,6 +63,7 @@ class Request:
         request = cls(
             # Weights that depend on y say nothing of its variance, so H⁻¹ is no covariance.
             cov_type="HC1" if weighted and cov_type == "nonrobust" else cov_type,
+            ways=ways,
             asked=None if columns is None else _asked(model, listed(columns) or []),
             frequency=weights == "frequency",
             estimates_dispersion=bool(scale)

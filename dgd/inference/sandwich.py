@@ -1,26 +1,27 @@
 """Robust and clustered errors: the meat of the sandwich, and the terms that it cannot judge."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import eigh
-from scipy.sparse import csc_array
 
 from dgd.errors import DataError
+from dgd.inference.clusters import Meat, cluster_meats
+from dgd.inference.freedom import Freedom
 from dgd.inference.hessian import Basis, Factored, Hessian, row_squares
+from dgd.inference.repair import repaired
 from dgd.inference.scores import Evidence, ScoreFunction, gather
-from dgd.inference.support import Keys
 from dgd.rows import Floats, Reduction, Tile, Total
 from dgd.solvers.objective import Objective
 from dgd.stats.means import EPSILON, Centring
 from dgd.stats.moments import reciprocal
 from dgd.stats.sparse_moments import moments_reduction
 
-_NO_LIMIT = 2**64
 _MILD_CONDITION = 1e8  # up to which the meat can be summed as it is, and whitened afterwards
 _MOST_UNSEEN = 0.01  # the share of a term's variance that a sandwich may miss
 
@@ -34,34 +35,48 @@ class Sandwich:
         self._schema, self._hessian, self._basis = objective.schema, hessian, basis
         self._request = request = scores.request
         self._magnification = 1.0  # of the meat's rounding error
-        self.n_groups: int | None = None
-        self._n_scoring = 0  # clusters that their own terms do not fit perfectly
+        self._ways: list[Meat] = []
         if request.cov_type == "HC3":
             assert isinstance(hessian, Factored)
             scores = replace(scores, root=basis.directions if basis.whole else hessian.root())
-        sum_up = self._cluster_meat if request.clustered else self._row_meat
-        self.evidence, meat = sum_up(objective, scores)
-        self._meat = self._within_classes(meat) if request.balanced else meat
+        if request.clustered:
+            self.evidence, meat, self._ways = cluster_meats(objective, scores)
+        else:
+            self.evidence, meat = self._row_meat(objective, scores)
+        self._meat = self._within_classes(meat)
+        self.groups = {n: way.n_groups for n, way in zip(request.ways, self._ways, strict=True)}
 
-    def covariance(self, n: float, df: float) -> Floats:
-        """Return the scores' covariance: the meat, corrected for the size of the sample."""
-        if (G := self.n_groups) is None:
-            return self._meat * (n / df if self._request.cov_type == "HC1" else 1.0)
-        if G == 1:
-            raise DataError("All rows are in one group. Clustered errors need at least two.")
-        return self._meat * (G / (G - 1) * (n - 1) / df)
+    def covariance(self, freedom: Freedom) -> tuple[Floats, bool]:
+        """Return the scores' covariance, and whether it had to be made positive semi-definite."""
+        several = len(self.groups) > 1
+        for name, count in self.groups.items():
+            if count == 1:
+                raise DataError(
+                    f"All rows are in one group{f' of {name!r}' * several}. Clustered errors need "
+                    "at least two."
+                )
+        K = self._meat * freedom.correction(self._request.cov_type)
+        if not several or (positive := repaired(K, self._basis)) is None:
+            return K, False
+        if not positive.any():
+            raise DataError(
+                "Clustered in these ways, every variance is negative, which happens with few "
+                "clusters. Cluster in fewer ways."
+            )
+        return positive, True
 
     def unsupported(self, variances: Floats, n: float) -> tuple[NDArray[np.bool_], Floats]:
         """Mark the terms whose noise the meat misses, and return a θ that mixes the causes.
 
         Raise if no term is left.
         """
-        assert self.evidence.support
         basis, fit_intercept = self._basis, self._hessian.fit_intercept
-        blind = self.evidence.support.confined(self._schema, self._hessian, self.n_groups)
+        blind = np.zeros(self._schema.n_features + 1)
+        for support, count in zip_longest(self.evidence.supports, self.groups.values()):
+            blind += support.confined(self._schema, self._hessian, count)
         floor, plain = self._rounding(n), basis.plain_variances
         found = (blind[basis.places] != 0) | ((variances <= floor * plain) & (plain > 0))
-        if (flat := self._flat_directions(floor)).size:
+        for flat in self._flat_directions(floor):
             leaning = row_squares(basis.B @ flat) > _MOST_UNSEEN * plain
             mixture = basis.directions @ (flat @ np.random.default_rng(0).normal(size=len(flat.T)))
             theta = Centring(self._hessian.centre).uncentred(mixture[None])[0]
@@ -94,43 +109,26 @@ class Sandwich:
             spread = np.block([[spread, border.T], [border, M[p:, p:]]])
         return evidence, spread + means.weight * np.outer(mean, mean)
 
-    def _cluster_meat(self, objective: Objective, scores: ScoreFunction) -> tuple[Evidence, Floats]:
-        """Return Σ score·scoreᵀ over clusters, and count them. Less memory means more passes."""
-        width = scores.width
-        most = max(16, objective.data.memory // 24 // (8 * width + 8))
-        nbytes = 4 * min(most, objective.data.layout.n_rows) * 8 * width
-        first, self.n_groups, meat = 0, 0, np.zeros((width, width))
-        while first < _NO_LIMIT:
-            start, add = partial(Clusters, first, most), partial(Clusters.add, scores=scores)
-            evidence = gather(objective, scores, Reduction("meat", start, add, nbytes))
-            if not evidence.averages.count:
-                break
-            squares = row_squares(sums := evidence.meat.sums())
-            meat += sums.T @ sums
-            self.n_groups += len(sums)
-            self._n_scoring += int(np.count_nonzero(squares > 1e-12 * squares.max(initial=0)))
-            first = evidence.meat.limit
-        return evidence, meat
-
     def _within_classes(self, meat: Floats) -> Floats:
-        """Return the meat of the scores less their class's mean.
+        """Return the meat of the scores less their class's mean, if classes are balanced.
 
         Balanced weights make the loss a sum of two class means. Those do not vary with the sizes
         of the classes, so neither may the scores. At the optimum, the two means are opposite.
         """
+        if not self._request.balanced:
+            return meat
         half = self.evidence.averages.weight / 2 or 1.0
         mean = self.evidence.gradients[1] @ self._basis.directions / half
         centring = np.column_stack([np.eye(len(mean)), -mean])
         return centring @ meat @ centring.T
 
-    def _flat_directions(self, floor: float) -> Floats:
-        """Return, as columns, the mixtures of terms whose scores are zero in every cluster."""
-        if self._basis.whole and self.n_groups:
-            sizes, vectors = eigh(self._meat, check_finite=False)
+    def _flat_directions(self, floor: float) -> Iterator[Floats]:
+        """Yield, as columns, each way's mixtures of terms that score zero in every cluster."""
+        for way in self._ways if self._basis.whole else ():
+            sizes, vectors = eigh(self._within_classes(way.total), check_finite=False)
             # Where terms outnumber the clusters that they span, some mixtures are flat by chance.
-            if 2 * np.count_nonzero(sizes > floor) < self._n_scoring:
-                return vectors[:, sizes <= floor]
-        return np.empty((0, 0))
+            if sizes[0] <= floor and 2 * np.count_nonzero(sizes > floor) < way.n_scoring:
+                yield vectors[:, sizes <= floor]
 
     def _rounding(self, n: float) -> float:
         """Return the variance of a whitened score that is zero but for rounding and convergence."""
@@ -141,13 +139,14 @@ class Sandwich:
         return max(100, self._magnification) * EPSILON * typical + unconverged
 
     def _nothing_supported(self) -> DataError:
-        if self.n_groups is None:
+        if not self.groups:
             return DataError(
                 "Every term rests on one row or on residuals of zero, so robust errors cannot be "
                 "estimated. Use cov_type='nonrobust', or fewer terms."
             )
+        counts = " and ".join(f"{count:,}" for count in self.groups.values())
         return DataError(
-            f"With these {self.n_groups:,} clusters every term rests on a single one, so no error "
+            f"With these {counts} clusters every term rests on a single one, so no error "
             "can be estimated. Use more clusters for each term, or terms that vary within them."
         )
 
@@ -164,53 +163,6 @@ class Products:
 
     def merge(self, other: Self) -> None:
         self.total += other.total
-
-
-@dataclass
-class Clusters:
-    """The sum of the scores of each cluster whose key is from `first` and below `limit`.
-
-    The limit comes down as far as it must to keep `most` clusters. Another pass goes on from it.
-    """
-
-    first: int
-    most: int
-    limit: int = _NO_LIMIT
-    parts: list[tuple[Keys, Floats]] = field(default_factory=list)
-    size: int = 0
-
-    def add(self, tile: Tile, scores: ScoreFunction) -> None:
-        for piece, rows in scores.of(tile):
-            keys = piece.active(piece.extras["group"])
-            wanted = (keys >= self.first) & (keys < self.limit)
-            self._take([_summed(keys[wanted], rows[wanted])])
-
-    def merge(self, other: Self) -> None:
-        self.limit = min(self.limit, other.limit)
-        self._take(other.parts)
-
-    def sums(self) -> Floats:
-        """Join the parts, and return one row for each cluster."""
-        keys, rows = _summed(*map(np.concatenate, zip(*self.parts, strict=True)))
-        if len(keys) > self.most:
-            self.limit = min(self.limit, int(keys[self.most]))
-        below = keys < self.limit
-        self.parts, self.size = [(keys[below], rows[below])], int(below.sum())
-        return self.parts[0][1]
-
-    def _take(self, parts: list[tuple[Keys, Floats]]) -> None:
-        self.parts += parts
-        self.size += sum(len(keys) for keys, _ in parts)
-        if self.parts and self.size > 2 * len(self.parts[0][0]) + 1000:
-            self.sums()
-
-
-def _summed(keys: Keys, rows: Floats) -> tuple[Keys, Floats]:
-    distinct, which = np.unique(keys, return_inverse=True)
-    members = csc_array(
-        (np.ones(len(keys)), which, np.arange(len(keys) + 1)), (len(distinct), len(keys))
-    )
-    return distinct, members @ rows
 
 
 def _add_by_residual(

@@ -12,15 +12,18 @@ import numpy as np
 
 from dgd.errors import DataError
 from dgd.families.base import Family
+from dgd.inference.groups import role_of
 from dgd.inference.hessian import row_squares
 from dgd.inference.request import Request
-from dgd.inference.support import Keys, Support
+from dgd.inference.support import Support
+from dgd.jit import kernel
 from dgd.rows import Floats, Reduction, Schema, Tile
 from dgd.rows.products import add_rows, project
 from dgd.solvers.objective import Objective
 from dgd.stats.gradient import derivatives
 from dgd.stats.metrics import Averages
 from dgd.stats.moments import DiagonalMoments
+from dgd.values.keys import Keys
 
 
 @dataclass(frozen=True)
@@ -55,20 +58,23 @@ class ScoreFunction:
             tile = tile.with_active_extra(role, values)
         return tile
 
-    def keys(self, tile: Tile) -> tuple[Keys, Keys]:
-        """Return the first and last key of the independent units in each active row."""
+    def cluster_keys(self, tile: Tile) -> list[Keys]:
+        """Return the active rows' keys, for each way of clustering."""
+        return [tile.active(tile.extras[role_of(way)]) for way in self.request.ways]
+
+    def units(self, tile: Tile) -> list[tuple[Keys, Keys]]:
+        """Return the first and last key of the independent units in each active row, by way."""
         if self.request.clustered:
-            keys = tile.active(tile.extras["group"])
-            return keys, keys
+            return [(keys, keys) for keys in self.cluster_keys(tile)]
         keys = tile.row_numbers().view(np.uint64)
-        return keys, keys + (self.sample_weights(tile) > 1) if self.request.frequency else keys
+        return [(keys, keys + (self.sample_weights(tile) > 1) if self.request.frequency else keys)]
 
     def of(self, tile: Tile) -> Iterator[tuple[Tile, Floats]]:
         """Yield pieces of a `marked` tile, each with its rows' scores."""
         for piece in tile.pieces(8 * self.width):
             factor, slope = (piece.active(piece.extras[role]) for role in ("factor", "slope"))
             rows = project(piece, self.centre, self.directions)
-            rows *= (factor * slope)[:, None]
+            _scale(rows, factor * slope)
             if self.request.balanced:
                 rows = np.column_stack([rows, factor * (2 * piece.active(piece.target(0)) - 1)])
             yield piece, rows
@@ -79,7 +85,7 @@ class Evidence:
     """What a summary needs to know of the training rows."""
 
     meat: Any  # the total of another reduction, or None
-    support: Support | None  # with a meat
+    supports: list[Support]  # with a meat: one for each way of clustering, or one for the rows
     averages: Averages
     gradients: Floats  # the sum of all rows' scores, and that of the second class's, if needed
     target: DiagonalMoments = field(default_factory=lambda: DiagonalMoments.zero(0, 1))
@@ -88,9 +94,12 @@ class Evidence:
     log_weight: float = 0.0
 
     @classmethod
-    def zero(cls, family: Family, schema: Schema, meat: Reduction[Any, Any] | None) -> Self:
-        total, support = (meat.start(), Support.zero(schema)) if meat else (None, None)
-        return cls(total, support, Averages(family), np.zeros((2, schema.n_features + 1)))
+    def zero(
+        cls, family: Family, schema: Schema, meat: Reduction[Any, Any] | None, n_ways: int
+    ) -> Self:
+        supports = [Support.zero(schema) for _ in range(max(n_ways, 1) if meat else 0)]
+        gradients = np.zeros((2, schema.n_features + 1))
+        return cls(meat and meat.start(), supports, Averages(family), gradients)
 
     def add(self, tile: Tile, scores: ScoreFunction, meat: Reduction[Any, Any] | None) -> None:
         _, slope, curvature = derived = derivatives(tile, self.averages.family, scores.theta)
@@ -110,14 +119,16 @@ class Evidence:
         if scores.request.balanced:
             second = residuals * tile.active(tile.target(0))
             _add_scores(tile, scores.centre, second, self.gradients[1])
-        if meat and self.support:
-            self.support.add(tile, *scores.keys(tile))
+        if meat:
+            for support, keys in zip(self.supports, scores.units(tile), strict=True):
+                support.add(tile, *keys)
             meat.add(self.meat, scores.marked(tile, slope, curvature))
 
     def merge(self, other: Self) -> None:
-        if self.support and other.support:
+        if self.supports:
             self.meat.merge(other.meat)
-            self.support.merge(other.support)
+        for support, others in zip(self.supports, other.supports, strict=True):
+            support.merge(others)
         self.averages.merge(other.averages)
         self.target.merge(other.target)
         self.gradients += other.gradients
@@ -130,14 +141,25 @@ def gather(
     objective: Objective, scores: ScoreFunction, meat: Reduction[Any, Any] | None = None
 ) -> Evidence:
     """Make one pass. `meat` gets each tile as `scores` marks it."""
-    start = partial(Evidence.zero, objective.family, objective.schema, meat)
+    n_ways = len(scores.request.ways)
+    start = partial(Evidence.zero, objective.family, objective.schema, meat, n_ways)
     add = partial(Evidence.add, scores=scores, meat=meat)
-    nbytes = 16 * objective.n_features + (meat.nbytes + 32 * objective.n_features if meat else 0)
+    support_bytes = 32 * objective.n_features * max(n_ways, 1)
+    nbytes = 16 * objective.n_features + (meat.nbytes + support_bytes if meat else 0)
     evidence = objective.reduce(Reduction("summary", start, add, nbytes))
     # Centring would fill sparse columns, so it is done to their sums.
     gradients, d = evidence.gradients.copy(), objective.schema.n_dense
     gradients[:, d:-1] -= np.outer(gradients[:, -1], scores.centre[d:])
     return replace(evidence, gradients=gradients)
+
+
+@kernel
+def _scale(rows: Floats, factors: Floats) -> None:
+    """Multiply each row by its factor. numpy is slow to broadcast along short rows."""
+    for i in range(len(rows)):
+        factor = factors[i]
+        for j in range(rows.shape[1]):
+            rows[i, j] *= factor
 
 
 def _add_scores(tile: Tile, centre: Floats, residuals: Floats, total: Floats) -> None:

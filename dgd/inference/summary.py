@@ -1,21 +1,24 @@
 """Standard errors, tests and intervals of a fit."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-from scipy.special import fdtrc, ndtr, ndtri, stdtr, stdtrit
+from scipy.special import fdtrc
 
-from dgd.display import MOST_ROWS, Panel
-from dgd.errors import listing, require
+from dgd.display import MOST_ROWS, Panel, Shown, number, p_value
+from dgd.errors import DataError, listing, require
 from dgd.families.base import Family
 from dgd.fitting import describe
 from dgd.fitting.model import FittedModel
 from dgd.fitting.predict import Missing, Output, Predictor, Unknown, per_row
+from dgd.inference.constraints import Constraints
+from dgd.inference.freedom import Freedom
 from dgd.inference.hessian import row_squares
+from dgd.inference.hypotheses import TTest, WaldTest
 from dgd.inference.scores import squared_norms
 from dgd.rows import Floats, Tile
 from dgd.rows.products import margins, predictors
@@ -25,7 +28,7 @@ _NO_INTERVAL = np.finfo(float).max  # as a margin, where NaN stands for a missin
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Summary:
+class Summary(Shown):
     """The standard errors, tests and intervals of a fit, which `summary` returns.
 
     It prints as a table. Arrays line up with `names`, which has the intercept first.
@@ -38,6 +41,8 @@ class Summary:
         unsupported: The terms that rest on a single cluster or row, or on residuals of zero, so
             that a sandwich cannot estimate their errors. Those are NaN too.
         n_samples: The rows of positive weight, or the sum of frequency weights.
+        groups: The number of clusters in each way of clustering. `n_groups` is the smallest.
+        repaired: Whether a covariance of several ways had negative eigenvalues, now set to zero.
         df_resid: `n_samples` less the rank. A lower bound, unless `df_is_exact`.
         df_test: The degrees of freedom of t: `n_groups` − 1 if there are groups, else `df_resid`.
         weights: "precision" or "frequency", or None if the rows have no weights.
@@ -47,7 +52,7 @@ class Summary:
             NaN for quantile and Huber models.
         centred: Whether R² and F compare the fit with y's mean. Without any constant they use 0.
         adjusted_r2, f_statistic, f_pvalue: For least squares.
-        log_likelihood, aic, bic, n_groups: As in statsmodels.
+        log_likelihood, aic, bic: As in statsmodels.
 
     Examples:
         >>> import dgd
@@ -64,9 +69,8 @@ class Summary:
     cov_type: str
     weights: str | None
     class_weighted: bool
-    n_samples: float
-    n_groups: int | None
-    df_resid: float
+    freedom: Freedom
+    repaired: bool
     df_is_exact: bool
     aliased: list[str]
     unsupported: list[str]
@@ -82,14 +86,31 @@ class Summary:
     adjusted_r2: float = math.nan
     f_statistic: float = math.nan
     f_df: tuple[int, float] = (0, 0)
+    more_facts: Mapping[str, object] = field(default_factory=dict)  # to print above the table
 
     @property
     def use_t(self) -> bool:
         return self.model.family.estimates_dispersion
 
     @property
+    def n_samples(self) -> float:
+        return self.freedom.n
+
+    @property
+    def groups(self) -> Mapping[str, int]:
+        return self.freedom.groups
+
+    @property
+    def n_groups(self) -> int | None:
+        return self.freedom.n_groups
+
+    @property
+    def df_resid(self) -> float:
+        return self.freedom.residual
+
+    @property
     def df_test(self) -> float:
-        return self.df_resid if self.n_groups is None else self.n_groups - 1
+        return self.freedom.test
 
     @property
     def stderr(self) -> Floats:
@@ -101,12 +122,11 @@ class Summary:
 
     @property
     def statistic(self) -> Floats:
-        return self.coef / np.where(self.stderr > 0, self.stderr, np.nan)
+        return self._terms.statistic
 
     @property
     def pvalues(self) -> Floats:
-        lower = -np.abs(self.statistic)
-        return 2 * (stdtr(self.df_test, lower) if self.use_t else ndtr(lower))
+        return self._terms.pvalue
 
     @property
     def f_pvalue(self) -> float:
@@ -114,7 +134,30 @@ class Summary:
 
     def conf_int(self, alpha: float = 0.05) -> Floats:
         """Return the lower and upper end for each term, at the level 1 − alpha."""
-        return self.coef[:, None] + np.outer(self.stderr, self._quantiles(alpha))
+        return self._terms.conf_int(alpha)
+
+    def t_test(self, constraints: str | Sequence[str]) -> TTest:
+        """Test a linear constraint on the coefficients, such as "a + b = 0", or each of several.
+
+        Terms go by their `names`, with or without backticks. The result has `estimate`, `stderr`,
+        `statistic`, `pvalue`, `df` and `conf_int()`: numbers for one constraint, else arrays.
+        """
+        found = self._constraints(constraints)
+        stderr = np.sqrt(row_squares(found.matrix @ self.cov_root[found.terms]))
+        at = 0 if isinstance(constraints, str) and len(stderr) == 1 else slice(None)
+        estimate = found.matrix @ self.coef[found.terms]
+        return TTest(found.texts, estimate[at], stderr[at], self._terms.df, found.values[at])
+
+    def wald_test(self, constraints: str | Sequence[str]) -> WaldTest:
+        """Test that all of the constraints hold, such as ["a = 0", "b = 2 * c"].
+
+        The result has `statistic`, `pvalue`, `df_num` and `df_denom`. The statistic is F where the
+        table has t, else χ². A constraint that follows from the others does not count.
+        """
+        found = self._constraints(constraints)
+        return WaldTest.of(
+            found, self.coef[found.terms], self.cov_root[found.terms], self._terms.df
+        )
 
     def intervals(
         self,
@@ -139,7 +182,9 @@ class Summary:
         model, ordered = self.model, self.model.terms.for_prediction
         centre, root = ordered(np.append(self.centre, 0.0))[:-1], ordered(self.margin_root.T).T
         noise = (self.dispersion or 0.0) if kind == "prediction" else 0.0
-        ends = partial(_ends, ordered(model.theta), centre, root, noise, self._quantiles(alpha))
+        ends = partial(
+            _ends, ordered(model.theta), centre, root, noise, self._terms.quantiles(alpha)
+        )
         output = Output(partial(_means, model.family), (2,))
         if self.blind.any():
             ends = partial(_marked_if_blind, ordered(self.blind), ends)
@@ -150,38 +195,27 @@ class Summary:
         import pandas as pd
 
         names = "coef", "stderr", "statistic", "pvalue", "lower", "upper"
-        return pd.DataFrame(self._table(), self.names, names)
+        return pd.DataFrame(self._terms.table(), self.names, names)
 
     def panel(self, most: int = MOST_ROWS) -> Panel:
-        test = "t" if self.use_t else "z"
-        headings = "term", "coefficient", "std. error", test, "p", "2.5%", "97.5%"
-        styles = ".10g", ".6g", ".2f", ".3g", ".6g", ".6g"
-        rows = [
-            [name, *map(format, row, styles)]
-            for name, row in zip(self.names, self._table()[:most], strict=False)
-        ]
+        headings, rows = ["term", "coefficient", *self._terms.headings], self._terms.rows(most)
         notes = [f"and {len(self.names) - most:,} more terms"] if len(self.names) > most else []
         return Panel(self.title, self._facts(), headings, rows, notes + self._caveats())
 
-    def __repr__(self) -> str:
-        return self.panel().text()
-
-    def _repr_html_(self) -> str:
-        return self.panel().html()
-
     def _facts(self) -> dict[str, object]:
-        facts = describe.facts(self.model)
+        facts = {**describe.facts(self.model), **self.more_facts}
         if self.model.family.constant_hessian:
             name = "R²" if self.centred else "uncentred R²"
-            facts[name] = f"{self.r2:.10g}, adjusted {self.adjusted_r2:.10g}"
+            facts[name] = f"{number(self.r2)}, adjusted {number(self.adjusted_r2)}"
         elif self.model.family.is_distribution:
-            facts["deviance explained"] = f"{self.r2:.10g}"
+            facts["deviance explained"] = number(self.r2)
             if self.dispersion is not None:
-                facts["dispersion"] = f"{self.dispersion:.6g}, by Pearson's X²"
+                facts["dispersion"] = f"{number(self.dispersion)}, by Pearson's X²"
         if not math.isnan(self.f_statistic):
             degrees = "{:,} and {:,.15g}".format(*self.f_df)
             facts["F"] = (
-                f"{self.f_statistic:.6g} on {degrees} degrees of freedom, p {self.f_pvalue:.3g}"
+                f"{number(self.f_statistic)} on {degrees} degrees of freedom, "
+                f"p {p_value(self.f_pvalue)}"
             )
         if not math.isnan(self.log_likelihood):
             facts["log-likelihood"] = (
@@ -191,10 +225,11 @@ class Summary:
             facts["weights"] = f"frequency, standing for {self.n_samples:,.15g} rows"
         elif self.weights:
             facts["weights"] = "precision, as in weighted least squares"
+        ways = " × ".join(f"{way} ({count:,} groups)" for way, count in self.groups.items())
         errors = [
             self.cov_type,
             "Powell's kernel sandwich" if self.model.family.piecewise_linear else "",
-            f"{self.n_groups:,} groups" if self.n_groups else "",
+            f"{self.n_groups:,} groups" if len(self.groups) == 1 else ways,
             "a sandwich that allows for the class weights" if self.class_weighted else "",
             f"t on {self.df_test:,.15g} degrees of freedom" if self.use_t else "",
         ]
@@ -214,8 +249,13 @@ class Summary:
             notes.append(f"Aliased, so without a standard error: {listing(self.aliased, 50)}.")
         if self.unsupported:
             notes.append(
-                f"Resting on one {'cluster' if self.n_groups else 'row'} or on residuals of zero, "
-                f"so without a standard error: {listing(self.unsupported, 50)}."
+                f"Resting on {self._no_support}, so without a standard error: "
+                f"{listing(self.unsupported, 50)}."
+            )
+        if self.repaired:
+            notes.append(
+                "The covariance was not positive definite, so its negative eigenvalues were set "
+                "to zero."
             )
         if self.n_groups and self.n_groups < _ENOUGH_GROUPS:
             notes.append(f"With only {self.n_groups} clusters, intervals tend to be too short.")
@@ -226,15 +266,32 @@ class Summary:
             )
         return notes
 
-    def _table(self) -> Floats:
-        return np.column_stack(
-            [self.coef, self.stderr, self.statistic, self.pvalues, self.conf_int()]
-        )
+    @property
+    def _no_support(self) -> str:
+        """What an unsupported term rests on."""
+        unit = "cluster" if self.groups else "row"
+        return f"one {unit} or on residuals of zero" + " or negative variance" * self.repaired
 
-    def _quantiles(self, alpha: float) -> Floats:
-        require(0 < alpha < 1, "alpha", "between 0 and 1", alpha)
-        lower = stdtrit(self.df_test, alpha / 2) if self.use_t else ndtri(alpha / 2)
-        return np.array([lower, -lower])
+    @property
+    def _terms(self) -> TTest:
+        """The test of each term against zero."""
+        return TTest(self.names, self.coef, self.stderr, self.df_test if self.use_t else None)
+
+    def _constraints(self, texts: str | Sequence[str]) -> Constraints:
+        """Parse constraints, and raise if they need a term that has no standard error."""
+        found = Constraints.parse(texts, self.names)
+        for name in map(self.names.__getitem__, found.terms):
+            if name in self.aliased:
+                raise DataError(
+                    f"{name!r} cannot be tested: it is aliased, so the data cannot tell it from "
+                    "other terms. Fit without one of them."
+                )
+            if name in self.unsupported:
+                raise DataError(
+                    f"{name!r} cannot be tested: it has no standard error, because it rests on "
+                    f"{self._no_support}."
+                )
+        return found
 
 
 def _ends(

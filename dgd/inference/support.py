@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dgd.inference.hessian import Hessian
 from dgd.jit import inlined_kernel, kernel
 from dgd.rows import Array, Floats, Positions, Schema, SparseRows, Tile
 from dgd.rows.sparse import Codes
 from dgd.stats.moments import reciprocal
-
-Keys = NDArray[np.uint64]
+from dgd.values.keys import Keys
 
 
 @dataclass

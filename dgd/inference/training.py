@@ -1,7 +1,7 @@
 """The rows that a model was fitted on: a way back to them, and their sums."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,7 @@ from dgd.data import matching
 from dgd.data.named import Carried
 from dgd.errors import DataError, UnseenLevel
 from dgd.fitting.model import FittedModel
-from dgd.inference.groups import KeyByNumber, KeyFromColumn
+from dgd.inference.groups import with_keys
 from dgd.inference.hessian import Hessian
 from dgd.inference.scores import Evidence
 from dgd.rows import Floats
@@ -28,14 +28,11 @@ _DESCENT_ERROR = 1e-9  # of the margins, as a share of their spread
 
 
 @contextmanager
-def training_rows(model: FittedModel, data: Any, groups: Any) -> Iterator[Objective]:
-    """Yield the model's objective on `data`, whose rows carry the keys of their `groups`."""
-    column = Carried([groups] if isinstance(groups, str) else [])
-    data = model.prepare(*(data if isinstance(data, tuple) else [data]), before=column.view)
-    if column.named:
-        data = data.through(KeyFromColumn.of(data, column.named[groups]))
-    elif groups is not None:
-        data = data.through(KeyByNumber.of(data, groups))
+def training_rows(model: FittedModel, data: Any, ways: Mapping[str, Any]) -> Iterator[Objective]:
+    """Yield the model's objective on `data`, whose rows have their keys in each of the `ways`."""
+    columns = Carried([way for way in ways.values() if isinstance(way, str)], as_codes=True)
+    data = model.prepare(*(data if isinstance(data, tuple) else [data]), before=columns.view)
+    data = with_keys(data, ways, columns.named)
     with matching.passes_over(data) as passes:
         model.design.apply(passes)
         try:

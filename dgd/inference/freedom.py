@@ -1,0 +1,34 @@
+"""The counts of rows, parameters and clusters, and the degrees of freedom that follow from them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Freedom:
+    """Every degree of freedom and small-sample correction of a summary comes from here."""
+
+    n: Any  # rows, or the sum of frequency weights
+    n_parameters: int  # K
+    groups: Mapping[str, int]  # the clusters of each way, by its name
+
+    @property
+    def n_groups(self) -> int | None:
+        """G: the clusters of the way that has the fewest."""
+        return min(self.groups.values(), default=None)
+
+    @property
+    def residual(self) -> float:
+        return self.n - self.n_parameters
+
+    @property
+    def test(self) -> float:
+        """Those of t, and of the denominator of F."""
+        return self.residual if self.n_groups is None else self.n_groups - 1
+
+    def correction(self, cov_type: str) -> float:
+        """Return the factor by which a sandwich allows for the size of the sample."""
+        if (G := self.n_groups) is not None:
+            return G / (G - 1) * (self.n - 1) / self.residual
+        return self.n / self.residual if cov_type == "HC1" else 1.0
