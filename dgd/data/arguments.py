@@ -1,5 +1,6 @@
 """Make a `Dataset` of whatever a caller gives as X, y and the weights."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -25,8 +26,12 @@ def as_dataset(
     sample_weight: Any = None,
     like: Schema | None = None,
     offset: Any = None,
+    others: Sequence[str] = (),
 ) -> Dataset:
-    """Return X and y as a `Dataset`. `like` says which columns to take, and which hold labels."""
+    """Return X and y as a `Dataset`. `like` says which columns to take, and which hold labels.
+
+    A frame's columns `others` stay within reach, without a role.
+    """
     if isinstance(X, Dataset):
         if y is not None or sample_weight is not None or offset is not None:
             raise ValueError(
@@ -48,7 +53,7 @@ def as_dataset(
         return opened()
     if by_name and (is_query(X) or (is_frame(X) and (y or _needs_a_table(X, like)))):
         return opened().as_given()
-    return _of_arrays(X, y, sample_weight, like, offset)
+    return _of_arrays(X, y, sample_weight, like, offset, others)
 
 
 def as_frame(X: Any) -> Any:
@@ -75,7 +80,9 @@ def _needs_a_table(frame: Any, like: Schema | None) -> bool:
     return bool(like.n_targets) or not set(like.names) <= set(names)
 
 
-def _of_arrays(X: Any, y: Any, weight: Any, like: Schema | None, offset: Any) -> Dataset:
+def _of_arrays(
+    X: Any, y: Any, weight: Any, like: Schema | None, offset: Any, others: Sequence[str] = ()
+) -> Dataset:
     """Return arrays or frames side by side, which are taken as given."""
     if is_query(X):
         from dgd.formats.tables.queries import collected
@@ -85,8 +92,14 @@ def _of_arrays(X: Any, y: Any, weight: Any, like: Schema | None, offset: Any) ->
     if like is None or not (like.levels or like.types or like.names):
         data = Dataset(X, y, weight, offset=offset)
     else:
-        X, labelled = _columns_like(X, like)
-        source = side_by_side(X, y, weight, None, False, labelled, like, offset=offset)
+        wanted = set(map(plain_name, others))
+        names = (
+            [name for name in column_names(X) or () if plain_name(name) in wanted] if others else []
+        )
+        beside, (X, labelled) = _selected(X, names) if names else None, _columns_like(X, like)
+        source = side_by_side(
+            X, y, weight, None, False, labelled, like, offset=offset, beside=beside
+        )
         data = Dataset.from_source(source)
         data = data if offset is None else data.with_offset(OFFSET)
         data = data.categorised([j for j in labelled if isinstance(j, int)])

@@ -40,7 +40,9 @@ def reopened(data: Dataset, wanted: Schema, inputs: Inputs) -> Dataset:
     targets = list(inputs.targets if drops or wanted.n_targets else ())
     targets = targets if known.issuperset(map(plain_name, targets)) else []
     if base.roles and all(view.any_columns or isinstance(view, _BY_NAME) for view in views):
-        source = _with_roles(base, views, wanted, targets, drops or wanted.n_targets > 0)
+        source = _with_roles(
+            base, views, wanted, targets, drops or wanted.n_targets > 0, inputs.ids
+        )
         for view in views:
             source = View.of(source, *_refilling(view, base, source))
         data = _with_fills_of(data, data.on(source))
@@ -50,6 +52,7 @@ def reopened(data: Dataset, wanted: Schema, inputs: Inputs) -> Dataset:
         return data
     (base, views), optional = parts_of(data.unread), set(inputs.optional)
     required = [name for name in (*inputs.features, *targets) if name not in optional]
+    required += inputs.ids
     source = View.of(base, *views[: (start := _last_map(views))])
     for view in views[start:]:
         source = View.of(
@@ -64,13 +67,21 @@ def _last_map(views: Sequence[Step]) -> int:
 
 
 def _with_roles(
-    base: Source, views: Sequence[Step], wanted: Schema, targets: list[str], with_y: bool
+    base: Source,
+    views: Sequence[Step],
+    wanted: Schema,
+    targets: list[str],
+    with_y: bool,
+    ids: Sequence[str],
 ) -> Source:
     schema, features, weight = base.schema, wanted.feature_names, base.schema.weight_name
     if isinstance(base, SideBySide):  # a store, whose kept columns cannot take another role
         weight = (base.roles or Roles()).weight  # its array need not have the column's name
         kept = set(map(plain_name, schema.kept))
         features = [name for name in features if plain_name(name) not in kept]
+        # Nor can tiles carry a column of its X.
+        taken = set(map(plain_name, (*features, *base.fields())))
+        features += [name for name in ids if plain_name(name) not in taken]
         targets = targets if kept.isdisjoint(map(plain_name, targets)) else []
         same = features == schema.feature_names and targets == _targets(schema)
         if same or not (features and schema.names):

@@ -80,7 +80,9 @@ class Encoder:
         S = Codes(columns[: self._n_categories], places, values)
         encoded = tile.with_features(self.schema, X, S if self.schema.n_sparse else None)
         if self._limits:
-            encoded = encoded.with_extra(LIMIT, signs := self._limits(tile))
+            signs = self._limits(tile)
+            signs = np.where(signs, signs, encoded.extras.get(LIMIT, signs))  # of absorbed effects
+            encoded = encoded.with_extra(LIMIT, signs)
             faults[signs != 0] &= ~np.uint8(UNSEEN)  # no other level could move a limit
             found = np.bitwise_or.reduce(faults)
         if int(found) & ~allowed:

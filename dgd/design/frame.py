@@ -6,7 +6,7 @@ A column is a product of numbers, the argument of a spline, or the codes of a fa
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 from typing import Any, Self
 
 import numpy as np
@@ -17,8 +17,9 @@ from dgd.design.factors import NO_TERM, Cells, Factor, require_few_terms
 from dgd.design.terms import Category, Product
 from dgd.design.variables import Number, Variable
 from dgd.errors import DataError
-from dgd.expressions.tree import Column
+from dgd.expressions.tree import Column, columns_in
 from dgd.rows import Levels, Schema
+from dgd.rows.schema import plain_name
 from dgd.storage.records import record
 
 Key = tuple[tuple[int, int], ...]  # of a column: the variables that it multiplies, and their parts
@@ -26,7 +27,7 @@ Key = tuple[tuple[int, int], ...]  # of a column: the variables that it multipli
 MOST_ROW_ENTRIES = 4096  # of one product
 
 
-@record("Inputs", "features targets optional clocks zones")
+@record("Inputs", "features targets optional clocks zones ids")
 @dataclass(frozen=True)
 class Inputs:
     """The columns that a formula reads, as the training data spelt them."""
@@ -36,11 +37,13 @@ class Inputs:
     optional: Sequence[str]  # in which a gap is no fault
     clocks: Sequence[str]  # whose hour or date is taken
     zones: Mapping[str, str]  # of the timestamps that had one
+    ids: Sequence[str] = ()  # that are absorbed as they stand
 
 
 @record(
     "ModelFrame",
-    "text inputs response offsets variables products intercept every_level cells means aside",
+    "text inputs response offsets variables products intercept every_level cells means aside "
+    "absorbed n_endogenous n_instruments",
 )
 @dataclass(frozen=True, eq=False)
 class ModelFrame:
@@ -58,6 +61,15 @@ class ModelFrame:
     means: Mapping[str, float] = field(default_factory=dict)
     # By a column's position, the levels that no row has once separated ones are set aside.
     aside: Sequence[Sequence[Any]] = ()
+    absorbed: Sequence[Sequence[Number]] = ()
+    # Of the products. The instruments are the last, and the endogenous ones come just before.
+    n_endogenous: int = 0
+    n_instruments: int = 0
+
+    @property
+    def fits_intercept(self) -> bool:
+        """Whether the constant is a term, and not part of the absorbed effects."""
+        return self.intercept and not self.absorbed
 
     @cached_property
     def is_plain(self) -> bool:
@@ -74,7 +86,7 @@ class ModelFrame:
             simple
             and single
             and max(map(len, self.products)) == 1
-            and not (self.response or self.offsets)
+            and not (self.response or self.offsets or self.n_endogenous)
         )
 
     @cached_property
@@ -159,6 +171,19 @@ class ModelFrame:
         pairs = ((j, own, set(levels[j])) for j, own in self.levels.items())
         aside = [[j, [each for each in own if each not in left]] for j, own, left in pairs]
         return replace(self, aside=[each for each in aside if each[1]])
+
+    def head(self, n_products: int) -> Self:
+        """Return the frame of the first products. Its terms are the first of this one's."""
+        products = self.products[:n_products]
+        variables = self.variables[: 1 + max((max(each) for each in products), default=-1)]
+        frame = replace(self, products=products, variables=variables, n_instruments=0)
+        used = [*variables, *self.offsets, *self.response, *chain.from_iterable(self.absorbed)]
+        ids = {each for own in self.absorbed for each in own if isinstance(each.argument, Column)}
+        names = set(map(plain_name, columns_in(*(v.argument for v in used if v not in ids))))
+        features = [name for name in self.inputs.features if plain_name(name) in names]
+        clocks = [name for name in self.inputs.clocks if name in features]
+        inputs = replace(self.inputs, features=features, clocks=clocks)
+        return replace(frame, inputs=inputs, cells=self.cells[: len(frame.crossed)])
 
     def is_sound(self, n_features: int) -> bool:
         """Check a frame that was read from a file, because kernels do not check bounds."""

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from dgd import thresholds
 from dgd.design.census import sample, tally
+from dgd.design.effects import AddEffects, Effects, IdReader
 from dgd.design.encoding import Encode, Encoder
 from dgd.design.frame import ModelFrame
 from dgd.design.framing import Framing
@@ -50,6 +51,7 @@ class Design:
     classes: Classes | None
     separation: Separation = field(default_factory=Separation)
     formula: ModelFrame | None = None
+    effects: Effects | None = None
 
     @classmethod
     def of(
@@ -88,6 +90,27 @@ class Design:
     def term_names(self) -> list[str]:
         return self.terms.names(self.variables.feature_names)
 
+    @cached_property
+    def roles(self) -> NDArray[np.bool_]:
+        """Mark among the solver's terms the exogenous ones, the endogenous ones and instruments."""
+        ends, frame = [self.terms.count] * 2, self.formula
+        if frame and frame.n_instruments:
+            n = len(frame.products) - frame.n_instruments
+            ends = [frame.head(each).terms.count for each in (n - frame.n_endogenous, n)]
+        roles = np.empty(self.terms.count, int)
+        roles[self.terms.order] = np.searchsorted(ends, np.arange(len(roles)), "right")
+        return roles == np.arange(3)[:, None]
+
+    def names_of(self, terms: NDArray[np.bool_]) -> list[str]:
+        """Return the names of the marked ones among the solver's terms."""
+        return list(compress(self.term_names, terms[self.terms.order]))
+
+    def adding_effects(self, allowed: int) -> AddEffects | None:
+        """Return the step that gives new rows their absorbed effects, if there are any."""
+        if not (self.formula and self.effects):
+            return None
+        return AddEffects(self.effects, IdReader(self.formula), allowed)
+
     def level_name(self, position: int, level: str) -> str:
         return (self.frame or self.columns).level_name(position, level)
 
@@ -106,6 +129,8 @@ class Design:
         their limit, classes are not weighted, and rows are in the order of `Terms.for_prediction`.
         `allowed` are the faults of categories that do not raise.
         """
+        if not training and (effects := self.adding_effects(allowed)):
+            passes.through([effects])
         passes.through([Framing(self.frame, not training, allowed)] if self.frame else [])
         self.encode(passes, training, allowed)
 

@@ -228,9 +228,10 @@ class Dispatcher:
 
 def _is_bulky(source: Source) -> bool:
     """Tell whether a source lists files or many levels, and can be read by any task."""
-    base = parts_of(source)[0]
+    base, steps = parts_of(source)
     n_levels = sum(map(len, base.schema.levels.values()))
-    return bool(base.files or n_levels > _FEW_LEVELS) and not source.graph()
+    bulky = base.files or n_levels > _FEW_LEVELS or any(step.is_bulky for step in steps)
+    return bool(bulky) and not source.graph()
 
 
 def _merge_into_copy(first: Total, second: Total) -> Total:

@@ -23,11 +23,12 @@ from dgd.display import Panel
 from dgd.errors import switch
 from dgd.estimators.sklearn_types import BaseEstimator
 from dgd.families.base import Family
-from dgd.fitting import model_file, predict
+from dgd.fitting import absorbing, model_file, predict
 from dgd.fitting.by_term import ByTerm
 from dgd.fitting.checkpoint import CheckpointFile
 from dgd.fitting.describe import coefficient_panel
 from dgd.fitting.fit import Training, fit
+from dgd.fitting.fixed_effects import FixedEffects
 from dgd.fitting.grouping import Grouping
 from dgd.fitting.judging import Judge
 from dgd.fitting.model import FittedModel, Specification
@@ -59,6 +60,7 @@ class _Attributes:
     target_names_: list[str] | None
     aliased_: NDArray[np.bool_] | None
     separated_: SeparatedLevels
+    fixed_effects_: FixedEffects
     fill_values_: Floats | None
     batch_ids_: list[str | int]
     _fitted: FittedModel
@@ -106,6 +108,9 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         separated_: The levels that an unpenalised logistic or Poisson fit set aside, because they
             have one class, or no count above 0. It is a dict from a name such as `shop[closed]` to
             its rows. `.n_rows` counts them all, and `.limits` has what each level predicts.
+        fixed_effects_: For each absorbed effect, a mapping from its levels to their values, with
+            `to_series()`. The effect with the most levels has the constant, and each other has a
+            mean of zero. `.n_singletons` and `.n_separated` count the rows that were dropped.
         fill_values_: What `fillna` put in each feature's gaps, which predictions put there too.
         batch_ids_: The ids that `partial_fit` was given.
     """
@@ -370,6 +375,7 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
             specification, data = bind(self.formula, specification, data)
         specification.require_target(schema := data.schema)
         computed = specification.formula and specification.formula.response
+        absorbing.require_fittable(specification, len(computed or ()) or schema.n_targets)
         if not (schema.flat_target or specification.several_targets or computed):
             message = "A column-vector y was passed when a 1d array was expected. Use y.ravel()."
             _warn(message, DataConversionWarning)

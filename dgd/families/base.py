@@ -48,8 +48,8 @@ class Family(ABC):
     def loss(self) -> Loss: ...
 
     @abstractmethod
-    def link(self, mean: float) -> float:
-        """Return the margin that gives this mean. It is infinite at the ends of y's range."""
+    def link(self, mean: Any) -> Any:
+        """Return the margin that gives each mean. It is infinite at the ends of y's range."""
 
     @abstractmethod
     def mean(self, margins: Floats) -> Floats:

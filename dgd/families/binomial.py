@@ -1,6 +1,6 @@
 """The binomial family with the logit link: logistic regression on two classes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import entr, expit, logit
@@ -35,8 +35,8 @@ class Binomial(Family):
     sql_mean = "CASE WHEN a > 40 THEN 1 WHEN a < -709 THEN 0 ELSE 1 / (1 + EXP(-a)) END"
     loss = LogisticLoss()
 
-    def link(self, mean: float) -> float:
-        return float(logit(mean))
+    def link(self, mean: Any) -> Any:
+        return logit(mean)
 
     def mean(self, margins: Floats) -> Floats:
         return expit(margins)

@@ -1,6 +1,6 @@
 """The Gaussian family: least squares."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Gaussian(Family):
     constant_hessian = identity_link = residual_loss = estimates_dispersion = cheap_loss = True
     loss = SquaredLoss()
 
-    def link(self, mean: float) -> float:
+    def link(self, mean: Any) -> Any:
         return mean
 
     def mean(self, margins: Floats) -> Floats:

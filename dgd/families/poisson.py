@@ -1,7 +1,7 @@
 """The Poisson family with the log link."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import gammaln, xlogy
@@ -32,8 +32,9 @@ class Poisson(Family):
     sql_mean = "CASE WHEN a > 709.782712893 THEN inf WHEN a < -745 THEN 0 ELSE EXP(a) END"
     loss = PoissonLoss()
 
-    def link(self, mean: float) -> float:
-        return math.log(mean) if mean > 0 else -math.inf
+    def link(self, mean: Any) -> Any:
+        with np.errstate(divide="ignore"):
+            return np.log(np.maximum(mean, 0.0))
 
     def mean(self, margins: Floats) -> Floats:
         return np.exp(margins)

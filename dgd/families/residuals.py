@@ -1,6 +1,7 @@
 """What the families share that are a loss of the residuals, and no distribution of y."""
 
 import math
+from typing import Any
 
 from dgd.families.base import Family
 from dgd.rows import Floats
@@ -10,7 +11,7 @@ class OfResiduals(Family):
     identity_link = residual_loss = estimates_dispersion = True
     is_distribution = False
 
-    def link(self, mean: float) -> float:
+    def link(self, mean: Any) -> Any:
         return mean
 
     def mean(self, margins: Floats) -> Floats:

@@ -96,8 +96,8 @@ class Tweedie(Family):
     def sql_mean(self) -> str:  # type: ignore[override]
         return self._linked.sql_mean
 
-    def link(self, mean: float) -> float:
-        return self._linked.link(mean) if mean > 0 or not self.power else -math.inf
+    def link(self, mean: Any) -> Any:
+        return np.where((mean > 0) | (not self.power), self._linked.link(mean), -np.inf)[()]
 
     def mean(self, margins: Floats) -> Floats:
         return self._linked.mean(margins)

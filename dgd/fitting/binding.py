@@ -8,6 +8,7 @@ from dgd.data import matching, picking
 from dgd.data.arguments import as_dataset, as_frame
 from dgd.data.clocks import zone_of
 from dgd.data.dataset import Dataset, listed
+from dgd.data.ids import with_ids
 from dgd.data.named import Named, locate, names_in
 from dgd.data.opening import open_dataset
 from dgd.design.bases import Polynomial, Spline
@@ -52,7 +53,7 @@ def table_for(text: str, X: Any, y: Any, sample_weight: Any, offset: Any) -> Dat
     if not has_y and (names := columns.targets or listed(y)):
         y = X[names if len(names) > 1 else names[0]]
     weight = X[sample_weight] if isinstance(sample_weight, str) else sample_weight
-    return as_dataset(X, y, weight, like=columns.wanted(), offset=offset)
+    return as_dataset(X, y, weight, columns.wanted(), offset, columns.ids)
 
 
 def bind(text: str, specification: Specification, data: Dataset) -> tuple[Specification, Dataset]:
@@ -63,20 +64,25 @@ def bind(text: str, specification: Specification, data: Dataset) -> tuple[Specif
     number = dict(zip(variables, range(len(variables)), strict=True))
     response = [columns.checked(Number(spelt(node))) for node in formula.response]
     offsets = [columns.checked(Number(spelt(node))) for node in formula.offsets]
+    absorbed = [list(map(columns.effect, each)) for each in columns.absorbed]
+    computed = [v for each in absorbed for v in each if not isinstance(v.argument, Column)]
     frame = ModelFrame(
         text,
-        inputs := columns.inputs(wanted, [*variables.values(), *response, *offsets]),
+        inputs := columns.inputs(wanted, [*variables.values(), *response, *offsets, *computed]),
         [] if all(isinstance(node, Column) for node in formula.response) else response,
         offsets,
         list(variables.values()),
-        [[number[node] for node in term] for term in formula.terms],
-        formula.intercept and specification.fit_intercept,
+        [[number[node] for node in term] for term in columns.products],
+        bool(absorbed) or (formula.intercept and specification.fit_intercept),
         penalised,
+        absorbed=absorbed,
+        n_endogenous=len(formula.endogenous),
+        n_instruments=len(formula.instruments),
     )
     frame.require_few_terms()
-    data = picking.picked(picking.reopened(data, wanted, inputs), wanted)
+    data = picking.picked(with_ids(picking.reopened(data, wanted, inputs), inputs.ids), wanted)
     data = picking.with_clocks(matching.reordered(data, wanted, specification.name), inputs)
-    return replace(specification, formula=frame, fit_intercept=frame.intercept), data
+    return replace(specification, formula=frame, fit_intercept=frame.fits_intercept), data
 
 
 class _Columns:
@@ -90,8 +96,13 @@ class _Columns:
         self._exact = set(self._known)
         self.formula = formula = parse_formula(text, FUNCTIONS, self._others, self._entries)
         _require_fittable(formula)
-        self.variables = list(dict.fromkeys(node for term in formula.terms for node in term))
-        right = _columns_of([*self.variables, *formula.offsets])
+        self.products = [*formula.terms, *formula.endogenous, *formula.instruments]
+        self.variables = list(dict.fromkeys(node for term in self.products for node in term))
+        self.absorbed = [list(map(_without_c, each)) for each in formula.absorbed]
+        effects = list(dict.fromkeys(node for each in self.absorbed for node in each))
+        computed = [node for node in effects if not isinstance(node, Column)]
+        self.ids = [self._spelling(node.name) for node in effects if isinstance(node, Column)]
+        right = _columns_of([*self.variables, *formula.offsets, *computed])
         left = _columns_of(formula.response)
         # A y that was given beside X has whatever name the formula calls it by.
         nameless = schema.n_targets and not (schema.target_names and base.roles)
@@ -110,7 +121,7 @@ class _Columns:
         whole = whole if self.targets else left or list(schema.target_names or ())
         if again := [name for name in whole if self._name(name) in on_the_right]:
             raise fault(text, again[0], f"the response {again[0]!r} cannot stand on the right too")
-        trees = *self.variables, *formula.offsets, *formula.response
+        trees = *self.variables, *formula.offsets, *formula.response, *computed
         nodes = (each for node in trees for each in walk(node))
         calls = [each for each in nodes if is_call(each, *OF_TIMES)]
         self._timed = set(map(self._time, calls))
@@ -144,7 +155,7 @@ class _Columns:
         stamps = [n for j, n in enumerate(self.features) if wanted.type_of(j) == Kind.TIMESTAMP]
         zones = {name: zone for name in stamps if (zone := zone_of(self._source, name))}
         clocks = [name for name in stamps if name in self._clocks]
-        return Inputs(self.features, self.targets, optional, clocks, zones)
+        return Inputs(self.features, self.targets, optional, clocks, zones, self.ids)
 
     def variable(self, node: Node, penalised: bool) -> Variable:
         source = spelt(node)
@@ -156,6 +167,11 @@ class _Columns:
         return self.checked(
             Factor(source) if declared or self._has_levels(node) else Number(source)
         )
+
+    def effect(self, node: Node) -> Number:
+        if any(is_call(each, FILL) for each in walk(node)):
+            raise fault(self._text, spelt(node), "fill cannot stand in an absorbed effect")
+        return self.checked(Number(spelt(node)))
 
     def checked(self, variable: Learned) -> Learned:
         """Return the variable, or raise what is wrong with it."""
@@ -242,13 +258,17 @@ def _required(node: Node) -> Iterator[str]:
             yield from _required(child)
 
 
+def _without_c(node: Node) -> Node:
+    """Return what a plain `C` holds, as an absorbed effect has levels anyway."""
+    return node.arguments[0] if is_call(node, "C") and len(children(node)) == 1 else node
+
+
 def _require_fittable(formula: Formula) -> None:
-    unfitted = [
-        (formula.absorbed, "|", "absorbed effects. Write them as terms, as in + C(firm)"),
-        (formula.instruments or formula.endogenous, "[", "instruments"),
-    ]
-    for part, mark, what in unfitted:
-        if part:
-            raise ValueError(pointing(formula.text, mark, f"dgd cannot fit {what}."))
-    if not formula.terms:
-        raise fault(formula.text, len(formula.text), "it needs a term besides the intercept")
+    text, others = formula.text, set(map(frozenset, (*formula.terms, *formula.instruments)))
+    if bool(formula.endogenous) != bool(formula.instruments):
+        raise fault(text, "[", "there are too few instruments. Write [endogenous ~ instruments]")
+    for term in formula.endogenous:
+        if frozenset(term) in others:
+            raise fault(text, spelt(term[0]), "an endogenous term can stand only left in [d ~ z]")
+    if not (formula.terms or formula.endogenous):
+        raise fault(text, len(text), "it needs a term besides the intercept")

@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
 from numbers import Integral
 from typing import Any
 
@@ -23,6 +22,7 @@ from dgd.engine.leases import one_call
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, UnseenClass, listing
 from dgd.families.base import Family
+from dgd.fitting import absorbing
 from dgd.fitting.by_term import with_references
 from dgd.fitting.checkpoint import Checkpoint, CheckpointFile
 from dgd.fitting.folds import folds_for, folds_of
@@ -88,30 +88,23 @@ def _fit(
 ) -> FittedModel:
     session = _session(specification, data, training, parameters, saved, many_classes)
     with session as (passes, settings, monitor):
+        levels = absorbing.number_levels(specification.formula, passes, monitor)
         design = learn_design(specification, passes, many_classes=many_classes)
         design.require_references()
-        objective, terms = specification.objective(passes, design), design.terms
-        start = monitor.origin or _given_start(training, design, objective)
-        if objective.schema.offset and not (start or settings.rate):
-            start = _start_beside_offsets(objective)
-        if start and start.theta.shape != (objective.shape.schema.n_targets, terms.count + 1):
-            raise DataError(
-                "The checkpoint has other terms than this fit: an earlier dgd wrote it, which did "
-                "not set separated levels aside. Delete it, or submit the job anew."
-            )
-        if start and start.centred:
-            means = objective.statistics().diagonal.means
-            theta = Centring.of(means, terms.count, objective.fit_intercept).uncentred(start.theta)
-            start = replace(start, theta=theta, centred=False)
-        if not terms.count:  # only the intercept is left, and descents need a column to scale by
-            settings = Settings(Solver.NEWTON)
-        settings = replace(settings, start=start)
         try:
-            if search := specification.search:
-                folds = folds_for(data, objective, specification.cv)
-                solution = search_and_solve(objective, search, folds, settings, monitor)
+            if specification.absorbs:
+                design, solution = absorbing.solve(specification, passes, design, levels, monitor)
             else:
-                solution = solve(objective, settings, monitor)
+                objective = specification.objective(passes, design)
+                settings = _with_start(settings, training, design, objective, monitor)
+                if search := specification.search:
+                    folds = folds_for(data, objective, specification.cv)
+                    solution = search_and_solve(objective, search, folds, settings, monitor)
+                else:
+                    solution = solve(objective, settings, monitor)
+                solution = with_references(
+                    solution, design, objective.penalty, objective.fit_intercept
+                )
         except ClassOnlyInFold as error:
             assert design.classes
             label = design.classes.labels.tolist()[error.number]
@@ -120,11 +113,11 @@ def _fit(
                 "class. Leave the class out, or use other folds."
             ) from None
         except NoOptimum as error:
-            names = compress(design.term_names, error.terms[terms.order])
+            names = design.names_of(error.terms)
             raise DataError(design.family.separation_message.format(terms=listing(names))) from None
-    solution = with_references(solution, design, objective.penalty, objective.fit_intercept)
     record = monitor.history(), round(passes.n_passes), data.lineage.fill_values
-    return FittedModel(specification, design, solution, *record, warnings=monitor.warnings)
+    model = FittedModel(specification, design, solution, *record, warnings=monitor.warnings)
+    return model.without_instruments()
 
 
 def learn_design(
@@ -161,7 +154,12 @@ def learn_design(
         terms: Terms = (formula := frame.having(levels)).terms
     else:
         every_level = specification.keeps_every_level
-        terms = find_terms(passes, levels, specification.fit_intercept, every_level)
+        terms = find_terms(
+            passes,
+            levels,
+            formula.intercept if formula else specification.fit_intercept,
+            every_level,
+        )
     if not (terms.count or separation):
         raise DataError("Every feature is a category with one level, so there is nothing to fit.")
     design = Design.of(family, columns, terms, classes, separation, formula)
@@ -181,7 +179,11 @@ def _session(
 ) -> Iterator[tuple[Passes, Settings, Monitor]]:
     """Yield the passes over the data, the settings as a checkpoint has them, and the monitor."""
     settings, file, watch = specification.settings, training.checkpoint, training.watch
-    size = 0 if file or specification.search else matching.unindexed_bytes(data)
+    size = (
+        0
+        if file or specification.search or specification.absorbs
+        else matching.unindexed_bytes(data)
+    )
     asked = specification.family, settings.solver
     stream = size > 0 and streams(data.schema, size, config.memory(), *asked)
     source = census.weighed(data.unread if stream else data.source)
@@ -222,6 +224,27 @@ def _identity(
     folds = None if isinstance(cv, Integral | None) else folds_of(data, deepcopy(cv))
     updates = data.source.layout().n_rows if specification.settings.stochastic else 1
     return Identity(given, folds, updates)
+
+
+def _with_start(
+    settings: Settings, training: Training, design: Design, objective: Objective, monitor: Monitor
+) -> Settings:
+    terms = design.terms
+    start = monitor.origin or _given_start(training, design, objective)
+    if objective.schema.offset and not (start or settings.rate):
+        start = _start_beside_offsets(objective)
+    if start and start.theta.shape != (objective.shape.schema.n_targets, terms.count + 1):
+        raise DataError(
+            "The checkpoint has other terms than this fit: an earlier dgd wrote it, which did "
+            "not set separated levels aside. Delete it, or submit the job anew."
+        )
+    if start and start.centred:
+        means = objective.statistics().diagonal.means
+        theta = Centring.of(means, terms.count, objective.fit_intercept).uncentred(start.theta)
+        start = replace(start, theta=theta, centred=False)
+    if not terms.count:  # only the intercept is left, and descents need a column to scale by
+        settings = Settings(Solver.NEWTON)
+    return replace(settings, start=start)
 
 
 def _given_start(training: Training, design: Design, objective: Objective) -> Iterate | None:

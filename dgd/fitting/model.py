@@ -12,6 +12,7 @@ from dgd.data import matching, picking
 from dgd.data.arguments import as_dataset
 from dgd.data.categories import FillLabels
 from dgd.data.dataset import Dataset
+from dgd.data.ids import with_ids
 from dgd.data.offsets import with_offset_like
 from dgd.data.steps import FillMissing
 from dgd.design.frame import ModelFrame
@@ -22,7 +23,8 @@ from dgd.design.terms import Terms
 from dgd.errors import DataError, listing
 from dgd.families.base import Family
 from dgd.fitting.by_term import ByTerm
-from dgd.rows import Floats, Passes, Schema, Step
+from dgd.fitting.fixed_effects import FixedEffects
+from dgd.rows import Floats, Indices, Passes, Schema, Step
 from dgd.solvers.monitor import History
 from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.penalty import Penalty
@@ -52,6 +54,11 @@ class Specification:
     def keeps_every_level(self) -> bool:
         """Whether no level is the reference, because the penalised fit would depend on which."""
         return bool(self.penalty.l1 or self.penalty.l2)
+
+    @property
+    def absorbs(self) -> bool:
+        """Whether the formula has absorbed effects or instruments."""
+        return bool(self.formula and (self.formula.absorbed or self.formula.n_instruments))
 
     def penalty_for(self, design: Design) -> Penalty:
         return self.by_term.applied(self.penalty, design)
@@ -94,6 +101,7 @@ class FittedModel:
     fill_values: Floats | None  # for the gaps in new rows
     batch_ids: Sequence[str | int] = ()
     warnings: Sequence[str] = ()  # that it did not converge
+    instrumented: "FittedModel | None" = None  # the same fit, with its instruments among the terms
 
     def __post_init__(self) -> None:
         if not np.isfinite(self.theta).all():
@@ -110,6 +118,10 @@ class FittedModel:
     @property
     def variables(self) -> Schema:
         return self.design.variables
+
+    @property
+    def ids(self) -> Sequence[str]:
+        return self.design.formula.inputs.ids if self.design.formula else ()
 
     @property
     def terms(self) -> Terms:
@@ -187,6 +199,7 @@ class FittedModel:
             "fill_values_": self.fill_values,
             "aliased_": None if solution.aliased is None else solution.aliased[self.terms.order],
             "separated_": self.separated,
+            "fixed_effects_": FixedEffects(self.design.effects),
             "target_names_": targets and list(targets),
             "batch_ids_": list(self.batch_ids),
             **matching.feature_attributes(self.columns),
@@ -205,6 +218,37 @@ class FittedModel:
             return self
         return replace(self, solution=replace(self.solution, theta=theta))
 
+    def without_instruments(self) -> Self:
+        """Return the model as users have it, whose terms and new rows lack the instruments."""
+        design, solution, old = self.design, self.solution, self.design.formula
+        if not (old and old.n_instruments):
+            return self
+        frame = old.head(len(old.products) - old.n_instruments)
+        places, terms = self.columns.positions(frame.inputs.features), frame.terms
+        names = tuple(frame.inputs.features)
+        columns = self.columns.rearranged(places).changed(n_features=len(names), names=names)
+        design = replace(
+            Design.of(self.family, columns, terms, None, None, frame), effects=design.effects
+        )
+        own = np.append(self.places_of(terms), self.terms.count)
+        aliased = None if solution.aliased is None else solution.aliased[own[:-1]]
+        solution = replace(solution, theta=solution.theta[:, own], aliased=aliased)
+        fills = None if self.fill_values is None else self.fill_values[places]
+        return replace(self, design=design, solution=solution, fill_values=fills, instrumented=self)
+
+    def with_instruments(self) -> "FittedModel":
+        """Undo `without_instruments`, and keep any change to the coefficients."""
+        if (whole := self.instrumented) is None:
+            return self
+        coef = np.pad(self.coef, ((0, 0), (0, whole.terms.count - self.terms.count)))
+        return whole.with_coefficients(coef, self.theta[:, -1])
+
+    def places_of(self, first: Terms) -> Indices:
+        """Return where in θ the solver's terms of `first` are, which are the user's first terms."""
+        places = np.empty(first.count, np.intp)
+        places[first.order] = np.arange(self.terms.count)[self.terms.order][: first.count]
+        return places
+
     def prepare(
         self,
         X: Any,
@@ -220,7 +264,10 @@ class FittedModel:
         `before` makes a view while all of the data's own columns are still there.
         """
         wanted = self.columns if target else self.columns.changed(n_targets=0, target_names=None)
-        data, formula = as_dataset(X, y, sample_weight, wanted, offset), self.design.formula
+        data, formula = (
+            as_dataset(X, y, sample_weight, wanted, offset, self.ids),
+            self.design.formula,
+        )
         wanted.transforms.require_in(data.schema.transforms, "The model was fitted on")
         if formula:
             data = picking.reopened(data, wanted, formula.inputs)
@@ -230,7 +277,7 @@ class FittedModel:
             data = matching.with_exact_classes(data)
         data = data.on(with_offset_like(data.unread, wanted)) if wanted.offset else data
         data = before(data) if before else data
-        data = picking.picked(data, wanted) if formula else data
+        data = picking.picked(with_ids(data, self.ids), wanted) if formula else data
         data = matching.reordered(data, wanted, self.specification.name)
         if target:
             self.specification.require_target(data.schema)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from itertools import chain
 from numbers import Integral, Real
 from typing import Any
 
@@ -111,11 +112,12 @@ def write(
     """Write a model with its estimator's parameters. With `once`, an existing file stays."""
     arrays: Arrays = {}
     names: list[str] = []
-    solution = model.solution
+    solution = (model := model.with_instruments()).solution
     terms = None if model.design.frame else model.terms  # a model frame makes its own
     private = terms, model.columns.first_index, solution.moments, solution.residual_squares
     fitted = model.attributes() | dict(zip(_PRIVATE, private, strict=True))
     fitted["separated_"] = model.design.separation or None
+    fitted["fixed_effects_"], fitted["unstaged_"] = model.design.effects, solution.unstaged
     header = {
         "dgd_version": __version__,
         "transforms": model.columns.transforms.as_json(),
@@ -148,9 +150,11 @@ def read(
         columns["transforms"] = Transforms.from_json(header.get("transforms"))
         if "formula" in header:
             formula, more = _formula(decode(texts.restore(header["formula"], names), arrays))
-            specification = replace(specification, formula=formula, fit_intercept=formula.intercept)
+            specification = replace(
+                specification, formula=formula, fit_intercept=formula.fits_intercept
+            )
             columns |= more
-        return _model(specification, fitted, columns), parameters
+        return _model(specification, fitted, columns).without_instruments(), parameters
 
 
 def _formula_part(design: Design, formula: ModelFrame) -> dict[str, Any]:
@@ -162,7 +166,12 @@ def _formula_part(design: Design, formula: ModelFrame) -> dict[str, Any]:
 def _formula(stored: dict[str, Any]) -> tuple[ModelFrame, dict[str, Any]]:
     """Undo `_formula_part`."""
     formula: ModelFrame = stored["frame"]
-    for variable in *formula.variables, *formula.response, *formula.offsets:
+    for variable in (
+        *formula.variables,
+        *formula.response,
+        *formula.offsets,
+        *chain(*formula.absorbed),
+    ):
         variable.check()
     named = {name: stored[name] for name in _INPUTS if not formula.is_plain}
     return formula, {name: tuple(v) if isinstance(v, list) else v for name, v in named.items()}
@@ -190,6 +199,15 @@ def _model(
         raise ValueError("its coefficients are not finite")
     if moments is not None and not moments.has_shape(terms.count, terms.count + len(theta)):
         raise ValueError("its moments have the wrong shape")
+    effects, unstaged = take("fixed_effects_", None), take("unstaged_", None)
+    if formula and formula.absorbed and not (effects and effects.is_sound(formula, terms.count)):
+        raise ValueError("its absorbed effects are not those of its formula")
+    if (
+        formula
+        and formula.n_instruments
+        and not (unstaged and unstaged.has_shape(terms.count, terms.count + 1))
+    ):
+        raise ValueError("its first stage has the wrong shape")
     names, fill = take("feature_names_in_", None), take("fill_values_")
     classes = Classes(take("classes_"), take("class_weight_")) if family.has_classes else None
     n_classes = {1: 2, 2: -1}.get(len(theta), len(theta))  # two classes have one margin
@@ -216,6 +234,10 @@ def _model(
     history, n_passes, batch_ids, _ = map(take, ("history_", "n_passes_", "batch_ids_", "n_iter_"))
     solver, n_rows, converged = Solver(take("solver_")), take("n_samples_"), take("converged_")
     aliased = None if aliased is None else terms.theta(aliased, 0)[0, :-1] > 0
-    solution = Solution(solver, theta, n_rows, converged, fitted, moments, aliased, squares)
-    design = Design.of(family, schema, terms, classes, separation, formula)
+    solution = Solution(
+        solver, theta, n_rows, converged, fitted, moments, aliased, squares, unstaged=unstaged
+    )
+    design = replace(
+        Design.of(family, schema, terms, classes, separation, formula), effects=effects
+    )
     return FittedModel(specification, design, solution, history, n_passes, fill, batch_ids)

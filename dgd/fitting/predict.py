@@ -100,6 +100,7 @@ class Predictor:
         frame = model.design.frame
         self._framing = frame and partial(_framed, {}, frame)
         self._row_bytes = frame.row_bytes if frame else 0
+        self._effects = model.design.adding_effects(0)
         self.leaves_gaps = "nan" in (unknown, missing)
 
     def __call__(self, tile: Tile) -> tuple[Floats, Counts]:
@@ -115,19 +116,26 @@ class Predictor:
         return np.concatenate(values), reduce(merge, counts)
 
     def _predict(self, tile: Tile, allowed: int) -> tuple[Floats, Counts]:
-        counts = Counts(len(tile))
+        counts, unseen = Counts(len(tile)), np.zeros(len(tile), bool)
+        if self._effects:
+            tile, unseen = self._effects.apply(tile, allowed)
         tile = self._framing(tile, allowed) if self._framing else tile
         if self._terms.is_coded:
             encoded, faults = self._encoder(tile.schema)(tile, allowed)
             values = self._function(encoded)
             values[faults & self._blanking > 0] = np.nan
             counts.n_missing = int(np.count_nonzero(faults & MISSING))
-            counts.n_unseen = int(np.count_nonzero(faults & UNSEEN))
+            unseen |= faults & UNSEEN > 0
         elif not np.isfinite(values := self._function(tile)).all():
             if not allowed & MISSING:
                 tile.require_finite_features("Or predict NaN there, with missing='nan'.")
-            values[blank := ~np.isfinite(values).all(axis=1)] = np.nan
-            counts.n_missing = int(blank.sum())
+            blank = ~np.isfinite(values).all(axis=1)
+            if limits_of(tile) is not None:  # which are infinite without any gap
+                blank = ~np.isfinite(tile.X.sum(axis=1) + tile.offset)
+            values[blank], counts.n_missing = np.nan, int(blank.sum())
+        if unseen.any():
+            counts.n_unseen = int(unseen.sum())
+            values[unseen & bool(self._blanking & UNSEEN)] = np.nan
         return values, counts
 
     def _encoder(self, schema: Schema) -> Encoder:
@@ -218,7 +226,7 @@ def _serving(model: FittedModel, key: Any, make: Callable[[], Result]) -> Result
 def _dict_reader(model: FittedModel) -> tuple[DictReader, list[Step]]:
     inputs = model.design.formula and model.design.formula.inputs
     reader = (
-        DictReader(model.columns, inputs.clocks, inputs.zones)
+        DictReader(model.columns, inputs.clocks, inputs.zones, inputs.ids)
         if inputs
         else DictReader(model.columns)
     )
@@ -241,11 +249,13 @@ def reduce_scored(
 
 def count_unseen(model: FittedModel, data: Dataset) -> int:
     """Count the rows with a level that the model was not fitted on."""
-    if not (known := model.variables.levels):
+    if not ((known := model.variables.levels) or model.design.effects):
         return 0
     with matching.passes_over(model.prepare(data)) as passes:
         own = passes.schema.levels.items()
-        if not model.design.frame and all(set(levels) <= set(known[j]) for j, levels in own):
+        if not (model.design.frame or model.design.effects) and all(
+            set(levels) <= set(known[j]) for j, levels in own
+        ):
             return 0
         add = partial(_count, Predictor(model, "reference", "nan"))
         return passes.reduce(Reduction("unseen", Counts, add)).n_unseen

@@ -39,6 +39,7 @@ def partial_fit(
     specification: Specification, earlier: FittedModel | None, data: Dataset, batch_id: object
 ) -> FittedModel:
     """Return the exact fit on `data` and on the rows of `earlier`."""
+    _require_no_effects(specification)
     started, known = time.perf_counter(), earlier and _part(earlier)
     ids = _joined(
         earlier.batch_ids if earlier else (), [] if batch_id is None else [_plain(batch_id)]
@@ -60,6 +61,7 @@ def partial_fit(
 
 def merge(specification: Specification, first: FittedModel, second: FittedModel) -> FittedModel:
     """Return the exact fit on the rows of both models."""
+    _require_no_effects(specification)
     started, ids = time.perf_counter(), _joined(first.batch_ids, second.batch_ids)
     first.columns.require_same_units(second.columns)
     second.columns.require_same_units(first.columns)
@@ -69,6 +71,13 @@ def merge(specification: Specification, first: FittedModel, second: FittedModel)
     history = direct_history(solution, time.perf_counter() - started)
     n_passes = max(first.n_passes, second.n_passes)
     return FittedModel(specification, design, solution, history, n_passes, first.fill_values, ids)
+
+
+def _require_no_effects(specification: Specification) -> None:
+    if specification.absorbs:
+        raise ValueError(
+            "A fit with absorbed effects or instruments cannot take in more rows. Fit all at once."
+        )
 
 
 def _part(model: FittedModel) -> Part:

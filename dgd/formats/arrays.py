@@ -72,6 +72,7 @@ def side_by_side(
     like: Schema | None = None,
     classes: bool = False,
     offset: Any = None,
+    beside: Any = None,
 ) -> SideBySide:
     """Return the source of X, y and the weights.
 
@@ -80,6 +81,7 @@ def side_by_side(
         like: A model's columns, whose types say which text holds times.
         classes: Whether y is taken as labels even if it holds numbers.
         offset: It becomes the kept column `OFFSET`.
+        beside: A frame of further columns of the same rows, which have no role.
     """
     if is_query(X):
         from dgd.formats.tables.queries import collected
@@ -141,9 +143,13 @@ def side_by_side(
     )
     stamps = features.stamps + targets.stamps + weights.stamps + offsets.stamps
     arguments = X, y, weight, feature_names, fill_missing, categorical, like
-    reopen = partial(side_by_side, *arguments, offset=offset)
+    reopen = partial(side_by_side, *arguments, offset=offset, beside=beside)
     columns = features.columns, targets.columns, weights.columns
     frames = [each.frame for each in (features, targets, weights) if each.frame]
+    if beside is not None:
+        from dgd.formats.tables.held import frame_of
+
+        frames.append(partial(frame_of, beside))
     catalogue = _Arguments(frames, reopen, offsets.columns[0] if offsets.columns else None)
     if offsets.columns:
         schema = schema.changed(kept={OFFSET: catalogue.fields()[OFFSET]})

@@ -11,7 +11,7 @@ import numpy as np
 from dgd.errors import DataError
 from dgd.rows import Floats, Levels, Schema, Tile
 from dgd.rows.schema import positions
-from dgd.rows.tile import OFFSET, clock_of, every_row
+from dgd.rows.tile import OFFSET, clock_of, every_row, id_of
 from dgd.values.fields import MISSING_NUMBERS, Kind
 from dgd.values.labels import label_of
 
@@ -31,11 +31,16 @@ class DictReader:
     """Makes a tile of the features in `schema`. Its levels are those that its own rows have."""
 
     def __init__(
-        self, schema: Schema, clocks: Collection[str] = (), zones: Mapping[str, str] | None = None
+        self,
+        schema: Schema,
+        clocks: Collection[str] = (),
+        zones: Mapping[str, str] | None = None,
+        ids: Sequence[str] = (),
     ) -> None:
         """`clocks` get the extra `clock_of`. Times without a zone are read in `zones`."""
         self._schema = schema.changed(n_targets=0, target_names=None, target_levels=None)
         self._names, self._clocks, self._zones = schema.feature_names, clocks, zones or {}
+        self._ids = ids
 
     def __call__(self, rows: Sequence[Row], offset: Any = None) -> Tile:
         """`offset` is a key or numbers. By default it is the schema's."""
@@ -52,6 +57,7 @@ class DictReader:
                     f"{name!r} cannot be read: {error}. A dict is one row of numbers, labels and "
                     "times such as '2024-01-31T12:00'. For columns of values, use a data frame."
                 ) from None
+        extras |= {id_of(name): _ids(rows, name) for name in self._ids}
         offset = self._schema.offset if offset is None else offset
         if isinstance(offset, str):
             offset = [_number(_cell(row, offset, at)) for at, row in enumerate(rows)]
@@ -117,6 +123,19 @@ def _cell(row: Any, name: str, at: int) -> Any:
         return values[int(entry)]
     keys = list(row)
     return row[keys[positions([name], list(map(str, keys)), f"row {at}")[0]]]
+
+
+def _ids(rows: Sequence[Row], name: str) -> Any:
+    import pyarrow as pa
+
+    from dgd.values.column import Column
+    from dgd.values.ids import Ids
+
+    try:
+        labels = [_label(_cell(row, name, at)) for at, row in enumerate(rows)]
+    except TypeError as error:
+        raise DataError(f"{name!r} cannot be read: {error}. A dict is one row.") from None
+    return Ids(Column(pa.array(labels, pa.string())))
 
 
 def _is_gap(cell: Any) -> bool:

@@ -40,6 +40,7 @@ class Reduction(Generic[Total, Result]):
     add: Callable[[Total, Tile], None]
     nbytes: int = 0  # of one total
     finalize: Callable[[Total], Result] = _unchanged
+    is_bulky: bool = False  # `add` holds large arrays, which a worker should get only once
 
 
 @dataclass

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dgd import thresholds
 from dgd.errors import DataError
 from dgd.rows.arrays import Array, Floats, Positions
-from dgd.rows.schema import Schema
+from dgd.rows.schema import Schema, plain_name
 from dgd.rows.sparse import Codes, SparseRows, stack
 from dgd.values.fields import Need
 
@@ -26,12 +26,18 @@ GROWTH = 3  # by which steps may enlarge a tile
 _MOST_ROWS = 2**16
 _EVERY_ROW = np.arange(_MOST_ROWS, dtype=np.uint32)
 _ONES, _ZEROS = np.ones(_MOST_ROWS), np.zeros(_MOST_ROWS)
+LEVELS = "levels"  # the extra that has a row's level in each absorbed effect, by its number
 GROUP = "fold group"  # the extra that has a key for the rows that must stay in one fold
 
 
 def clock_of(name: str) -> str:
     """Return the extra that has a timestamp's seconds since 1970 in its own zone."""
     return f"clock of {name}"
+
+
+def id_of(name: str) -> str:
+    """Return the extra that has a column of `Ids`."""
+    return f"id of {plain_name(name)}"
 
 
 def tile_rows(row_bytes: int) -> int:

@@ -29,6 +29,7 @@ class Step(ABC):
     needs_all_levels: ClassVar[bool] = False  # and not just those of its tile
     needs_numbers: ClassVar[bool] = False  # each row's, as the whole source counts them
     prunes: ClassVar[bool] = False  # it is a `Condition`
+    is_bulky: ClassVar[bool] = False  # it holds large arrays, which a worker should get only once
     leaves_no_rest: ClassVar[bool] = False  # the rows that it drops are unlikely to be wanted later
 
     @abstractmethod

@@ -17,7 +17,7 @@ from dgd.solvers.plan import Shape
 from dgd.solvers.settings import Solver
 from dgd.stats.columns import ColumnStatistics
 from dgd.stats.gradient import Gradient, weighted_by_curvature
-from dgd.stats.moments import Moments, Scatter
+from dgd.stats.moments import Moments, Scatter, Triangle
 from dgd.stats.precise import PreciseGradient
 from dgd.stats.sparse_moments import moments_reduction
 
@@ -70,7 +70,10 @@ class Objective:
         """Run a reduction over the objective's rows, or over those with numbers in `rows`."""
         if self.transforms:
             add = partial(_add_transformed, self.transforms, reduction.add)
-            reduction = replace(reduction, add=add)
+            bulky = reduction.is_bulky or any(
+                getattr(t, "is_bulky", False) for t in self.transforms
+            )
+            reduction = replace(reduction, add=add, is_bulky=bulky)
         return self.data.reduce(reduction, self.rows if rows is None else rows)
 
     def gradient(
@@ -131,3 +134,4 @@ class Solution:
     residual_squares: Floats | None = None  # with twice the penalty, if there is one
     weight: float = 0.0
     gradient_norm: float = 0.0
+    unstaged: Triangle | None = None  # with instruments: of the columns, which both stages map

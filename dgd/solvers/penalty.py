@@ -109,6 +109,7 @@ class Penalty:
     standardize: bool = False  # it is on the coefficients of standardised columns
     box: Box = UNBOUNDED
     factors: Floats | None = None
+    spread: Floats | None = None  # to standardise by, if not that of the columns as they are solved
 
     def with_strength(self, alpha: Any, l1_ratio: Any) -> Self:
         """Return the penalty alpha·(l1_ratio·‖c‖₁ + ½·(1 − l1_ratio)·‖c‖²), after checking both."""
@@ -143,6 +144,7 @@ class Penalty:
         factor = (weight if self.on_mean else 1.0) / per
         l1, l2 = (_repeated(factor * each, len(spread)) for each in (self.l1, self.l2))
         if self.standardize:
+            spread = spread if self.spread is None else self.spread
             size = np.where(spread > 0, spread, 1.0)
             l1 = l1 * size if self.l1 else l1
             l2 = np.multiply(np.square(size, out=size), l2, out=size) if self.l2 else l2

@@ -10,6 +10,8 @@ from dgd.values.keys import Keys
 
 Numbers = NDArray[np.uint32]
 
+ABSENT = 2**32 - 1
+
 _SLOT = np.dtype([("key", np.uint64), ("place", np.uint32)])  # the number plus one, or 0 if free
 _AHEAD = 24  # keys, which is about as many loads as a processor keeps in flight
 
@@ -44,6 +46,11 @@ class KeyTable:
                 return numbers
             self._grow()
 
+    def find(self, keys: Keys) -> Numbers:
+        """Return each key's number, or `ABSENT`. Several threads may do so at once."""
+        _number(self._slots, self._keys, -1, keys, numbers := np.empty(len(keys), np.uint32))
+        return numbers
+
     def _grow(self) -> None:
         keys, room = self.keys, 1 << max(self._size.bit_length(), 4)
         self._keys, self._slots = np.empty(room, np.uint64), np.zeros(2 * room, _SLOT)
@@ -59,7 +66,10 @@ def _slot(key: Any, mask: Any) -> Any:
 def _number(
     slots: NDArray[Any], known: Keys, size: int, keys: Keys, numbers: Numbers
 ) -> tuple[int, int]:
-    """Number keys until `known` is full, and return how many are done and how many are known."""
+    """Number keys until `known` is full, and return how many are done and how many are known.
+
+    With a negative `size`, no key is added.
+    """
     mask, address, last = np.uint64(len(slots) - 1), np.int64(slots.ctypes.data), len(keys) - 1
     for i in range(len(keys)):
         ahead = address + slots.strides[0] * np.int64(_slot(keys[min(i + _AHEAD, last)], mask))
@@ -69,7 +79,7 @@ def _number(
         at = _slot(key, mask)
         while slots[at]["key"] != key and slots[at]["place"]:
             at = (at + np.uint64(1)) & mask
-        if not slots[at]["place"]:
+        if not slots[at]["place"] and size >= 0:
             if size == len(known):
                 return i, size
             known[size] = key

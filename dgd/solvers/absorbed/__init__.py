@@ -1,0 +1,1 @@
+"""Fits with absorbed effects, whose levels are too many to be terms."""

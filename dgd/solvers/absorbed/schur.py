@@ -1,0 +1,269 @@
+"""Solve DᵀWD·a = b for the effects, from the table of pairs and without a pass.
+
+The block of the largest effect is diagonal, so it is eliminated. Conjugate gradients solve the
+Schur complement that is left, which is never formed. Its diagonal preconditions them, and once
+that proves slow, each effect's own block does: the Laplacian of the links between its levels.
+"""
+
+from collections.abc import Callable
+from functools import cached_property, partial, reduce
+from operator import iadd
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dgd.jit import inlined_kernel, kernel
+from dgd.rows import Floats
+from dgd.solvers.absorbed.laplacian import (
+    LANES,
+    NEGLIGIBLE,
+    Laplacian,
+    add_row,
+    edges_of,
+    joined,
+    row_times,
+)
+from dgd.solvers.absorbed.pairs import Numbers, Part
+from dgd.solvers.absorbed.table import Panel, Table
+from dgd.stats.moments import reciprocal
+
+Operator = Callable[[Floats], Floats]
+Allowed = Callable[[Floats], Floats]  # from the squares explained so far, the error's
+
+_SLOW = 0.1  # an iteration leaves more than this share of the squared error
+_FEW_LEVELS = 32  # conjugate gradients need no more iterations than that
+_INNER_ERROR, _INNER_ITERATIONS = 1e-3, 30
+_EDGE_BYTES = 80  # with its share of the factor
+_NONE = 2**32 - 1
+
+
+class Schur:
+    """`diagonal` has the weight of each level."""
+
+    def __init__(self, panel: Panel, table: Table, diagonal: Floats, slow: bool = False) -> None:
+        """`slow` says that the diagonal is known to be a poor preconditioner."""
+        self._panel, self._table, self._diagonal, self.slow = panel, table, diagonal, slow
+        self._n = n = int(panel.starts[1])
+        self._inverse = reciprocal(diagonal[:n])
+        self.n_iter, self.converged = 0, True
+
+    def solve(self, sums: Floats, squares: Floats, floor: Floats, tol: float, most: int) -> None:
+        """Overwrite each column of `sums` by its solution, in at `most` so many iterations.
+
+        The error's weighted squares are within tol² of what is left of the column's own `squares`
+        (or, if that is 0, of what is explained), or within its `floor`.
+        """
+        n = self._n
+        for first in range(0, sums.shape[1], LANES):
+            own = slice(first, first + LANES)
+            b, pad = sums[:, own], (0, max(own.stop - sums.shape[1], 0))
+            left = np.pad(squares[own] - np.einsum("lj,lj,l->j", b[:n], b[:n], self._inverse), pad)
+            if n < len(b):
+                allowed = partial(_allowed, left, np.pad(floor[own], pad), tol)
+                reduced = np.pad(b[n:], ((0, 0), pad))
+                reduced = reduce(iadd, self._table.map(partial(self._passed_on, b), n), reduced)
+                solution = self._iterate(reduced, allowed, most)
+                b[n:] = solution[:, : b.shape[1]]
+                list(self._table.map(partial(_take_rows, solution, n, b), n))
+            b[:n] *= self._inverse[:, None]
+
+    def normalise(self, values: Floats) -> None:
+        """Give each smaller effect a mean of zero in each set of levels that the largest links."""
+        starts, n, counts = self._panel.starts, self._n, self._panel.counts
+        effects = np.repeat(np.arange(len(starts) - 2, dtype=np.uint32), np.diff(starts[1:]))
+        roots = np.arange(len(effects), dtype=np.uint32)
+        anchors = np.full((n, len(starts) - 2), _NONE, np.uint32)
+        for part in self._table.map(lambda part: part, n):
+            _unite(part, n, effects, roots, anchors)
+        _flatten(roots)
+        sums, sizes = (np.bincount(roots, counts[n:] * each) for each in (values[n:], 1))
+        means = (sums / np.maximum(sizes, 1))[roots]
+        values[n:] -= means
+        for own in anchors.T:
+            values[:n] += means.take(own, mode="clip")  # a level without rows has no value anyway
+
+    def _iterate(self, right_sides: Floats, allowed: Allowed, most: int) -> Floats:
+        descent = _Conjugate(self._times, self._precondition, right_sides)
+        while (active := descent.squares > allowed(descent.explained)).any():
+            if descent.n_iter >= most:
+                self.converged = False
+                break
+            before = descent.squares
+            descent.step(active)
+            if not self.slow and (descent.squares > _SLOW * before)[active].any():
+                self.slow = True
+                if self._laplacians:
+                    descent.restart()
+        self.n_iter = max(self.n_iter, descent.n_iter)
+        return descent.solution
+
+    def _times(self, values: Floats) -> Floats:
+        parts = self._table.map(partial(_times, values, self._inverse))
+        return reduce(iadd, parts, self._diagonal[self._n :, None] * values)
+
+    def _passed_on(self, sums: Floats, part: Part) -> Floats:
+        return _passed_on(part, sums, self._inverse, len(self._diagonal) - self._n)
+
+    def _precondition(self, residuals: Floats) -> Floats:
+        result = residuals * self._scale[:, None]
+        for own, laplacian in self._laplacians if self.slow else ():
+            inner = _Conjugate(laplacian.times, laplacian.approximate, residuals[own])
+            for _ in range(_INNER_ITERATIONS):
+                if not (active := inner.squares > _INNER_ERROR * inner.explained).any():
+                    break
+                inner.step(active)
+            result[own] = inner.solution
+        return result
+
+    @cached_property
+    def _scale(self) -> Floats:
+        """The inverse of the diagonal, and 0 for a level that is linked to no other."""
+        weights = self._diagonal[self._n :]
+        links = partial(_links, self._diagonal, self._n)
+        diagonal = reduce(iadd, self._table.map(links, self._n))
+        return reciprocal(diagonal * (diagonal > NEGLIGIBLE * weights))
+
+    @cached_property
+    def _laplacians(self) -> list[tuple[slice, Laplacian]]:
+        """Those that fit in memory. A graph that does not has so many edges that it needs none."""
+        starts, n, found = self._panel.starts.tolist(), self._n, []
+        room = max(self._panel.memory // 2 // _EDGE_BYTES, 8 * (starts[-1] - n))
+        for levels in map(range, starts[1:], starts[2:]):
+            if len(levels) <= _FEW_LEVELS:
+                break
+            graphs = list[Part]()
+            for graph in self._table.map(
+                partial(edges_of, levels=levels, diagonal=self._diagonal), n
+            ):
+                graphs = [joined([*graphs, graph], len(levels))]
+                if len(graphs[0].columns) > room:
+                    break
+            else:
+                laplacian = Laplacian.of(graphs[0], self._diagonal[levels.start : levels.stop])
+                found.append((slice(levels.start - n, levels.stop - n), laplacian))
+        return found
+
+
+def _allowed(left: Floats, floor: Floats, tol: float, explained: Floats) -> Floats:
+    return np.maximum(tol**2 * np.abs(left - explained), floor)
+
+
+class _Conjugate:
+    """Flexible conjugate gradients for each column, which allow the preconditioner to vary."""
+
+    def __init__(self, times: Operator, precondition: Operator, right_sides: Floats) -> None:
+        self._times, self._precondition, self._residuals = times, precondition, right_sides.copy()
+        self.solution, self.explained, self.n_iter = np.zeros_like(right_sides), np.zeros(LANES), 0
+        self.restart()
+
+    def restart(self) -> None:
+        self._direction = self._precondition(self._residuals)
+        self.squares = _dots(self._residuals, self._direction)  # about those of the error
+
+    def step(self, active: NDArray[np.bool_]) -> None:
+        product = self._times(self._direction)
+        inverse = reciprocal(_dots(self._direction, product)) * active
+        length = self.squares * inverse
+        _add_scaled(self.solution, length, self._direction)
+        _add_scaled(self._residuals, -length, product)
+        self.explained += length * self.squares
+        self.n_iter += 1
+        direction = self._precondition(self._residuals)
+        # A direction without curvature is rounding error, so its column is done.
+        self.squares = _dots(self._residuals, direction) * (inverse > 0)
+        _add_scaled(direction, -_dots(direction, product) * inverse, self._direction)
+        self._direction = direction
+
+
+@kernel
+def _dots(first: Floats, second: Floats) -> Floats:
+    a = b = c = d = 0.0
+    for i in range(len(first)):
+        a, b = a + first[i, 0] * second[i, 0], b + first[i, 1] * second[i, 1]
+        c, d = c + first[i, 2] * second[i, 2], d + first[i, 3] * second[i, 3]
+    return np.array([a, b, c, d])
+
+
+@kernel
+def _add_scaled(total: Floats, factors: Floats, values: Floats) -> None:
+    for i in range(len(total)):
+        for lane in range(LANES):
+            total[i, lane] += factors[lane] * values[i, lane]
+
+
+@kernel
+def _times(values: Floats, inverse: Floats, part: Part) -> Floats:
+    """Return what a part adds to the product with the Schur complement."""
+    result, own, n = np.zeros_like(values), np.empty((1, LANES)), len(inverse)
+    for row in range(len(part.starts) - 1):
+        level, sums = part.first + row, row_times(part, row, values, n)
+        if level < n:
+            scale = -inverse[level]
+            own[0, 0], own[0, 1] = scale * sums[0], scale * sums[1]
+            own[0, 2], own[0, 3] = scale * sums[2], scale * sums[3]
+            add_row(part, row, own, 0, result, n)
+        else:
+            for lane in range(LANES):
+                result[level - n, lane] += sums[lane]
+            add_row(part, row, values, level - n, result, n)
+    return result
+
+
+@kernel
+def _passed_on(part: Part, sums: Floats, inverse: Floats, n_others: int) -> Floats:
+    """Return what eliminating a part's levels adds to the right sides of the others."""
+    result, own = np.zeros((n_others, LANES)), np.zeros((1, LANES))
+    for row in range(len(part.starts) - 1):
+        for lane in range(sums.shape[1]):
+            own[0, lane] = -inverse[part.first + row] * sums[part.first + row, lane]
+        add_row(part, row, own, 0, result, len(inverse))
+    return result
+
+
+@kernel
+def _take_rows(solution: Floats, n: int, sums: Floats, part: Part) -> None:
+    for row in range(len(part.starts) - 1):
+        others = row_times(part, row, solution, n)
+        for lane in range(sums.shape[1]):
+            sums[part.first + row, lane] -= others[lane]
+
+
+@kernel
+def _links(diagonal: Floats, n: int, part: Part) -> Floats:
+    """Return what a part adds to the diagonal of the Schur complement."""
+    result = np.zeros(len(diagonal) - n)
+    for row in range(len(part.starts) - 1):
+        inverse = 1 / diagonal[part.first + row]
+        for at in range(part.starts[row], part.starts[row + 1]):
+            weight = part.weights[at]
+            result[np.uint64(np.int64(part.columns[at]) - n)] += weight * (1 - weight * inverse)
+    return result
+
+
+@inlined_kernel
+def _root(parents: Numbers, level: np.uint32) -> np.uint32:
+    while parents[level] != level:
+        parents[level] = parents[parents[level]]
+        level = parents[level]
+    return level
+
+
+@kernel
+def _unite(part: Part, n: int, effects: Numbers, parents: Numbers, anchors: Numbers) -> None:
+    """Join the levels of one effect that share a row, and note one of them as the row's anchor."""
+    for row in range(len(part.starts) - 1):
+        level = np.uint64(part.first + row)
+        for at in range(part.starts[row], part.starts[row + 1]):
+            own = np.uint32(part.columns[at] - n)
+            anchor = anchors[level, effects[own]]
+            if anchor == _NONE:
+                anchors[level, effects[own]] = own
+            elif parents[anchor] != parents[own]:
+                first, second = _root(parents, anchor), _root(parents, own)
+                parents[max(first, second)] = min(first, second)
+
+
+@kernel
+def _flatten(parents: Numbers) -> None:
+    for level in range(len(parents)):  # a parent comes before its children
+        parents[level] = parents[parents[level]]
