@@ -12,15 +12,17 @@ from dgd.design.effects import Effect, IdReader, IdsOfRows, Levels
 from dgd.design.frame import ModelFrame
 from dgd.errors import DataError
 from dgd.jit import kernel
-from dgd.rows import Passes, Positions, Reduction, Tile
+from dgd.rows import Array, Passes, Positions, Reduction, Tile
 from dgd.rows.reduction import require_rows
 from dgd.values.key_table import KeyTable, Numbers
+from dgd.values.keys import Keys
 
 _MOST_LEVELS = 2**31
 _GUESSED_BYTES = 2**24  # of a total. It keeps them few, as each may find the same levels
 
 
-def find_effects(frame: ModelFrame, passes: Passes) -> Levels:
+def find_effects(frame: ModelFrame, passes: Passes) -> tuple[Levels, Array]:
+    """Return the levels, and the rows that each has."""
     start, add = (
         partial(Census.zero, len(frame.absorbed)),
         partial(Census.add, read=IdReader(frame)),
@@ -31,7 +33,8 @@ def find_effects(frame: ModelFrame, passes: Passes) -> Levels:
     if sum(len(each.table) for each in found) > _MOST_LEVELS:
         raise DataError(f"The effects have over {_MOST_LEVELS:,} levels, which is the limit.")
     names = (":".join(variable.name for variable in each) for each in frame.absorbed)
-    return Levels(list(map(Distinct.effect, found, names)))
+    levels = Levels(list(map(Distinct.effect, found, names)))
+    return levels, np.concatenate([found[at].counts[: len(found[at].table)] for at in levels.order])
 
 
 @dataclass
@@ -41,22 +44,33 @@ class Distinct:
     table: KeyTable = field(default_factory=KeyTable)
     parts: list[list[pa.Array]] = field(default_factory=list)  # of their values in each column
     is_text: list[bool] = field(default_factory=list)  # for each column
+    counts: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # of rows, and then room
 
     def add(self, ids: IdsOfRows) -> None:
-        known = len(self.table)
-        if len(rows := _firsts(self.table.numbers(ids.keys), known)):
+        if len(rows := self._new_among(ids.keys, np.ones(1, np.int64))):
             self.parts.append([each[rows].values for each in ids.columns])
             self.is_text = [each.is_text for each in ids.columns]
 
     def merge(self, other: Self) -> None:
-        known = len(self.table)
-        if len(rows := _firsts(self.table.numbers(other.table.keys), known)):
+        if len(rows := self._new_among(other.table.keys, other.counts)):
             self.parts.append([_joined(each).take(rows) for each in zip(*other.parts, strict=True)])
             self.is_text = other.is_text
 
     def effect(self, name: str) -> Effect:
         columns = map(_joined, zip(*self.parts, strict=True))
         return Effect.of(name, list(map(_typed, columns, self.is_text)), self.table)
+
+    def _new_among(self, keys: Keys, counts: Array) -> Positions:
+        """Add one of `counts` for each key, or one for all. Return where the new keys are."""
+        known, numbers = len(self.table), self.table.numbers(keys)
+        if len(self.table) > len(self.counts):
+            self.counts = np.concatenate(
+                [
+                    self.counts,
+                    np.zeros(len(self.table) // 2 + len(self.table) - len(self.counts), np.int64),
+                ]
+            )
+        return _count(numbers, counts, known, self.counts)
 
 
 @dataclass
@@ -92,10 +106,11 @@ def _typed(labels: pa.Array, is_text: bool) -> pa.Array:
 
 
 @kernel
-def _firsts(numbers: Numbers, known: int) -> Positions:
-    """Return where each number from `known` on first stands. They come in order."""
+def _count(numbers: Numbers, counts: Array, known: int, total: Array) -> Positions:
+    """Add to each number's total, and return where those from `known` on first stand."""
     rows, count = np.empty(len(numbers) + 1, np.uint32), 0
     for i in range(len(numbers)):
-        rows[count] = i
+        total[numbers[i]] += counts[np.uint64(min(i, len(counts) - 1))]
+        rows[np.uint64(count)] = i
         count += numbers[i] == known + count
     return rows[:count]

@@ -181,7 +181,7 @@ class Effects(Levels):
     values: Floats  # NaN if the rows that were fitted say nothing of a level
     limits: Floats | None
     kept: Marks  # the levels whose rows were fitted
-    explained: Floats  # each level's effect on each term, and last on y or the margin
+    explained: Floats  # each level's effect on each term, then on y or the margin; and padding
     dropped: Marks  # the terms that the effects explain, in the solver's order
     y_squares: float  # about its mean
     n_singletons: int
@@ -202,8 +202,13 @@ class Effects(Levels):
                 return False
         limits = self.values if self.limits is None else self.limits
         shapes = [a.shape for a in (self.values, limits, self.kept, self.explained, self.dropped)]
-        wanted = [(n,), (n,), (n,), (n, n_terms + 1), (n_terms,)]
-        return shapes == wanted and list(map(len, columns)) == list(map(len, frame.absorbed))
+        wanted = [(n,), (n,), (n,), (n, (n_terms + 5) // 4 * 4), (n_terms,)]
+        packed = self.explained.dtype == np.float64 and self.explained.flags.c_contiguous
+        return (
+            packed
+            and shapes == wanted
+            and list(map(len, columns)) == list(map(len, frame.absorbed))
+        )
 
 
 @dataclass(frozen=True)

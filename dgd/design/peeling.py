@@ -31,12 +31,21 @@ class Peeling:
     """Which levels were dropped, and in what order."""
 
     starts: Indices  # of each effect's levels
-    counts: Counts  # the rows that each has left
+    counts: Array  # the rows that each has left
     turns: Counts  # when it was dropped. The separated ones of a round share theirs
     signs: Signs  # of its limit, if it is separated
     n_rows: int  # that are left
     n_singletons: int
     n_separated: int  # rows
+
+    @classmethod
+    def of_nothing(cls, starts: Indices, counts: Array) -> Self:
+        """Return the peeling that leaves all of these rows."""
+        turns, signs = (
+            np.broadcast_to(np.uint32(_KEPT), len(counts)),
+            np.zeros(len(counts), np.int8),
+        )
+        return cls(starts, counts, turns, signs, int(counts[: starts[1]].sum()), 0, 0)
 
     @classmethod
     def of(cls, passes: Passes, family: Family, starts: Indices) -> Self:
@@ -73,6 +82,8 @@ class Peeling:
         A singleton gets what fits its row. That takes a pass.
         """
         values[self.counts == 0], limits = np.nan, np.zeros(len(values))
+        if not (self.n_singletons or self.n_separated):
+            return None
         numbers, rest = np.empty((0, len(self.starts) - 1), np.uint32), np.empty(0)
         if self.n_singletons:
             own = partial(_singletons, self.turns, self.signs, family.link, theta)

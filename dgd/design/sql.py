@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dgd.design.bases import Polynomial, Spline
+from dgd.design.effects_sql import EffectsOfRow
 from dgd.design.factors import Cells, Factor
 from dgd.design.learning import Design
 from dgd.design.terms import Product
@@ -50,6 +51,17 @@ class Margins:
         self._parts, self._pieces = cache(self._find_parts), cache(self._find_pieces)
         self._levels = {j: self._find_levels(j) for j in design.variables.levels}
         self._rank = self._find_rank() if design.separation else None
+        self._effects = None
+        if design.formula and design.effects:
+            own = EffectsOfRow(design.effects, design.formula, self._translator, self._query)
+            self._effects, rank = (
+                own.value,
+                self._query.constant(0) if self._rank is None else self._rank,
+            )
+            self._rank = self._query.let(
+                self._apply("CASE WHEN a = 0 THEN b ELSE a END", rank, own.limit)
+            )
+            self._unseen.append(own.n_new)
 
     def __call__(self, theta: Floats) -> Sql:
         """Return the margin for one target's θ, which is in the solver's order."""
@@ -66,6 +78,7 @@ class Margins:
             summands.append(apply(query.dialect.number, query.column(name)))
         offsets = self._frame.offsets if self._frame else ()
         summands += (self._translator.value(each.argument) for each in offsets)
+        summands += [] if self._effects is None else [self._effects]
         summands += map(self._product, products, blocks)
         summands += (apply("0 * a", code) for code in self._codes)  # which passes on their gaps
         margin = apply(FINITE, query.sum(summands))
@@ -157,7 +170,7 @@ class Margins:
             aside = compress(separation.levels, separation.positions == j)
             code_of = _numbered([*self._design.columns.levels[j], *aside])
             labels = self._columns.labels(j, list(code_of))
-            code = self._code(labels, code_of, self._new(len(code_of)), None)
+            code = labels.code(self._query, code_of, self._new(len(code_of)), None)
             return _Levels(self._noted(code, len(code_of)), code_of)
         ((at, _),) = self._keys[j]
         if at < len(frame.variables):
@@ -190,7 +203,7 @@ class Margins:
                 key = query.piecewise(key, factor.breaks.tolist(), bins, "<=")
             labels = Labels(key, lambda label: [index[label]] if label in index else [])
         known = {label: code_of[label] for label in factor.known.levels}
-        return self._noted(self._code(labels, known, new, gap), n)
+        return self._noted(labels.code(query, known, new, gap), n)
 
     def _new(self, n_levels: int) -> int | None:
         """Return the code of a level that is new: one that adds nothing, or a fault."""
@@ -199,18 +212,6 @@ class Margins:
         # A limit outweighs it, unless a model frame has refused the row by then.
         outweighed = self._design.separation and (self._unknown == "nan" or not self._frame)
         return n_levels + 1 if outweighed else None
-
-    def _code(self, labels: Labels, known: dict[str, int], new: int | None, gap: int | None) -> Sql:
-        self._query.require_room(len(known))
-        found = [(labels.keys_of(label), [code]) for label, code in known.items()]
-        rows = {key: code for keys, code in found for key in keys[1:]}
-        rows |= {key: code for keys, code in found for key in keys[:1]}
-        key = self._query.let(labels.key)
-        (code,) = self._query.lookup(key, rows, [new])
-        template = "CAST(CASE WHEN a IS NULL THEN b ELSE c END AS DOUBLE)"
-        return self._query.let(
-            code if gap == new and rows else self._apply(template, key, gap, code)
-        )
 
     def _noted(self, code: Sql, n_levels: int) -> Sql:
         self._codes.append(code)

@@ -12,7 +12,7 @@ from dgd.design.peeling import KeepLevels, Peeling
 from dgd.errors import DataError, listing
 from dgd.fitting.model import FittedModel, Specification
 from dgd.formats.tables.spill import SpillFile
-from dgd.rows import Indices, Passes, Schema, Step, Tile
+from dgd.rows import Array, Indices, Passes, Schema, Step, Tile
 from dgd.rows.schema import DOUBLE
 from dgd.solvers.absorbed.newton import AbsorbedNewton
 from dgd.solvers.absorbed.projection import Partialled, Projection, require_room
@@ -24,6 +24,8 @@ from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.settings import Settings, Solver
 from dgd.stats.moments import Triangle
 from dgd.stats.sparse_moments import triangle_reduction
+
+Counted = tuple[Levels, Array]  # with the rows of each
 
 
 def require_fittable(specification: Specification, n_targets: int) -> None:
@@ -48,21 +50,21 @@ def require_fittable(specification: Specification, n_targets: int) -> None:
         raise DataError(f"A formula with {what} takes one target. Fit each alone.")
 
 
-def number_levels(formula: ModelFrame | None, passes: Passes, monitor: Monitor) -> Levels | None:
+def number_levels(formula: ModelFrame | None, passes: Passes, monitor: Monitor) -> Counted | None:
     """Find the levels of a formula's effects, if it has any, and make `passes` yield them."""
     if not (formula and formula.absorbed):
         return None
     with monitor.aside():  # a checkpoint would be as slow to read as the rows are
-        levels = find_effects(formula, passes)
+        levels, counts = find_effects(formula, passes)
     passes.through([NumberLevels(levels, IdReader(formula))])
-    return levels
+    return levels, counts
 
 
 def solve(
     specification: Specification,
     passes: Passes,
     design: Design,
-    levels: Levels | None,
+    levels: Counted | None,
     monitor: Monitor,
 ) -> tuple[Design, Solution]:
     """Return the design with its effects, and the solution. `passes` yield its terms."""
@@ -76,7 +78,7 @@ def solve(
     monitor.begin(Solver.NORMAL if design.family.constant_hessian else Solver.NEWTON, False)
     with monitor.aside():
         if levels:
-            return _absorb(objective, settings, design, levels, monitor)
+            return _absorb(objective, settings, design, *levels, monitor)
         objective.shape.require(objective.shape.qr_bytes)
         triangle = objective.reduce(triangle_reduction(objective.schema))
         return design, monitor.record_direct(
@@ -101,19 +103,27 @@ def stages_of(design: Design, triangle: Triangle, fit_intercept: bool) -> TwoSta
 
 
 def _absorb(
-    objective: Objective, settings: Settings, design: Design, levels: Levels, monitor: Monitor
+    objective: Objective,
+    settings: Settings,
+    design: Design,
+    levels: Levels,
+    counts: Array,
+    monitor: Monitor,
 ) -> tuple[Design, Solution]:
     passes, family, p = objective.data, objective.family, objective.n_features
     require_room(int(levels.starts[-1]), p, passes.memory)
-    if passes.n_rows * (passes.schema.row_bytes + 4 * len(levels.effects)) <= passes.memory // 2:
-        passes.keep_rows(resident=False)
-    peeling = Peeling.of(passes, family, levels.starts)
+    peeling = Peeling.of_nothing(levels.starts, counts)
+    if not family.constant_hessian or (counts == 1).any():  # else one more pass will do
+        row_bytes = passes.schema.row_bytes + 4 * len(levels.effects)
+        if passes.n_rows * row_bytes <= passes.memory // 2:
+            passes.keep_rows(resident=False)
+        peeling = Peeling.of(passes, family, levels.starts)
     if not peeling.n_rows:
         raise DataError(
             f"The effects fit every row perfectly: {peeling.n_singletons:,} are singletons, and "
             f"{peeling.n_separated:,} are in separated levels. Absorb fewer, or coarser ones."
         )
-    panel = Panel(levels.starts, peeling.counts, passes.memory, SpillFile)
+    panel = Panel(levels.starts, peeling.counts, peeling.n_rows, passes.memory, SpillFile)
     objective, y_squares = objective.through(KeepLevels.of(kept := peeling.counts > 0)), 0.0
     orders = [] if objective.penalty.l1 or objective.penalty.l2 else _orders(design)
     if family.constant_hessian:
@@ -133,11 +143,11 @@ def _absorb(
         explained, dropped, schur = descent.state.effects, descent.dropped, descent.schur
         theta = descent.iterate().theta
         solution = Solution(Solver.NEWTON, theta, peeling.n_rows, converged, aliased=dropped)
-    values = explained @ np.append(-solution.theta[0, :-1], 1.0)
+    values = explained[:, : p + 1] @ np.append(-solution.theta[0, :-1], 1.0)
     schur.normalise(values)
     limits = peeling.completed(passes, family, solution.theta, values)
-    counts = peeling.n_singletons, peeling.n_separated
-    effects = Effects(levels.effects, values, limits, kept, explained, dropped, y_squares, *counts)
+    lost = peeling.n_singletons, peeling.n_separated
+    effects = Effects(levels.effects, values, limits, kept, explained, dropped, y_squares, *lost)
     return replace(design, effects=effects), solution
 
 

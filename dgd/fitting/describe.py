@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dgd.design.learning import Design
 from dgd.display import MOST_ROWS, Panel
 from dgd.errors import listing
 from dgd.fitting.by_term import ByTerm
@@ -23,6 +24,7 @@ def facts(model: FittedModel) -> dict[str, object]:
         "penalty": _penalty(model),
         "constraint": _constraint(model.specification.by_term),
         "set aside": _set_aside(model),
+        **_absorbed(model.with_instruments().design),
         "solver": effort if finished else f"{effort}, not converged",
     }
     return {name: value for name, value in found.items() if value}
@@ -60,6 +62,21 @@ def _set_aside(model: FittedModel) -> str:
     return f"{rows} in {count}: {listing(levels)}"
 
 
+def _absorbed(design: Design) -> dict[str, str]:
+    """Return the lines about instruments and absorbed effects."""
+    found = {}
+    if design.formula and design.formula.n_instruments:
+        endogenous, instruments = (listing(design.names_of(own)) for own in design.roles[1:])
+        found["instrumented"] = f"{endogenous}, by {instruments}"
+    if effects := design.effects:
+        sizes = zip(effects.effects, effects.sizes, strict=True)
+        found["absorbed"] = ", ".join(f"{each.name} ({_counted(n, 'level')})" for each, n in sizes)
+        rows = {"singleton": effects.n_singletons, "separated row": effects.n_separated}
+        found["dropped"] = ", ".join(_counted(n, noun) for noun, n in rows.items() if n)
+        found["collinear with the effects"] = listing(design.names_of(effects.dropped), 50)
+    return found
+
+
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -74,4 +91,5 @@ def coefficient_panel(model: FittedModel, title: str, most: int = MOST_ROWS) -> 
     headings = ["coefficient"] if k == 1 else model.margin_names
     notes = [f"and {p - most:,} more terms, in coef_"] if p > most else []
     table = [[name, *(f"{value:.10g}" for value in values)] for name, values in rows]
+    table = table[bool(model.design.effects) :]  # which hold the constant
     return Panel(title, facts(model), ["term", *headings], table, notes)

@@ -32,6 +32,17 @@ class Labels(NamedTuple):
     key: Sql  # NULL in a gap
     keys_of: Callable[[str], Sequence[Constant]]  # of the cells with a label, the exact one first
 
+    def code(self, query: Query, known: dict[str, int], new: int | None, gap: int | None) -> Sql:
+        """Return the code of a row's label: a `known` one, or that for a `new` one or for a `gap`."""
+        query.require_room(len(known))
+        found = [(self.keys_of(label), [code]) for label, code in known.items()]
+        rows = {key: code for keys, code in found for key in keys[1:]}
+        rows |= {key: code for keys, code in found for key in keys[:1]}
+        key = query.let(self.key)
+        (code,) = query.lookup(key, rows, [new])
+        template = "CAST(CASE WHEN a IS NULL THEN b ELSE c END AS DOUBLE)"
+        return query.let(code if gap == new and rows else query.apply(template, key, gap, code))
+
 
 class Columns:
     """The features of a model, by position, with the gaps filled that `fillna` filled."""

@@ -11,12 +11,12 @@ from typing import Self
 
 import numpy as np
 
-from dgd.jit import add_four_doubles, inlined_kernel, kernel
+from dgd.jit import add_four_doubles, kernel
 from dgd.rows import Array, Floats
 from dgd.rows.randomness import scramble
+from dgd.solvers.absorbed.lanes import LANES
 from dgd.solvers.absorbed.pairs import Numbers, Part, compressed
 
-LANES = 4  # right sides that are solved side by side
 NEGLIGIBLE = 1e-10  # the share of a level's weight that may be rounding error, once that is weighed
 _WHOLE_CLIQUE = 4  # up to which the graph has all of its edges
 _NONE = 2**32 - 1
@@ -46,7 +46,8 @@ class Laplacian:
         n = len(diagonal)
         degrees = np.diff(edges.starts).astype(np.int64) + np.bincount(edges.columns, minlength=n)
         order = np.lexsort([np.random.default_rng(0).random(n), degrees]).astype(np.uint32)
-        return cls(edges, order, *_factorise(edges, order, NEGLIGIBLE * diagonal))
+        place = order.argsort().astype(np.uint32)
+        return cls(edges, order, *_factorise(edges, order, place, NEGLIGIBLE * diagonal))
 
     def times(self, values: Floats) -> Floats:
         return _times(self.edges, values)
@@ -56,39 +57,19 @@ class Laplacian:
         return _solve(self.order, self.inverse_pivots, self.factor, right_sides)
 
 
-@inlined_kernel
-def row_times(part: Part, row: int, values: Floats, first: int) -> tuple[float, ...]:
-    """Return a row's product with `LANES` columns, which begin at the level `first`."""
-    a = b = c = d = 0.0
-    for at in range(part.starts[row], part.starts[row + 1]):
-        j, w = np.uint64(np.int64(part.columns[at]) - first), part.weights[at]
-        a, b = a + w * values[j, 0], b + w * values[j, 1]
-        c, d = c + w * values[j, 2], d + w * values[j, 3]
-    return a, b, c, d
-
-
-@inlined_kernel
-def add_row(part: Part, row: int, factors: Floats, own: int, total: Floats, first: int) -> None:
-    """Add a row's weights times the row `own` of `factors` to the rows of its columns."""
-    for at in range(part.starts[row], part.starts[row + 1]):
-        j = np.uint64(LANES * (np.int64(part.columns[at]) - first))
-        add_four_doubles(total, j, factors, np.uint64(LANES * own), part.weights[at])
-
-
 @kernel
 def _add_tree(
     nodes: Array, weights: Floats, total: float, seed: int, ends: Array, sampled: Floats
 ) -> None:
     """Write one edge for each node but the heaviest, to a heavier one. Sorts both by weight."""
-    n = len(nodes)
-    if n > 32:
-        order = np.argsort(weights, kind="mergesort")
-        nodes[:], weights[:] = nodes[order], weights[order]
-    for i in range(1, n):
-        node, weight, at = nodes[i], weights[i], i
-        while at and weights[at - 1] > weight:
-            nodes[at], weights[at], at = nodes[at - 1], weights[at - 1], at - 1
-        nodes[at], weights[at] = node, weight
+    n = gap = len(nodes)
+    while gap > 1:  # Shell's sort
+        gap = gap // 3 + 1 if gap > 12 else 1
+        for i in range(gap, n):
+            node, weight, at = nodes[i], weights[i], i
+            while at >= gap and weights[at - gap] > weight:
+                nodes[at], weights[at], at = nodes[at - gap], weights[at - gap], at - gap
+            nodes[at], weights[at] = node, weight
     heavier = 0.0
     for i in range(n - 1, 0, -1):  # `sampled` first has the weight of all that are heavier
         heavier += weights[i]
@@ -104,17 +85,17 @@ def _add_tree(
 
 @kernel
 def _edges(part: Part, first: int, stop: int, diagonal: Floats) -> tuple[Numbers, Floats]:
-    longest = int(np.diff(part.starts).max())
-    nodes, weights = np.empty(longest, np.uint32), np.empty(longest)
-    size, count = 2 * len(part.columns), 0  # only what is used gets memory
+    start, starts, columns, common = part
+    nodes, weights = np.empty(stop - first, np.uint32), np.empty(stop - first)
+    size, count = 2 * len(columns), 0  # only what is used gets memory
     ends, sampled = np.empty((size, 2), np.uint32), np.empty(size)
-    for row in range(len(part.starts) - 1):
-        n, total = 0, diagonal[part.first + row]
-        for at in range(part.starts[row], part.starts[row + 1]):
-            if first <= part.columns[at] < stop:
-                nodes[n], weights[n], n = part.columns[at] - first, part.weights[at], n + 1
+    for row in range(len(starts) - 1):
+        n, total = 0, diagonal[start + row]
+        for at in range(starts[row], starts[row + 1]):
+            if first <= columns[at] < stop:
+                nodes[n], weights[n], n = columns[at] - first, common[at], n + 1
         if n > _WHOLE_CLIQUE:
-            seed = scramble(0, part.first + row)
+            seed = scramble(0, start + row)
             _add_tree(nodes[:n], weights[:n], total, seed, ends[count:], sampled[count:])
             count += n - 1
             continue
@@ -126,12 +107,12 @@ def _edges(part: Part, first: int, stop: int, diagonal: Floats) -> tuple[Numbers
 
 
 @kernel
-def _factorise(edges: Part, order: Numbers, ridge: Floats) -> tuple[Floats, Part]:
+def _factorise(edges: Part, order: Numbers, place: Numbers, ridge: Floats) -> tuple[Floats, Part]:
     """Eliminate the levels in `order`. Each edge is listed under the end that goes first.
 
     The factor's rows and columns are places in that order.
     """
-    n, place = len(order), np.argsort(order).astype(np.uint32)
+    n = len(order)
     heads, others = np.full(n, _NONE, np.uint32), np.empty(len(edges.columns), np.uint32)
     links, held = np.empty_like(others), edges.weights.copy()
     for row in range(n):
@@ -144,7 +125,7 @@ def _factorise(edges: Part, order: Numbers, ridge: Floats) -> tuple[Floats, Part
     free, ends, sampled = np.empty(n, np.uint32), np.empty((n, 2), np.uint32), np.empty(n)
     for own in range(n):
         if count + n > len(shares):
-            columns, shares = np.concatenate((columns, columns)), np.concatenate((shares, shares))
+            columns, shares = _doubled(columns), _doubled(shares)
         first, at, total = count, heads[own], 0.0
         while at != _NONE:
             if after[others[at]] <= first:
@@ -158,40 +139,47 @@ def _factorise(edges: Part, order: Numbers, ridge: Floats) -> tuple[Floats, Part
             continue
         _add_tree(columns[first:count], shares[first:count], total, own, ends, sampled)
         for i in range(count - first - 1):
-            at, (a, b) = free[i], ends[i]
+            at, a, b = free[i], ends[i, 0], ends[i, 1]
             others[at], held[at], links[at], heads[a] = b, sampled[i], heads[a], at
         inverse_pivots[own] = 1 / (total + ridge[order[own]])
-        shares[first:count] /= total
+        for i in range(first, count):
+            shares[i] /= total
     return inverse_pivots, Part(0, starts, columns[:count], shares[:count])
 
 
 @kernel
+def _doubled(values: Array) -> Array:
+    result = np.empty(2 * len(values), values.dtype)
+    for i in range(len(values)):
+        result[i] = values[i]
+    return result
+
+
+@kernel
 def _solve(order: Numbers, inverse_pivots: Floats, factor: Part, right_sides: Floats) -> Floats:
-    values, result = np.empty_like(right_sides), np.empty_like(right_sides)
+    _, starts, columns, shares = factor
+    values, result = np.zeros_like(right_sides), np.zeros_like(right_sides)
     for own in range(len(order)):
-        for lane in range(LANES):
-            values[own, lane] = right_sides[order[own], lane]
-    for own in range(len(order)):
-        add_row(factor, own, values, own, values, 0)
+        add_four_doubles(values, LANES * own, right_sides, LANES * order[own], 1.0)
+        for at in range(starts[own], starts[own + 1]):
+            add_four_doubles(values, LANES * columns[at], values, LANES * own, shares[at])
     for own in range(len(order) - 1, -1, -1):
-        later = row_times(factor, own, values, 0)
         for lane in range(LANES):
-            values[own, lane] = values[own, lane] * inverse_pivots[own] + later[lane]
-            result[order[own], lane] = values[own, lane]
+            values[own, lane] *= inverse_pivots[own]
+        for at in range(starts[own], starts[own + 1]):
+            add_four_doubles(values, LANES * own, values, LANES * columns[at], shares[at])
+        add_four_doubles(result, LANES * order[own], values, LANES * own, 1.0)
     return result
 
 
 @kernel
 def _times(edges: Part, values: Floats) -> Floats:
-    """Sum differences, which unlike a diagonal less its row leave no rounding of a constant."""
-    result, flow = np.zeros_like(values), np.empty((1, LANES))
+    (_, starts, columns, weights), result = edges, np.zeros_like(values)
     for row in range(len(values)):
-        for at in range(edges.starts[row], edges.starts[row + 1]):
-            other = edges.columns[at]
+        for at in range(starts[row], starts[row + 1]):
+            other, weight = columns[at], weights[at]
             for lane in range(LANES):
-                flow[0, lane] = values[row, lane] - values[other, lane]
-            add_four_doubles(result, np.uint64(LANES * row), flow, np.uint64(0), edges.weights[at])
-            add_four_doubles(
-                result, np.uint64(LANES * other), flow, np.uint64(0), -edges.weights[at]
-            )
+                flow = weight * (values[row, lane] - values[other, lane])
+                result[row, lane] += flow
+                result[other, lane] -= flow
     return result

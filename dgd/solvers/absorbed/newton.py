@@ -18,6 +18,7 @@ from dgd.families.gaussian import Gaussian
 from dgd.jit import kernel
 from dgd.rows import Floats, Indices, Reduction, Tile
 from dgd.rows.tile import OFFSET, zeros
+from dgd.solvers.absorbed.lanes import padded
 from dgd.solvers.absorbed.projection import FLOOR, LevelSums, Partialled, Projection
 from dgd.solvers.absorbed.schur import Schur
 from dgd.solvers.absorbed.table import Panel, Table
@@ -113,18 +114,17 @@ class AbsorbedNewton(Descent):
             len(self.dropped),
         )
         del self.schur  # which frees the last table
-        self.schur = Schur(self._panel, table, sums[:, 0].copy(), state.slow)
+        self.schur = Schur(self._panel, table, sums[:, p + 1].copy(), state.slow)
         equations, weight = Equations(moments, p, False), moments.means.weight
         # White columns have their errors in proportion, however nearly dependent they are.
         factor: Any = equations.factorise(np.zeros(p))[0]
         rows, rank = factor.rows(p), factor.rank
-        sums = np.column_stack([sums[:, 1:-1] @ factor.root(p), sums[:, -1]])
-        solved, ones = sums.copy(), np.ones(rank)
+        whitening, ones = np.zeros((sums.shape[1], padded(rank + 1))), np.ones(rank)
+        whitening[:p, :rank], whitening[p, rank] = factor.root(p), 1.0
         floor = np.append(FLOOR * ones, weight * max(FLOOR, (tol / 10) ** 2))
-        error = min(state.size**2, _ROUGHEST)
-        self.schur.solve(solved, np.append(ones, 0.0), floor, error, _MOST_ITERATIONS)
-        explained = solved.T @ sums
-        sizes, vectors = eigh(np.eye(rank) - (explained + explained.T)[:rank, :rank] / 2)
+        solved, error = sums @ whitening, min(state.size**2, _ROUGHEST)
+        explained = self.schur.solve(solved, np.append(ones, 0.0), floor, error, _MOST_ITERATIONS)
+        sizes, vectors = eigh(np.eye(rank) - explained[:rank, :rank])
         root = np.sqrt(np.maximum(sizes, 1e-10))[:, None] * vectors.T @ rows
         downhill = equations.cross[0] - explained[:rank, rank] @ rows - strengths.l2 * state.coef
         means = replace(Means.zero(p + 1), weight=weight, count=moments.means.count)
@@ -135,8 +135,9 @@ class AbsorbedNewton(Descent):
         newton = factor if self._objective.penalty.smooth else as_active_set(factor, strengths)
         move = newton.step(state.coef[None], downhill[None])[0]
 
-        correction = solved[:, :rank] @ rows
-        state.effects = state.effects + np.column_stack([correction, correction @ state.coef])
+        back = np.zeros(whitening.shape[::-1])
+        back[:rank, :p], back[:rank, p] = rows, rows @ state.coef  # which leaves the margins alone
+        state.effects += solved @ back
         self._move(move, solved[:, rank].copy())
         size = math.sqrt((abs(explained[rank, rank]) + np.sum((root @ move) ** 2)) / weight)
         shrinking = size / state.size if state.size < math.inf else 1.0
@@ -158,7 +159,7 @@ class AbsorbedNewton(Descent):
             move,
             shift,
         )
-        state.effects[:, -1] += shift
+        state.effects[:, len(move)] += shift
 
     def _last_loss(self) -> float:
         step, theta = Partialled(self.state.effects, self.dropped, True), self.iterate().theta

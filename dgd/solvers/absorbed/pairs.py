@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dgd.jit import kernel, prefetch
-from dgd.rows import Floats, Indices, Tile
+from dgd.rows import Array, Floats, Indices, Tile
 from dgd.rows.tile import LEVELS
 
 Numbers = NDArray[np.uint32]
@@ -27,7 +27,7 @@ class Part(NamedTuple):
     first: int  # level
     starts: Starts
     columns: Numbers  # levels
-    weights: Floats
+    weights: Array  # counts of rows, if those have no weights
 
     @property
     def stop(self) -> int:
@@ -53,7 +53,12 @@ def compressed(
         sizes = np.diff(part.starts[low - part.first : high - part.first + 1])
         starts[2 + low - first : 2 + high - first] += sizes
     np.cumsum(starts, out=starts)
-    columns, weights = np.empty(starts[-1], np.uint32), np.empty(starts[-1])
+    kinds = [
+        *(part.weights.dtype for part in parts),
+        *(w.dtype for _, w in entries if w is not None),
+    ]
+    kind = np.result_type(np.uint32, *kinds)
+    columns, weights = np.empty(starts[-1], np.uint32), np.empty(starts[-1], kind)
     for part in parts:
         _copy(part, first, starts[1:-1], columns, weights)
     for numbers, w in entries:
@@ -71,12 +76,13 @@ class Pairs:
     starts: Indices  # of the effects
     first: int
     most_waiting: float  # rows
+    countable: bool  # 32 bits hold any count of rows
     waiting: list[Entries] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)
     n_waiting: int = 0
 
     def add(self, tile: Tile) -> None:
-        weights = None if tile.weight is None else tile.active(tile.weight)
+        weights = None if tile.weight is None and self.countable else tile.active(tile.weights)
         self._take([(tile.active(tile.extras[LEVELS]), weights)], [])
 
     def merge(self, other: Self) -> None:
@@ -127,7 +133,8 @@ def _place(
         row = np.uint64(np.int64(numbers[i, own]) - first)
         chosen[count], rows[count] = i, row
         count += int(row < n)
-    rows[count:][: 2 * _AHEAD] = 0
+    for t in range(2 * _AHEAD):
+        rows[count + t] = 0
     for t in range(count):
         prefetch(at_ends + 8 * np.int64(rows[t + 2 * _AHEAD]))
         ahead = np.int64(ends[rows[t + _AHEAD]])
@@ -135,7 +142,7 @@ def _place(
         prefetch(at_weights + 8 * ahead)
         i, at = chosen[t], ends[rows[t]]
         for k in range(own + one, np.uint64(numbers.shape[1])):
-            columns[at], weights[at] = numbers[i, k], 1.0 if w is None else w[i]
+            columns[at], weights[at] = numbers[i, k], 1 if w is None else w[i]
             at += one
         ends[rows[t]] = at
 

@@ -1,8 +1,7 @@
 """Least squares with absorbed effects, by the theorem of Frisch, Waugh and Lovell.
 
 One pass sums each column by level, and gathers the table of pairs. The effects on all columns
-follow from those in memory. What they leave of the columns is fitted as any rows are, and an error
-in the effects enters that only squared.
+follow from those in memory. What they leave of the columns is fitted as any rows are.
 """
 
 from collections.abc import Sequence
@@ -15,10 +14,11 @@ from numpy.typing import NDArray
 from scipy.linalg import solve_triangular
 
 from dgd.errors import DoesNotFit, format_bytes
-from dgd.jit import kernel, prefetch, strict_kernel
+from dgd.jit import add_four_doubles, kernel, prefetch
 from dgd.rows import Array, Floats, Indices, Positions, Reduction, Schema, Step, Tile
 from dgd.rows.schema import DOUBLE
 from dgd.rows.tile import LEVELS, OFFSET
+from dgd.solvers.absorbed.lanes import LANES, padded
 from dgd.solvers.absorbed.pairs import Numbers
 from dgd.solvers.absorbed.schur import Schur
 from dgd.solvers.absorbed.table import Panel
@@ -26,15 +26,17 @@ from dgd.solvers.direct import normal
 from dgd.solvers.direct.equations import Equations
 from dgd.solvers.objective import Objective
 from dgd.stats.means import EPSILON
-from dgd.stats.moments import DiagonalMoments, Scatter, Triangle, reciprocal
+from dgd.stats.moments import Moments, Scatter, Triangle, reciprocal
+from dgd.stats.sparse_moments import moments_reduction
 
 Marks = NDArray[np.bool_]
 
 FLOOR = 1e-22  # the share of a column's squares below which an error is lost in rounding
-_DOUBTFUL = 1e-6  # the share of them that is so little to have left that a second round is due
+_PLENTY = 1e-3  # a share of them that a difference of moments gives with enough digits
+_DOUBTFUL = 1e-6  # one that is so little to have left that a second round is due
 _LEFT_OVER = 1e-12  # of an absorbed column's spread, after that
 _ROOM = 2**28  # for the sums of the levels, whatever the budget
-_AHEAD = 16
+_SLAB, _AHEAD = 256, 24
 
 
 def require_room(n_levels: int, n_terms: int, memory: int) -> None:
@@ -48,9 +50,9 @@ def require_room(n_levels: int, n_terms: int, memory: int) -> None:
 
 @dataclass(frozen=True)
 class Partialled(Step):
-    """Takes the effects from dense rows. `effects` has a column for each term, and one for y.
+    """Takes the effects from dense rows. They have a column for each term, one for y, and padding.
 
-    `in_margin` adds the last column to the offset instead. `dropped` terms become zero.
+    `in_margin` adds those on y to the offset instead. `dropped` terms become zero.
     """
 
     effects: Floats
@@ -60,7 +62,8 @@ class Partialled(Step):
 
     def __call__(self, tile: Tile) -> Tile:
         X, own = _partialled(tile.X, tile.rows, tile.extras[LEVELS], self.effects)
-        X[:, self.dropped] = 0.0
+        if self.dropped.any():
+            X[:, self.dropped] = 0.0
         tile = tile.with_features(self.schema_after(tile.schema), X)
         if not self.in_margin:
             return replace(tile, y=tile.y - own[:, None])
@@ -72,13 +75,13 @@ class Partialled(Step):
 
 @dataclass
 class LevelSums:
-    """For each level Σ w, and then Σ w·z for each column z of [X, y]."""
+    """For each level Σ w·z for each column z of [X, y, 1], and padding."""
 
     sums: Floats
 
     @classmethod
     def reduction(cls, n_levels: int, n_terms: int) -> "Reduction[LevelSums]":
-        shape = n_levels, n_terms + 2
+        shape = n_levels, padded(n_terms + 2)
         return Reduction("sums", partial(cls.zero, shape), cls.add, 8 * n_levels * shape[1])
 
     @classmethod
@@ -100,30 +103,39 @@ class Projection:
     equations: Equations
     step: Partialled
     schur: Schur
-    raw: DiagonalMoments  # of [X, y] as they were
+    raw: Moments  # of [X, y] as they were
 
     @classmethod
     def of(
         cls, objective: Objective, panel: Panel, tol: float, most: int, orders: Sequence[Indices]
     ) -> Self:
-        """Make two passes, or four if the effects leave very little of some mixture of columns.
+        """Make one pass. Where the effects leave little of a mixture of columns, make two or four.
 
         A term is dropped if the effects explain it: alone, or with those before it in any of the
         `orders`.
         """
         p = objective.n_features
         by_level = LevelSums.reduction(len(panel.counts), p)
-        diagonal = Reduction("", partial(DiagonalMoments.zero, p, 1), DiagonalMoments.add)
-        table, (found, raw) = panel.gather(objective, [by_level, diagonal])
-        schur = Schur(panel, table(), found.sums[:, 0].copy())
-        effects, squares = found.sums[:, 1:], uncentred_squares(raw)
-        schur.solve(effects, squares, FLOOR * squares, tol, most)
-        step = Partialled(effects, np.zeros(p, bool))
-        equations = normal.gather(view := objective.through(step))
+        table, (found, raw) = panel.gather(
+            objective, [by_level, moments_reduction(objective.schema)]
+        )
+        effects, squares = found.sums, uncentred_squares(raw)
+        schur = Schur(panel, table(), effects[:, p + 1].copy())
+        explained = schur.solve(effects, squares, FLOOR * squares, tol, most)
+        view = objective.through(step := Partialled(effects, np.zeros(p, bool)))
+        mean, means = (
+            raw.means.values,
+            replace(raw.means, shift=np.zeros(p + 1), remainder=np.zeros(p + 1)),
+        )
+        left = raw.symmetric() + means.weight * np.outer(mean, mean) - explained
+        moments = Moments(means, np.asfortranarray(np.triu(left)), raw.log_weight)
+        equations = Equations(moments, p, False)
+        if _least_share(moments, squares) <= _PLENTY:
+            equations = normal.gather(view)
         if _least_share(equations.moments, squares) > _DOUBTFUL:
             return cls(view, equations, step, schur, raw)
-        left, more = uncentred_squares(equations.moments), view.reduce(by_level).sums[:, 1:]
-        schur.solve(more, left, FLOOR * left, 1e-6 * tol, most)
+        squares_left, more = uncentred_squares(equations.moments), view.reduce(by_level).sums
+        schur.solve(more, squares_left, FLOOR * squares_left, 1e-6 * tol, most)
         effects += more
         triangle = normal.by_qr(view, equations).moments
         assert isinstance(triangle, Triangle)
@@ -175,23 +187,36 @@ def _explained(rows: Floats, noise: Floats, orders: Sequence[Indices]) -> Marks:
     return found
 
 
-@strict_kernel
+@kernel
 def _partialled(
     X: Array, rows: Positions, numbers: Numbers, effects: Floats
 ) -> tuple[Floats, Floats]:
-    """Return the rows less their effects, and the sum of the effects' last column."""
-    (n, p), address = (len(rows), X.shape[1]), np.int64(effects.ctypes.data)
-    result, last = np.empty((n, p)), np.zeros(n)
-    for k in range(numbers.shape[1]):
-        for t in range(n):
-            prefetch(
-                address + effects.strides[0] * np.int64(numbers[rows[min(t + _AHEAD, n - 1)], k])
-            )
-            i = rows[t]
-            level = numbers[i, k]
-            for j in range(p):
-                result[t, j] = (result[t, j] if k else X[i, j]) - effects[level, j]
-            last[t] += effects[level, p]
+    """Return the rows less their effects, and the sum of the effects on y."""
+    (n, p), (address, stride) = (
+        (len(rows), X.shape[1]),
+        (np.int64(effects.ctypes.data), effects.strides[0]),
+    )
+    result, last, width = np.empty((n, p)), np.empty(n), effects.shape[1]
+    sums = np.empty((_SLAB, effects.shape[1]))
+    for first in range(0, n, _SLAB):
+        slab = rows[first : first + _SLAB]
+        sums[:] = 0.0
+        for k in range(numbers.shape[1]):
+            for t in range(len(slab)):
+                prefetch(
+                    address + stride * np.int64(numbers[rows[min(first + t + _AHEAD, n - 1)], k])
+                )
+                add_four_doubles(sums, t * width, effects, numbers[slab[t], k] * width, 1.0)
+            for block in range(LANES, width, LANES):
+                for t in range(len(slab)):
+                    add_four_doubles(
+                        sums, t * width + block, effects, numbers[slab[t], k] * width + block, 1.0
+                    )
+        for j in range(p):
+            for t in range(len(slab)):
+                result[np.uint64(first + t), j] = X[slab[t], j] - sums[t, j]
+        for t in range(len(slab)):
+            last[np.uint64(first + t)] = sums[t, p]
     return result, last
 
 
@@ -199,13 +224,26 @@ def _partialled(
 def _add_by_level(
     X: Array, y: Floats, w: Floats, rows: Positions, numbers: Numbers, sums: Floats
 ) -> None:
-    (n, p), address = (len(rows), X.shape[1]), np.int64(sums.ctypes.data)
-    for t in range(n):
-        i, ahead = rows[t], rows[min(t + _AHEAD, n - 1)]
+    (n, p), (address, stride) = (
+        (len(rows), X.shape[1]),
+        (np.int64(sums.ctypes.data), sums.strides[0]),
+    )
+    Z, width = np.zeros((_SLAB, sums.shape[1])), sums.shape[1]
+    for first in range(0, n, _SLAB):
+        slab = rows[first : first + _SLAB]
+        for j in range(p):
+            for t in range(len(slab)):
+                Z[t, j] = w[slab[t]] * X[slab[t], j]
+        for t in range(len(slab)):
+            Z[t, p], Z[t, np.uint64(p + 1)] = w[slab[t]] * y[slab[t], 0], w[slab[t]]
         for k in range(numbers.shape[1]):
-            prefetch(address + sums.strides[0] * np.int64(numbers[ahead, k]))
-            level = numbers[i, k]
-            sums[level, 0] += w[i]
-            for j in range(p):
-                sums[level, np.uint64(j + 1)] += w[i] * X[i, j]
-            sums[level, np.uint64(p + 1)] += w[i] * y[i, 0]
+            for t in range(len(slab)):
+                prefetch(
+                    address + stride * np.int64(numbers[rows[min(first + t + _AHEAD, n - 1)], k])
+                )
+                add_four_doubles(sums, numbers[slab[t], k] * width, Z, t * width, 1.0)
+            for block in range(LANES, width, LANES):
+                for t in range(len(slab)):
+                    add_four_doubles(
+                        sums, numbers[slab[t], k] * width + block, Z, t * width + block, 1.0
+                    )

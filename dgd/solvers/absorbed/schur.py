@@ -12,17 +12,10 @@ from operator import iadd
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.jit import inlined_kernel, kernel
+from dgd.jit import add_four_doubles, inlined_kernel, kernel
 from dgd.rows import Floats
-from dgd.solvers.absorbed.laplacian import (
-    LANES,
-    NEGLIGIBLE,
-    Laplacian,
-    add_row,
-    edges_of,
-    joined,
-    row_times,
-)
+from dgd.solvers.absorbed.lanes import LANES, add_scaled, dots
+from dgd.solvers.absorbed.laplacian import NEGLIGIBLE, Laplacian, edges_of, joined
 from dgd.solvers.absorbed.pairs import Numbers, Part
 from dgd.solvers.absorbed.table import Panel, Table
 from dgd.stats.moments import reciprocal
@@ -34,6 +27,7 @@ _SLOW = 0.1  # an iteration leaves more than this share of the squared error
 _FEW_LEVELS = 32  # conjugate gradients need no more iterations than that
 _INNER_ERROR, _INNER_ITERATIONS = 1e-3, 30
 _EDGE_BYTES = 80  # with its share of the factor
+_SLAB = 2**12
 _NONE = 2**32 - 1
 
 
@@ -47,25 +41,32 @@ class Schur:
         self._inverse = reciprocal(diagonal[:n])
         self.n_iter, self.converged = 0, True
 
-    def solve(self, sums: Floats, squares: Floats, floor: Floats, tol: float, most: int) -> None:
-        """Overwrite each column of `sums` by its solution, in at `most` so many iterations.
+    def solve(self, sums: Floats, squares: Floats, floor: Floats, tol: float, most: int) -> Floats:
+        """Overwrite the first columns of `sums` by their solutions. The rest only pad its rows.
 
         The error's weighted squares are within tol² of what is left of the column's own `squares`
-        (or, if that is 0, of what is explained), or within its `floor`.
+        (or, if that is 0, of what is explained), or within its `floor`. No column gets over `most`
+        iterations. Return what the effects explain of the columns' Gram matrix.
         """
-        n = self._n
-        for first in range(0, sums.shape[1], LANES):
-            own = slice(first, first + LANES)
-            b, pad = sums[:, own], (0, max(own.stop - sums.shape[1], 0))
-            left = np.pad(squares[own] - np.einsum("lj,lj,l->j", b[:n], b[:n], self._inverse), pad)
-            if n < len(b):
-                allowed = partial(_allowed, left, np.pad(floor[own], pad), tol)
-                reduced = np.pad(b[n:], ((0, 0), pad))
-                reduced = reduce(iadd, self._table.map(partial(self._passed_on, b), n), reduced)
-                solution = self._iterate(reduced, allowed, most)
-                b[n:] = solution[:, : b.shape[1]]
-                list(self._table.map(partial(_take_rows, solution, n, b), n))
-            b[:n] *= self._inverse[:, None]
+        n, m, rest = self._n, len(squares), np.zeros_like(sums[self._n :])
+        sums[:, m:] = 0.0
+        explained = np.zeros((sums.shape[1],) * 2)
+        for first in range(0, n, _SLAB):
+            slab = sums[first : min(first + _SLAB, n)]
+            explained += slab.T * self._inverse[first : first + _SLAB] @ slab
+        left = np.pad(squares, pad := (0, sums.shape[1] - m)) - explained.diagonal()
+        for block in range(0, m if len(rest) else 0, LANES):
+            own = slice(block, block + LANES)
+            passed_on = self._table.map(partial(_passed_on, sums, block, self._diagonal, n), n)
+            right_sides = reduce(iadd, passed_on, sums[n:, own].copy())
+            allowed = partial(_allowed, left[own], np.pad(floor, pad)[own], tol)
+            solution, residuals = self._iterate(right_sides, allowed, most)
+            # With the residuals, the solution's error enters the Gram matrix only squared.
+            sums[n:, own], rest[:, own] = solution, right_sides + residuals
+            list(self._table.map(partial(_take_rows, solution, n, sums, block), n))
+        sums[:n] *= self._inverse[:, None]
+        explained = (explained + sums[n:].T @ rest)[:m, :m]
+        return (explained + explained.T) / 2
 
     def normalise(self, values: Floats) -> None:
         """Give each smaller effect a mean of zero in each set of levels that the largest links."""
@@ -82,7 +83,7 @@ class Schur:
         for own in anchors.T:
             values[:n] += means.take(own, mode="clip")  # a level without rows has no value anyway
 
-    def _iterate(self, right_sides: Floats, allowed: Allowed, most: int) -> Floats:
+    def _iterate(self, right_sides: Floats, allowed: Allowed, most: int) -> tuple[Floats, Floats]:
         descent = _Conjugate(self._times, self._precondition, right_sides)
         while (active := descent.squares > allowed(descent.explained)).any():
             if descent.n_iter >= most:
@@ -95,14 +96,11 @@ class Schur:
                 if self._laplacians:
                     descent.restart()
         self.n_iter = max(self.n_iter, descent.n_iter)
-        return descent.solution
+        return descent.solution, descent.residuals
 
     def _times(self, values: Floats) -> Floats:
         parts = self._table.map(partial(_times, values, self._inverse))
         return reduce(iadd, parts, self._diagonal[self._n :, None] * values)
-
-    def _passed_on(self, sums: Floats, part: Part) -> Floats:
-        return _passed_on(part, sums, self._inverse, len(self._diagonal) - self._n)
 
     def _precondition(self, residuals: Floats) -> Floats:
         result = residuals * self._scale[:, None]
@@ -152,91 +150,88 @@ class _Conjugate:
     """Flexible conjugate gradients for each column, which allow the preconditioner to vary."""
 
     def __init__(self, times: Operator, precondition: Operator, right_sides: Floats) -> None:
-        self._times, self._precondition, self._residuals = times, precondition, right_sides.copy()
+        self._times, self._precondition, self.residuals = times, precondition, right_sides.copy()
         self.solution, self.explained, self.n_iter = np.zeros_like(right_sides), np.zeros(LANES), 0
         self.restart()
 
     def restart(self) -> None:
-        self._direction = self._precondition(self._residuals)
-        self.squares = _dots(self._residuals, self._direction)  # about those of the error
+        self._direction = self._precondition(self.residuals)
+        self.squares = dots(self.residuals, self._direction)  # about those of the error
 
     def step(self, active: NDArray[np.bool_]) -> None:
         product = self._times(self._direction)
-        inverse = reciprocal(_dots(self._direction, product)) * active
+        inverse = reciprocal(dots(self._direction, product)) * active
         length = self.squares * inverse
-        _add_scaled(self.solution, length, self._direction)
-        _add_scaled(self._residuals, -length, product)
+        add_scaled(self.solution, length, self._direction)
+        add_scaled(self.residuals, -length, product)
         self.explained += length * self.squares
         self.n_iter += 1
-        direction = self._precondition(self._residuals)
+        direction = self._precondition(self.residuals)
         # A direction without curvature is rounding error, so its column is done.
-        self.squares = _dots(self._residuals, direction) * (inverse > 0)
-        _add_scaled(direction, -_dots(direction, product) * inverse, self._direction)
+        self.squares = dots(self.residuals, direction) * (inverse > 0)
+        add_scaled(direction, -dots(direction, product) * inverse, self._direction)
         self._direction = direction
-
-
-@kernel
-def _dots(first: Floats, second: Floats) -> Floats:
-    a = b = c = d = 0.0
-    for i in range(len(first)):
-        a, b = a + first[i, 0] * second[i, 0], b + first[i, 1] * second[i, 1]
-        c, d = c + first[i, 2] * second[i, 2], d + first[i, 3] * second[i, 3]
-    return np.array([a, b, c, d])
-
-
-@kernel
-def _add_scaled(total: Floats, factors: Floats, values: Floats) -> None:
-    for i in range(len(total)):
-        for lane in range(LANES):
-            total[i, lane] += factors[lane] * values[i, lane]
 
 
 @kernel
 def _times(values: Floats, inverse: Floats, part: Part) -> Floats:
     """Return what a part adds to the product with the Schur complement."""
-    result, own, n = np.zeros_like(values), np.empty((1, LANES)), len(inverse)
-    for row in range(len(part.starts) - 1):
-        level, sums = part.first + row, row_times(part, row, values, n)
+    (first, starts, columns, weights), n = part, len(inverse)
+    result, sums = np.zeros_like(values), np.zeros((1, LANES))
+    for row in range(len(starts) - 1):
+        level, entries = first + row, range(starts[row], starts[row + 1])
+        for lane in range(LANES):
+            sums[0, lane] = 0.0
+        for at in entries:
+            add_four_doubles(sums, 0, values, LANES * (columns[at] - n), weights[at])
         if level < n:
-            scale = -inverse[level]
-            own[0, 0], own[0, 1] = scale * sums[0], scale * sums[1]
-            own[0, 2], own[0, 3] = scale * sums[2], scale * sums[3]
-            add_row(part, row, own, 0, result, n)
+            for at in entries:
+                add_four_doubles(
+                    result, LANES * (columns[at] - n), sums, 0, -inverse[level] * weights[at]
+                )
         else:
-            for lane in range(LANES):
-                result[level - n, lane] += sums[lane]
-            add_row(part, row, values, level - n, result, n)
+            add_four_doubles(result, LANES * (level - n), sums, 0, 1.0)
+            for at in entries:
+                add_four_doubles(
+                    result, LANES * (columns[at] - n), values, LANES * (level - n), weights[at]
+                )
     return result
 
 
 @kernel
-def _passed_on(part: Part, sums: Floats, inverse: Floats, n_others: int) -> Floats:
-    """Return what eliminating a part's levels adds to the right sides of the others."""
-    result, own = np.zeros((n_others, LANES)), np.zeros((1, LANES))
-    for row in range(len(part.starts) - 1):
-        for lane in range(sums.shape[1]):
-            own[0, lane] = -inverse[part.first + row] * sums[part.first + row, lane]
-        add_row(part, row, own, 0, result, len(inverse))
+def _passed_on(sums: Floats, block: int, diagonal: Floats, n: int, part: Part) -> Floats:
+    """Return what eliminating a part's levels takes from the others' right sides."""
+    first, starts, columns, weights = part
+    result, width = np.zeros((len(diagonal) - n, LANES)), sums.shape[1]
+    for row in range(len(starts) - 1):
+        own, scale = (first + row) * width + block, -1 / diagonal[first + row]
+        for at in range(starts[row], starts[row + 1]):
+            add_four_doubles(result, LANES * (columns[at] - n), sums, own, scale * weights[at])
     return result
 
 
 @kernel
-def _take_rows(solution: Floats, n: int, sums: Floats, part: Part) -> None:
-    for row in range(len(part.starts) - 1):
-        others = row_times(part, row, solution, n)
-        for lane in range(sums.shape[1]):
-            sums[part.first + row, lane] -= others[lane]
+def _take_rows(solution: Floats, n: int, sums: Floats, block: int, part: Part) -> None:
+    (first, starts, columns, weights), width = part, sums.shape[1]
+    for row in range(len(starts) - 1):
+        for at in range(starts[row], starts[row + 1]):
+            add_four_doubles(
+                sums,
+                (first + row) * width + block,
+                solution,
+                LANES * (columns[at] - n),
+                -1.0 * weights[at],
+            )
 
 
 @kernel
 def _links(diagonal: Floats, n: int, part: Part) -> Floats:
     """Return what a part adds to the diagonal of the Schur complement."""
-    result = np.zeros(len(diagonal) - n)
-    for row in range(len(part.starts) - 1):
-        inverse = 1 / diagonal[part.first + row]
-        for at in range(part.starts[row], part.starts[row + 1]):
-            weight = part.weights[at]
-            result[np.uint64(np.int64(part.columns[at]) - n)] += weight * (1 - weight * inverse)
+    (first, starts, columns, weights), result = part, np.zeros(len(diagonal) - n)
+    for row in range(len(starts) - 1):
+        inverse = 1 / diagonal[first + row]
+        for at in range(starts[row], starts[row + 1]):
+            result[np.uint64(columns[at] - n)] += weights[at] * (1 - weights[at] * inverse)
     return result
 
 
@@ -251,10 +246,11 @@ def _root(parents: Numbers, level: np.uint32) -> np.uint32:
 @kernel
 def _unite(part: Part, n: int, effects: Numbers, parents: Numbers, anchors: Numbers) -> None:
     """Join the levels of one effect that share a row, and note one of them as the row's anchor."""
-    for row in range(len(part.starts) - 1):
-        level = np.uint64(part.first + row)
-        for at in range(part.starts[row], part.starts[row + 1]):
-            own = np.uint32(part.columns[at] - n)
+    start, starts, columns, _ = part
+    for row in range(len(starts) - 1):
+        level = np.uint64(start + row)
+        for at in range(starts[row], starts[row + 1]):
+            own = np.uint32(columns[at] - n)
             anchor = anchors[level, effects[own]]
             if anchor == _NONE:
                 anchors[level, effects[own]] = own

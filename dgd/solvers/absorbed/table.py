@@ -58,6 +58,7 @@ class Panel:
 
     starts: Indices  # of each effect's levels
     counts: Array  # the rows of each level
+    n_rows: int
     memory: int
     new_shelf: Callable[[], Shelf]
 
@@ -73,9 +74,9 @@ class Panel:
         if in_pass := first < self.n_effects - 1:
             entries, row_entries = sum(bounds[first:]), sum(range(self.n_effects - first))
             most = max(min(4 * entries, self._room // 2) // row_entries, 1)
-            start = partial(Pairs, self.starts, first, most)
+            start = partial(Pairs, self.starts, first, most, self.n_rows < 2**32)
             # Each total of a table as large as its rows has only its own share of those.
-            nbytes = ENTRY_BYTES * min(entries, self.counts[: self.starts[1]].sum() // 8)
+            nbytes = ENTRY_BYTES * min(entries, self.n_rows // 8)
             others = [*others, Reduction("", start, Pairs.add, int(nbytes))]
         totals = objective.reduce(Totals.reduction("pairs", others)).totals
         return partial(self._table, objective, totals.pop() if in_pass else None), totals
@@ -107,10 +108,10 @@ class Panel:
         return [(range(*own), k) for own in pairwise((cuts + self.starts[k]).tolist())]
 
     def _table(self, objective: Objective, pairs: Pairs | None) -> Table:
-        pieces, n_rows = list[Piece](), int(self.counts[: self.starts[1]].sum())
+        pieces = list[Piece]()
         for k in range(self._first_held, self.n_effects - 1):
             n = np.clip(self._bounds[k] // _LEAST_PIECE, 1, _N_PIECES)
-            pieces += self._pieces(k, n_rows * (self.n_effects - 1 - k) / n + 1)
+            pieces += self._pieces(k, self.n_rows * (self.n_effects - 1 - k) / n + 1)
         held = list(side_by_side(pairs.part, pieces)) if pairs else []
         if pairs:
             pairs.waiting, pairs.parts = [], []
@@ -124,7 +125,10 @@ class Panel:
         size, dealt = max(self._room // _N_PIECES, _LEAST_SPILLED_PIECE), self.new_shelf()
         pieces = [self._pieces(k, size) for k in range(self._first_held)]
         heaps = {piece: list[Any]() for own in pieces for piece in own}
-        blocks, start = objective.data.layout.blocks, partial(Pairs, self.starts, 0, np.inf)
+        blocks, start = (
+            objective.data.layout.blocks,
+            partial(Pairs, self.starts, 0, np.inf, self.n_rows < 2**32),
+        )
         for rows in blocks.coarsen(max(self._room // self.n_effects, 1)):
             waiting = objective.reduce(Reduction("pairs", start, Pairs.add), rows).waiting
             for own in pieces if waiting else ():
