@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Self
 
 import numpy as np
 
 from dgd.data import matching
+from dgd.data.holding import having, holding, taken_out
 from dgd.data.named import Carried
 from dgd.errors import DataError, UnseenLevel
 from dgd.fitting.model import FittedModel
@@ -30,8 +31,11 @@ _DESCENT_ERROR = 1e-9  # of the margins, as a share of their spread
 @contextmanager
 def training_rows(model: FittedModel, data: Any, ways: Mapping[str, Any]) -> Iterator[Objective]:
     """Yield the model's objective on `data`, whose rows have their keys in each of the `ways`."""
-    columns = Carried([way for way in ways.values() if isinstance(way, str)], as_codes=True)
-    data = model.prepare(*(data if isinstance(data, tuple) else [data]), before=columns.view)
+    X, *rest = data if isinstance(data, tuple) else [data]
+    ways = {way: taken_out(own, X, rest[0] if rest else None) for way, own in ways.items()}
+    names = [own for own in ways.values() if isinstance(own, str)]
+    columns, X = Carried(names, as_codes=True), reduce(holding, names, X)
+    data = model.prepare(X, *rest, before=lambda own: columns.view(reduce(having, names, own)))
     data = with_keys(data, ways, columns.named)
     with matching.passes_over(data) as passes:
         model.design.apply(passes)

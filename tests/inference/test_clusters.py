@@ -187,6 +187,15 @@ def test_files_and_the_codes_of_a_category(text, spelt, ending, tmp_path, monkey
     assert kinds[1] == pa.int32()
 
 
+def test_a_cluster_need_not_be_a_column_of_the_formula(tmp_path):
+    frame, path = panel(), tmp_path / "panel.zarr"
+    store = dgd.open_dataset(frame, target="y", categorical="town").to_zarr(path)
+    model = dgd.LinearRegression(formula="y ~ a + b").fit(store)
+    expected, _ = formula(frame, WAYS, frame.y - model.predict(frame))
+    for data in store, store.where("a < 99"), path, frame, (frame.drop(columns="y"), frame.y):
+        np.testing.assert_allclose(model.summary(data, groups=WAYS).cov, expected)
+
+
 def test_ways_share_one_pass_and_the_bits_do_not_depend_on_the_workers(small_blocks, passes):
     (model, data), found = fitted(panel()), []
     for options in {"scheduler": "sync"}, {"scheduler": "threads", "num_workers": 3}:
