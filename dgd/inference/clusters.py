@@ -23,6 +23,7 @@ from dgd.values.keys import Keys
 
 _LAST_KEY = 2**64 - 1
 _SLACK = 1.5  # by which a table may outgrow its room, so that it is seldom rebuilt
+_MARGIN = 1.4  # by which a pass looks further than the one before it got
 _AHEAD = 16  # rows
 
 
@@ -49,14 +50,13 @@ def cluster_meats(
     meats = {bits: Meat(np.zeros((width, width))) for bits in _intersections(n_ways)}
     most = max(16, objective.data.memory // 24 // (8 * width + 8))
     nbytes = 4 * min(most, len(meats) * objective.data.layout.n_rows) * 8 * width
-    first = 0
+    first, last, add = 0, _LAST_KEY, partial(Clusters.add, scores=scores)
     while first <= _LAST_KEY:
-        start, add = (
-            partial(Clusters.zero, first, most, width),
-            partial(Clusters.add, scores=scores),
-        )
+        start = partial(Clusters.zero, first, last, most, width)
         evidence = gather(objective, scores, Reduction("meat", start, add, nbytes))
-        sums, first = evidence.meat.sums(), evidence.meat.last + 1
+        sums, done = evidence.meat.sums(), evidence.meat.last
+        # Keys are spread evenly, so the next pass need not take in many that it must drop.
+        first, last = done + 1, min(done + int(_MARGIN * (done + 1 - first)), _LAST_KEY)
         owners = evidence.meat.table.keys.astype(np.uint8) % 2**MOST_WAYS
         for bits, meat in meats.items():
             meat.add(sums.compress(owners == bits, axis=0))
@@ -79,8 +79,8 @@ class Clusters:
     table: KeyTable = field(default_factory=KeyTable)
 
     @classmethod
-    def zero(cls, first: int, most: int, width: int) -> Self:
-        return cls(first, most, np.zeros((0, width)))
+    def zero(cls, first: int, last: int, most: int, width: int) -> Self:
+        return cls(first, most, np.zeros((0, width)), last)
 
     def add(self, tile: Tile, scores: ScoreFunction) -> None:
         for piece, rows in scores.of(tile):
