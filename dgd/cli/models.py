@@ -29,6 +29,7 @@ def register(commands: Any) -> None:
     group = parser.add_argument_group("results")
     add(group, "--cov-type", "of standard errors", choices=_COV_TYPES)
     add(group, "--groups COL", "cluster the standard errors, or keep folds whole, by this column")
+    add(group, "--cluster A,B", "cluster the errors in up to three ways", type=options.names)
     flag(group, "--frequency-weights", "for standard errors, a row stands for --weight rows")
     add(group, "--scale", "estimate a Poisson model's dispersion", choices=["X2"])
     add(group, "--out MODEL", "save the model to this .npz file")
@@ -54,7 +55,9 @@ def fit(args: Namespace) -> None:
     _require_distinct(args.out, args.report, args.checkpoint, *args.data)
     _require_distinct(args.report, args.coef_init, *args.data)
     options.require_writable(args.out, args.report)
-    options.keep_groups(args)
+    if args.cluster and args.groups:
+        raise ValueError("Give --cluster or --groups, not both.")
+    options.keep_groups(args, args.cluster or ())
     with options.configured(args):
         model, start = options.make_model(args), options.load_start(args)
         train, test = options.open_split(args)
@@ -174,11 +177,11 @@ def _records(frame: Any, grouped: bool) -> list[dict[str, Any]]:
 
 def _summary(model: "LinearModel", train: "dgd.Dataset", args: Namespace) -> "Summary | None":
     """Return the summary that was asked for, or else the plain one if it is valid and cheap."""
-    if args.cov_type or args.groups or args.frequency_weights or args.scale:
+    if args.cov_type or args.groups or args.cluster or args.frequency_weights or args.scale:
         return model.summary(
             train,
-            cov_type=args.cov_type or ("cluster" if args.groups else "nonrobust"),
-            groups=args.groups,
+            cov_type=args.cov_type,
+            groups=args.cluster or args.groups,
             weights="frequency" if args.frequency_weights else "precision",
             scale=args.scale,
         )

@@ -6,7 +6,7 @@ import json
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TextIO
@@ -245,10 +245,11 @@ def make_model(args: Namespace) -> "LinearModel":
     return getattr(dgd, MODELS[args.model])(**given).set_params(**dict(args.set))
 
 
-def keep_groups(args: Namespace) -> None:
-    """Keep the column of `--groups` out of the features, unless it is a category."""
-    if args.groups and args.groups not in (args.categorical or ()):
-        args.keep = [*(args.keep or ()), args.groups]
+def keep_groups(args: Namespace, clusters: Sequence[str] = ()) -> None:
+    """Keep the columns of `--groups` and `--cluster` out of the features, but for categories."""
+    for name in filter(None, [args.groups, *clusters]):
+        if name not in [*(args.categorical or ()), *(args.keep or ())]:
+            args.keep = [*(args.keep or ()), name]
 
 
 def load_start(args: Namespace) -> "LinearModel | None":

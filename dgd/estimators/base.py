@@ -288,7 +288,7 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         self,
         data: Any = None,
         *,
-        cov_type: str = "nonrobust",
+        cov_type: str | None = None,
         groups: Any = None,
         columns: Sequence[str] | None = None,
         weights: Literal["precision", "frequency"] = "precision",
@@ -299,8 +299,10 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         Args:
             data: The training data, as a `Dataset` or a tuple (X, y[, sample_weight]). Only the
                 "nonrobust" summary of a direct fit can do without it.
-            cov_type: "nonrobust", "HC0", "HC1", "HC3" or "cluster".
-            groups: For "cluster": a column's name, or an array with an entry for each row.
+            cov_type: "nonrobust", "HC0", "HC1", "HC3" or "cluster". The default is the first, or
+                with `groups` the last.
+            groups: The clusters: a column's name, or an array with an entry for each row. A list
+                of two or three of those clusters in as many ways.
             columns: The columns or terms to report, where there are too many to invert XᵀX.
             weights: What a row's weight means. "precision" is as in weighted least squares, and
                 "frequency" that the row stands for that many rows.

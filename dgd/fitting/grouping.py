@@ -1,6 +1,5 @@
 """The groups by which a model is judged: the values of a column, or an entry for each row."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
@@ -9,12 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from dgd.data.dataset import Dataset
-from dgd.data.named import ByName, Carried, Named, locate, names_in
+from dgd.data.holding import having, holding, taken_out
+from dgd.data.named import Carried, Named
 from dgd.errors import DataError
 from dgd.formats.dask_plans import in_memory
-from dgd.formats.libraries import column_names, is_frame
-from dgd.rows import Reduction, Source, Step, Tile, View
-from dgd.rows.schema import plain_name
+from dgd.rows import Reduction, Source, Step, Tile
 from dgd.rows.views import parts_of
 from dgd.stats.grouped import CODE, KEY, groups_in
 from dgd.values.column import Column
@@ -32,21 +30,16 @@ class Grouping:
 
     def __init__(self, by: Any, X: Any, y: Any) -> None:
         self.name: Any = by if isinstance(by, str) else getattr(by, "name", None)
-        beside_y = is_frame(X) and not isinstance(y, str | None)  # it will lose its other columns
-        if isinstance(by, str) and beside_y and by in (column_names(X) or ()):
-            by = X[by]
+        by = taken_out(by, X, y)
         self._given = None if isinstance(by, str) else _column_of(by)
 
     def holding(self, X: Any) -> Any:
         """Return X, so that it keeps the column when it is narrowed to a formula's features."""
-        if self._given is None and isinstance(X, Dataset) and self.name in X.schema.feature_names:
-            named = locate(X.unread, [self.name])[1]
-            return X if named[self.name].carried else X.through(_Hold(named))
-        return X
+        return holding(X, self.name) if self._given is None else X
 
     def view(self, data: Dataset) -> Dataset:
         if self._given is None:
-            data = (carried := Carried([self.name])).view(_having(data, self.name))
+            data = (carried := Carried([self.name])).view(having(data, self.name))
             self._named = carried.named[self.name]
             self._field = _field_of(data.unread, self._named)
             return data
@@ -154,15 +147,6 @@ class _MarkGroups(Step):
         return tile
 
 
-class _Hold(ByName):
-    """A condition that every row meets. The features that it names stay in the data."""
-
-    costly = drops_rows = False
-
-    def __call__(self, tile: Tile) -> Tile:
-        return tile
-
-
 @dataclass(frozen=True)
 class _CarryGiven(Step):
     column: Column
@@ -180,19 +164,6 @@ def _field_of(source: Source, named: Named) -> Field:
         return fields[named.name]
     leading = {source.schema.name(j): levels for j, levels in source.schema.leading.items()}
     return Field(named.name, named.kind, None, order=leading.get(named.name, ()))
-
-
-def _having(data: Dataset, name: str) -> Dataset:
-    """Open a store again for one more feature, because it offers only those that it reads."""
-    base, views = parts_of(data.unread)
-    by_name = all(view.any_columns or isinstance(view, ByName) for view in views)
-    absent = plain_name(name) not in map(plain_name, names_in(data.unread))
-    if not (absent and by_name and base.roles and base.schema.names):
-        return data
-    with suppress(DataError):  # finding the column then says which there are
-        roles = replace(base.roles, features=[*base.schema.names, name])
-        return data.on(View.of(base.with_roles(roles), *views))
-    return data
 
 
 def _column_of(by: Any) -> Column:

@@ -35,11 +35,22 @@ def dot_rows(X: Array, S: Sparse | None, rows: Positions, theta: Floats) -> Floa
 def project(tile: Tile, centre: Floats, directions: Floats) -> Floats:
     """Return [x − centre, 1]·directions for each active row: `margins`, for many columns."""
     d = tile.X.shape[1]
-    result = (tile.active(tile.X) - centre[:d]) @ directions[:d]
-    result += directions[-1] - centre[d:] @ directions[d:-1]
+    dense = np.vstack([directions[:d], directions[-1] - centre[d:] @ directions[d:-1]])
+    result = _centred_with_one(tile.X, tile.rows, centre) @ dense
     if tile.S is not None:
         result += tile.S.take(tile.rows).compressed().matrix(len(directions)) @ directions
     return result
+
+
+@kernel
+def _centred_with_one(X: Array, rows: Positions, centre: Floats) -> Floats:
+    """Return [x − centre, 1]. numpy is slow to broadcast along short rows."""
+    Z = np.empty((len(rows), X.shape[1] + 1))
+    for at, i in enumerate(rows):
+        for j in range(X.shape[1]):
+            Z[at, j] = X[i, j] - centre[j]
+        Z[at, X.shape[1]] = 1.0
+    return Z
 
 
 @kernel

@@ -25,8 +25,8 @@ from dgd.fitting.grouping import Labelled
 from dgd.formats.tables.decoding import Decoded
 from dgd.formats.tables.index import Census
 from dgd.formats.tables.levels import Cells
+from dgd.inference.clusters import Clusters
 from dgd.inference.rank import Components
-from dgd.inference.sandwich import Clusters
 from dgd.inference.support import Support
 from dgd.report.histogram import Histogram
 from dgd.rows.reduction import Collected, Reduction

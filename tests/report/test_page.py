@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import dgd
-from dgd.report.text import number, p_value
+from dgd.display import number, p_value
 
 RNG = np.random.default_rng(0)
 ROWS = pd.DataFrame({"x": RNG.uniform(0, 6, 600), "z": RNG.normal(size=600)})
