@@ -1,6 +1,7 @@
 """Absorbed effects in SQL: a lookup of each row's level."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,12 +10,12 @@ from dgd.design.effects import Effect, Effects
 from dgd.design.frame import ModelFrame
 from dgd.design.variables import Variable
 from dgd.expressions.sql.columns import Columns, Labels
-from dgd.expressions.sql.query import Constant, Query, Sql
+from dgd.expressions.sql.query import Query, Sql
 from dgd.expressions.sql.translation import Translator
 from dgd.expressions.tree import Column
 from dgd.rows import Schema
 
-MOST_LEVELS = 100_000
+MOST_LEVELS = 50_000
 
 
 class EffectsOfRow:
@@ -45,7 +46,7 @@ class EffectsOfRow:
             query.let(query.sum(each)) for each in zip(*found, strict=True)
         )
 
-    def _key(self, effect: Effect, variables: Sequence[Variable]) -> tuple[Sql, list[Constant]]:
+    def _key(self, effect: Effect, variables: Sequence[Variable]) -> tuple[Sql, Any]:
         """Return a number for a row's combination of ids, and that of each level."""
         codes, sizes, indices = zip(*self._codes(effect, variables), strict=True)
         key = codes[0]

@@ -3,24 +3,29 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.linalg import eigh
+from numpy.typing import NDArray
+from scipy.linalg import eigh, null_space
 
 from dgd.engine.leases import one_call
 from dgd.errors import DataError
+from dgd.fitting.absorbing import stages_of
 from dgd.fitting.model import FittedModel
 from dgd.inference.bandwidth import with_curvature
 from dgd.inference.freedom import Freedom
 from dgd.inference.groups import ways_of
 from dgd.inference.hessian import Basis, Factored, Hessian, hessian_of, row_squares, square_root
+from dgd.inference.nesting import nested_effects
 from dgd.inference.request import Request
 from dgd.inference.sandwich import Sandwich
 from dgd.inference.scores import ScoreFunction, gather
 from dgd.inference.summary import Summary
 from dgd.inference.training import Sums, training_rows
 from dgd.rows import Floats
+from dgd.solvers.monitor import direct_history
 from dgd.solvers.objective import Objective
 from dgd.stats.moments import reciprocal
 
@@ -43,18 +48,42 @@ def summarise(
     request = Request.of(model, cov_type, ways, columns, weights, scale)
     if data is None and request.needs_rows:
         raise ValueError("This summary needs the training data: call summary(data).")
-    with nullcontext() if data is None else training_rows(model, data, ways) as rows:
-        objective = rows and with_curvature(rows, model, request)
-        hessian = hessian_of(model, objective, request.may_iterate)
-        return _Inference(model, request, hessian, objective).summary(title)
+    whole = model.with_instruments()
+    with nullcontext() if data is None else training_rows(whole, data, ways) as rows:
+        nested = nested_effects(whole.design, rows.data, request.ways) if rows else []
+
+        def inference(fit: FittedModel, objective: Objective | None) -> _Inference:
+            objective = objective and with_curvature(objective, fit, request)
+            hessian = hessian_of(fit, objective, request.may_iterate)
+            return _Inference(fit, request, hessian, objective, nested)
+
+        if (unstaged := whole.solution.unstaged) is None:
+            return inference(model, rows).summary(title, model)
+        stages = stages_of(whole.design, unstaged, whole.specification.fit_intercept)
+        summary = inference(whole, rows and rows.through(stages.second()[0])).summary(title, model)
+        request, tests = replace(request, asked=None), {}
+        terms = np.arange(whole.terms.count)[whole.terms.order].tolist()
+        for name, j in zip(whole.term_names, terms, strict=True):
+            if stages.endogenous[j]:
+                stage, solution = stages.first(j)
+                first = replace(whole, solution=solution, history=direct_history(solution, 0.0))
+                own = inference(first, rows.through(stage) if rows and request.robust else None)
+                tests[name] = own.test_beyond(whole.design.roles[0])
+        return replace(summary, first_stage_f=tests)
 
 
 class _Inference:
     """Makes the passes that a request needs, and then its summary."""
 
     def __init__(
-        self, model: FittedModel, request: Request, hessian: Hessian, objective: Objective | None
+        self,
+        model: FittedModel,
+        request: Request,
+        hessian: Hessian,
+        objective: Objective | None,
+        nested: Sequence[int],
     ) -> None:
+        """`nested` are the absorbed effects that are nested in a cluster."""
         self._model, self._request, self._hessian = model, request, hessian
         self._basis = basis = Basis.of(model, hessian, request.asked)
         self._sandwich: Sandwich | None = None
@@ -66,13 +95,20 @@ class _Inference:
                 self._sandwich = Sandwich(objective, scores, hessian, basis)
             evidence = self._sandwich.evidence if self._sandwich else gather(objective, scores)
             self._sums = Sums.of_evidence(model, hessian, evidence)
+        effects = model.design.effects
+        sizes, self._nested = effects.sizes if effects else [], nested
         self._freedom = Freedom(
             n=self._sums.n_copies if request.frequency else model.solution.n_rows,
-            n_parameters=hessian.rank + int(hessian.fit_intercept),
+            n_parameters=hessian.rank
+            + int(hessian.fit_intercept or bool(sizes))
+            + sum(sizes)
+            - len(sizes),
             groups=self._sandwich.groups if self._sandwich else {},
+            n_nested=sum(sizes[at] - 1 for at in nested),
         )
 
-    def summary(self, title: str) -> Summary:
+    def summary(self, title: str, shown_as: FittedModel) -> Summary:
+        """`shown_as` is the model without any instruments."""
         model, request, hessian, basis = self._model, self._request, self._hessian, self._basis
         lack = self._lack_of_residuals()
         sandwich = self._sandwich if lack is None else None
@@ -92,10 +128,12 @@ class _Inference:
             blind += hessian.null_mixture()
         cov_root[basis.aliased | unsupported] = np.nan
         names = np.array(["intercept", *np.array(model.term_names, object)[basis.shown]], object)
-        shown = slice(0 if hessian.fit_intercept else 1, None)
+        shown = np.append(hessian.fit_intercept, basis.shown < shown_as.terms.count)
+        own = np.append(model.places_of(shown_as.terms), model.terms.count)
+        effects = model.design.effects
         weighted = self._sums.sample_weight != model.solution.n_rows or self._sums.log_weight != 0
         return Summary(
-            model=model,
+            model=shown_as,
             title=title,
             names=names[shown].tolist(),
             coef=model.theta[0, basis.places][shown],
@@ -109,9 +147,10 @@ class _Inference:
             aliased=names[shown][basis.aliased[shown]].tolist(),
             unsupported=names[shown][unsupported[shown]].tolist(),
             dispersion=dispersion if request.estimates_dispersion else None,
-            centre=hessian.centre,
-            margin_root=np.dot(basis.directions, root) if basis.whole else None,
-            blind=blind,
+            centre=hessian.centre[own[:-1]],
+            margin_root=np.dot(basis.directions, root)[own] if basis.whole else None,
+            blind=blind[own],
+            nested=[effects.effects[at].name for at in self._nested] if effects else [],
             **self._likelihood(),
             **self._explained(K, testable=lack is None and not unsupported.any()),
         )
@@ -144,6 +183,7 @@ class _Inference:
         sums, n, k = self._sums, self._freedom.n, self._freedom.n_parameters
         log_weight = 0.0 if self._request.frequency else sums.log_weight
         value = self._model.family.log_likelihood(sums.loss, sums.measures, n, log_weight)
+        value = value if self._model.solution.unstaged is None else math.nan
         return {"log_likelihood": value, "aic": 2 * (k - value), "bic": math.log(n) * k - 2 * value}
 
     def _explained(self, K: Floats | None, testable: bool) -> dict[str, Any]:
@@ -168,26 +208,49 @@ class _Inference:
             and self._basis.whole
             and n_tested < (G or math.inf)
         ):
-            f = self._wald_f(K, n_tested)
+            constant = hessian.has_constant and not hessian.fit_intercept
+            f = self._wald_f(
+                K, hessian.means.values[None, : self._model.terms.count][: int(constant)]
+            )
+        if (unstaged := self._model.solution.unstaged) is not None:  # y is not the second stage's
+            total = (
+                unstaged.squares[-1]
+                + (not hessian.has_constant) * sums.weight * unstaged.means.values[-1] ** 2
+            )
+            unexplained = float(sums.pearson / total) if total > 0 else math.nan
+        within, centred = math.nan, hessian.has_constant
+        if effects := self._model.design.effects:
+            within, centred = 1 - unexplained, True
+            unexplained = sums.pearson / effects.y_squares if effects.y_squares > 0 else math.nan
         return {
             "r2": 1 - unexplained,
-            "centred": hessian.has_constant,
-            "adjusted_r2": 1
-            - unexplained * (n - hessian.has_constant) / (df if df > 0 else math.nan),
+            "within_r2": within,
+            "centred": centred,
+            "adjusted_r2": 1 - unexplained * (n - centred) / (df if df > 0 else math.nan),
             "f_statistic": f,
             "f_df": (n_tested, self._freedom.test),
         }
 
-    def _wald_f(self, K: Floats, n_tested: int) -> float:
-        """Test that the fit is constant, or zero if it has no constant. NaN if K is singular."""
-        hessian, root, K = self._hessian, self._basis.directions[:-1, :-1], K[:-1, :-1]
+    def test_beyond(self, given: NDArray[np.bool_]) -> float:
+        """Return Wald's F for all that the terms add to those that are `given`."""
+        if (lack := self._lack_of_residuals()) is not None:
+            return math.inf if lack == 0 else math.nan
+        assert self._hessian.equations is not None
+        K = np.eye(self._basis.directions.shape[1]) * self._sums.pearson / self._freedom.residual
+        K = self._sandwich.covariance(self._freedom)[0] if self._sandwich else K
+        units = np.diag(reciprocal(self._hessian.sizes))[given]
+        return self._wald_f(K, self._hessian.equations.times(units))
+
+    def _wald_f(self, K: Floats, given: Floats) -> float:
+        """Test that the fit is a mixture of some vectors. NaN if K is singular.
+
+        `given` has a row for each of those, with its products with the terms.
+        """
+        hessian, root = self._hessian, self._basis.directions[:-1, :-1]
         assert hessian.equations is not None
-        whitened = hessian.equations.times(self._model.theta[:, :-1])[0] @ root
-        if hessian.has_constant and not hessian.fit_intercept:
-            constant = hessian.means.values[: len(root)] @ root
-            others = np.eye(len(K)) - np.outer(constant, constant) / (constant @ constant)
-            whitened, K = whitened @ others, others @ K @ others
-        sizes, vectors = eigh(K, check_finite=False)
-        if not sizes[-n_tested] > 1e-12 * sizes[-1]:
+        others = null_space(given @ root, 1e-8) if len(given) else np.eye(root.shape[1])
+        whitened = hessian.equations.times(self._model.theta[:, :-1])[0] @ root @ others
+        sizes, vectors = eigh(others.T @ K[:-1, :-1] @ others, check_finite=False)
+        if not (len(sizes) and sizes[0] > 1e-12 * sizes[-1]):
             return math.nan
-        return float(((whitened @ vectors[:, -n_tested:]) ** 2 / sizes[-n_tested:]).mean())
+        return float(((whitened @ vectors) ** 2 / sizes).mean())

@@ -12,6 +12,7 @@ class Freedom:
     n: Any  # rows, or the sum of frequency weights
     n_parameters: int  # K
     groups: Mapping[str, int]  # the clusters of each way, by its name
+    n_nested: int = 0  # of the parameters, those of effects that are nested in a cluster
 
     @property
     def n_groups(self) -> int | None:
@@ -30,5 +31,5 @@ class Freedom:
     def correction(self, cov_type: str) -> float:
         """Return the factor by which a sandwich allows for the size of the sample."""
         if (G := self.n_groups) is not None:
-            return G / (G - 1) * (self.n - 1) / self.residual
+            return G / (G - 1) * (self.n - 1) / (self.residual + self.n_nested)
         return self.n / self.residual if cov_type == "HC1" else 1.0

@@ -43,11 +43,13 @@ class Hessian(ABC):
         self.centre = Centring.of(means, p, self.fit_intercept).centre
         self.spread = means.spread(squares)[:p]
         self.sizes = column_sizes(means, squares, p, self.fit_intercept)[0]
-        self._has_levels = bool(model.terms.categories)
+        self._has_levels, self._absorbs = bool(model.terms.categories), bool(model.design.effects)
 
     @cached_property
     def has_constant(self) -> bool:
         """Whether the model can fit a constant, by its intercept or by its own columns."""
+        if self._absorbs:  # the effects have taken it from the columns
+            return False
         column = bool(self.sizes[self.spread == 0].any())
         return self.fit_intercept or self._has_levels or column or self._mixes_to_constant()
 

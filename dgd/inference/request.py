@@ -54,6 +54,8 @@ class Request:
             raise ValueError("cov_type='cluster' needs groups=, such as a column's name.")
         if ways and cov_type != "cluster":
             raise ValueError(f"groups= is for cov_type='cluster', not {cov_type!r}. Leave one out.")
+        if cov_type == "HC3" and model.specification.absorbs:
+            raise ValueError("HC3 is not defined with absorbed effects or instruments. Use 'HC1'.")
         if not (family := model.family).is_distribution:
             cov_type = _sandwich_for(model, cov_type)
         if scale:

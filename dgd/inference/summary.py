@@ -52,6 +52,10 @@ class Summary(Shown):
             NaN for quantile and Huber models.
         centred: Whether R² and F compare the fit with y's mean. Without any constant they use 0.
         adjusted_r2, f_statistic, f_pvalue: For least squares.
+        within_r2: With absorbed effects, the share that the terms explain of what those leave.
+        nested: The absorbed effects that are nested in a cluster, so do not count as parameters
+            in its correction.
+        first_stage_f: For each instrumented term, Wald's F of the instruments, with these errors.
         log_likelihood, aic, bic: As in statsmodels.
 
     Examples:
@@ -86,7 +90,9 @@ class Summary(Shown):
     adjusted_r2: float = math.nan
     f_statistic: float = math.nan
     f_df: tuple[int, float] = (0, 0)
-    more_facts: Mapping[str, object] = field(default_factory=dict)  # to print above the table
+    within_r2: float = math.nan
+    nested: Sequence[str] = ()
+    first_stage_f: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def use_t(self) -> bool:
@@ -177,6 +183,8 @@ class Summary(Shown):
         """
         kinds = ("confidence", "prediction")[: 2 if self.model.family.constant_hessian else 1]
         require(kind in kinds, "kind", f"one of {kinds} for this model", kind)
+        if self.model.design.effects:
+            raise ValueError("Intervals need the errors of the effects. Write those as terms.")
         if self.margin_root is None:
             raise ValueError("Intervals need the summary of all terms. Leave out columns=.")
         model, ordered = self.model, self.model.terms.for_prediction
@@ -203,10 +211,14 @@ class Summary(Shown):
         return Panel(self.title, self._facts(), headings, rows, notes + self._caveats())
 
     def _facts(self) -> dict[str, object]:
-        facts = {**describe.facts(self.model), **self.more_facts}
+        facts = describe.facts(self.model)
         if self.model.family.constant_hessian:
             name = "R²" if self.centred else "uncentred R²"
             facts[name] = f"{number(self.r2)}, adjusted {number(self.adjusted_r2)}"
+            if self.model.design.effects:
+                facts["within R²"] = number(self.within_r2)
+            if tests := self.first_stage_f.items():
+                facts["first-stage F"] = ", ".join(f"{number(f)} for {name}" for name, f in tests)
         elif self.model.family.is_distribution:
             facts["deviance explained"] = number(self.r2)
             if self.dispersion is not None:
@@ -230,6 +242,7 @@ class Summary(Shown):
             self.cov_type,
             "Powell's kernel sandwich" if self.model.family.piecewise_linear else "",
             f"{self.n_groups:,} groups" if len(self.groups) == 1 else ways,
+            f"not counting the nested {listing(self.nested)}" if self.nested else "",
             "a sandwich that allows for the class weights" if self.class_weighted else "",
             f"t on {self.df_test:,.15g} degrees of freedom" if self.use_t else "",
         ]

@@ -13,6 +13,7 @@ from dgd.data import matching
 from dgd.data.holding import having, holding, taken_out
 from dgd.data.named import Carried
 from dgd.errors import DataError, UnseenLevel
+from dgd.fitting import absorbing
 from dgd.fitting.model import FittedModel
 from dgd.inference.groups import with_keys
 from dgd.inference.hessian import Hessian
@@ -38,7 +39,7 @@ def training_rows(model: FittedModel, data: Any, ways: Mapping[str, Any]) -> Ite
     data = model.prepare(X, *rest, before=lambda own: columns.view(reduce(having, names, own)))
     data = with_keys(data, ways, columns.named)
     with matching.passes_over(data) as passes:
-        model.design.apply(passes)
+        absorbing.as_solved(model, passes)
         try:
             yield model.specification.objective(passes, model.design)
         except UnseenLevel as error:

@@ -33,7 +33,7 @@ class Labels(NamedTuple):
     keys_of: Callable[[str], Sequence[Constant]]  # of the cells with a label, the exact one first
 
     def code(self, query: Query, known: dict[str, int], new: int | None, gap: int | None) -> Sql:
-        """Return the code of a row's label: a `known` one, or that for a `new` one or for a `gap`."""
+        """Return a row's code: that of a `known` label, of a `new` one or of a `gap`."""
         query.require_room(len(known))
         found = [(self.keys_of(label), [code]) for label, code in known.items()]
         rows = {key: code for keys, code in found for key in keys[1:]}

@@ -34,7 +34,7 @@ Marks = NDArray[np.bool_]
 FLOOR = 1e-22  # the share of a column's squares below which an error is lost in rounding
 _PLENTY = 1e-3  # a share of them that a difference of moments gives with enough digits
 _DOUBTFUL = 1e-6  # one that is so little to have left that a second round is due
-_LEFT_OVER = 1e-12  # of an absorbed column's spread, after that
+_LEFT_OVER = 1e-9  # the error after that, as a share of what the first round left
 _ROOM = 2**28  # for the sums of the levels, whatever the budget
 _SLAB, _AHEAD = 256, 24
 
@@ -135,11 +135,11 @@ class Projection:
         if _least_share(equations.moments, squares) > _DOUBTFUL:
             return cls(view, equations, step, schur, raw)
         squares_left, more = uncentred_squares(equations.moments), view.reduce(by_level).sums
-        schur.solve(more, squares_left, FLOOR * squares_left, 1e-6 * tol, most)
+        schur.solve(more, squares_left, FLOOR * squares_left, 0.0, most)
         effects += more
         triangle = normal.by_qr(view, equations).moments
         assert isinstance(triangle, Triangle)
-        noise = 64 * EPSILON * np.sqrt(squares) + _LEFT_OVER * np.sqrt(raw.squares)
+        noise = 64 * EPSILON * np.sqrt(squares) + _LEFT_OVER * np.sqrt(squares_left)
         step = replace(step, dropped=_explained(_rows_of(triangle), noise[:p], orders))
         kept = np.append(~step.dropped, True)
         means = replace(
