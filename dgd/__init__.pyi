@@ -15,6 +15,7 @@ from .estimators.likelihood_validation import LogisticRegressionCV as LogisticRe
 from .estimators.likelihood_validation import TweedieRegressorCV as TweedieRegressorCV
 from .estimators.loading import load as load
 from .estimators.logistic import LogisticRegression as LogisticRegression
+from .estimators.per_group import PerGroup as PerGroup
 from .estimators.poisson import PoissonRegressor as PoissonRegressor
 from .estimators.robust import HuberRegressor as HuberRegressor
 from .estimators.robust import QuantileRegressor as QuantileRegressor

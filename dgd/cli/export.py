@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 import dgd
-from dgd.cli.options import add, command, names, show
+from dgd.cli.options import add, command, names, refuse_by_group, show
 
 
 def register(commands: Any) -> None:
@@ -19,7 +19,9 @@ def register(commands: Any) -> None:
 
 def export(args: Namespace) -> None:
     """Print a SQL query that gives a model's predictions."""
-    query = dgd.load(args.model).to_sql(args.sql, dialect=args.dialect, keep=args.keep)
+    if isinstance(model := dgd.load(args.model), dgd.PerGroup):
+        refuse_by_group(args, "sql")
+    query = model.to_sql(args.sql, dialect=args.dialect, keep=args.keep)
     if sys.stdout.isatty():
         show(query)
     else:  # an escaped letter or a translated line end would change a level

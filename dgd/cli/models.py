@@ -61,11 +61,14 @@ def fit(args: Namespace) -> None:
         folds: dict[str, Any] = {}
         if hasattr(model, "cv"):  # which has folds, and no standard errors
             folds["groups"], args.groups = args.groups, None
-        model.fit(train, coef_init=start, checkpoint=args.checkpoint, **folds)
+        if args.by is None:
+            model.fit(train, coef_init=start, checkpoint=args.checkpoint, **folds)
+        else:
+            model.fit(train)
         options.say_dropped(train, model)
         if args.out:
             model.save(args.out)
-        summary = _summary(model, train, args)
+        summary = _summary(model, train, args) if args.by is None else None
         if test is not None:
             scores = _evaluate(model, test, "reference")
         elif summary and summary.f_df[0] and model.fit_intercept and math.isfinite(summary.r2):
@@ -75,7 +78,9 @@ def fit(args: Namespace) -> None:
         if args.report:
             model.report(train if test is None else test, args.report, summary=summary)
     if args.json:
-        _print_json(_as_json(model, summary, scores))
+        _print_json(
+            _as_json(model, summary, scores) if args.by is None else _groups_json(model, scores)
+        )
     else:
         print(summary or model)
         print(f"\nOn the {'training' if test is None else 'held-out'} rows: {_scores_line(scores)}")
@@ -95,14 +100,15 @@ def predict(args: Namespace) -> None:
         say(f"dgd: {counts.n_missing:,} have a missing feature, so {empty}.")
     if counts.n_unseen:
         effect = empty if (args.unknown or model.unknown) == "nan" else "it counts as the reference"
-        say(f"dgd: {counts.n_unseen:,} have an unseen level, so {effect}.")
+        say(f"dgd: {counts.n_unseen:,} have an unseen {_level(model)}, so {effect}.")
 
 
 def score(args: Namespace) -> None:
     """Print how well a model does on some rows."""
     _require_distinct(args.report, args.model, *args.data)
     options.require_writable(args.report)
-    model = dgd.load(args.model)
+    if isinstance(model := dgd.load(args.model), dgd.PerGroup):
+        options.refuse_by_group(args, "calibration report")
     with options.configured(args):
         data = options.open_data(args, like=model)
         scores = _evaluate(model, data, args.unknown)
@@ -132,13 +138,18 @@ def _evaluate(
 ) -> dict[str, float]:
     scores = model.evaluate(data, unknown=unknown)
     if (unknown or model.unknown) == "reference" and (unseen := model.count_unseen(data)):
-        say(f"dgd: {unseen:,} scored rows have an unseen level, which counts as the reference.")
-    if model.separated_ and any(map(math.isinf, scores.values())):
+        level = _level(model)
+        say(f"dgd: {unseen:,} scored rows have an unseen {level}, which counts as the reference.")
+    if model.fitted_model().separated and any(map(math.isinf, scores.values())):
         say(
             "dgd: some scored rows contradict the limit of a separated level, so the loss is "
             "infinite. A penalty (--set alpha=...) keeps every prediction off its limit."
         )
     return scores
+
+
+def _level(model: object) -> str:
+    return "group or level" if isinstance(model, dgd.PerGroup) else "level"
 
 
 def _print_json(result: dict[str, Any]) -> None:
@@ -190,6 +201,18 @@ def _summary(model: "LinearModel", train: "dgd.Dataset", args: Namespace) -> "Su
         )
     except ValueError:
         return None
+
+
+def _groups_json(model: "dgd.PerGroup", scores: dict[str, float]) -> dict[str, Any]:
+    return {
+        "by": model.by,
+        "coef": model.to_frame().to_dict("records"),
+        "too_small": model.groups_[model.too_small_].tolist(),
+        "n_samples": model.n_samples_,
+        "score": next(iter(scores.values())),
+        "scores": scores,
+        "n_passes": model.n_passes_,
+    }
 
 
 def _as_json(

@@ -228,6 +228,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     add(group, "--formula TEXT", 'the response and the terms, such as "log(y) ~ bs(x, df=5) + a*b"')
     add(group, "--model", choices=MODELS, default="linear")
+    add(group, "--by COL", "fit a linear or ridge model for each value of this column")
     add(group, "--solver", "auto, normal, gd, minibatch, sgd, newton or lbfgs", default="auto")
     parameter = "any parameter of the model, such as learning_rate=0.1"
     add(group, "--set NAME=VALUE", parameter, type=setting, action="append", default=[])
@@ -240,15 +241,30 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     add(group, "--memory SIZE", "working memory per process, such as 2GB")
 
 
-def make_model(args: Namespace) -> "LinearModel":
+def make_model(args: Namespace) -> Any:
     given = {"formula": args.formula, "solver": args.solver, "random_state": args.seed}
-    return getattr(dgd, MODELS[args.model])(**given).set_params(**dict(args.set))
+    model = getattr(dgd, MODELS[args.model])(**given).set_params(**dict(args.set))
+    if args.by is None:
+        return model
+    refuse_by_group(args, "checkpoint coef_init groups cov_type frequency_weights scale report")
+    return dgd.PerGroup(model, by=args.by)
+
+
+def refuse_by_group(args: Namespace, unwanted: str) -> None:
+    """Raise if any of these options was given, which a model for each group does not take."""
+    for name in unwanted.split():
+        if getattr(args, name, None):
+            raise ValueError(
+                f"--{name.replace('_', '-')} is not for a model that is fitted with --by. Fit one "
+                "group alone, with --where, to use it."
+            )
 
 
 def keep_groups(args: Namespace) -> None:
-    """Keep the column of `--groups` out of the features, unless it is a category."""
-    if args.groups and args.groups not in (args.categorical or ()):
-        args.keep = [*(args.keep or ()), args.groups]
+    """Keep the columns of `--groups` and `--by` out of the features, unless they are categories."""
+    for name in args.groups, args.by:
+        if name and name not in (args.categorical or ()):
+            args.keep = [*(args.keep or ()), name]
 
 
 def load_start(args: Namespace) -> "LinearModel | None":
@@ -312,7 +328,7 @@ def say(message: object) -> None:
     show(message, sys.stderr)
 
 
-def say_dropped(data: "dgd.Dataset", model: "LinearModel | None" = None, y: bool = True) -> None:
+def say_dropped(data: "dgd.Dataset", model: Any = None, y: bool = True) -> None:
     """Say which rows --dropna left out, which with a formula depends on the model."""
     if model is not None and model.formula is not None:
         data = model.fitted_model().prepare(data, target=y)

@@ -12,11 +12,12 @@ from dgd.data.dataset import Dataset
 from dgd.data.named import ByName, Carried, Named, locate, names_in
 from dgd.errors import DataError
 from dgd.formats.dask_plans import in_memory
-from dgd.formats.libraries import column_names, is_frame
+from dgd.formats.libraries import column_names, is_a, is_frame
 from dgd.rows import Reduction, Source, Step, Tile, View
 from dgd.rows.schema import plain_name
 from dgd.rows.views import parts_of
 from dgd.stats.grouped import CODE, KEY, groups_in
+from dgd.storage.records import record
 from dgd.values.column import Column
 from dgd.values.fields import BadCell, Field, Kind, Need, Spelling
 from dgd.values.keys import keys_of
@@ -47,8 +48,8 @@ class Grouping:
     def view(self, data: Dataset) -> Dataset:
         if self._given is None:
             data = (carried := Carried([self.name])).view(_having(data, self.name))
-            self._named = carried.named[self.name]
-            self._field = _field_of(data.unread, self._named)
+            self.named = carried.named[self.name]
+            self.field = _field_of(data.unread, self.named)
             return data
         if len(self._given) != (n_rows := data.source.layout().n_rows):
             raise DataError(
@@ -58,35 +59,51 @@ class Grouping:
         values, kind = self._given.values, self._given.kind
         ordered = getattr(values.type, "ordered", False)
         order = tuple(Column(values.dictionary).labels().to_pylist()) if ordered else ()
-        self._named = Named(_GIVEN, kind, carried=True)
-        self._field = Field(_GIVEN, kind, values.type, order=order)
-        return data.through(_CarryGiven(self._given))
+        self.named = Named(_GIVEN, kind, carried=True)
+        self.field = Field(_GIVEN, kind, values.type, order=order)
+        return data.through(CarryGiven(self._given))
 
     def marked(self, data: Dataset) -> Dataset:
         """Return a view of what `view` gave, whose tiles have the extras of their groups."""
-        return data.through(_MarkGroups(self._named))
+        return data.through(_MarkGroups(self.named))
 
     def frame(self, found: "Labelled", keys: list[float], columns: Any) -> Any:
         """Return a frame of rows that have these keys, in the order of levels. Gaps come last."""
         import pandas as pd
 
         place = {found.labels[key]: at for at, key in enumerate(keys)}
-        labels = in_order(filter(None, place), self._field.order)
+        labels = in_order(filter(None, place), self.field.order)
         gaps = [None] * (None in place)
         frame = pd.DataFrame(columns).iloc[[place[label] for label in (*labels, *gaps)]]
-        values = [*self._values(labels), *gaps]  # as objects, a gap rounds no integer
+        values = [
+            *Labelling.of(self.field).values(labels),
+            *gaps,
+        ]  # as objects, a gap rounds no integer
         return frame.set_axis(pd.Index(values, object if gaps else None, name=self.name))
 
-    def _values(self, labels: Any) -> Any:
+
+@record("Labelling", "is_text zone")
+@dataclass(frozen=True)
+class Labelling:
+    """What it takes to turn a column's labels into its values again."""
+
+    is_text: bool
+    zone: str | None
+
+    @classmethod
+    def of(cls, own: Field) -> Self:
+        is_text = own.kind is Kind.TEXT and own.type is not None and not own.spelling
+        return cls(is_text, getattr(own.type, "tz", None))
+
+    def values(self, labels: Any) -> Any:
         """Return the values that have these labels. Text stays text."""
         import pandas as pd
 
-        own = self._field
-        if own.kind is Kind.TEXT and own.type is not None and not own.spelling:
+        if self.is_text:
             return labels
         kind, spelt = read_values(labels, Spelling())
-        if kind is Kind.TIMESTAMP and (zone := getattr(own.type, "tz", None)):
-            return (pd.Timestamp(label, tz="UTC").tz_convert(zone) for label in labels)
+        if kind is Kind.TIMESTAMP and self.zone:
+            return (pd.Timestamp(label, tz="UTC").tz_convert(self.zone) for label in labels)
         readers: dict[Kind, Any] = {
             Kind.INTEGER: int,
             Kind.FLOAT: float,
@@ -164,14 +181,17 @@ class _Hold(ByName):
 
 
 @dataclass(frozen=True)
-class _CarryGiven(Step):
+class CarryGiven(Step):
+    """Has tiles carry a column that was given whole."""
+
     column: Column
+    name: str = _GIVEN
     costly, needs_numbers = False, True
 
     def __call__(self, tile: Tile) -> Tile:
         tile = tile.compact()
         own = self.column[tile.row_numbers()]
-        return replace(tile, carried={**tile.carried, Need(_GIVEN): own})
+        return replace(tile, carried={**tile.carried, Need(self.name): own})
 
 
 def _field_of(source: Source, named: Named) -> Field:
@@ -197,6 +217,8 @@ def _having(data: Dataset, name: str) -> Dataset:
 
 def _column_of(by: Any) -> Column:
     by = in_memory(by)
+    if isinstance(by, pa.Array | pa.ChunkedArray) or is_a(by, "polars", "Series"):
+        return Column.of(by)  # numpy would drop a zone, and round integers beside a gap
     values = by if hasattr(by, "iloc") else np.asarray(by)
     if values.ndim != 1:
         raise DataError("by must be the name of one column, or have an entry for each row.")

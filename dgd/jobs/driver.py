@@ -13,7 +13,7 @@ from dgd import config
 from dgd.data.dataset import Dataset
 from dgd.data.recipes import fingerprint_of
 from dgd.errors import DataError
-from dgd.estimators.loading import unfitted
+from dgd.estimators.loading import stored_parameters, unfitted
 from dgd.fitting import model_file
 from dgd.fitting.fit import Training
 from dgd.jobs import pace
@@ -103,14 +103,15 @@ class Driver:
             self._unchanged_data(description)
         if folder.revoked(self._attempt):
             raise _Stopped
+        fitted = model.fitted_model()
         self._status = done = replace(
             self._status.without_error(),
-            iteration=model.n_iter_,
-            loss=float(model.history_["loss"][-1]),
-            converged=bool(model.converged_),
+            iteration=len(fitted.history["loss"]),
+            loss=float(fitted.history["loss"][-1]),
+            converged=bool(fitted.solution.converged),
         )
         self._report()
-        model_file.write(model.fitted_model(), model.get_params(), folder.model, once=True)
+        model_file.write(fitted, stored_parameters(model), folder.model, once=True)
         folder.drop_earlier_checkpoints(self._attempt)
         return replace(done, state="done")
 

@@ -27,13 +27,14 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
     from dgd.estimators.base import LinearModel
+    from dgd.estimators.per_group import PerGroup
     from dgd.fitting.start import Start
 
 _CANCEL_PATIENCE, _START_PATIENCE = 7.0, 30.0
 
 
 def submit(
-    model: "LinearModel",
+    model: "LinearModel | PerGroup",
     data: Dataset | PathLike,
     job_dir: PathLike,
     *,
@@ -197,12 +198,12 @@ class Job:
         from dgd.solvers.monitor import Snapshot
 
         if self._folder.model.exists():
-            return self._model().history_
+            return self._model().fitted_model().history
         attempt = self._folder.latest()
         saved = self._folder.checkpoint(attempt).read() if attempt else None
         return (saved.snapshot if saved else Snapshot()).history
 
-    def result(self, timeout: float | None = None) -> "LinearModel":
+    def result(self, timeout: float | None = None) -> Any:
         """Wait for the job to end, and return the fitted model.
 
         Args:
@@ -222,7 +223,7 @@ class Job:
         if status.state != "done":
             raise RuntimeError(f"The job at {self.path} is {status.state}. Resume it to go on.")
         model = self._model()
-        if not model.converged_ and model.tol != 0:
+        if not model.fitted_model().solution.converged and model.tol != 0:
             message = f"The job ran out of iterations, after {model.n_iter_:,}, before it met tol."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return model
@@ -267,13 +268,15 @@ class Job:
     def __repr__(self) -> str:
         return f"Job({self.path!r})"
 
-    def _model(self) -> "LinearModel":
+    def _model(self) -> Any:
         from dgd.estimators.loading import load
 
         return load(str(self._folder.model), storage_options=self._access.folder_options)
 
 
-def _storable_start(model: "LinearModel", coef_init: Any) -> "Start | list[float] | None":
+def _storable_start(
+    model: "LinearModel | PerGroup", coef_init: Any
+) -> "Start | list[float] | None":
     from dgd.fitting.start import Start
 
     start = model.start_from(coef_init)

@@ -8,12 +8,14 @@ import dask
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 import zarr
 from formulas import FORMULAS
 from inputs import COLUMNS, SOURCES, UNORDERED, VIEWS, table
 from oracles import MODELS, Oracle
 from scipy import sparse
 from sklearn.base import clone, is_classifier
+from sklearn.metrics import r2_score
 
 import dgd
 
@@ -244,10 +246,37 @@ def partial_fit(trial):
     trial.assert_fit(model.partial_fit(rest))
 
 
+def per_group(trial):
+    """Fit each day, and compare its predictions, and its slopes and errors, with the oracle's."""
+    oracle, file = trial.oracle, trial.outputs / "model.npz"
+    trial.estimator = dgd.PerGroup(trial.estimator, by="x1")
+    trial.fit(trial.data).save(file.url, storage_options=file.options)
+    model = dgd.load(file.url, storage_options=file.options)
+    terms, days = oracle.X.drop(columns="x1", errors="ignore"), oracle.rows["x1"].to_numpy()
+    assert model.term_names_ == list(terms)
+    assert_close(model.groups_, np.unique(days), 1e-6, 1)
+    expected, x0 = np.empty(len(days)), model.term_names_.index("x0")
+    for at, day in enumerate(np.unique(days)):
+        X, y, weight = (
+            each[(days == day) & oracle.used] for each in (terms, oracle.y, oracle.weight)
+        )
+        right = clone(trial.model.reference).fit(X, y, sample_weight=weight)
+        expected[days == day] = right.predict(terms[days == day])
+        assert model.group_sizes_[at] == len(y)
+        assert_close(model.coef_[at, x0], right.coef_[x0], EXACT, 1)
+        if not trial.model.penalised:
+            errors = sm.WLS(y, X.assign(intercept=1), weight).fit().bse
+            assert_close(model.stderr_[at, x0], errors["x0"], EXACT)
+    X, found = dask.compute(trial.data.to_dask()[0], model.predict(trial.data))
+    assert_close(found, expected[trial.positions(first_column(X))], EXACT)
+    r2 = r2_score(oracle.y, expected, sample_weight=oracle.weight)
+    assert_close(model.score(trial.data), r2, EXACT)
+
+
 CALLS = {
     call.__name__: call
     for call in (
         *(fit, predict, evaluate, calibration, summary),
-        *(write_predictions, to_zarr, save_and_load, partial_fit),
+        *(write_predictions, to_zarr, save_and_load, partial_fit, per_group),
     )
 }

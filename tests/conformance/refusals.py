@@ -116,6 +116,18 @@ NOT_OFFERED = [
         ValueError,
         r"cannot be updated.*partial_fit from the start",
     ),
+    Refusal(
+        "each group is solved directly, from its own moments",
+        {"call": ["per_group"], "model": [n for n in MODELS if n not in ("linear", "ridge")]},
+        ValueError,
+        r"LinearRegression or Ridge|no bounds, positive or descent",
+    ),
+    Refusal(
+        "each group has one target",
+        {"call": ["per_group"], "columns": ["several_targets"]},
+        dgd.DataError,
+        r"takes one target, not 2",
+    ),
 ]
 
 IDLE = [

@@ -171,7 +171,8 @@ def test_every_pair_meets_or_is_refused(seed):
 
 def test_every_estimator_and_threshold_takes_part():
     estimators = {name for name in dgd.__all__ if hasattr(getattr(dgd, name), "predict")}
-    assert estimators == {type(model.estimator).__name__ for model in MODELS.values()}
+    tried = {type(model.estimator).__name__ for model in MODELS.values()}
+    assert estimators == {*tried, "PerGroup"}  # which is a call
     assert set(SMALL) == set(filter(str.isupper, vars(thresholds)))
 
 

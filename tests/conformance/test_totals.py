@@ -34,6 +34,7 @@ from dgd.solvers.descent.svrg import Chains
 from dgd.solvers.robust.strata import Sample
 from dgd.stats.columns import WithinLevels
 from dgd.stats.distribution import ExactMean
+from dgd.stats.group_factors import GroupFactors
 from dgd.stats.grouped import GroupScores
 from dgd.stats.means import Means
 from dgd.stats.moments import Triangle
@@ -76,6 +77,8 @@ def calls(stored, folder):
     nested = stored(np.c_[X, X[:, 2] // 2], Y, categorical=[2, 3])
     with dask.config.set({"dgd.memory": "1kB"}):  # no room for XᵀX
         yield dgd.LinearRegression().fit(nested).summary(nested, columns=["x0"]).stderr
+    yield (each := dgd.PerGroup(dgd.LinearRegression(), by="x2").fit(dense)).stderr_
+    yield list(each.evaluate(dense).values())
     yield dgd.HuberRegressor().fit(coded).coef_
     model = dgd.QuantileRegressor().fit(coded)
     yield model.summary(coded).stderr
@@ -134,6 +137,8 @@ def contents(value):
             value = [value.total, sorted(value.labels)]
         case GroupScores():
             value = value.groups
+        case GroupFactors():
+            value = [value.keys[: value.count] % 2**20, value.records]
         case Labels():
             value = sorted(map(int, value.labels))
         case Sample():

@@ -1,0 +1,302 @@
+"""One least-squares model for each group of rows."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.utils.validation import check_is_fitted
+
+from dgd.data.dataset import Dataset
+from dgd.display import Panel
+from dgd.errors import require
+from dgd.estimators.least_squares import LinearRegression, Ridge
+from dgd.estimators.sklearn_types import BaseEstimator, RegressorMixin
+from dgd.fitting import group_predict, model_file
+from dgd.fitting.fit import Training
+from dgd.fitting.group_column import GroupColumn
+from dgd.fitting.group_describe import group_frame, group_panel, in_users_order
+from dgd.fitting.group_predict import GroupJudge, GroupPredictor, Routed
+from dgd.fitting.grouping import Grouping
+from dgd.fitting.model import FittedModel, Specification
+from dgd.fitting.per_group import GroupFits, bound, fit_each, names_column, require_sound
+from dgd.fitting.predict import Counts, Missing, Unknown, allowed_faults
+from dgd.rows import Floats, Indices, Schema
+from dgd.solvers.settings import Solver
+from dgd.storage.location import Location, PathLike, StorageOptions
+
+_COLUMNS = "term", "coef", "stderr", "n_samples"
+
+
+@dataclass(eq=False, repr=False)
+class PerGroup(RegressorMixin, BaseEstimator):
+    """Fit one `LinearRegression` or `Ridge` for each value of a column, in one pass.
+
+    Each group gets the fit that the estimator gives on its rows alone. All groups have the same
+    terms, so levels and the knots of splines are learned from all rows. Memory follows
+    groups × terms².
+
+    Args:
+        estimator: A `LinearRegression` or a `Ridge`, with any formula but without bounds. Its
+            `unknown` and `missing` apply to groups too.
+        by: The name of the column of ids, such as a shop or a product. It is no feature.
+
+    Attributes:
+        groups_: The ids in sorted order, as a pandas index. The arrays have a row for each.
+        coef_: The coefficients, with a column for each term. A term that is constant in a group,
+            such as a level that the group lacks, has 0.
+        intercept_: The intercepts.
+        stderr_: The standard errors of `coef_`. They are NaN under a penalty, in a group that is
+            too small, and for a term that a group's rows cannot tell from others.
+        intercept_stderr_: Those of `intercept_`.
+        too_small_: Which groups have no more rows than coefficients to find. Without a penalty,
+            such a group gets the shortest of the fits that go through all of its rows.
+        group_sizes_: Each group's number of rows of positive weight.
+        term_names_: The name of each column of `coef_`.
+        n_samples_: The number of rows of positive weight.
+        n_passes_: How often the rows were read.
+        n_features_in_: The number of features, without `by`.
+        feature_names_in_: Their names.
+
+    Examples:
+        >>> import dgd, pandas as pd
+        >>> sales = pd.DataFrame({"shop": list("aaabbb"), "price": [1, 2, 3, 1, 2, 3]})
+        >>> sales["sold"] = [9, 7, 5, 5, 4, 3]
+        >>> model = dgd.PerGroup(dgd.LinearRegression(), by="shop").fit(sales, "sold")
+        >>> model.groups_.tolist(), model.coef_.round(6).tolist()
+        (['a', 'b'], [[-2.0], [-1.0]])
+        >>> model.predict({"shop": "b", "price": 4}).round(6).tolist()
+        [2.0]
+    """
+
+    estimator: LinearRegression | Ridge
+    _: KW_ONLY
+    by: str
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None) -> Self:
+        """Fit each group's model, and return the estimator.
+
+        Args:
+            X: A `Dataset`, a table or a path that has the column `by`. Rows come in any order.
+            y: The target, or the name of its column. A `Dataset` has its own.
+            sample_weight: Likewise, a weight for each row.
+            offset: Likewise, a number for each row that is added to the prediction.
+        """
+        return self.adopt(fit_each(*self._bound(X, y, sample_weight, offset)))
+
+    def to_frame(self) -> Any:
+        """Return a row for each group and term: `by`, `term`, `coef`, `stderr` and `n_samples`."""
+        return group_frame(self.fitted_model())
+
+    def predict(
+        self,
+        X: Any,
+        *,
+        unknown: Unknown | None = None,
+        missing: Missing | None = None,
+        offset: Any = None,
+    ) -> Any:
+        """Predict each row by its group's model: as a dask array for lazy input, else as numpy.
+
+        Args:
+            X: New rows, with the column `by`. A dict is one row, and a list of dicts several.
+            unknown: What a new group does: it raises ("error"), gets the one fit on all groups'
+                rows ("reference") or gives NaN ("nan"). By default, the estimator's own.
+            missing: What a missing id or value does: it raises ("error") or gives NaN ("nan").
+            offset: Numbers, or the name of their column. By default, the model's own column.
+        """
+        faults = unknown or self.unknown, missing or self.estimator.missing
+        return group_predict.per_row(self.fitted_model(), X, *faults, offset)
+
+    def write_predictions(
+        self,
+        data: Any,
+        path: PathLike,
+        *,
+        keep: Sequence[str] | None = None,
+        unknown: Unknown | None = None,
+        storage_options: StorageOptions = None,
+    ) -> Counts:
+        """Stream the predictions to a file, as `LinearModel.write_predictions` does."""
+        from dgd.fitting.writing import write
+
+        model = Routed.of(self.fitted_model(), unknown := unknown or self.unknown, "nan")
+        location = Location.of(path, storage_options)
+        in_parts = os.fspath(path).endswith("/") and not location.path.lower().endswith(".zarr")
+        return write(model, data, location, keep, unknown, in_parts, GroupPredictor)
+
+    def score(  # type: ignore[override]
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        unknown: Unknown | None = None,
+        offset: Any = None,
+    ) -> float:
+        """Return the R² of all rows together."""
+        return self._judge(X, y, sample_weight, unknown, offset).score()
+
+    def evaluate(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        by: Any = None,
+        unknown: Unknown | None = None,
+        offset: Any = None,
+    ) -> Any:
+        """Return the metrics of `LinearModel.evaluate`: of all rows, or with `by` as a frame."""
+        return self._judge(X, y, sample_weight, unknown, offset, by).scores()
+
+    def count_unseen(self, data: Dataset) -> int:
+        """Count the rows with a group or a level that the model was not fitted on."""
+        return group_predict.count_unseen(self.fitted_model(), data)
+
+    def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
+        """Write all groups' models to one `.npz` file, which `dgd.load` reads."""
+        location = Location.of(path, storage_options)
+        model_file.write(self.fitted_model(), self.stored_parameters(), location)
+
+    @property
+    def groups_(self) -> Any:
+        return self._fits.values
+
+    @property
+    def coef_(self) -> Floats:
+        return in_users_order(self.fitted_model(), self._fits.theta)[:, 1:]
+
+    @property
+    def intercept_(self) -> Floats:
+        return self._fits.theta[:, -1].copy()
+
+    @property
+    def stderr_(self) -> Floats:
+        return in_users_order(self.fitted_model(), self._fits.stderr)[:, 1:]
+
+    @property
+    def intercept_stderr_(self) -> Floats:
+        return self._fits.stderr[:, -1].copy()
+
+    @property
+    def too_small_(self) -> NDArray[np.bool_]:
+        return self._fits.too_small.copy()
+
+    @property
+    def group_sizes_(self) -> Indices:
+        return self._fits.counts.copy()
+
+    @property
+    def term_names_(self) -> list[str]:
+        return self.fitted_model().term_names
+
+    @property
+    def n_samples_(self) -> int:
+        return self.fitted_model().solution.n_rows
+
+    @property
+    def n_passes_(self) -> int:
+        return self.fitted_model().n_passes
+
+    @property
+    def n_features_in_(self) -> int:
+        return self.schema.n_features
+
+    @property
+    def feature_names_in_(self) -> NDArray[np.object_]:
+        return np.array(self.schema.feature_names, object)
+
+    @property
+    def schema(self) -> Schema:
+        """The columns that the models were fitted on."""
+        return self.fitted_model().columns
+
+    @property
+    def formula(self) -> str | None:
+        return self.estimator.formula
+
+    @property
+    def unknown(self) -> Unknown:
+        return self.estimator.unknown
+
+    def specification(self) -> Specification:
+        """Check the parameters, and return what they ask for."""
+        estimator, by = self.estimator, self.by
+        valid = type(estimator) in (LinearRegression, Ridge)
+        require(valid, "estimator", "dgd's LinearRegression or Ridge", estimator)
+        require(isinstance(by, str), "by", "the name of one column", by)
+        if by in _COLUMNS:
+            raise ValueError(f"The results have a column {by!r} of their own. Rename yours.")
+        allowed_faults(estimator.unknown, estimator.missing)
+        own = estimator.specification()
+        if own.penalty.box.binds or own.settings.solver not in (Solver.AUTO, Solver.NORMAL):
+            raise ValueError(
+                "PerGroup solves each group directly, so it takes no bounds, positive or descent. "
+                "Leave them out, or fit each group alone with where()."
+            )
+        return replace(own, name="PerGroup", several_targets=False, keeps_y_shape=False)
+
+    def stored_parameters(self) -> dict[str, Any]:
+        """Return the parameters as a file has them: the estimator's, with its name and `by`."""
+        own = {"estimator": type(self.estimator).__name__, "by": self.by}
+        return self.estimator.get_params() | own
+
+    def validate(self, data: Dataset) -> tuple[Specification, Dataset]:
+        """Return what is to be fitted, and on which view. Raise what can be known without rows."""
+        specification, _, data = self._bound(data)
+        return specification, data
+
+    def start_from(self, coef_init: Any) -> None:
+        require(coef_init is None, "coef_init", "None for a direct solve of each group", coef_init)
+
+    def train(self, data: Dataset, training: Training) -> Self:
+        """Fit, for callers that watch the progress. The one pass has no checkpoint."""
+        return self.adopt(fit_each(*self._bound(data), training.watch))
+
+    def adopt(self, model: FittedModel) -> Self:
+        """Become this fit."""
+        require_sound(model)
+        self._fitted = model
+        return self
+
+    def fitted_model(self) -> FittedModel:
+        """Return the fit as a frozen value."""
+        check_is_fitted(self)
+        return self._fitted
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_fitted" in vars(self)
+
+    def __str__(self) -> str:
+        return self._panel().text() if "_fitted" in vars(self) else repr(self)
+
+    @property
+    def _fits(self) -> GroupFits:
+        return GroupFits.of(self.fitted_model())
+
+    def _bound(
+        self, X: Any, y: Any = None, weight: Any = None, offset: Any = None
+    ) -> tuple[Specification, GroupColumn, Dataset]:
+        specification = self.specification()
+        column = GroupColumn(self.by, names_column(self.formula, self.by), X, y, weight, offset)
+        data = self.estimator.training_data(column.X, y, weight, offset)
+        specification, data = bound(specification, self.formula, column, data)
+        return specification, column, data
+
+    def _judge(
+        self, X: Any, y: Any, weight: Any, unknown: Unknown | None, offset: Any, by: Any = None
+    ) -> GroupJudge:
+        unknown = unknown or ("error" if self.unknown == "nan" else self.unknown)
+        model = Routed.of(self.fitted_model(), unknown)
+        grouping = None if by is None else Grouping(by, X, y)
+        X, before = (grouping.holding(X), grouping.view) if grouping else (X, None)
+        data = model.prepare(X, y, weight, offset=offset, before=before)
+        return GroupJudge(model, data, unknown, grouping)
+
+    def _panel(self) -> Panel:
+        name = type(self.estimator).__name__
+        title = f"{name} for each {self.by!r}, on {self.n_samples_:,} rows"
+        return group_panel(self.fitted_model(), title)
