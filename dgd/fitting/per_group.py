@@ -128,7 +128,8 @@ def fit_each(
         penalty, p, ids = specification.penalty_for(design), design.terms.count, column.ids()
         require_room(1, p + 1, passes.memory)
         start = partial(GroupFactors.zero, p + 1, passes.memory)
-        nbytes = max(thresholds.BLOCK_BYTES, 8 * record_length(p + 1))  # a guess at the groups
+        # The groups are not known yet. This guess keeps merges rare if there are many.
+        nbytes = max(2 * thresholds.BLOCK_BYTES, 8 * record_length(p + 1))
         groups = passes.reduce(Reduction("groups", start, partial(_add, ids), nbytes))
         require_rows(groups.count)
         intercept = specification.fit_intercept

@@ -111,6 +111,11 @@ class GroupFactors:
         return places
 
 
+@inlined_kernel
+def _slot(key: np.uint64, mask: np.uint64) -> np.uint64:
+    return (key * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) & mask
+
+
 @kernel
 def _look_up(
     slots: NDArray[np.int32], known: Keys, count: int, keys: Keys
@@ -119,7 +124,10 @@ def _look_up(
     places, new, before = np.empty(len(keys), np.int32), np.empty(len(keys), np.intp), count
     mask = np.uint64(len(slots) - 1)
     for t, key in enumerate(keys):
-        slot = (key * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) & mask
+        if t + 2 * _AHEAD < len(keys):
+            prefetch(np.int64(slots.ctypes.data) + 4 * np.int64(_slot(keys[t + 2 * _AHEAD], mask)))
+            prefetch(np.int64(known.ctypes.data) + 8 * slots[_slot(keys[t + _AHEAD], mask)])
+        slot = _slot(key, mask)
         while slots[slot] >= 0 and known[np.uint32(slots[slot])] != key:
             slot = (slot + np.uint64(1)) & mask
         if slots[slot] < 0:

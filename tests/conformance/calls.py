@@ -1,5 +1,6 @@
 """The values of the axis `call`: each makes its call, and compares what it gets with the oracle."""
 
+import warnings
 from dataclasses import replace
 from functools import cached_property
 from uuid import uuid4
@@ -265,7 +266,9 @@ def per_group(trial):
         assert model.group_sizes_[at] == len(y)
         assert_close(model.coef_[at, x0], right.coef_[x0], EXACT, 1)
         if not trial.model.penalised:
-            errors = sm.WLS(y, X.assign(intercept=1), weight).fit().bse
+            with warnings.catch_warnings():  # within a day, x1:kind is a multiple of kind
+                warnings.filterwarnings("ignore", "The design matrix is rank-deficient")
+                errors = sm.WLS(y, X.assign(intercept=1), weight).fit().bse
             assert_close(model.stderr_[at, x0], errors["x0"], EXACT)
     X, found = dask.compute(trial.data.to_dask()[0], model.predict(trial.data))
     assert_close(found, expected[trial.positions(first_column(X))], EXACT)
