@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 import polars_ds as pds
 
-import dgd
 from benchmarks.harness import METHOD, compare, comparison_heading, fastest, timed
+from dgd import LinearRegression, PerGroup  # now, so that no import is timed
 
 N_ROWS, N_GROUPS = 10_000_000, 100_000
 FEATURES = [f"x{j}" for j in range(5)]
@@ -38,7 +38,7 @@ def sales(path, in_order):
 
 
 def _ours(path):
-    return dgd.PerGroup(dgd.LinearRegression(), by="shop").fit(path, "y").coef_
+    return PerGroup(LinearRegression(), by="shop").fit(path, "y").coef_
 
 
 def _theirs(path, engine):
