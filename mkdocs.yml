@@ -12,6 +12,7 @@ nav:
   - models.md
   - robust.md
   - formulas.md
+  - per-group.md
   - judging.md
   - serving.md
   - inference.md

@@ -97,3 +97,4 @@ def rows_of(data):
 
 
 ESTIMATORS = {name: kind for name in dgd.__all__ if hasattr(kind := getattr(dgd, name), "predict")}
+del ESTIMATORS["PerGroup"]  # it wraps one of the others

@@ -1,6 +1,6 @@
 """Stream a model's predictions to a file, beside the columns that are kept."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import chain
 from typing import Any
@@ -35,6 +35,7 @@ def write(
     keep: Sequence[str] | None,
     unknown: str,
     in_parts: bool = False,
+    kind: Callable[..., Predictor] = Predictor,
 ) -> Counts:
     """Write a row for each row of X: to one file, or `in_parts` to a folder."""
     wanted = model.columns.changed(n_targets=0, target_names=None)
@@ -51,7 +52,7 @@ def write(
     kept = Carried(keep)
     data = model.prepare(given, target=False, before=kept.view)
     matching.require_other_place(data, location)
-    predictor = Predictor(model, unknown, "nan")
+    predictor = kind(model, unknown, "nan")
     columns_of = partial(_columns, predictor, outputs, kept.named, model.margin_names)
     types = dict.fromkeys(keep, pa.string()) | dict.fromkeys(outputs, pa.float64())
     no_rows = {name: Column(pa.array([], type)) for name, type in types.items()}

@@ -27,6 +27,14 @@ def dict_rows(X: Any) -> Sequence[Row] | None:
     return X if isinstance(X, list | tuple) and X and isinstance(X[0], Mapping) else None
 
 
+def dict_labels(rows: Sequence[Row], name: str) -> list[str | None]:
+    """Return each row's value of one key as a label, or None for a gap."""
+    try:
+        return [_label(_cell(row, name, at)) for at, row in enumerate(rows)]
+    except TypeError as error:
+        raise DataError(f"{name!r} must be one value in each row, but {error}.") from None
+
+
 class DictReader:
     """Makes a tile of the features in `schema`. Its levels are those that its own rows have."""
 
