@@ -12,6 +12,8 @@ nav:
   - models.md
   - robust.md
   - formulas.md
+  - per-group.md
+  - panels.md
   - judging.md
   - serving.md
   - inference.md

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from dgd.data import matching, picking
@@ -234,7 +235,10 @@ class _Columns:
             raise DataError(pointing(self._text, name, str(error))) from None
 
     def _others(self, response: list[str]) -> list[str]:
-        taken = set(map(plain_name, response))
+        """Return what `.` stands for: the features that the formula gives no other role."""
+        formula = parse_formula(self._text, FUNCTIONS)
+        others = (*formula.absorbed, *formula.endogenous, *formula.instruments)
+        taken = set(map(plain_name, [*response, *columns_in(*chain.from_iterable(others))]))
         return [name for name in self._source.schema.feature_names if plain_name(name) not in taken]
 
     def _entries(self, name: str) -> Sequence[str]:

@@ -337,3 +337,12 @@ def test_flights_have_the_values_of_fixest():
     found = dgd.PoissonRegressor(formula=formula).fit(data).summary(data, groups="tailnum")
     assert found.n_samples == 326_967
     close([found.coef[0], found.stderr[0]], [0.0916204952, 0.000933777603], 1e-6)
+
+
+def test_a_dot_leaves_out_the_ids():
+    model = dgd.LinearRegression(formula="y ~ . | firm + kind").fit(
+        ROWS[["y", "x", "firm", "kind"]]
+    )
+    assert model.term_names_ == ["x"]
+    with pytest.raises(ValueError, match="PerGroup takes no absorbed"):
+        dgd.PerGroup(dgd.LinearRegression(formula="y ~ x | firm"), by="kind").fit(ROWS)

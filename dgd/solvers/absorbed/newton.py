@@ -70,6 +70,8 @@ class AbsorbedNewton(Descent):
         first = replace(first, family=Gaussian(), penalty=Penalty())
         start = Projection.of(first, panel, _FIRST_ERROR, _MOST_ITERATIONS, orders)
         coef = self._strengths.box.clipped(start.equations.factorise(np.zeros(p))[1])[0]
+        # Steps are measured against the first curvature, as all rows may lose theirs.
+        self._scale = start.raw.means.weight
         self.dropped, self.schur = start.step.dropped, start.schur
         kind: Any = type(start.equations.moments)
         self._moments = Reduction("", partial(kind.zero, p + 1), kind.add, 8 * (p + 1) ** 2)
@@ -139,7 +141,7 @@ class AbsorbedNewton(Descent):
         back[:rank, :p], back[:rank, p] = rows, rows @ state.coef  # which leaves the margins alone
         state.effects += solved @ back
         self._move(move, solved[:, rank].copy())
-        size = math.sqrt((abs(explained[rank, rank]) + np.sum((root @ move) ** 2)) / weight)
+        size = math.sqrt((abs(explained[rank, rank]) + np.sum((root @ move) ** 2)) / self._scale)
         shrinking = size / state.size if state.size < math.inf else 1.0
         state.size, state.length, state.slow = size, 1.0, self.schur.slow
         left = size * min(shrinking, 1.0)
