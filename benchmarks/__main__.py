@@ -15,6 +15,7 @@ SUITES = {
     "formulas": "fits from a formula, and a prediction for one row",
     "families": "softmax, tariffs, and a cross-validated logistic path (needs R for that)",
     "judging": "the AUC, scores by group and calibration",
+    "panels": "absorbed effects (needs fereg, pyfixest, hdfe-stream, and R with fixest and arrow)",
     "per_group": "a model for each of 100,000 groups (needs polars-ds)",
     "models": "penalties, other losses and standard errors",
     "robust": "quantile and Huber regression (needs R with quantreg)",

@@ -48,6 +48,22 @@ def run(folder, only):
                 if only in name and (order != "text" or kind == "local"):
                     for cells in compared(folder, work):
                         row(name, *cells)
+    if only in "capped":
+        capped(folder)
+
+
+def capped(folder, n_files=20):
+    """Fit 200,000,000 rows of 20,000,000 people, with the budget of a machine that has 4 GB."""
+    from benchmarks.capped import measure
+
+    (lake := folder / "lake").mkdir()
+    for at in range(n_files):
+        rows = panel("local", N_ROWS, "shuffled", at * N_ROWS // N_YEARS, n_files * 43_478)
+        pq.write_table(rows.drop_columns("n"), lake / f"{at:02}.parquet")
+    model = f"dgd.LinearRegression(formula={FORMULAS['least squares']!r})"
+    call = f"assert {model}.fit(path).summary(path, groups='firm').model.solution.converged"
+    seconds, peak = measure(call, lake, budget=1e9, cap=4e9)
+    print(f"\n{n_files * N_ROWS:,} rows took {seconds:.0f} s and {peak / 1e9:.2f} GB, of 4 GB.")
 
 
 def compared(folder, work):

@@ -146,8 +146,11 @@ class Dispatcher:
         started, before = time.perf_counter(), self._n_passes.value
         n_rows = sum(_rows_in(spans) for _, spans in works)
         shared = self._executor.in_this_process and not source.graph()
-        # Rows are likely to be read again after a sample of them, and after a second pass.
-        later = self._thread_bytes is not None or before >= 1
+        # Rows are likely to be read again after a sample of them, and after a second pass. To keep
+        # those of a local file costs as much as to read them twice, so that waits for a third.
+        files = parts_of(source)[0].files
+        patience = 2 if files and files[0].location.is_local else 1
+        later = self._thread_bytes is not None or before >= patience
         again = self._cache and (is_sample or (fill_cache and later))
         room = self._cache_room() if fill_cache else 0
         options = self._session, room, self._verify, int(before), again

@@ -13,6 +13,7 @@ Numbers = NDArray[np.uint32]
 ABSENT = 2**32 - 1
 
 _SLOT = np.dtype([("key", np.uint64), ("place", np.uint32)])  # the number plus one, or 0 if free
+_SLOT_BYTES, _CACHED = _SLOT.itemsize, 2**12
 _AHEAD = 24  # keys, which is about as many loads as a processor keeps in flight
 
 
@@ -58,8 +59,9 @@ class KeyTable:
 
 
 @inlined_kernel
-def _slot(key: Any, mask: Any) -> Any:
-    return ((key ^ key >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) & mask
+def _slot(key: Any, shift: Any) -> Any:
+    """Fibonacci's hash, under which consecutive integers hardly ever clash."""
+    return (key ^ key >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15) >> shift
 
 
 @kernel
@@ -71,12 +73,15 @@ def _number(
     With a negative `size`, no key is added.
     """
     mask, address, last = np.uint64(len(slots) - 1), np.int64(slots.ctypes.data), len(keys) - 1
+    shift = np.uint64(64 - round(np.log2(len(slots))))
     for i in range(len(keys)):
-        ahead = address + slots.strides[0] * np.int64(_slot(keys[min(i + _AHEAD, last)], mask))
-        prefetch(ahead)
-        prefetch(ahead + 32)  # a search may go on into the next cache line
+        if len(slots) > _CACHED:
+            prefetch(
+                address
+                + _SLOT_BYTES * np.int64(_slot(keys[np.uint64(min(i + _AHEAD, last))], shift))
+            )
         key = keys[i]
-        at = _slot(key, mask)
+        at = _slot(key, shift)
         while slots[at]["key"] != key and slots[at]["place"]:
             at = (at + np.uint64(1)) & mask
         if not slots[at]["place"] and size >= 0:

@@ -14,6 +14,7 @@ import zarr
 from formulas import FORMULAS
 from inputs import COLUMNS, SOURCES, UNORDERED, VIEWS, table
 from oracles import MODELS, Oracle
+from panels import fixest_errors, partialled
 from scipy import sparse
 from sklearn.base import clone, is_classifier
 from sklearn.metrics import r2_score
@@ -276,10 +277,61 @@ def per_group(trial):
     assert_close(model.score(trial.data), r2, EXACT)
 
 
+def absorb(trial):
+    """Absorb two effects, and prove the optimum by its conditions. Cluster errors in two ways."""
+    oracle, rows, file = trial.oracle, trial.oracle.rows, trial.outputs / "model.npz"
+    second = "shop" if "shop" in trial.columns.categories else "I(x3 > 0.9)"
+    trial.estimator.set_params(formula=f"{trial.formula.text or '~ .'} | x1 + {second}")
+    trial.fit(trial.data).save(file.url, storage_options=file.options)
+    model, mean = dgd.load(file.url, storage_options=file.options), np.empty(len(rows))
+    lazy = (
+        model.predict_proba(trial.data)[:, 1] if is_classifier(model) else model.predict(trial.data)
+    )
+    X, found = dask.compute(trial.data.to_dask()[0], lazy)
+    mean[trial.positions(first_column(X))] = found
+    ids = pd.DataFrame({"x1": rows["x1"], "second": rows.get(second, rows["x3"] > 0.9)})
+    D, X = pd.get_dummies(ids.astype(str), dtype=float).to_numpy(), oracle.X[model.term_names_]
+    power = getattr(model, "power", 2 if isinstance(model, dgd.GammaRegressor) else 1)
+    slope = oracle.weight * (mean - oracle.y) * np.maximum(mean, 1e-300) ** (1 - power)
+    assert model.converged_
+    assert_close(slope @ D, np.zeros(D.shape[1]), EXACT, len(rows))
+    fitted, coef, used = model.fitted_model(), model.coef_.ravel(), (mean > 0) & (oracle.weight > 0)
+    penalty = fitted.specification.penalty_for(fitted.design)
+    strengths = penalty.strengths(oracle.weight[used].sum(), np.ones(len(coef)))
+    gradient = fitted.terms.theta(slope @ X, 0)[0, :-1] + strengths.l2 * fitted.theta[0, :-1]
+    assert_close(strengths.subgradient(fitted.theta[0, :-1], gradient), 0 * coef, EXACT, len(rows))
+    rest = fitted.family.link(mean) - X @ coef - rows.get(trial.model.family.offset, 0)
+    assert_close(D[used] @ np.linalg.lstsq(D[used], rest[used])[0], rest[used], EXACT)
+    if trial.case["model"] == "linear":
+        left, w = ids[used].assign(x3=rows["x3"]), oracle.weight[used]
+        Z = partialled(left, list(ids), X.loc[used, ~model.aliased_], w)
+        errors = Z, w, (oracle.y - mean)[used], "cluster", ["x1", "x3"]
+        found = model.summary(trial.data, groups=["x1", "x3"]).stderr[~model.aliased_]
+        assert_close(found, fixest_errors(left, list(ids), *errors), 1e-6)
+
+
+def instrument(trial):
+    """Fit two stages, as their formula has it."""
+    oracle, rows = trial.oracle, trial.oracle.rows
+    categories = "".join(f" + {name}" for name in trial.columns.categories)
+    trial.estimator.set_params(formula=f"~ x1{categories} + [x0 ~ I(x0 * x0) + x2]")
+    model = trial.fit(trial.data)
+    X = oracle.X.assign(x1=rows["x1"], intercept=1)[["intercept", *model.term_names_]].astype(float)
+    Z = X.assign(x0=rows["x0"].astype(float) ** 2, x2=rows["x2"])
+    predicted = X.assign(x0=sm.WLS(X["x0"], Z, oracle.weight).fit().fittedvalues)
+    theta = sm.WLS(oracle.y, predicted, oracle.weight).fit().params
+    assert_close(np.append(model.intercept_, model.coef_), theta, EXACT)
+    y = oracle.y - (X - predicted) @ theta
+    used = oracle.used
+    errors = sm.WLS(y[used], predicted[used], oracle.weight[used]).fit(cov_type="HC1").bse
+    assert_close(model.summary(trial.data, cov_type="HC1").stderr, errors, EXACT)
+
+
 CALLS = {
     call.__name__: call
     for call in (
         *(fit, predict, evaluate, calibration, summary),
         *(write_predictions, to_zarr, save_and_load, partial_fit, per_group),
+        *(absorb, instrument),
     )
 }

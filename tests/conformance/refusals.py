@@ -5,6 +5,7 @@ To offer a combination, delete its refusal. The draw then takes it in.
 
 from dataclasses import dataclass
 
+from calls import CALLS
 from oracles import GAUSSIAN, MODELS
 from pairwise import pairs_in
 
@@ -46,6 +47,15 @@ _IN_MEMORY = ["arrays", "pandas", "polars"]
 _DASK_FRAMES = ["dask_parquet", "dask_merged", "dask_shuffled"]
 _FOLDS = ["lasso_cv", "elastic_net_cv"]
 _OTHER_LOSSES = [name for name in MODELS if MODELS[name].family is not GAUSSIAN]
+_ABSORBING = [
+    *("linear", "ridge", "ridge_bounded", "lasso", "elastic_net"),
+    *("logistic_newton", "logistic_l1", "gamma", "tweedie_offset"),
+]
+_OF_FORMULAS = ["absorb", "instrument"]
+_ZEROS_IN_TABLES = {
+    "columns": ["sparse"],
+    "source": ["pandas", "polars", *_DASK_FRAMES, "parquet_folder"],
+}
 
 NOT_OFFERED = [
     Refusal(
@@ -128,6 +138,34 @@ NOT_OFFERED = [
         dgd.DataError,
         r"takes one target, not 2",
     ),
+    Refusal(
+        "effects are absorbed by Newton's method or directly, for one margin and a likelihood",
+        {"call": ["absorb"], "model": [name for name in MODELS if name not in _ABSORBING]},
+        ValueError,
+        r"Write them as terms|needs solver='auto'",
+    ),
+    Refusal(
+        "two stages are of plain least squares",
+        {"call": ["instrument"], "model": [name for name in MODELS if name != "linear"]},
+        ValueError,
+        r"are for LinearRegression|needs solver='auto'",
+    ),
+    Refusal(
+        "effects and instruments are of one target",
+        {"call": _OF_FORMULAS, "columns": ["several_targets"]},
+        dgd.DataError,
+        r"takes one target\. Fit each alone",
+    ),
+    Refusal(
+        "effects and instruments need a formula",
+        {
+            "call": _OF_FORMULAS,
+            "columns": ["sparse"],
+            "source": ["arrays", "zarr", "csv"],
+        },
+        dgd.DataError,
+        r"needs dense columns",
+    ),
 ]
 
 IDLE = [
@@ -147,9 +185,15 @@ IDLE = [
     ),
     Idle(
         "a table holds the zeros of sparse columns like any other value",
-        {"columns": ["sparse"], "source": ["pandas", "polars", *_DASK_FRAMES, "parquet_folder"]},
+        {**_ZEROS_IN_TABLES, "call": [name for name in CALLS if name not in _OF_FORMULAS]},
         axis="columns",
         meets=("source", "formula"),
+    ),
+    Idle(
+        "likewise, but a table is all that these calls take",
+        {**_ZEROS_IN_TABLES, "call": _OF_FORMULAS},
+        axis="columns",
+        meets=("source", "formula", "call"),
     ),
 ]
 

@@ -19,6 +19,7 @@ import dgd
 from dgd import thresholds
 from dgd.data.census import gaps
 from dgd.data.picking import Labels
+from dgd.design.effect_learning import Distinct
 from dgd.engine.runner import Runner
 from dgd.estimators.least_squares import LeastSquares
 from dgd.fitting.grouping import Labelled
@@ -26,10 +27,13 @@ from dgd.formats.tables.decoding import Decoded
 from dgd.formats.tables.index import Census
 from dgd.formats.tables.levels import Cells
 from dgd.inference.clusters import Clusters
+from dgd.inference.nesting import Nesting
 from dgd.inference.rank import Components
 from dgd.inference.support import Support
 from dgd.report.histogram import Histogram
+from dgd.rows import Tile
 from dgd.rows.reduction import Collected, Reduction
+from dgd.solvers.absorbed.pairs import Pairs
 from dgd.solvers.descent.svrg import Chains
 from dgd.solvers.robust.strata import Sample
 from dgd.stats.columns import WithinLevels
@@ -79,6 +83,10 @@ def calls(stored, folder):
         yield dgd.LinearRegression().fit(nested).summary(nested, columns=["x0"]).stderr
     yield (each := dgd.PerGroup(dgd.LinearRegression(), by="x2").fit(dense)).stderr_
     yield list(each.evaluate(dense).values())
+    panel = stored(np.c_[X, GROUPS, np.arange(90) % 50], np.exp(Y / 50).round() - 7)
+    yield (model := dgd.LinearRegression(formula="y ~ x0 | x2 + x3 + x4").fit(panel)).coef_
+    yield model.summary(panel, groups=GROUPS).stderr
+    yield dgd.GammaRegressor(formula="I(y + 8) ~ x0 | x2 + x3").fit(panel).coef_
     yield dgd.HuberRegressor().fit(coded).coef_
     model = dgd.QuantileRegressor().fit(coded)
     yield model.summary(coded).stderr
@@ -145,8 +153,18 @@ def contents(value):
             value = value.trimmed()
         case ExactMean():
             value = value.value
+        case Distinct():
+            value = [value.table.keys, value.counts[: len(value.table)]]
+        case Pairs():
+            pieces = ((range(*value.starts[k : k + 2]), k) for k in range(len(value.starts) - 2))
+            value = [
+                sparse.csr_array((p.weights, p.columns, p.starts.astype(int))).toarray()
+                for p in map(value.part, pieces)
+            ]
+        case Nesting():
+            value = [each is None for each in value.clusters]
         case Collected():
-            value = [tile.row_numbers() for tile in value.items]
+            value = [each.row_numbers() if isinstance(each, Tile) else each for each in value.items]
     if is_dataclass(value):
         value = [getattr(value, field.name) for field in fields(value)]
     if isinstance(value, dict):
