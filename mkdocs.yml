@@ -29,6 +29,9 @@ nav:
   - limits.md
   - api.md
   - architecture.md
+exclude_docs: |
+  *.py
+  __pycache__/
 validation:
   anchors: warn
 plugins:
@@ -44,4 +47,7 @@ plugins:
             show_root_full_path: false
             show_bases: false
             show_source: false
+            docstring_style: numpy
+            docstring_section_style: list
             docstring_options: {warnings: false}
+            extensions: [docs/completed_docstrings.py]

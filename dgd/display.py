@@ -61,7 +61,8 @@ class Shown(ABC):
     """A result that prints as its panel, in a terminal and in a notebook."""
 
     @abstractmethod
-    def panel(self) -> Panel: ...
+    def panel(self) -> Panel:
+        """Return what is printed. For dgd's own use."""
 
     def __repr__(self) -> str:
         return self.panel().text()

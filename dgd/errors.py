@@ -6,11 +6,43 @@ from numbers import Real
 
 
 class DataError(ValueError):
-    """The data cannot be used as it is. The message says where, and what to do."""
+    """The data cannot be used as it is. The message says where, and what to do.
+
+    Examples
+    --------
+    >>> import dgd
+    >>> dgd.Dataset([[1], [2]], feature_names=["rooms"]).where("room > 1")
+    Traceback (most recent call last):
+    dgd.errors.DataError: There is no 'room' in ... Did you mean 'rooms'?...
+    """
 
 
 class DivergenceError(ArithmeticError):
-    """The learning rate is too large. `learning_rate` holds one that works."""
+    """The learning rate is too large.
+
+    Parameters
+    ----------
+    message : str
+        What happened, and what to do.
+    learning_rate : float, default=None
+        A rate that works.
+
+    Attributes
+    ----------
+    learning_rate : float or None
+        That rate, if one is known.
+
+    Examples
+    --------
+    >>> import dgd
+    >>> X, y = [[0], [1], [2], [3]], [1, 3, 5, 7]
+    >>> try:
+    ...     dgd.LinearRegression(learning_rate=5).fit(X, y)
+    ... except dgd.DivergenceError as error:
+    ...     model = dgd.LinearRegression(learning_rate=error.learning_rate).fit(X, y)
+    >>> model.coef_.round(3).tolist()
+    [2.0]
+    """
 
     def __init__(self, message: str, learning_rate: float | None = None) -> None:
         super().__init__(message)
@@ -18,7 +50,17 @@ class DivergenceError(ArithmeticError):
 
 
 class ClusterError(RuntimeError):
-    """The cluster cannot run the job. The message says which process, and why."""
+    """The cluster cannot run the job. The message says which process, and why.
+
+    Examples
+    --------
+    >>> import dgd, distributed
+    >>> data, folder = dgd.make_regression(1000, 2), "memory://first"  # which no worker sees
+    >>> with dgd.local_cluster(1) as cluster, distributed.Client(cluster):
+    ...     dgd.submit(dgd.Ridge(), data, folder)
+    Traceback (most recent call last):
+    dgd.errors.ClusterError: The job was not started: ...
+    """
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

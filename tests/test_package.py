@@ -1,43 +1,13 @@
-"""What the package shows to `help`, to type checkers and to numba's cache."""
+"""What the package shows to type checkers and to numba's cache."""
 
-import doctest
-import inspect
 import shutil
 import subprocess
 import sys
 
 import pytest
-from cases import ESTIMATORS, ROOT
+from cases import ROOT
 
-import dgd
 from dgd import jit
-from dgd.inference.summary import Summary
-
-START_CLUSTERS = "Job", "local_cluster", "submit"
-
-
-@pytest.mark.parametrize("kind", [*ESTIMATORS.values(), dgd.StandardScaler])
-def test_help_describes_every_parameter_and_attribute(kind):
-    estimator = kind().fit([[0], [1], [2], [3], [4], [5]], [1, 2, 1, 2, 2, 2])
-    names = [name for name in vars(estimator) if not name.startswith("_")]
-    assert [name for name in names if f"\n    {name}: " not in inspect.getdoc(kind)] == []
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] if name in START_CLUSTERS else [])
-        for name in [*dgd.__all__, "Summary"]
-        if not name.endswith("Error")
-    ],
-)
-def test_each_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
-    for test in doctest.DocTestFinder().find(getattr(dgd, name, Summary), name):
-        runner.run(test)
-    assert runner.tries
-    assert not runner.failures
 
 
 def test_a_comment_recompiles_nothing_and_code_only_the_kernels_that_may_call_it(

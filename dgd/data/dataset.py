@@ -72,27 +72,49 @@ class Lineage:
 class Dataset:
     """Features X with an optional target y and weights, read only when something needs them.
 
-    Args:
-        X: A 2-D numpy, scipy.sparse, zarr, dask or xarray array, chunked in any way, or a
-            data frame of any library. A timestamp counts days since 1970.
-        y: One value per row, or one column per target. A single target may hold labels.
-        sample_weight: One weight per row. A weight acts as repeated rows.
-        offset: One number per row that is added to the linear predictor, such as the logarithm of
-            an exposure.
-        feature_names: By default a data frame's column names, else x0, x1, ...
-        categorical: The names or positions of columns that hold labels. A data frame's category
-            columns need no naming. Finding the levels of a column of numbers takes a pass. A
-            dict gives each column's reference level, or None.
-        missing_chunks: "fill" reads an absent zarr chunk as the array's fill value.
+    Parameters
+    ----------
+    X : array-like, sparse matrix or frame
+        A 2-D numpy, scipy.sparse, zarr, dask or xarray array, chunked in any way, or a data frame
+        of any library. A timestamp counts days since 1970.
+    y : array-like, default=None
+        One value per row, or one column per target. A single target may hold labels.
+    sample_weight : array-like, default=None
+        One weight per row. A weight acts as repeated rows.
+    offset : array-like, default=None
+        One number per row that is added to the linear predictor, such as the logarithm of an
+        exposure.
+    feature_names : list of str, default=None
+        By default a data frame's column names, else x0, x1, ...
+    categorical : str, list or dict, default=None
+        The names or positions of columns that hold labels. A data frame's category columns need no
+        naming. Finding the levels of a column of numbers takes a pass. A dict gives each column's
+        reference level, or None.
+    missing_chunks : {"error", "fill"}, default="error"
+        "fill" reads an absent zarr chunk as the array's fill value.
 
-    Raises:
-        DataError: If the arguments differ in their rows, or hold text that is not declared.
+    Attributes
+    ----------
+    n_samples : int
+        The number of rows. Counting those of a filtered view takes a pass.
+    n_features : int
+        The number of columns in X. A categorical column counts as one.
+    feature_names : list of str
+        The names of those columns.
+    levels : dict of str to list of str
+        The labels of each categorical column, in order.
 
-    Examples:
-        >>> import dgd
-        >>> data = dgd.Dataset([[1, 7], [2, 9], [3, 7]], [2, 4, 6], categorical=[1])
-        >>> data.n_samples, data.feature_names, data.levels
-        (3, ['x0', 'x1'], {'x1': ['7', '9']})
+    Raises
+    ------
+    DataError
+        If the arguments differ in their rows, or hold text that is not declared.
+
+    Examples
+    --------
+    >>> import dgd
+    >>> data = dgd.Dataset([[1, 7], [2, 9], [3, 7]], [2, 4, 6], categorical=[1])
+    >>> data.n_samples, data.feature_names, data.levels
+    (3, ['x0', 'x1'], {'x1': ['7', '9']})
     """
 
     def __init__(
@@ -177,24 +199,33 @@ class Dataset:
     ) -> tuple["Dataset", "Dataset"]:
         """Split the rows into a training view and a test view.
 
-        Args:
-            test_size: A fraction between 0 and 1, or a number of rows.
-            random_state: The seed. A row's side depends on it and on the row's number in the
-                source alone, so the size of a shuffled test set is approximate.
-            shuffle: If False, exactly the last rows are held out.
-            test_where: A condition as for `where`, in place of the other arguments. The test
-                rows are those for which it is true, and all others are for training.
-            by: A column whose values each stay on one side, whatever rows are added later.
-                `test_size` is then a share of the values, and the seed is 0 unless it is given.
+        Parameters
+        ----------
+        test_size : float or int, default=0.2
+            A fraction between 0 and 1, or a number of rows.
+        random_state : int, numpy Generator or RandomState, default=None
+            The seed. A row's side depends on it and on the row's number in the source alone, so the
+            size of a shuffled test set is approximate.
+        shuffle : bool, default=True
+            If False, exactly the last rows are held out.
+        test_where : str, default=None
+            A condition as for `where`, in place of the other arguments. The test rows are those for
+            which it is true, and all others are for training.
+        by : str, default=None
+            A column whose values each stay on one side, whatever rows are added later. `test_size`
+            is then a share of the values, and the seed is 0 unless it is given.
 
-        Returns:
-            The views (train, test).
+        Returns
+        -------
+        train, test : Dataset
+            Two views that share no row.
 
-        Examples:
-            >>> import dgd
-            >>> train, test = dgd.make_regression(100, 2).split(0.25, shuffle=False)
-            >>> train.n_samples, test.n_samples
-            (75, 25)
+        Examples
+        --------
+        >>> import dgd
+        >>> train, test = dgd.make_regression(100, 2).split(0.25, shuffle=False)
+        >>> train.n_samples, test.n_samples
+        (75, 25)
         """
         if by is not None and (test_where is not None or not shuffle):
             raise ValueError("by cannot be used with test_where or shuffle=False. Choose one.")
@@ -225,19 +256,23 @@ class Dataset:
     def where(self, condition: str) -> "Dataset":
         """Select the rows for which a condition is true.
 
-        Args:
-            condition: Comparisons of columns with numbers, text or dates, and "x is null",
-                joined by and, or, not, such as "town == 'Oslo' and rooms > 2". It is parsed,
-                never run as code.
+        Parameters
+        ----------
+        condition : str
+            Comparisons of columns with numbers, text or dates, and "x is null", joined by and, or,
+            not, such as "town == 'Oslo' and rooms > 2". It is parsed, never run as code.
 
-        Returns:
+        Returns
+        -------
+        Dataset
             A view of those rows.
 
-        Examples:
-            >>> import dgd
-            >>> data = dgd.Dataset([[1], [2], [3]], [5, 6, 7], feature_names=["rooms"])
-            >>> data.where("rooms > 1 and y != 7").n_samples
-            1
+        Examples
+        --------
+        >>> import dgd
+        >>> data = dgd.Dataset([[1], [2], [3]], [5, 6, 7], feature_names=["rooms"])
+        >>> data.where("rooms > 1 and y != 7").n_samples
+        1
         """
         data, step = self._condition(condition)
         return data.through(step)
@@ -245,16 +280,21 @@ class Dataset:
     def dropna(self, subset: str | Sequence[str] | None = None) -> "Dataset":
         """Leave out the rows with a missing value or infinity in X, y, the weight or the offset.
 
-        Args:
-            subset: The columns to look at in their place, whatever their roles.
+        Parameters
+        ----------
+        subset : str or list of str, default=None
+            The columns to look at in their place, whatever their roles.
 
-        Returns:
+        Returns
+        -------
+        Dataset
             A view of the other rows.
 
-        Examples:
-            >>> import dgd
-            >>> dgd.Dataset([[1], [None], [3]], [5, 6, 7]).dropna().n_samples
-            2
+        Examples
+        --------
+        >>> import dgd
+        >>> dgd.Dataset([[1], [None], [3]], [5, 6, 7]).dropna().n_samples
+        2
         """
         if subset is None:
             return self.through(steps.DropMissing())
@@ -267,13 +307,17 @@ class Dataset:
     def dropped(self) -> Gaps:
         """Count the rows that `dropna` leaves out of this view.
 
-        Returns:
-            The counts, in all and by column. They print as a sentence.
+        Returns
+        -------
+        Gaps
+            `n_rows` that were looked at, `n_incomplete` of them left out, and the counts
+            `by_column`. It prints as a sentence.
 
-        Examples:
-            >>> import dgd
-            >>> print(dgd.Dataset([[1], [None], [3]], [5, 6, 7]).dropna().dropped())
-            1 of 3 rows have missing values: 'x0' in 1
+        Examples
+        --------
+        >>> import dgd
+        >>> print(dgd.Dataset([[1], [None], [3]], [5, 6, 7]).dropna().dropped())
+        1 of 3 rows have missing values: 'x0' in 1
         """
         base, earlier = parts_of(self.unread)
         total = Gaps()
@@ -287,55 +331,71 @@ class Dataset:
     def fillna(self, value: Literal["mean"] | float | Mapping[str, Any] = "mean") -> "Dataset":
         """Fill missing values. A model fitted on the view fills the features of new rows alike.
 
-        Args:
-            value: "mean", which takes a pass, or a number, for every feature that is no category.
-                Or a dict by column, in which a label fills a category.
+        Parameters
+        ----------
+        value : "mean", float or dict, default="mean"
+            "mean", which takes a pass, or a number, for every feature that is no category. Or a
+            dict by column, in which a label fills a category.
 
-        Returns:
+        Returns
+        -------
+        Dataset
             A view with the gaps filled.
 
-        Examples:
-            >>> import dgd
-            >>> X, _ = dgd.Dataset([[1], [None], [3]]).fillna("mean").to_dask()
-            >>> X.compute().tolist()
-            [[1.0], [2.0], [3.0]]
+        Examples
+        --------
+        >>> import dgd
+        >>> X, _ = dgd.Dataset([[1], [None], [3]]).fillna("mean").to_dask()
+        >>> X.compute().tolist()
+        [[1.0], [2.0], [3.0]]
         """
         return reduce(Dataset.through, filling(self.unread, value), self)
 
     def filter(self, fn: steps.UserFunction) -> "Dataset":
         """Select rows with a function.
 
-        Args:
-            fn: Takes (X, y) for a few rows at a time, and returns a boolean for each. The
-                result for a row must depend on that row alone.
+        Parameters
+        ----------
+        fn : callable
+            Takes (X, y) for a few rows at a time, and returns a boolean for each. The result for a
+            row must depend on that row alone.
 
-        Returns:
+        Returns
+        -------
+        Dataset
             A view of the rows for which it is true.
 
-        Examples:
-            >>> import dgd
-            >>> dgd.Dataset([[1], [2], [3]], [5, 6, 7]).filter(lambda X, y: y > 5).n_samples
-            2
+        Examples
+        --------
+        >>> import dgd
+        >>> dgd.Dataset([[1], [2], [3]], [5, 6, 7]).filter(lambda X, y: y > 5).n_samples
+        2
         """
         return self.in_level_order().through(steps.Filter(fn))
 
     def map(self, fn: steps.UserFunction, feature_names: Sequence[str] | None = None) -> "Dataset":
         """Transform rows with a function. A model fitted on the view needs new rows mapped too.
 
-        Args:
-            fn: Takes (X, y) for a few rows at a time, and returns a new (X, y) for the same
-                rows. It is called once now, to learn the columns.
-            feature_names: The names of the new features. By default the old ones, if there are
-                as many features as before.
+        Parameters
+        ----------
+        fn : callable
+            Takes (X, y) for a few rows at a time, and returns a new (X, y) for the same rows. It is
+            called once now, to learn the columns.
+        feature_names : list of str, default=None
+            The names of the new features. By default the old ones, if there are as many features as
+            before.
 
-        Returns:
+        Returns
+        -------
+        Dataset
             A view of the results.
 
-        Examples:
-            >>> import dgd
-            >>> data = dgd.Dataset([[1], [2], [3]], [5, 6, 7])
-            >>> data.map(lambda X, y: (X ** [1, 2], y), ["x", "x²"]).feature_names
-            ['x', 'x²']
+        Examples
+        --------
+        >>> import dgd
+        >>> data = dgd.Dataset([[1], [2], [3]], [5, 6, 7])
+        >>> data.map(lambda X, y: (X ** [1, 2], y), ["x", "x²"]).feature_names
+        ['x', 'x²']
         """
         data = self.in_level_order()
         first = census.first_rows(data.unread if data is self else data.source)
@@ -348,15 +408,18 @@ class Dataset:
         does a store that was written from one. Both accept this view. A model that is fitted on
         it demands no earlier map or scaler of new rows.
 
-        Returns:
+        Returns
+        -------
+        Dataset
             A view of the same rows.
 
-        Examples:
-            >>> import dgd
-            >>> data = dgd.Dataset([[1], [2], [3]], [1, 4, 9])
-            >>> model = dgd.LinearRegression().fit(data.map(lambda X, y: (X**2, y)))
-            >>> round(model.score(dgd.Dataset([[16], [25]], [16, 25]).as_given()), 6)
-            1.0
+        Examples
+        --------
+        >>> import dgd
+        >>> data = dgd.Dataset([[1], [2], [3]], [1, 4, 9])
+        >>> model = dgd.LinearRegression().fit(data.map(lambda X, y: (X**2, y)))
+        >>> round(model.score(dgd.Dataset([[16], [25]], [16, 25]).as_given()), 6)
+        1.0
         """
         return self.through(steps.AsGiven())
 
@@ -400,13 +463,16 @@ class Dataset:
     def persist(self) -> "Dataset":
         """Read the rows into memory: the workers' on a cluster, else this process's.
 
-        Returns:
+        Returns
+        -------
+        Dataset
             A dataset of the same rows, which no longer reads their source.
 
-        Examples:
-            >>> import dgd
-            >>> dgd.make_regression(100, 2).persist().n_samples
-            100
+        Examples
+        --------
+        >>> import dgd
+        >>> dgd.make_regression(100, 2).persist().n_samples
+        100
         """
         with Runner(census.with_kept(self.through(steps.Numbered()).source)) as runner:
             return Dataset.from_source(runner.persist(), replace(self.lineage, origin=None))
@@ -416,14 +482,17 @@ class Dataset:
 
         dgd's models and `Dataset` know the codes in this very X for what they are.
 
-        Returns:
+        Returns
+        -------
+        tuple of dask arrays
             (X, y), where y is None if there is no target.
 
-        Examples:
-            >>> import dgd
-            >>> X, y = dgd.make_regression(100, 2).to_dask()
-            >>> X.shape, y.shape
-            ((100, 2), (100,))
+        Examples
+        --------
+        >>> import dgd
+        >>> X, y = dgd.make_regression(100, 2).to_dask()
+        >>> X.shape, y.shape
+        ((100, 2), (100,))
         """
         source = self.in_level_order().source
         schema, counts = source.schema, census.count_rows(source)
@@ -446,28 +515,40 @@ class Dataset:
     ) -> "Dataset":
         """Write the rows as a zarr group. A write that fails or is killed leaves what was there.
 
-        Args:
-            path: A local path or an fsspec URL.
-            chunk_rows: The rows in a chunk. By default chunks have up to 16 MB.
-            compress: Whether to use zstd, which makes passes slower.
-            mode: "w-" (new), "w" (replace) or "a" (append, with the store's own chunks).
-            storage_options: Passed to fsspec, for credentials and endpoints.
+        Parameters
+        ----------
+        path : str or path
+            A local path or an fsspec URL.
+        chunk_rows : int, default=None
+            The rows in a chunk. By default chunks have up to 16 MB.
+        compress : bool, default=False
+            Whether to use zstd, which makes passes slower.
+        mode : {"w-", "w", "a"}, default="w-"
+            "w-" (new), "w" (replace) or "a" (append, with the store's own chunks).
+        storage_options : dict, default=None
+            Passed to fsspec, for credentials and endpoints.
 
-        Returns:
+        Returns
+        -------
+        Dataset
             The whole store, opened.
 
-        Raises:
-            FileExistsError: If `path` holds something that `mode` may not replace.
-            DataError: If appended rows do not match the store in their columns, maps or scalers,
-                or it holds their files already.
+        Raises
+        ------
+        FileExistsError
+            If `path` holds something that `mode` may not replace.
+        DataError
+            If appended rows do not match the store in their columns, maps or scalers, or it holds
+            their files already.
 
-        Examples:
-            >>> import tempfile, dgd
-            >>> data = dgd.make_regression(100, 2)
-            >>> with tempfile.TemporaryDirectory() as folder:
-            ...     stored = data.to_zarr(f"{folder}/rows.zarr")
-            ...     data.to_zarr(f"{folder}/rows.zarr", mode="a").n_samples
-            200
+        Examples
+        --------
+        >>> import tempfile, dgd
+        >>> data = dgd.make_regression(100, 2)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     stored = data.to_zarr(f"{folder}/rows.zarr")
+        ...     data.to_zarr(f"{folder}/rows.zarr", mode="a").n_samples
+        200
         """
         from dgd.data.writing import write_zarr
         from dgd.formats.zarr.group import open_group
@@ -484,13 +565,16 @@ class Dataset:
     def describe(self) -> str:
         """Read the rows, and describe each column: its type, gaps, levels and role.
 
-        Returns:
+        Returns
+        -------
+        str
             The text. For files and frames, it ends with a call that opens them for a fit.
 
-        Examples:
-            >>> import dgd
-            >>> dgd.make_regression(1000, 2).describe().splitlines()[0]
-            'Dataset: 1,000 rows × 2 features'
+        Examples
+        --------
+        >>> import dgd
+        >>> dgd.make_regression(1000, 2).describe().splitlines()[0]
+        'Dataset: 1,000 rows × 2 features'
         """
         from dgd.data.explanation import explain
 

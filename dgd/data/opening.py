@@ -52,39 +52,56 @@ def open_dataset(
 ) -> Dataset:
     """Open a table or a store. Its columns are read when, and if, something needs them.
 
-    Args:
-        path: A zarr group; or CSV, Parquet or svmlight: a file, a list, a glob or a folder; or a
-            Delta table: on disk or at any fsspec URL. Or a pandas, polars or dask frame, a DuckDB
-            relation or any Arrow stream.
-        target: What to predict. In a zarr group, `y` by default.
-        features: What to predict from. By default `X`, or all columns that have no other use.
-        categorical: The columns that hold labels. A dict gives each one's reference, or None.
-        weight: The column of row weights. In a zarr group, `sample_weight` by default.
-        offset: A column that is added to the linear predictor, such as the logarithm of an
-            exposure. It is kept, and a store that is written from the dataset has it as its own.
-        keep: Columns to carry along without fitting them, such as ids and dates.
-        missing_chunks: "fill" reads an absent zarr chunk as the array's fill value.
-        read_options: Settles what a text file leaves open: delimiter, decimal, thousands, header,
-            skip, total_row, encoding, na_values, match_case, date_format, format, zero_based
-            and n_features.
-        storage_options: Passed to fsspec, for credentials and endpoints.
-        like: A fitted model or a dataset, whose columns take the place of the defaults, and
-            whose levels have the same codes here.
+    Parameters
+    ----------
+    path : str, path, list or table
+        A zarr group; or CSV, Parquet or svmlight: a file, a list, a glob or a folder; or a Delta
+        table: on disk or at any fsspec URL. Or a pandas, polars or dask frame, a DuckDB relation or
+        any Arrow stream.
+    target : str or list of str, default=None
+        What to predict. In a zarr group, `y` by default.
+    features : str or list of str, default=None
+        What to predict from. By default `X`, or all columns that have no other use.
+    categorical : str, list or dict, default=None
+        The columns that hold labels. A dict gives each one's reference, or None.
+    weight : str, default=None
+        The column of row weights. In a zarr group, `sample_weight` by default.
+    offset : str, default=None
+        A column that is added to the linear predictor, such as the logarithm of an exposure. It is
+        kept, and a store that is written from the dataset has it as its own.
+    keep : str or list of str, default=None
+        Columns to carry along without fitting them, such as ids and dates.
+    missing_chunks : {"error", "fill"}, default="error"
+        "fill" reads an absent zarr chunk as the array's fill value.
+    read_options : dict, default=None
+        Settles what a text file leaves open: delimiter, decimal, thousands, header, skip,
+        total_row, encoding, na_values, match_case, date_format, format, zero_based and n_features.
+    storage_options : dict, default=None
+        Passed to fsspec, for credentials and endpoints.
+    like : fitted model or Dataset, default=None
+        A fitted model or a dataset, whose columns take the place of the defaults, and whose levels
+        have the same codes here.
 
-    Returns:
-        The dataset.
+    Returns
+    -------
+    Dataset
+        The rows, which are not held in memory.
 
-    Raises:
-        FileNotFoundError: If there is nothing at `path`.
-        DataError: If a named column is absent, or the start of a file allows two readings.
+    Raises
+    ------
+    FileNotFoundError
+        If there is nothing at `path`.
+    DataError
+        If a named column is absent, or the start of a file allows two readings.
 
-    Examples:
-        >>> import pathlib, tempfile, dgd
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     path = pathlib.Path(folder, "houses.csv")
-        ...     _ = path.write_text("town,rooms,price\\nOslo,2,5\\nAlta,3,4\\n")
-        ...     dgd.open_dataset(path, target="price", categorical="town").levels
-        {'town': ['Alta', 'Oslo']}
+    Examples
+    --------
+    >>> import pathlib, tempfile, dgd
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "houses.csv")
+    ...     _ = path.write_text("town,rooms,price\\nOslo,2,5\\nAlta,3,4\\n")
+    ...     dgd.open_dataset(path, target="price", categorical="town").levels
+    {'town': ['Alta', 'Oslo']}
     """
     kept = list(dict.fromkeys([*(listed(keep) or ()), *(listed(offset) or ())]))
     roles = Roles(listed(target), listed(features), weight, listed(categorical) or (), kept or ())
@@ -201,24 +218,35 @@ def make_regression(
 ) -> GeneratedDataset:
     """Describe rows with y = X·coef + intercept + noise. They are generated where they are used.
 
-    Args:
-        n_samples: Rows. They take no memory.
-        n_features: Columns.
-        noise: The standard deviation of the normal noise.
-        features: "uniform" on [0, 1), standard "normal", or "correlated": standard normal, with
-            a correlation of 0.9 between neighbouring columns.
-        coef_range: The true coefficients, kept as `.coef`, are uniform in this range.
-        intercept: The true intercept.
-        random_state: The same seed gives the same rows.
+    Parameters
+    ----------
+    n_samples : int
+        Rows. They take no memory.
+    n_features : int
+        Columns.
+    noise : float, default=0.1
+        The standard deviation of the normal noise.
+    features : {"uniform", "normal", "correlated"}, default="uniform"
+        "uniform" on [0, 1), standard "normal", or "correlated": standard normal, with a correlation
+        of 0.9 between neighbouring columns.
+    coef_range : tuple of float, default=(0, 1)
+        The true coefficients, kept as `.coef`, are uniform in this range.
+    intercept : float, default=0.0
+        The true intercept.
+    random_state : int, numpy Generator or RandomState, default=None
+        The same seed gives the same rows.
 
-    Returns:
+    Returns
+    -------
+    Dataset
         A dataset that also has the true `coef` and `intercept`.
 
-    Examples:
-        >>> import dgd
-        >>> data = dgd.make_regression(10**12, 3, coef_range=(2, 2), random_state=0)
-        >>> data.n_samples, data.coef.tolist()
-        (1000000000000, [2.0, 2.0, 2.0])
+    Examples
+    --------
+    >>> import dgd
+    >>> data = dgd.make_regression(10**12, 3, coef_range=(2, 2), random_state=0)
+    >>> data.n_samples, data.coef.tolist()
+    (1000000000000, [2.0, 2.0, 2.0])
     """
     for name, size in ("n_samples", n_samples), ("n_features", n_features):
         if not (isinstance(size, Integral) and size > 0):

@@ -115,9 +115,12 @@ def limits_of(tile: Tile) -> Signs | None:
 class SeparatedLevels(dict[str, int]):
     """The levels that a fit set aside, in that order, and the rows that each then had.
 
-    Attributes:
-        n_rows: The rows that were set aside. One that is in several levels counts once.
-        limits: The mean that each level predicts: a count of 0, or a probability of 0 or 1.
+    Attributes
+    ----------
+    n_rows : int
+        The rows that were set aside. One that is in several levels counts once.
+    limits : dict of str to float
+        The mean that each level predicts: a count of 0, or a probability of 0 or 1.
     """
 
     n_rows: int

@@ -21,6 +21,7 @@ from dgd.data.dataset import Dataset
 from dgd.design.separation import SeparatedLevels
 from dgd.display import Panel
 from dgd.errors import switch
+from dgd.estimators.docstrings import documented
 from dgd.estimators.sklearn_types import BaseEstimator
 from dgd.families.base import Family
 from dgd.fitting import absorbing, model_file, predict
@@ -66,53 +67,89 @@ class _Attributes:
     _fitted: FittedModel
 
 
+@documented
 @dataclass(kw_only=True, eq=False, repr=False)
 class LinearModel(_Attributes, BaseEstimator, ABC):
     """The parameters and attributes that all of dgd's models have.
 
-    Args:
-        formula: The response and the terms, such as "log(y) ~ bs(x, df=5) + a * b". By default
-            each feature is a term. The model keeps what the formula learns, and takes raw rows.
-        fit_intercept: Whether to fit an intercept. A formula can leave it out too, with "- 1".
-        penalty_factor: A factor on the penalty of some terms, by name. 0 leaves one unpenalised.
-            A column's name stands for all of its terms.
-        bounds: Likewise, the (low, high) within which a coefficient must lie. None is no bound.
-        solver: "normal" (XᵀX in one pass) for the squared loss, "newton" or "lbfgs" for others,
-            and "gd", "minibatch" or "sgd" for all. "auto" takes the fastest that fits in
-            `dgd.memory`, and is the only one that takes an L1 penalty or bounds.
-        learning_rate: "auto" needs no tuning and no scaling. A number, or a function of the
-            update count, gives the textbook update θ ← θ − rate·gradient.
-        max_iter: Iterations (default 1,000), or epochs (default 100).
-        tol: How close to the optimum to get, in any units. 0 runs exactly `max_iter` iterations.
-        batch_size: Rows per update of "minibatch". By default, one chunk.
-        shuffle: Whether "sgd" and "minibatch" take rows in a new order each epoch.
-        random_state: The seed of that order.
-        unknown: What a level that the model has not seen does in a prediction: it raises
-            ("error"), adds nothing ("reference") or gives NaN ("nan").
-        missing: What a missing value does there: it raises ("error") or gives NaN ("nan").
+    Parameters
+    ----------
+    formula : str
+        The response and the terms, such as "log(y) ~ bs(x, df=5) + a * b". By default each feature
+        is a term. The model keeps what the formula learns, and takes raw rows. Effects after a bar,
+        as in "y ~ x | firm + year", are absorbed, except by Huber, quantile, softmax and CV models.
+    fit_intercept : bool
+        Whether to fit an intercept. A formula can leave it out too, with "- 1".
+    penalty_factor : dict of str to float
+        A factor on the penalty of some terms, by name. 0 leaves one unpenalised. A column's name
+        stands for all of its terms.
+    bounds : dict of str to tuple
+        The (low, high) within which a term's coefficient must lie, by name. None is an open end.
+    solver : {"auto", "normal", "newton", "lbfgs", "gd", "minibatch", "sgd"}
+        "normal" (XᵀX in one pass) for the squared loss, "newton" or "lbfgs" for others, and "gd",
+        "minibatch" or "sgd" for all. "auto" takes the fastest that fits in `dgd.memory`, and is the
+        only one that takes an L1 penalty or bounds.
+    learning_rate : "auto", float or callable
+        "auto" needs no tuning and no scaling. A number, or a function of the update count, gives
+        the textbook update θ ← θ − rate·gradient.
+    max_iter : int
+        The most iterations (by default 1,000), or epochs of "sgd" and "minibatch" (100).
+    tol : float
+        How close to the optimum to get, in any units: by default 1e-9, or 1e-4 for "sgd" and
+        "minibatch". 0 runs exactly `max_iter` iterations.
+    batch_size : int
+        Rows per update of "minibatch". By default, one chunk.
+    shuffle : bool
+        Whether "sgd" and "minibatch" take rows in a new order each epoch.
+    random_state : int, numpy Generator or RandomState
+        The seed of that order.
+    unknown : {"error", "reference", "nan"}
+        What a level that the model has not seen does in a prediction: it raises ("error"), adds
+        nothing ("reference") or gives NaN ("nan").
+    missing : {"error", "nan"}
+        What a missing value does there: it raises ("error") or gives NaN ("nan").
 
-    Attributes:
-        coef_: The coefficients, shaped as in scikit-learn.
-        intercept_: The intercept, or one for each target.
-        term_names_: The name of each coefficient, such as `price` or `country[FR]`.
-        solver_: The solver that ran.
-        converged_: Whether `tol` was met.
-        n_samples_: The number of rows of positive weight, less those that were set aside.
-        n_iter_: The number of iterations.
-        n_passes_: How often the rows were read.
-        history_: "loss", "gradient_norm" and "seconds" after each iteration.
-        n_features_in_: The number of features.
-        feature_names_in_: Their names, if they had any.
-        target_names_: The names of the targets, or None.
-        aliased_: After a direct fit, which terms the data cannot tell from others.
-        separated_: The levels that an unpenalised logistic or Poisson fit set aside, because they
-            have one class, or no count above 0. It is a dict from a name such as `shop[closed]` to
-            its rows. `.n_rows` counts them all, and `.limits` has what each level predicts.
-        fixed_effects_: For each absorbed effect, a mapping from its levels to their values, with
-            `to_series()`. The effect with the most levels has the constant, and each other has a
-            mean of zero. `.n_singletons` and `.n_separated` count the rows that were dropped.
-        fill_values_: What `fillna` put in each feature's gaps, which predictions put there too.
-        batch_ids_: The ids that `partial_fit` was given.
+    Attributes
+    ----------
+    coef_ : ndarray of shape (n_terms,) or (k, n_terms)
+        The coefficients. As in scikit-learn, there is a row for each of several targets, for each
+        of more than two classes, or one row for two classes.
+    intercept_ : float or ndarray
+        The intercept, or one for each target or row of `coef_`.
+    term_names_ : list of str
+        The name of each coefficient, such as `price` or `country[FR]`.
+    solver_ : str
+        The solver that ran.
+    converged_ : bool
+        Whether `tol` was met.
+    n_samples_ : int
+        The number of rows of positive weight, less those that were set aside.
+    n_iter_ : int
+        The number of iterations.
+    n_passes_ : int
+        How often the rows were read.
+    history_ : dict of str to ndarray
+        "loss", "gradient_norm" and "seconds" after each iteration.
+    n_features_in_ : int
+        The number of features.
+    feature_names_in_ : ndarray of shape (n_features,)
+        Their names, if they had any.
+    target_names_ : list of str or None
+        The names of the targets, or None.
+    aliased_ : ndarray of bool or None
+        After a direct fit, which terms the data cannot tell from others.
+    separated_ : SeparatedLevels
+        The levels that an unpenalised logistic or Poisson fit set aside, because they have one
+        class, or no count above 0. It is a dict from a name such as `shop[closed]` to its rows.
+        `.n_rows` counts them all, and `.limits` has what each level predicts.
+    fixed_effects_ : FixedEffects
+        For each absorbed effect, a mapping from its levels to their values, with `to_series()`. The
+        effect with the most levels has the constant, and each other has a mean of zero.
+        `.n_singletons` and `.n_separated` count the rows that were dropped.
+    fill_values_ : ndarray or None
+        What `fillna` put in each feature's gaps, which predictions put there too.
+    batch_ids_ : list
+        The ids that `partial_fit` was given.
     """
 
     formula: str | None = None
@@ -130,13 +167,12 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
     missing: Missing = "error"
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """Let `help` show the shared parameters, and keep scikit-learn's mixins from `score`."""
+        """Keep scikit-learn's mixins from replacing `score`."""
         if cls.score.__module__ == "sklearn.base":
             cls.score = LinearModel.score  # type: ignore[method-assign]
         super().__init_subclass__(**options)
-        if cls.__doc__ and LinearModel.__doc__:
-            cls.__doc__ = "\n\n".join(map(inspect.cleandoc, (cls.__doc__, LinearModel.__doc__)))
 
+    @documented
     def fit(
         self,
         X: Any,
@@ -149,20 +185,19 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         checkpoint: PathLike | None = None,
         storage_options: StorageOptions = None,
     ) -> Self:
-        """Fit the model, and return it.
+        """Fit the model.
 
-        Args:
-            X: A `Dataset`; features in any form that `Dataset` takes; or a path or a table that
-                `open_dataset` takes.
-            y: The target, or the name of its column. A `Dataset` has its own.
-            sample_weight: Likewise, a weight for each row.
-            offset: Likewise, a number for each row that is added to the linear predictor. New rows
-                then need one too.
-            coef_init: Where a descent starts: numbers shaped as `coef_`, or a fitted model, whose
-                terms are matched by name and whose intercept comes along. By default, at zero.
-            intercept_init: The same for the intercept.
-            checkpoint: The path of a file, from which a fit that was killed goes on.
-            storage_options: For `checkpoint`, as fsspec takes them.
+        Returns
+        -------
+        self
+            The fitted estimator.
+
+        Raises
+        ------
+        DataError
+            The rows cannot be fitted as they are, as when a value is missing.
+        DivergenceError
+            A given `learning_rate` is too large.
         """
         file = (
             None if checkpoint is None else CheckpointFile(Location.of(checkpoint, storage_options))
@@ -170,6 +205,7 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         data = self.training_data(X, y, sample_weight, offset)
         return self.train(data, Training(self.start_from(coef_init), intercept_init, file))
 
+    @documented
     def predict(
         self,
         X: Any,
@@ -178,17 +214,23 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         missing: Missing | None = None,
         offset: Any = None,
     ) -> Any:
-        """Predict each row: as a dask array for a `Dataset` or lazy input, else as numpy.
+        """Predict each row.
 
-        Args:
-            X: New rows. Named columns are matched by name. A dict is one row, and a list of dicts
-                several.
-            unknown: In place of the model's own.
-            missing: Likewise.
-            offset: Numbers, or the name of their column. By default, the model's own column.
+        Parameters
+        ----------
+        X : Dataset, array-like, table, path, dict or list of dict
+            New rows. Named columns are matched by name. A dict is one row, and a list of dicts
+            several.
+
+        Returns
+        -------
+        ndarray or dask array
+            The mean, quantile or class of each row, with a column for each of several targets. It
+            is a dask array for a `Dataset` or other lazy input.
         """
         return self._per_row(X, None, unknown, missing, offset)
 
+    @documented
     def write_predictions(
         self,
         data: Any,
@@ -198,11 +240,22 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         unknown: Unknown | None = None,
         storage_options: StorageOptions = None,
     ) -> Counts:
-        """Stream a row for each row to a .csv, .parquet or .zarr, and return how many they were.
+        """Write a prediction for each row to a file, without holding the rows in memory.
 
-        It has the columns `keep` (by default the data's kept ones) and `prediction`, which is
-        empty where a feature is missing. A path that ends in "/" gets Parquet parts in the order
-        of the rows, which the workers write side by side.
+        The file has the columns `keep` and `prediction`, which is empty where a feature is missing.
+        A classifier adds `probability`, or one such column for each of more than two classes.
+
+        Parameters
+        ----------
+        path : str or path
+            A .csv, .tsv, .parquet or .zarr, on disk or at an fsspec URL. A path that ends in "/"
+            gets Parquet parts in the order of the rows, which the workers write side by side.
+
+        Returns
+        -------
+        Counts
+            `n_rows` that were written, of which `n_missing` lack a feature and `n_unseen` have an
+            unseen level.
         """
         from dgd.fitting.writing import write
 
@@ -210,24 +263,47 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         in_parts = os.fspath(path).endswith("/") and not location.path.lower().endswith(".zarr")
         return write(self.fitted_model(), data, location, keep, self._unknown(unknown), in_parts)
 
+    @documented
     def to_sql(self, table: str, *, dialect: str = "duckdb", keep: Sequence[str] = ()) -> str:
         """Return a query that gives `keep` and what `write_predictions` writes, for each row.
 
         It has NULL where `predict` would raise for an unseen level or a missing value.
 
-        Args:
-            table: The name of a table or a view that has the model's columns.
-            dialect: "duckdb", "sqlite", "postgres", "spark", "bigquery" or "snowflake".
-            keep: Columns to pass through, such as an id.
+        Parameters
+        ----------
+        table : str
+            The name of a table or a view that has the model's columns.
+        dialect : {"duckdb", "sqlite", "postgres", "spark", "bigquery", "snowflake"}
+            The database that is to run the query.
+        keep : list of str
+            Columns to pass through, such as an id.
+
+        Returns
+        -------
+        str
+            One SELECT statement.
         """
         from dgd.fitting.sql import select
 
         return select(self.fitted_model(), table, dialect, keep, self.unknown)
 
+    @documented
     def count_unseen(self, data: Dataset) -> int:
-        """Count the rows with a level that the model was not fitted on."""
+        """Count the rows with a level that the model was not fitted on.
+
+        Parameters
+        ----------
+        data : Dataset
+            The rows.
+
+        Returns
+        -------
+        int
+            The number of such rows.
+        """
         return predict.count_unseen(self.fitted_model(), data)
 
+    @documented
     def score(
         self,
         X: Any,
@@ -237,9 +313,16 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         unknown: Unknown | None = None,
         offset: Any = None,
     ) -> float:
-        """Return scikit-learn's score for this model, which is the first entry of `evaluate`."""
+        """Return scikit-learn's score for this model, which is the first entry of `evaluate`.
+
+        Returns
+        -------
+        float
+            R², or the accuracy for classes, or D² for Poisson, Gamma and Tweedie models.
+        """
         return self._judge(X, y, sample_weight, unknown, offset).score()
 
+    @documented
     def evaluate(
         self,
         X: Any,
@@ -258,14 +341,15 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         1e-4 of exact, which now and then takes more than one pass. A row that contradicts the
         limit of a separated level makes the loss infinite.
 
-        Args:
-            X: The rows, as for `fit`. So are `y`, `sample_weight` and `offset`.
-            by: The name of any column, or an entry for each row. The frame has a row for each of
-                its values, which are the index, and also the column `n_samples`.
-            unknown: In place of the model's own.
+        Returns
+        -------
+        dict of str to float, or pandas.DataFrame
+            The metrics by name. With `by` they are the columns of a frame, which also has
+            `n_samples`.
         """
         return self._judge(X, y, sample_weight, unknown, offset, by).scores()
 
+    @documented
     def calibration(
         self,
         data: Any,
@@ -277,18 +361,24 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         unknown: Unknown | None = None,
         offset: Any = None,
     ) -> Any:
-        """Return a frame of `n_samples`, `weight`, `mean_prediction` and `mean_outcome`.
+        """Compare the mean prediction with the mean outcome, in bins or by group.
 
         For two classes the prediction is the probability of the second.
 
-        Args:
-            data: The rows, as for `evaluate`. So are the arguments that are not named here.
-            bins: Into how many parts of equal weight the predictions are cut, each from its
-                `lowest` to its `highest`. Equal predictions stay together, which may leave fewer.
-            by: Gives a row for each value of this column instead.
+        Parameters
+        ----------
+        bins : int
+            Into how many parts of equal weight the predictions are cut, each from its `lowest` to
+            its `highest`. Equal predictions stay together, which may leave fewer.
+
+        Returns
+        -------
+        pandas.DataFrame
+            `n_samples`, `weight`, `mean_prediction` and `mean_outcome`, for each bin or group.
         """
         return self._judge(data, y, sample_weight, unknown, offset, by).calibration(bins)
 
+    @documented
     def summary(
         self,
         data: Any = None,
@@ -301,23 +391,36 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
     ) -> "Summary":
         """Return standard errors, tests and intervals, for a fit without a penalty.
 
-        Args:
-            data: The training data, as a `Dataset` or a tuple (X, y[, sample_weight]). Only the
-                "nonrobust" summary of a direct fit can do without it.
-            cov_type: "nonrobust", "HC0", "HC1", "HC3" or "cluster". The default is the first, or
-                with `groups` the last.
-            groups: The clusters: a column's name, or an array with an entry for each row. A list
-                of two or three of those clusters in as many ways.
-            columns: The columns or terms to report, where there are too many to invert XᵀX.
-            weights: What a row's weight means. "precision" is as in weighted least squares, and
-                "frequency" that the row stands for that many rows.
-            scale: "X2" estimates a Poisson model's dispersion by Pearson's statistic.
+        Parameters
+        ----------
+        data : Dataset, table, path or tuple
+            The training rows. A tuple is (X, y) or (X, y, sample_weight). Only the "nonrobust"
+            summary of a direct fit can do without them.
+        cov_type : {"nonrobust", "HC0", "HC1", "HC3", "cluster"}
+            The kind of errors. The default is the first, or with `groups` the last. Huber and
+            quantile models, and those with class weights, have a sandwich by default.
+        groups : str, array-like or list
+            The clusters: a column's name, or an array with an entry for each row. A list of two or
+            three of those clusters in as many ways.
+        columns : list of str
+            The columns or terms to report, where there are too many to invert XᵀX.
+        weights : {"precision", "frequency"}
+            What a row's weight means. "precision" is as in weighted least squares, and "frequency"
+            that the row stands for that many rows.
+        scale : {"X2"}
+            "X2" estimates a Poisson model's dispersion by Pearson's statistic.
+
+        Returns
+        -------
+        Summary
+            It prints as a table, and has `to_frame`, `t_test`, `wald_test` and `intervals`.
         """
         from dgd.inference.covariance import summarise
 
         asked = cov_type, groups, columns, weights, scale
         return summarise(self.fitted_model(), self._title(), data, *asked)
 
+    @documented
     def report(
         self,
         data: Any,
@@ -328,18 +431,22 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
     ) -> None:
         """Write one HTML page with the fit, its coefficients, and plots of how it does on `data`.
 
-        Args:
-            data: Any rows, as a `Dataset`, a table, a path or a tuple (X, y[, sample_weight]).
-            path: Of the file, which needs no network.
-            summary: Gives the intervals. By default they are the plain ones, if the fit has no
-                penalty and either is direct or was made on `data`.
-            storage_options: For `path`, as fsspec takes them.
+        Parameters
+        ----------
+        data : Dataset, table, path or tuple
+            Any rows. A tuple is (X, y) or (X, y, sample_weight).
+        path : str or path
+            Where to write the page, which needs no network.
+        summary : Summary
+            Gives the intervals. By default they are the plain ones, if the fit has no penalty and
+            either is direct or was made on `data`.
         """
         from dgd.report.page import page
 
         text = page(self._judge(data, None, None, "reference", None), self._title(), data, summary)
         Location.of(path, storage_options).write_bytes(text.encode())
 
+    @documented
     def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write the fitted model to one `.npz` file, which `dgd.load` reads."""
         model_file.write(self.fitted_model(), self.get_params(), Location.of(path, storage_options))
@@ -350,17 +457,17 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
 
     @property
     def schema(self) -> Schema:
-        """The columns that the model was fitted on."""
+        """The columns that the model was fitted on. For dgd's own use."""
         return self.fitted_model().columns
 
     @abstractmethod
     def specification(self) -> Specification:
-        """Check the parameters, and return what they ask for."""
+        """Check the parameters, and return what they ask for. For dgd's own use."""
 
     def training_data(
         self, X: Any, y: Any = None, sample_weight: Any = None, offset: Any = None
     ) -> Dataset:
-        """Return the arguments of `fit` as a `Dataset`."""
+        """Return the arguments of `fit` as a `Dataset`. For dgd's own use."""
         if self.formula is None:
             return as_dataset(X, y, sample_weight, offset=offset)
         from dgd.fitting.binding import table_for
@@ -368,7 +475,10 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         return table_for(self.formula, X, y, sample_weight, offset)
 
     def validate(self, data: Dataset) -> tuple[Specification, Dataset]:
-        """Return what is to be fitted, and on which view. Raise what can be known without rows."""
+        """Return what is to be fitted, and on which view. For dgd's own use.
+
+        It raises what can be known without rows.
+        """
         specification = self.specification()
         predict.allowed_faults(self.unknown, self.missing)
         if self.formula is not None:
@@ -384,19 +494,19 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         return specification, data
 
     def start_from(self, coef_init: "ArrayLike | LinearModel | None") -> ArrayLike | Start | None:
-        """Return `coef_init` as `Training` takes it."""
+        """Return `coef_init` as `Training` takes it. For dgd's own use."""
         if isinstance(coef_init, LinearModel):
             return Start.of(coef_init.fitted_model(), self.specification())
         return coef_init
 
     def train(self, data: Dataset, training: Training) -> Self:
-        """Fit, for callers that watch the progress or place the checkpoints themselves."""
+        """Fit with a caller's own watcher and checkpoints. For dgd's own use."""
         given = self.get_params() if training.checkpoint else {}
         parameters = {name: v for name, v in given.items() if name not in ("unknown", "missing")}
         return self.adopt(fit(*self.validate(data), training, parameters))
 
     def adopt(self, model: FittedModel) -> Self:
-        """Become this fit: keep it, and copy out `coef_` and the other attributes."""
+        """Keep this fit, and copy out `coef_` and the other attributes. For dgd's own use."""
         vars(self).pop("feature_names_in_", None)
         vars(self).update(model.attributes(), _fitted=model)
         for message in dict.fromkeys(model.warnings):
@@ -404,7 +514,7 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         return self
 
     def fitted_model(self) -> FittedModel:
-        """Return the fit as a frozen value, with any change to `coef_` or `intercept_`."""
+        """Return the frozen fit, with any change to `coef_` or `intercept_`. For dgd's own use."""
         if "_fitted" not in vars(self):
             check_is_fitted(self, "_fitted")
         return self._fitted.with_coefficients(self.coef_, self.intercept_)

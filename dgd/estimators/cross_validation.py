@@ -10,12 +10,14 @@ from numpy.typing import ArrayLike
 
 from dgd.errors import is_number, require, switch
 from dgd.estimators.base import LinearModel
+from dgd.estimators.docstrings import documented
 from dgd.estimators.sklearn_types import MultiOutputMixin, RegressorMixin
 from dgd.families.gaussian import Gaussian
 from dgd.fitting.model import Specification
 from dgd.formats.libraries import is_frame
 from dgd.rows import Floats
 from dgd.solvers.validation.search import ElasticNetSearch, RidgeSearch
+from dgd.storage.location import PathLike, StorageOptions
 
 
 class _Chosen:
@@ -28,29 +30,65 @@ class _Chosen:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class CrossValidated(_Chosen, LinearModel):
+    """The models that choose their own penalty.
+
+    Parameters
+    ----------
+    cv : int, splitter or list of splits
+        The number of consecutive folds (by default 5), or a scikit-learn splitter.
+
+    Attributes
+    ----------
+    alpha_ : float
+        The strength that was chosen.
+    """
+
     cv: Any = None
     standardize: bool = False
 
+    @documented
     def fit(
-        self, X: Any, y: Any = None, sample_weight: Any = None, *, groups: Any = None, **others: Any
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        offset: Any = None,
+        coef_init: ArrayLike | LinearModel | None = None,
+        intercept_init: ArrayLike | None = None,
+        checkpoint: PathLike | None = None,
+        storage_options: StorageOptions = None,
     ) -> Self:
-        """Choose the penalty, fit all rows with it, and return the model.
+        """Choose the penalty, and fit all rows with it.
 
-        Args:
-            X: As in `LinearModel.fit`.
-            y: Likewise.
-            sample_weight: Likewise.
-            groups: A column's name, or an array. Rows with the same value stay in one fold.
-            **others: The other arguments of `LinearModel.fit`.
+        Parameters
+        ----------
+        groups : str or array-like
+            A column's name, or an array. Rows with the same value stay in one fold.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
         """
-        if groups is None:
-            return super().fit(X, y, sample_weight, **others)
-        from dgd.data.fold_groups import with_fold_groups
+        if groups is not None:
+            from dgd.data.fold_groups import with_fold_groups
 
-        if isinstance(groups, str) and is_frame(X) and not isinstance(y, str | None):
-            groups = X[groups]  # a formula would leave it out of the frame
-        data = self.training_data(X, y, sample_weight, others.pop("offset", None))
-        return super().fit(with_fold_groups(data, groups), **others)
+            if isinstance(groups, str) and is_frame(X) and not isinstance(y, str | None):
+                groups = X[groups]  # a formula would leave it out of the frame
+            X = with_fold_groups(self.training_data(X, y, sample_weight, offset), groups)
+            y = sample_weight = offset = None
+        return super().fit(
+            X,
+            y,
+            sample_weight,
+            offset=offset,
+            coef_init=coef_init,
+            intercept_init=intercept_init,
+            checkpoint=checkpoint,
+            storage_options=storage_options,
+        )
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -58,33 +96,40 @@ class _OfSquares(RegressorMixin, CrossValidated):
     positive: bool = False
 
 
+@documented
 @dataclass(eq=False, repr=False)
 class RidgeCV(MultiOutputMixin, _OfSquares):
     """Fit `Ridge` with the best of `alphas`.
 
-    Args:
-        alphas: The strengths to try.
-        cv: None is exact leave-one-out, in two passes. A number is that many consecutive folds,
-            in one pass. So is a splitter whose folds partition the rows; any other takes a pass
-            for each split. A row that a split repeats counts as often.
-        scoring: "r2" or "neg_mean_squared_error". By default the second for leave-one-out, and
-            the first for folds.
-        alpha_per_target: Whether leave-one-out chooses for each target on its own.
-        standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
-            is in the data's units either way.
-        positive: Whether to keep the coefficients from being negative.
+    Parameters
+    ----------
+    alphas : array-like
+        The strengths to try.
+    cv : int, splitter or list of splits
+        None is exact leave-one-out, in two passes. A number is that many consecutive folds, in one
+        pass. So is a splitter whose folds partition the rows; any other takes a pass for each
+        split. A row that a split repeats counts as often.
+    scoring : {"r2", "neg_mean_squared_error"}
+        What to choose by. By default the second for leave-one-out, and the first for folds.
+    alpha_per_target : bool
+        Whether leave-one-out chooses for each target on its own.
 
-    Attributes:
-        alpha_: The strength that was chosen.
-        best_score_: Its score.
-        mse_path_: The mean squared error for each alpha, and each fold if there are folds.
+    Attributes
+    ----------
+    alpha_ : float or ndarray
+        The strength that was chosen, or with `alpha_per_target` one for each target.
+    best_score_ : float
+        Its score.
+    mse_path_ : ndarray
+        The mean squared error for each alpha, and each fold if there are folds.
 
-    Examples:
-        >>> import dgd
-        >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
-        >>> model = dgd.RidgeCV(alphas=[0.1, 1, 10]).fit(X, y)
-        >>> model.alpha_
-        0.1
+    Examples
+    --------
+    >>> import dgd
+    >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
+    >>> model = dgd.RidgeCV(alphas=[0.1, 1, 10]).fit(X, y)
+    >>> model.alpha_
+    0.1
     """
 
     alphas: ArrayLike = (0.1, 1.0, 10.0)
@@ -108,6 +153,24 @@ class RidgeCV(MultiOutputMixin, _OfSquares):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class _AlongPath(_OfSquares):
+    """Least squares along a path of L1 penalties.
+
+    Parameters
+    ----------
+    alphas : int or array-like
+        The strengths to try, or how many: they then go down, in even ratios, from the weakest that
+        leaves all coefficients zero.
+    eps : float
+        The last of those strengths as a share of the first.
+
+    Attributes
+    ----------
+    alphas_ : ndarray
+        The strengths that were tried.
+    mse_path_ : ndarray
+        The mean squared error for each alpha and fold, and first for each of several ratios.
+    """
+
     eps: float = 1e-3
     alphas: ArrayLike | int = 100
 
@@ -121,61 +184,45 @@ class _AlongPath(_OfSquares):
         )
 
 
+@documented
 class LassoCV(_AlongPath):
     """Fit `Lasso` with the alpha of the lowest error. One pass gives the whole path and all folds.
 
-    Args:
-        alphas: The strengths to try, or how many: they then go down, in even ratios, from the
-            weakest that leaves all coefficients zero.
-        eps: The last of those as a share of the first.
-        cv: The number of consecutive folds (default 5), or a scikit-learn splitter.
-        standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
-            is in the data's units either way.
-        positive: Whether to keep the coefficients from being negative.
-
-    Attributes:
-        alpha_: The strength that was chosen.
-        alphas_: The strengths that were tried.
-        mse_path_: The mean squared error for each alpha and fold.
-
-    Examples:
-        >>> import dgd
-        >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
-        >>> model = dgd.LassoCV(cv=3).fit(X, y)
-        >>> model.mse_path_.shape
-        (100, 3)
+    Examples
+    --------
+    >>> import dgd
+    >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
+    >>> model = dgd.LassoCV(cv=3).fit(X, y)
+    >>> model.mse_path_.shape
+    (100, 3)
     """
 
     def specification(self) -> Specification:
         return self._along_path(None)
 
 
+@documented
 @dataclass(kw_only=True, eq=False, repr=False)
 class ElasticNetCV(_AlongPath):
     """Fit `ElasticNet` with the alpha and the L1 ratio of the lowest error, in one pass.
 
-    Args:
-        l1_ratio: The share of the penalty that is L1, or a list to choose from.
-        alphas: The strengths to try, or how many: they then go down, in even ratios, from the
-            weakest that leaves all coefficients zero.
-        eps: The last of those as a share of the first.
-        cv: The number of consecutive folds (default 5), or a scikit-learn splitter.
-        standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
-            is in the data's units either way.
-        positive: Whether to keep the coefficients from being negative.
+    Parameters
+    ----------
+    l1_ratio : float or list of float
+        The share of the penalty that is L1, or a list to choose from.
 
-    Attributes:
-        alpha_: The strength that was chosen.
-        alphas_: The strengths that were tried.
-        mse_path_: The mean squared error for each alpha and fold.
-        l1_ratio_: The ratio that was chosen.
+    Attributes
+    ----------
+    l1_ratio_ : float
+        The ratio that was chosen.
 
-    Examples:
-        >>> import dgd
-        >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
-        >>> model = dgd.ElasticNetCV(l1_ratio=[0.5, 1.0], cv=3).fit(X, y)
-        >>> model.l1_ratio_
-        1.0
+    Examples
+    --------
+    >>> import dgd
+    >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
+    >>> model = dgd.ElasticNetCV(l1_ratio=[0.5, 1.0], cv=3).fit(X, y)
+    >>> model.l1_ratio_
+    1.0
     """
 
     l1_ratio: ArrayLike = 0.5

@@ -6,6 +6,7 @@ from typing import Any, Self
 from sklearn.base import clone
 
 from dgd.estimators.base import LinearModel
+from dgd.estimators.docstrings import documented
 from dgd.estimators.sklearn_types import MultiOutputMixin, RegressorMixin
 from dgd.families.gaussian import Gaussian
 from dgd.fitting import update
@@ -15,6 +16,7 @@ from dgd.fitting.model import Specification
 class LeastSquares(MultiOutputMixin, RegressorMixin, LinearModel):
     """The models whose moments determine the fit, so that it can take in further rows."""
 
+    @documented
     def partial_fit(
         self,
         X: Any,
@@ -27,8 +29,18 @@ class LeastSquares(MultiOutputMixin, RegressorMixin, LinearModel):
         """Become the exact fit on these rows and all that were seen before, which are not read.
 
         Columns and levels are matched by name. A formula keeps the knots, means and pooled levels
-        of the first rows. A `batch_id` that was seen before is refused. It may be text, a number
-        or a date, and counts by its value: 5, 5.0 and "5" are one batch.
+        of the first rows. It may have no absorbed effects and no instruments.
+
+        Parameters
+        ----------
+        batch_id : str, number or date
+            A name for these rows. One that was seen before is refused. It counts by its value: 5,
+            5.0 and "5" are one batch.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
         """
         if "_fitted" not in vars(self):
             specification, data = self.validate(self.training_data(X, y, sample_weight, offset))
@@ -37,8 +49,20 @@ class LeastSquares(MultiOutputMixin, RegressorMixin, LinearModel):
         specification, data = self._as_fitted(), earlier.prepare(X, y, sample_weight, offset=offset)
         return self.adopt(update.partial_fit(specification, earlier, data, batch_id))
 
+    @documented
     def merge(self, other: Self) -> Self:
-        """Return a new model: the exact fit on the rows of both, matched by name."""
+        """Return a new model: the exact fit on the rows of both, matched by name.
+
+        Parameters
+        ----------
+        other : estimator
+            A fitted model of the same class, penalty and formula.
+
+        Returns
+        -------
+        estimator
+            The fit on all rows. The two models stay as they are.
+        """
         if type(other) is not type(self):
             raise ValueError(
                 f"A {type(self).__name__} cannot be merged with a {type(other).__name__}."
@@ -65,19 +89,20 @@ class LeastSquares(MultiOutputMixin, RegressorMixin, LinearModel):
         return self._specify(Gaussian(), alpha, l1_ratio, on_mean, several_targets=True, **others)
 
 
+@documented
 @dataclass(kw_only=True, eq=False, repr=False)
 class LinearRegression(LeastSquares):
     """Minimise ½·mean((Xθ − y)²). Dependent columns give the shortest solution.
 
-    Args:
-        positive: Whether to keep the coefficients from being negative.
+    The formula "y ~ x + [d ~ z]" fits two-stage least squares, with z as the instrument for d.
 
-    Examples:
-        >>> import dgd
-        >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
-        >>> model = dgd.LinearRegression().fit(X, y)
-        >>> model.coef_.round(2).tolist()
-        [2.0, 1.0]
+    Examples
+    --------
+    >>> import dgd
+    >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
+    >>> model = dgd.LinearRegression().fit(X, y)
+    >>> model.coef_.round(2).tolist()
+    [2.0, 1.0]
     """
 
     positive: bool = False
@@ -88,71 +113,66 @@ class LinearRegression(LeastSquares):
 
 @dataclass(eq=False, repr=False)
 class _Penalised(LeastSquares):
+    """Least squares with a given penalty.
+
+    Parameters
+    ----------
+    alpha : float
+        The strength of the penalty, from 0.
+    """
+
     alpha: float = 1.0
     _: KW_ONLY
     standardize: bool = False
     positive: bool = False
 
 
+@documented
 class Ridge(_Penalised):
     """Minimise Σ(Xθ − y)² + alpha·‖coef‖².
 
-    Args:
-        alpha: The strength of the penalty.
-        standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
-            is in the data's units either way.
-        positive: Whether to keep the coefficients from being negative.
-
-    Examples:
-        >>> import dgd
-        >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
-        >>> model = dgd.Ridge(alpha=1.0).fit(X, y)
-        >>> model.coef_.round(2).tolist()
-        [1.85, 0.51]
+    Examples
+    --------
+    >>> import dgd
+    >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
+    >>> model = dgd.Ridge(alpha=1.0).fit(X, y)
+    >>> model.coef_.round(2).tolist()
+    [1.85, 0.51]
     """
 
     def specification(self) -> Specification:
         return self._least_squares(self.alpha, 0.0, on_mean=False)
 
 
+@documented
 class Lasso(_Penalised):
     """Minimise ½·mean((Xθ − y)²) + alpha·‖coef‖₁, which sets weak coefficients to zero.
 
-    Args:
-        alpha: The strength of the penalty.
-        standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
-            is in the data's units either way.
-        positive: Whether to keep the coefficients from being negative.
-
-    Examples:
-        >>> import dgd
-        >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
-        >>> model = dgd.Lasso(alpha=0.5).fit(X, y)
-        >>> model.coef_.round(2).tolist()
-        [1.74, 0.0]
+    Examples
+    --------
+    >>> import dgd
+    >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
+    >>> model = dgd.Lasso(alpha=0.5).fit(X, y)
+    >>> model.coef_.round(2).tolist()
+    [1.74, 0.0]
     """
 
     def specification(self) -> Specification:
         return self._least_squares(self.alpha, 1.0, on_mean=True)
 
 
+@documented
 @dataclass(kw_only=True, eq=False, repr=False)
 class ElasticNet(_Penalised):
     """Minimise ½·mean((Xθ − y)²) + alpha·(l1_ratio·‖coef‖₁ + ½·(1 − l1_ratio)·‖coef‖²).
 
-    Args:
-        alpha: The strength of the penalty.
-        l1_ratio: The share of the penalty that is L1.
-        standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
-            is in the data's units either way.
-        positive: Whether to keep the coefficients from being negative.
-
-    Examples:
-        >>> import dgd
-        >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
-        >>> model = dgd.ElasticNet(alpha=0.5, l1_ratio=0.5).fit(X, y)
-        >>> model.coef_.round(2).tolist()
-        [1.68, 0.0]
+    Examples
+    --------
+    >>> import dgd
+    >>> X, y = [[0, 1], [1, 0], [2, 1], [3, 0], [4, 1], [5, 0]], [1, 2, 5, 6, 9, 10]
+    >>> model = dgd.ElasticNet(alpha=0.5, l1_ratio=0.5).fit(X, y)
+    >>> model.coef_.round(2).tolist()
+    [1.68, 0.0]
     """
 
     l1_ratio: float = 0.5

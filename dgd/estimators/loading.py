@@ -18,16 +18,25 @@ from dgd.storage.records import decode, encode
 def load(path: PathLike, *, storage_options: StorageOptions = None) -> Any:
     """Read a model that `save` wrote. No code in the file is ever run.
 
-    Args:
-        path: A local path or a URL.
-        storage_options: For a URL, as fsspec takes them.
+    Parameters
+    ----------
+    path : str or path
+        A local path or a URL.
+    storage_options : dict, default=None
+        For a URL, as fsspec takes them.
 
-    Examples:
-        >>> import dgd, tempfile
-        >>> with tempfile.TemporaryDirectory() as folder:
-        ...     dgd.Ridge(alpha=2).fit([[0], [2]], [0, 4]).save(f"{folder}/model.npz")
-        ...     dgd.load(f"{folder}/model.npz").predict([[3]]).round(6).tolist()
-        [4.0]
+    Returns
+    -------
+    estimator
+        The fitted model, of the class that was saved.
+
+    Examples
+    --------
+    >>> import dgd, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     dgd.Ridge(alpha=2).fit([[0], [2]], [0, 4]).save(f"{folder}/model.npz")
+    ...     dgd.load(f"{folder}/model.npz").predict([[3]]).round(6).tolist()
+    [4.0]
     """
     location = Location.of(path, storage_options)
     model, parameters = model_file.read(location, lambda *given: _named(*given).specification())

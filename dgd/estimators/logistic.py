@@ -11,6 +11,7 @@ from scipy.special import expit, log_expit, log_softmax, softmax
 from dgd.design.target import ClassWeight
 from dgd.errors import is_number, require
 from dgd.estimators.base import LinearModel
+from dgd.estimators.docstrings import documented
 from dgd.estimators.sklearn_types import ClassifierMixin
 from dgd.families.binomial import Binomial
 from dgd.fitting.model import Specification
@@ -26,6 +27,17 @@ class _Classified:
 
 
 class Classifier(_Classified, ClassifierMixin, LinearModel):
+    """The models of classes.
+
+    Attributes
+    ----------
+    classes_ : ndarray of shape (n_classes,)
+        The labels, in order. For two, the margin is the log-odds of the second.
+    class_weight_ : ndarray of shape (n_classes,)
+        The factor on the weights of each class's rows.
+    """
+
+    @documented
     def decision_function(
         self,
         X: Any,
@@ -36,12 +48,23 @@ class Classifier(_Classified, ClassifierMixin, LinearModel):
     ) -> Any:
         """Return the log-odds of `classes_[1]`, or for more than two each class's margin.
 
-        The arguments are those of `predict`.
+        Parameters
+        ----------
+        X : Dataset, array-like, table, path, dict or list of dict
+            New rows. Named columns are matched by name. A dict is one row, and a list of dicts
+            several.
+
+        Returns
+        -------
+        ndarray or dask array
+            Of shape (n_rows,), or (n_rows, n_classes) for more than two. It is a dask array for a
+            `Dataset` or other lazy input.
         """
         k = self.fitted_model().family.n_margins
         output = Output(np.asarray, (k,) if k > 1 else ())
         return self._per_row(X, output, unknown, missing, offset)
 
+    @documented
     def predict_proba(
         self,
         X: Any,
@@ -50,9 +73,22 @@ class Classifier(_Classified, ClassifierMixin, LinearModel):
         missing: Missing | None = None,
         offset: Any = None,
     ) -> Any:
-        """Return each row's probabilities, with a column for each of `classes_`."""
+        """Return each row's probabilities, with a column for each of `classes_`.
+
+        Parameters
+        ----------
+        X : Dataset, array-like, table, path, dict or list of dict
+            New rows. Named columns are matched by name. A dict is one row, and a list of dicts
+            several.
+
+        Returns
+        -------
+        ndarray or dask array
+            Of shape (n_rows, n_classes). It is a dask array for a `Dataset` or other lazy input.
+        """
         return self._per_row(X, self._by_class(expit, softmax), unknown, missing, offset)
 
+    @documented
     def predict_log_proba(
         self,
         X: Any,
@@ -61,7 +97,19 @@ class Classifier(_Classified, ClassifierMixin, LinearModel):
         missing: Missing | None = None,
         offset: Any = None,
     ) -> Any:
-        """Return the logarithm of `predict_proba`, accurate also where that rounds to 0."""
+        """Return the logarithm of `predict_proba`, accurate also where that rounds to 0.
+
+        Parameters
+        ----------
+        X : Dataset, array-like, table, path, dict or list of dict
+            New rows. Named columns are matched by name. A dict is one row, and a list of dicts
+            several.
+
+        Returns
+        -------
+        ndarray or dask array
+            Of shape (n_rows, n_classes). It is a dask array for a `Dataset` or other lazy input.
+        """
         return self._per_row(X, self._by_class(log_expit, log_softmax), unknown, missing, offset)
 
     def __sklearn_tags__(self) -> Any:
@@ -76,30 +124,29 @@ class Classifier(_Classified, ClassifierMixin, LinearModel):
         return Output(partial(_for_both, of_two), (2,))
 
 
+@documented
 @dataclass(kw_only=True, eq=False, repr=False)
 class LogisticRegression(Classifier):
     """Minimise Σ log loss + alpha·(l1_ratio·‖coef‖₁ + ½·(1 − l1_ratio)·‖coef‖²).
 
     More than two classes, up to 1,000, get scikit-learn's softmax: a row of `coef_` for each.
 
-    Args:
-        alpha: The strength of the penalty. 0 is none, which `summary` needs.
-        C: If given, alpha is 1/C.
-        l1_ratio: The share of the penalty that is L1.
-        penalty: As in scikit-learn before 1.8: None, "l1" or "l2" overrides the three above.
-        class_weight: A weight for each label, or "balanced".
-        standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
-            is in the data's units either way.
+    Parameters
+    ----------
+    alpha : float
+        The strength of the penalty. 0 is none, which `summary` needs.
+    C : float
+        If given, alpha is 1/C.
+    penalty : {"elasticnet", "l1", "l2", None}
+        As in scikit-learn before 1.8. None turns the penalty off, and "l1" and "l2" take the place
+        of `l1_ratio`.
 
-    Attributes:
-        classes_: The labels, in order. For two, the margin is the log-odds of the second.
-        class_weight_: The factor on the weights of each one's rows.
-
-    Examples:
-        >>> import dgd
-        >>> model = dgd.LogisticRegression().fit([[0], [1], [2], [3]], ["no", "no", "yes", "yes"])
-        >>> model.predict([[0], [3]]).tolist(), model.predict_proba([[1.5]]).round(2).tolist()
-        (['no', 'yes'], [[0.5, 0.5]])
+    Examples
+    --------
+    >>> import dgd
+    >>> model = dgd.LogisticRegression().fit([[0], [1], [2], [3]], ["no", "no", "yes", "yes"])
+    >>> model.predict([[0], [3]]).tolist(), model.predict_proba([[1.5]]).round(2).tolist()
+    (['no', 'yes'], [[0.5, 0.5]])
     """
 
     alpha: float = 1.0

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 from dgd.data.dataset import Dataset
 from dgd.display import Panel
 from dgd.errors import require
+from dgd.estimators.docstrings import documented
 from dgd.estimators.least_squares import LinearRegression, Ridge
 from dgd.estimators.sklearn_types import BaseEstimator, RegressorMixin
 from dgd.fitting import group_predict, model_file
@@ -30,6 +31,7 @@ from dgd.storage.location import Location, PathLike, StorageOptions
 _COLUMNS = "term", "coef", "stderr", "n_samples"
 
 
+@documented
 @dataclass(eq=False, repr=False)
 class PerGroup(RegressorMixin, BaseEstimator):
     """Fit one `LinearRegression` or `Ridge` for each value of a column, in one pass.
@@ -38,58 +40,88 @@ class PerGroup(RegressorMixin, BaseEstimator):
     terms, so levels and the knots of splines are learned from all rows. Memory follows
     groups × terms².
 
-    Args:
-        estimator: A `LinearRegression` or a `Ridge`, with any formula but without bounds. Its
-            `unknown` and `missing` apply to groups too.
-        by: The name of the column of ids, such as a shop or a product. It is no feature.
+    Parameters
+    ----------
+    estimator : LinearRegression or Ridge
+        What to fit, with any formula but without bounds, absorbed effects or instruments. Its
+        `unknown` and `missing` apply to groups too.
+    by : str
+        The name of the column of ids, such as a shop or a product. It is no feature.
 
-    Attributes:
-        groups_: The ids in sorted order, as a pandas index. The arrays have a row for each.
-        coef_: The coefficients, with a column for each term. A term that is constant in a group,
-            such as a level that the group lacks, has 0.
-        intercept_: The intercepts.
-        stderr_: The standard errors of `coef_`. They are NaN under a penalty, in a group that is
-            too small, and for a term that a group's rows cannot tell from others.
-        intercept_stderr_: Those of `intercept_`.
-        too_small_: Which groups have no more rows than coefficients to find. Without a penalty,
-            such a group gets the shortest of the fits that go through all of its rows.
-        group_sizes_: Each group's number of rows of positive weight.
-        term_names_: The name of each column of `coef_`.
-        n_samples_: The number of rows of positive weight.
-        n_passes_: How often the rows were read.
-        n_features_in_: The number of features, without `by`.
-        feature_names_in_: Their names.
+    Attributes
+    ----------
+    groups_ : pandas.Index
+        The ids in sorted order. The arrays have a row for each.
+    coef_ : ndarray of shape (n_groups, n_terms)
+        The coefficients, with a column for each term. A term that is constant in a group, such as a
+        level that the group lacks, has 0.
+    intercept_ : ndarray of shape (n_groups,)
+        The intercepts.
+    stderr_ : ndarray of shape (n_groups, n_terms)
+        The standard errors of `coef_`. They are NaN under a penalty, in a group that is too small,
+        and for a term that a group's rows cannot tell from others.
+    intercept_stderr_ : ndarray of shape (n_groups,)
+        Those of `intercept_`.
+    too_small_ : ndarray of bool
+        Which groups have no more rows than coefficients to find. Without a penalty, such a group
+        gets the shortest of the fits that go through all of its rows.
+    group_sizes_ : ndarray of int
+        Each group's number of rows of positive weight.
+    term_names_ : list of str
+        The name of each column of `coef_`.
+    n_samples_ : int
+        The number of rows of positive weight.
+    n_passes_ : int
+        How often the rows were read.
+    n_features_in_ : int
+        The number of features, without `by`.
+    feature_names_in_ : ndarray of shape (n_features,)
+        Their names.
 
-    Examples:
-        >>> import dgd, pandas as pd
-        >>> sales = pd.DataFrame({"shop": list("aaabbb"), "price": [1, 2, 3, 1, 2, 3]})
-        >>> sales["sold"] = [9, 7, 5, 5, 4, 3]
-        >>> model = dgd.PerGroup(dgd.LinearRegression(), by="shop").fit(sales, "sold")
-        >>> model.groups_.tolist(), model.coef_.round(6).tolist()
-        (['a', 'b'], [[-2.0], [-1.0]])
-        >>> model.predict({"shop": "b", "price": 4}).round(6).tolist()
-        [2.0]
+    Examples
+    --------
+    >>> import dgd, pandas as pd
+    >>> sales = pd.DataFrame({"shop": list("aaabbb"), "price": [1, 2, 3, 1, 2, 3]})
+    >>> sales["sold"] = [9, 7, 5, 5, 4, 3]
+    >>> model = dgd.PerGroup(dgd.LinearRegression(), by="shop").fit(sales, "sold")
+    >>> model.groups_.tolist(), model.coef_.round(6).tolist()
+    (['a', 'b'], [[-2.0], [-1.0]])
+    >>> model.predict({"shop": "b", "price": 4}).round(6).tolist()
+    [2.0]
     """
 
     estimator: LinearRegression | Ridge
     _: KW_ONLY
     by: str
 
+    @documented
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None, *, offset: Any = None) -> Self:
-        """Fit each group's model, and return the estimator.
+        """Fit each group's model.
 
-        Args:
-            X: A `Dataset`, a table or a path that has the column `by`. Rows come in any order.
-            y: The target, or the name of its column. A `Dataset` has its own.
-            sample_weight: Likewise, a weight for each row.
-            offset: Likewise, a number for each row that is added to the prediction.
+        Parameters
+        ----------
+        X : Dataset, table or path
+            The rows, in any order, with the column `by`.
+
+        Returns
+        -------
+        self
+            The fitted estimator.
         """
         return self.adopt(fit_each(*self._bound(X, y, sample_weight, offset)))
 
+    @documented
     def to_frame(self) -> Any:
-        """Return a row for each group and term: `by`, `term`, `coef`, `stderr` and `n_samples`."""
+        """Return the coefficients of all groups, with a row for each group and term.
+
+        Returns
+        -------
+        pandas.DataFrame
+            The column that `by` names, then `term`, `coef`, `stderr` and `n_samples`.
+        """
         return group_frame(self.fitted_model())
 
+    @documented
     def predict(
         self,
         X: Any,
@@ -98,18 +130,25 @@ class PerGroup(RegressorMixin, BaseEstimator):
         missing: Missing | None = None,
         offset: Any = None,
     ) -> Any:
-        """Predict each row by its group's model: as a dask array for lazy input, else as numpy.
+        """Predict each row by its group's model.
 
-        Args:
-            X: New rows, with the column `by`. A dict is one row, and a list of dicts several.
-            unknown: What a new group does: it raises ("error"), gets the one fit on all groups'
-                rows ("reference") or gives NaN ("nan"). By default, the estimator's own.
-            missing: What a missing id or value does: it raises ("error") or gives NaN ("nan").
-            offset: Numbers, or the name of their column. By default, the model's own column.
+        Parameters
+        ----------
+        X : Dataset, table, path, dict or list of dict
+            New rows, with the column `by`. A dict is one row, and a list of dicts several.
+        unknown : {"error", "reference", "nan"}
+            What a new group does: it raises ("error"), gets the one fit on all groups' rows
+            ("reference") or gives NaN ("nan"). By default, the estimator's own.
+
+        Returns
+        -------
+        ndarray or dask array
+            A number for each row. It is a dask array for a `Dataset` or other lazy input.
         """
         faults = unknown or self.unknown, missing or self.estimator.missing
         return group_predict.per_row(self.fitted_model(), X, *faults, offset)
 
+    @documented
     def write_predictions(
         self,
         data: Any,
@@ -119,7 +158,22 @@ class PerGroup(RegressorMixin, BaseEstimator):
         unknown: Unknown | None = None,
         storage_options: StorageOptions = None,
     ) -> Counts:
-        """Stream the predictions to a file, as `LinearModel.write_predictions` does."""
+        """Write a prediction for each row to a file, without holding the rows in memory.
+
+        The file has the columns `keep` and `prediction`, which is empty where a feature is missing.
+
+        Parameters
+        ----------
+        path : str or path
+            A .csv, .tsv, .parquet or .zarr, on disk or at an fsspec URL. A path that ends in "/"
+            gets Parquet parts in the order of the rows, which the workers write side by side.
+
+        Returns
+        -------
+        Counts
+            `n_rows` that were written, of which `n_missing` lack a feature and `n_unseen` have an
+            unseen level.
+        """
         from dgd.fitting.writing import write
 
         model = Routed.of(self.fitted_model(), unknown := unknown or self.unknown, "nan")
@@ -127,6 +181,7 @@ class PerGroup(RegressorMixin, BaseEstimator):
         in_parts = os.fspath(path).endswith("/") and not location.path.lower().endswith(".zarr")
         return write(model, data, location, keep, unknown, in_parts, GroupPredictor)
 
+    @documented
     def score(  # type: ignore[override]
         self,
         X: Any,
@@ -136,9 +191,16 @@ class PerGroup(RegressorMixin, BaseEstimator):
         unknown: Unknown | None = None,
         offset: Any = None,
     ) -> float:
-        """Return the R² of all rows together."""
+        """Return the R² of all rows together.
+
+        Returns
+        -------
+        float
+            R², where each row is predicted by its group's model.
+        """
         return self._judge(X, y, sample_weight, unknown, offset).score()
 
+    @documented
     def evaluate(
         self,
         X: Any,
@@ -149,13 +211,33 @@ class PerGroup(RegressorMixin, BaseEstimator):
         unknown: Unknown | None = None,
         offset: Any = None,
     ) -> Any:
-        """Return the metrics of `LinearModel.evaluate`: of all rows, or with `by` as a frame."""
+        """Return `r2`, `rmse`, `mae` and `deviance`: of all rows, or with `by` as a frame.
+
+        Returns
+        -------
+        dict of str to float, or pandas.DataFrame
+            The metrics by name. With `by` they are the columns of a frame, which also has
+            `n_samples`.
+        """
         return self._judge(X, y, sample_weight, unknown, offset, by).scores()
 
+    @documented
     def count_unseen(self, data: Dataset) -> int:
-        """Count the rows with a group or a level that the model was not fitted on."""
+        """Count the rows with a group or a level that the model was not fitted on.
+
+        Parameters
+        ----------
+        data : Dataset
+            The rows.
+
+        Returns
+        -------
+        int
+            The number of such rows.
+        """
         return group_predict.count_unseen(self.fitted_model(), data)
 
+    @documented
     def save(self, path: PathLike, *, storage_options: StorageOptions = None) -> None:
         """Write all groups' models to one `.npz` file, which `dgd.load` reads."""
         location = Location.of(path, storage_options)
@@ -211,19 +293,21 @@ class PerGroup(RegressorMixin, BaseEstimator):
 
     @property
     def schema(self) -> Schema:
-        """The columns that the models were fitted on."""
+        """The columns that the models were fitted on. For dgd's own use."""
         return self.fitted_model().columns
 
     @property
     def formula(self) -> str | None:
+        """The estimator's `formula`."""
         return self.estimator.formula
 
     @property
     def unknown(self) -> Unknown:
+        """The estimator's `unknown`."""
         return self.estimator.unknown
 
     def specification(self) -> Specification:
-        """Check the parameters, and return what they ask for."""
+        """Check the parameters, and return what they ask for. For dgd's own use."""
         estimator, by = self.estimator, self.by
         valid = type(estimator) in (LinearRegression, Ridge)
         require(valid, "estimator", "dgd's LinearRegression or Ridge", estimator)
@@ -240,30 +324,34 @@ class PerGroup(RegressorMixin, BaseEstimator):
         return replace(own, name="PerGroup", several_targets=False, keeps_y_shape=False)
 
     def stored_parameters(self) -> dict[str, Any]:
-        """Return the parameters as a file has them: the estimator's, with its name and `by`."""
+        """Return the estimator's parameters, with its name and `by`. For dgd's own use."""
         own = {"estimator": type(self.estimator).__name__, "by": self.by}
         return self.estimator.get_params() | own
 
     def validate(self, data: Dataset) -> tuple[Specification, Dataset]:
-        """Return what is to be fitted, and on which view. Raise what can be known without rows."""
+        """Return what is to be fitted, and on which view. For dgd's own use.
+
+        It raises what can be known without rows.
+        """
         specification, _, data = self._bound(data)
         return specification, data
 
     def start_from(self, coef_init: Any) -> None:
+        """Refuse a start. For dgd's own use."""
         require(coef_init is None, "coef_init", "None for a direct solve of each group", coef_init)
 
     def train(self, data: Dataset, training: Training) -> Self:
-        """Fit, for callers that watch the progress. The one pass has no checkpoint."""
+        """Fit with a caller's watcher. The one pass has no checkpoint. For dgd's own use."""
         return self.adopt(fit_each(*self._bound(data), training.watch))
 
     def adopt(self, model: FittedModel) -> Self:
-        """Become this fit."""
+        """Become this fit. For dgd's own use."""
         require_sound(model)
         self._fitted = model
         return self
 
     def fitted_model(self) -> FittedModel:
-        """Return the fit as a frozen value."""
+        """Return the fit as a frozen value. For dgd's own use."""
         check_is_fitted(self)
         return self._fitted
 

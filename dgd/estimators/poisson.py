@@ -4,29 +4,25 @@ from dataclasses import dataclass
 from typing import Any
 
 from dgd.estimators.base import LinearModel
+from dgd.estimators.docstrings import documented
 from dgd.estimators.sklearn_types import RegressorMixin
 from dgd.families.poisson import Poisson
 from dgd.fitting.model import Specification
 
 
+@documented
 @dataclass(kw_only=True, eq=False, repr=False)
 class PoissonRegressor(RegressorMixin, LinearModel):
     """Minimise ½·mean deviance + alpha·(l1_ratio·‖coef‖₁ + ½·(1 − l1_ratio)·‖coef‖²).
 
     For counts with an exposure, give its logarithm as the offset.
 
-    Args:
-        alpha: The strength of the penalty. By default there is none, which `summary` needs.
-            scikit-learn's default is 1, which shrinks coefficients however many rows there are.
-        l1_ratio: The share of the penalty that is L1.
-        standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
-            is in the data's units either way.
-
-    Examples:
-        >>> import dgd
-        >>> model = dgd.PoissonRegressor().fit([[0], [1], [2]], [1, 2, 4])
-        >>> model.predict([[3]]).round(6).tolist()
-        [8.0]
+    Examples
+    --------
+    >>> import dgd
+    >>> model = dgd.PoissonRegressor().fit([[0], [1], [2]], [1, 2, 4])
+    >>> model.predict([[3]]).round(6).tolist()
+    [8.0]
     """
 
     alpha: float = 0.0

@@ -14,6 +14,7 @@ from dgd.data.opening import is_path
 from dgd.data.present import feature_moments, require_no_infinity
 from dgd.data.steps import Standardise
 from dgd.errors import DataError
+from dgd.estimators.docstrings import documented
 from dgd.formats.arrays import CODES
 from dgd.formats.libraries import is_a, is_frame
 from dgd.rows import Schema, Tile
@@ -28,30 +29,54 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     columns are left as they are. Sparse columns are only divided, so that they stay sparse. NaN
     is left out of its column's mean and deviation, and stays NaN.
 
-    Args:
-        with_mean: Whether to subtract the mean.
-        with_std: Whether to divide by the deviation.
+    Parameters
+    ----------
+    with_mean : bool, default=True
+        Whether to subtract the mean.
+    with_std : bool, default=True
+        Whether to divide by the deviation.
 
-    Attributes:
-        mean_: Each feature's weighted mean.
-        var_: Its variance.
-        scale_: The standard deviation, or 1 for a constant feature.
-        with_mean_: Whether the mean is subtracted, which it is not from sparse columns.
-        n_samples_seen_: The number of rows of positive weight: for each feature, if any has NaN.
-        n_features_in_: The number of features.
-        feature_names_in_: Their names, if they had any.
+    Attributes
+    ----------
+    mean_ : ndarray of shape (n_features,)
+        Each feature's weighted mean.
+    var_ : ndarray of shape (n_features,)
+        Its variance.
+    scale_ : ndarray of shape (n_features,)
+        The standard deviation, or 1 for a constant feature.
+    with_mean_ : bool
+        Whether the mean is subtracted, which it is not from sparse columns.
+    n_samples_seen_ : int or ndarray
+        The number of rows of positive weight: for each feature, if any has NaN.
+    n_features_in_ : int
+        The number of features.
+    feature_names_in_ : ndarray of shape (n_features,)
+        Their names, if they had any.
 
-    Examples:
-        >>> import dgd
-        >>> dgd.StandardScaler().fit([[1], [5]]).transform([[7]]).tolist()
-        [[2.0]]
+    Examples
+    --------
+    >>> import dgd
+    >>> dgd.StandardScaler().fit([[1], [5]]).transform([[7]]).tolist()
+    [[2.0]]
     """
 
     def __init__(self, *, with_mean: bool = True, with_std: bool = True) -> None:
         self.with_mean, self.with_std = with_mean, with_std
 
+    @documented
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Find each feature's mean and deviation, in one pass. y is ignored."""
+        """Find each feature's mean and deviation, in one pass.
+
+        Parameters
+        ----------
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        self
+            The fitted scaler.
+        """
         data = as_dataset(X, None, sample_weight).in_level_order()
         with matching.passes_over(data) as passes:
             schema = passes.schema
@@ -72,15 +97,27 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self.__dict__.update(matching.feature_attributes(schema))
         return self
 
+    @documented
     def transform(self, X: Any) -> Any:
-        """Return a scaled view of a `Dataset`, or for other input a scaled array.
+        """Standardise the features.
 
-        A frame with categories stays a frame, and they stay categories.
+        Returns
+        -------
+        Dataset, array or frame
+            A view of a `Dataset` or a path, and for other input an array. A frame with categories
+            stays a frame, and they stay categories.
         """
         return self._apply(self._step(), X, self._columns)
 
+    @documented
     def inverse_transform(self, X: Any) -> Any:
-        """Undo `transform`: as a view of a `Dataset`, or for other input as an array."""
+        """Undo `transform`.
+
+        Returns
+        -------
+        Dataset, array or frame
+            The rows in their own units, in the form that `transform` gives.
+        """
         step, columns = self._step().inverse(), self._columns
         # In an array from `transform`, the labels are codes already.
         labelled = isinstance(X, Dataset) or is_frame(X)

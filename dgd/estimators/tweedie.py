@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from dgd.errors import is_number, require
 from dgd.estimators.base import LinearModel
+from dgd.estimators.docstrings import documented
 from dgd.estimators.sklearn_types import RegressorMixin
 from dgd.families.tweedie import Tweedie
 from dgd.fitting.model import Specification
@@ -14,6 +15,18 @@ _LINKS = "auto", "identity", "log"
 
 
 class OfPower(RegressorMixin, LinearModel):
+    """The models of a Tweedie distribution.
+
+    Parameters
+    ----------
+    power : float
+        The variance of y is in proportion to its mean to this power: 0 is the normal distribution,
+        1 Poisson's, 2 Gamma and 3 the inverse Gaussian. Between 1 and 2, y has exact zeros beside
+        positive amounts, as insurance claims have.
+    link : {"auto", "identity", "log"}
+        "auto" is the identity for a power up to 0, and else the log.
+    """
+
     def __sklearn_tags__(self) -> Any:
         tags, power = super().__sklearn_tags__(), getattr(self, "power", 2)
         tags.target_tags.positive_only = not is_number(power) or power >= 1
@@ -27,49 +40,35 @@ class _OfDeviance(OfPower):
     standardize: bool = False
 
 
+@documented
 class GammaRegressor(_OfDeviance):
     """Minimise ½·mean Gamma deviance + alpha·(l1_ratio·‖coef‖₁ + ½·(1 − l1_ratio)·‖coef‖²).
 
     It has the log link, and suits a y above 0 whose standard deviation follows its mean.
 
-    Args:
-        alpha: The strength of the penalty. By default there is none, which `summary` needs.
-            scikit-learn's default is 1, which shrinks coefficients however many rows there are.
-        l1_ratio: The share of the penalty that is L1.
-        standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
-            is in the data's units either way.
-
-    Examples:
-        >>> import dgd
-        >>> model = dgd.GammaRegressor().fit([[0], [1], [2]], [1, 2, 4])
-        >>> model.predict([[3]]).round(6).tolist()
-        [8.0]
+    Examples
+    --------
+    >>> import dgd
+    >>> model = dgd.GammaRegressor().fit([[0], [1], [2]], [1, 2, 4])
+    >>> model.predict([[3]]).round(6).tolist()
+    [8.0]
     """
 
     def specification(self) -> Specification:
         return self._specify(Tweedie(2.0), self.alpha, self.l1_ratio, on_mean=True)
 
 
+@documented
 @dataclass(kw_only=True, eq=False, repr=False)
 class TweedieRegressor(_OfDeviance):
     """Minimise ½·mean Tweedie deviance + alpha·(l1_ratio·‖coef‖₁ + ½·(1 − l1_ratio)·‖coef‖²).
 
-    Args:
-        power: The variance of y is in proportion to its mean to this power: 0 is the normal
-            distribution, 1 Poisson's, 2 Gamma and 3 the inverse Gaussian. Between 1 and 2, y has
-            exact zeros beside positive amounts, as insurance claims have.
-        link: "log" or "identity". "auto" is the identity for a power up to 0, and else the log.
-        alpha: The strength of the penalty. By default there is none, which `summary` needs.
-            scikit-learn's default is 1, which shrinks coefficients however many rows there are.
-        l1_ratio: The share of the penalty that is L1.
-        standardize: Whether the penalty is on the coefficients of standardised columns. `coef_`
-            is in the data's units either way.
-
-    Examples:
-        >>> import dgd
-        >>> model = dgd.TweedieRegressor(power=1.5).fit([[0], [0], [1], [1]], [0, 2, 0, 6])
-        >>> model.predict([[2]]).round(6).tolist()
-        [9.0]
+    Examples
+    --------
+    >>> import dgd
+    >>> model = dgd.TweedieRegressor(power=1.5).fit([[0], [0], [1], [1]], [0, 2, 0, 6])
+    >>> model.predict([[2]]).round(6).tolist()
+    [9.0]
     """
 
     power: float = 0.0

@@ -46,14 +46,26 @@ class LevelValues(Mapping[Any, float]):
         return f"<{len(self):,} levels of {self._effect.name}>"
 
     def values(self) -> Any:
-        """Return the values as an array, in the order of the levels."""
+        """Return the values alone.
+
+        Returns
+        -------
+        ndarray
+            They are in the order of the levels.
+        """
         return self._values[self._order]
 
     def items(self) -> Any:
         return list(zip(self, self.values().tolist(), strict=True))
 
     def to_series(self) -> Any:
-        """Return a pandas series, whose index has the levels."""
+        """Return the values by level.
+
+        Returns
+        -------
+        pandas.Series
+            Its index has the levels, in sorted order.
+        """
         import pandas as pd
 
         columns = [each.take(self._order).to_pandas() for each in self._effect.columns]
@@ -86,9 +98,12 @@ class LevelValues(Mapping[Any, float]):
 class FixedEffects(dict[str, LevelValues]):
     """The values of each absorbed effect, by its name.
 
-    Attributes:
-        n_singletons: The rows that were dropped because they were alone in a level.
-        n_separated: The rows that were dropped because they were in a separated level.
+    Attributes
+    ----------
+    n_singletons : int
+        The rows that were dropped because they were alone in a level.
+    n_separated : int
+        The rows that were dropped because they were in a separated level.
     """
 
     def __init__(self, effects: Effects | None = None) -> None:

@@ -22,10 +22,29 @@ _SINGULAR = 1e-7  # the square root of a covariance's rounding error, with a mar
 class TTest(Shown):
     """Estimates, each tested against a value. For a single constraint they are numbers, not arrays.
 
-    Attributes:
-        estimate, stderr: Of the left side, once all terms are there and `value` is on the right.
-        statistic, pvalue: t or z, and its two-sided p.
-        df: The degrees of freedom of t, or None for z.
+    Attributes
+    ----------
+    df : float or None
+        The degrees of freedom of t, or None for z.
+    names : list of str
+        The constraints.
+    estimate : float or ndarray
+        The left side, once all terms are there and `value` is on the right.
+    value : float or ndarray
+        The right side.
+    stderr : float or ndarray
+        The standard error of `estimate`.
+    statistic : float or ndarray
+        t or z.
+    pvalue : float or ndarray
+        Its two-sided p.
+
+    Examples
+    --------
+    >>> import dgd
+    >>> summary = dgd.LinearRegression().fit([[0], [1], [2], [3]], [1, 2, 5, 6]).summary()
+    >>> print(summary.t_test("x0 = 1").statistic.round(3))
+    2.828
     """
 
     names: Sequence[str]
@@ -54,7 +73,18 @@ class TTest(Shown):
         return np.array([lower, -lower])
 
     def conf_int(self, alpha: float = 0.05) -> Floats:
-        """Return the lower and upper end for each estimate, at the level 1 − alpha."""
+        """Return the confidence interval of each estimate.
+
+        Parameters
+        ----------
+        alpha : float, default=0.05
+            The intervals have the level 1 − alpha.
+
+        Returns
+        -------
+        ndarray
+            The lower and the upper end, along the last axis.
+        """
         reach = np.multiply.outer(self.stderr, self.quantiles(alpha))
         return np.expand_dims(self.estimate, -1) + reach
 
@@ -81,10 +111,25 @@ class TTest(Shown):
 class WaldTest(Shown):
     """The test that several constraints all hold.
 
-    Attributes:
-        statistic, pvalue: F, or χ² if `df_denom` is None, and its p.
-        df_num: The number of independent constraints.
-        df_denom: The degrees of freedom of the denominator of F.
+    Attributes
+    ----------
+    df_num : int
+        The number of independent constraints.
+    df_denom : float or None
+        The degrees of freedom of the denominator of F.
+    constraints : list of str
+        What was tested.
+    statistic : float
+        F, or χ² if `df_denom` is None.
+    pvalue : float
+        Its p.
+
+    Examples
+    --------
+    >>> import dgd
+    >>> summary = dgd.LinearRegression().fit([[0], [1], [2], [3]], [1, 2, 5, 6]).summary()
+    >>> round(summary.wald_test(["x0 = 1"]).statistic, 3)
+    8.0
     """
 
     constraints: Sequence[str]

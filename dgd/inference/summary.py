@@ -33,36 +33,84 @@ class Summary(Shown):
 
     It prints as a table. Arrays line up with `names`, which has the intercept first.
 
-    Attributes:
-        coef, stderr, statistic, pvalues: The statistic is t if the dispersion is estimated, else z.
-        cov_type: The kind of errors. With class weights, "HC1" takes the place of "nonrobust".
-            So it does for Huber's loss, and for a quantile "ker" does: quantreg's kernel sandwich.
-        aliased: The terms that the data cannot tell from others. Their errors are NaN.
-        unsupported: The terms that rest on a single cluster or row, or on residuals of zero, so
-            that a sandwich cannot estimate their errors. Those are NaN too.
-        n_samples: The rows of positive weight, or the sum of frequency weights.
-        groups: The number of clusters in each way of clustering. `n_groups` is the smallest.
-        repaired: Whether a covariance of several ways had negative eigenvalues, now set to zero.
-        df_resid: `n_samples` less the rank. A lower bound, unless `df_is_exact`.
-        df_test: The degrees of freedom of t: `n_groups` − 1 if there are groups, else `df_resid`.
-        weights: "precision" or "frequency", or None if the rows have no weights.
-        dispersion: σ² for least squares, Pearson's estimate for Gamma, Tweedie and with
-            `scale="X2"`, else None.
-        r2: For other models than least squares, the share of the deviance that is explained.
-            NaN for quantile and Huber models.
-        centred: Whether R² and F compare the fit with y's mean. Without any constant they use 0.
-        adjusted_r2, f_statistic, f_pvalue: For least squares.
-        within_r2: With absorbed effects, the share that the terms explain of what those leave.
-        nested: The absorbed effects that are nested in a cluster, so do not count as parameters
-            in its correction.
-        first_stage_f: For each instrumented term, Wald's F of the instruments, with these errors.
-        log_likelihood, aic, bic: As in statsmodels.
+    Attributes
+    ----------
+    names : list of str
+        The terms.
+    coef : ndarray
+        Their coefficients.
+    stderr : ndarray
+        Their standard errors.
+    statistic : ndarray
+        Each coefficient over its error.
+    pvalues : ndarray
+        The two-sided p of each statistic.
+    cov : ndarray of shape (n_terms, n_terms)
+        The covariance of the coefficients.
+    use_t : bool
+        Whether the statistic is t, as it is where the dispersion is estimated, or z.
+    cov_type : str
+        The kind of errors. With class weights, "HC1" takes the place of "nonrobust". So it does for
+        Huber's loss, and for a quantile "ker" does: quantreg's kernel sandwich.
+    aliased : list of str
+        The terms that the data cannot tell from others. Their errors are NaN.
+    unsupported : list of str
+        The terms that rest on a single cluster or row, or on residuals of zero, so that a sandwich
+        cannot estimate their errors. Those are NaN too.
+    n_samples : float
+        The rows of positive weight, or the sum of frequency weights.
+    groups : dict of str to int
+        The number of clusters in each way of clustering.
+    repaired : bool
+        Whether a covariance of several ways had negative eigenvalues, now set to zero.
+    df_resid : float
+        `n_samples` less the rank. A lower bound, unless `df_is_exact`.
+    df_test : float
+        The degrees of freedom of t: `n_groups` − 1 if there are groups, else `df_resid`.
+    weights : str or None
+        "precision" or "frequency", or None if the rows have no weights.
+    dispersion : float or None
+        σ² for least squares, Pearson's estimate for Gamma, Tweedie and with `scale="X2"`, else
+        None.
+    r2 : float
+        R², or for other models than least squares the share of the deviance that is explained. NaN
+        for quantile and Huber models.
+    centred : bool
+        Whether R² and F compare the fit with y's mean. Without any constant they use 0.
+    within_r2 : float
+        With absorbed effects, the share that the terms explain of what those leave.
+    nested : list of str
+        The absorbed effects that are nested in a cluster, so do not count as parameters in its
+        correction.
+    first_stage_f : dict of str to float
+        For each instrumented term, Wald's F of the instruments, with these errors.
+    n_groups : int or None
+        The smallest of those.
+    df_is_exact : bool
+        Whether the rank is known, and not only bounded.
+    class_weighted : bool
+        Whether the errors allow for class weights.
+    adjusted_r2 : float
+        For least squares, R² adjusted for the degrees of freedom.
+    f_statistic : float
+        For least squares, the F of the test that all terms but the constant are zero.
+    f_df : tuple
+        Its two degrees of freedom.
+    f_pvalue : float
+        Its p.
+    log_likelihood : float
+        As in statsmodels. NaN where the model has none.
+    aic : float
+        Akaike's information criterion.
+    bic : float
+        The Bayesian information criterion.
 
-    Examples:
-        >>> import dgd
-        >>> summary = dgd.LinearRegression().fit([[0], [1], [2], [3]], [1, 2, 5, 6]).summary()
-        >>> summary.names, summary.stderr.round(3).tolist()
-        (['intercept', 'x0'], [0.529, 0.283])
+    Examples
+    --------
+    >>> import dgd
+    >>> summary = dgd.LinearRegression().fit([[0], [1], [2], [3]], [1, 2, 5, 6]).summary()
+    >>> summary.names, summary.stderr.round(3).tolist()
+    (['intercept', 'x0'], [0.529, 0.283])
     """
 
     model: FittedModel
@@ -139,14 +187,33 @@ class Summary(Shown):
         return float(fdtrc(*self.f_df, self.f_statistic))
 
     def conf_int(self, alpha: float = 0.05) -> Floats:
-        """Return the lower and upper end for each term, at the level 1 − alpha."""
+        """Return the confidence interval of each term.
+
+        Parameters
+        ----------
+        alpha : float, default=0.05
+            The intervals have the level 1 − alpha.
+
+        Returns
+        -------
+        ndarray of shape (n_terms, 2)
+            The lower and the upper ends.
+        """
         return self._terms.conf_int(alpha)
 
     def t_test(self, constraints: str | Sequence[str]) -> TTest:
-        """Test a linear constraint on the coefficients, such as "a + b = 0", or each of several.
+        """Test a linear constraint on the coefficients, or each of several.
 
-        Terms go by their `names`, with or without backticks. The result has `estimate`, `stderr`,
-        `statistic`, `pvalue`, `df` and `conf_int()`: numbers for one constraint, else arrays.
+        Parameters
+        ----------
+        constraints : str or list of str
+            Such as "a + b = 0". Terms go by their `names`, with or without backticks.
+
+        Returns
+        -------
+        TTest
+            `estimate`, `stderr`, `statistic`, `pvalue`, `df` and `conf_int()`: numbers for one
+            constraint, else arrays.
         """
         found = self._constraints(constraints)
         stderr = np.sqrt(row_squares(found.matrix @ self.cov_root[found.terms]))
@@ -155,10 +222,18 @@ class Summary(Shown):
         return TTest(found.texts, estimate[at], stderr[at], self._terms.df, found.values[at])
 
     def wald_test(self, constraints: str | Sequence[str]) -> WaldTest:
-        """Test that all of the constraints hold, such as ["a = 0", "b = 2 * c"].
+        """Test that all of several linear constraints hold.
 
-        The result has `statistic`, `pvalue`, `df_num` and `df_denom`. The statistic is F where the
-        table has t, else χ². A constraint that follows from the others does not count.
+        Parameters
+        ----------
+        constraints : str or list of str
+            Such as ["a = 0", "b = 2 * c"]. One that follows from the others does not count.
+
+        Returns
+        -------
+        WaldTest
+            `statistic`, `pvalue`, `df_num` and `df_denom`. The statistic is F where the table has
+            t, else χ².
         """
         found = self._constraints(constraints)
         return WaldTest.of(
@@ -175,11 +250,29 @@ class Summary(Shown):
         missing: Missing = "error",
         offset: Any = None,
     ) -> Any:
-        """Return the lower and upper end for each new row: of its mean, or of a new y.
+        """Return an interval for each new row.
 
-        A new y has weight 1. The ends are NaN for a row whose mean depends on what makes terms
-        `aliased` or `unsupported`. The other arguments and the type of the result are as in
-        `predict`.
+        Parameters
+        ----------
+        X : Dataset, array-like, table, path, dict or list of dict
+            New rows. Named columns are matched by name. A dict is one row, and a list of dicts
+            several.
+        kind : {"confidence", "prediction"}, default="confidence"
+            For the row's mean, or, in least squares, for a new y of weight 1.
+        alpha : float, default=0.05
+            The intervals have the level 1 − alpha.
+        unknown : {"error", "reference", "nan"}, default="error"
+            What a level that the model has not seen does: it raises, adds nothing, or gives NaN.
+        missing : {"error", "nan"}, default="error"
+            What a missing value does: it raises, or gives NaN.
+        offset : array-like or str, default=None
+            Numbers, or the name of their column. By default, the model's own column.
+
+        Returns
+        -------
+        ndarray or dask array
+            The lower and the upper end of each row, lazy as in `predict`. They are NaN for a row
+            whose mean depends on what makes terms `aliased` or `unsupported`.
         """
         kinds = ("confidence", "prediction")[: 2 if self.model.family.constant_hessian else 1]
         require(kind in kinds, "kind", f"one of {kinds} for this model", kind)
@@ -199,7 +292,14 @@ class Summary(Shown):
         return per_row(model, X, output, Predictor(model, unknown, missing, ends), offset)
 
     def to_frame(self) -> Any:
-        """Return a pandas data frame, with a row for each term."""
+        """Return the table with all of its digits.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A row for each term, with `coef`, `stderr`, `statistic`, `pvalue`, and the `lower` and
+            `upper` ends of its 95% interval.
+        """
         import pandas as pd
 
         names = "coef", "stderr", "statistic", "pvalue", "lower", "upper"

@@ -24,24 +24,35 @@ def local_cluster(
     Whoever reaches a dask scheduler can run code on it. So a `host` other than loopback needs the
     TLS files in dask's configuration, and dask's web pages, which have no login, stay on loopback.
 
-    Args:
-        n_workers: The number of worker processes.
-        threads_per_worker: By default, the cores are shared among the workers.
-        host: The address that the scheduler and the workers listen on.
-        port: The scheduler's port. 0 picks a free one.
-        dashboard_port: The port of dask's dashboard, which needs bokeh. By default there is none.
+    Parameters
+    ----------
+    n_workers : int, default=2
+        The number of worker processes.
+    threads_per_worker : int, default=None
+        By default, the cores are shared among the workers.
+    host : str, default="127.0.0.1"
+        The address that the scheduler and the workers listen on.
+    port : int, default=0
+        The scheduler's port. 0 picks a free one.
+    dashboard_port : int, default=None
+        The port of dask's dashboard, which needs bokeh. By default there is none.
 
-    Returns:
+    Returns
+    -------
+    distributed.LocalCluster
         The cluster. Close it, or use it in a `with` statement.
 
-    Raises:
-        ValueError: `host` is not loopback, and TLS is not configured.
+    Raises
+    ------
+    ValueError
+        `host` is not loopback, and TLS is not configured.
 
-    Examples:
-        >>> import dgd, distributed
-        >>> with dgd.local_cluster(2) as cluster, distributed.Client(cluster):
-        ...     dgd.Ridge().fit(dgd.make_regression(100_000, 10)).n_samples_
-        100000
+    Examples
+    --------
+    >>> import dgd, distributed
+    >>> with dgd.local_cluster(2) as cluster, distributed.Client(cluster):
+    ...     dgd.Ridge().fit(dgd.make_regression(100_000, 10)).n_samples_
+    100000
     """
     security = Security()
     tls = all([security.tls_ca_file, security.tls_scheduler_cert, security.tls_worker_cert])

@@ -45,32 +45,47 @@ def submit(
 ) -> "Job":
     """Start fitting `model` on a cluster. The job goes on after this process exits.
 
-    Args:
-        model: An estimator, which is left as it is.
-        data: A `Dataset` of files or of stored or generated rows, with any built-in views; or
-            the path of a zarr group. Files and rows that are added later are not fitted.
-        job_dir: A new folder that the workers can reach. It holds all of the job's state.
-        client: A `distributed.Client`, or a scheduler's address. By default, the current client.
-        coef_init: Where a descent starts, as in `fit`: a fitted model, or numbers.
-        groups: For a model that cross-validates, the column whose values stay in one fold.
-        storage_options: For `job_dir`, and for a path of data on the same storage. By default,
-            those of the data if it is on the same storage.
+    Parameters
+    ----------
+    model : estimator
+        An estimator, which is left as it is.
+    data : Dataset, str or path
+        A `Dataset` of files or of stored or generated rows, with any built-in views; or the path of
+        a zarr group. Files and rows that are added later are not fitted.
+    job_dir : str or path
+        A new folder that the workers can reach. It holds all of the job's state.
+    client : distributed.Client or str, default=None
+        A `distributed.Client`, or a scheduler's address. By default, the current client.
+    coef_init : array-like or fitted model, default=None
+        Where a descent starts, as in `fit`: a fitted model, or numbers.
+    groups : str, default=None
+        For a model that cross-validates, the column whose values stay in one fold.
+    storage_options : dict, default=None
+        For `job_dir`, and for a path of data on the same storage. By default, those of the data if
+        it is on the same storage.
 
-    Returns:
+    Returns
+    -------
+    Job
         The job, once a worker has started it.
 
-    Raises:
-        DataError: The rows are in this process, or use `filter` or `map`.
-        ClusterError: A worker has another dgd, or cannot reach the data or the folder.
-        FileExistsError: `job_dir` is not empty.
+    Raises
+    ------
+    DataError
+        The rows are in this process, or use `filter` or `map`.
+    ClusterError
+        A worker has another dgd, or cannot reach the data or the folder.
+    FileExistsError
+        `job_dir` is not empty.
 
-    Examples:
-        >>> import dgd, distributed
-        >>> data = dgd.make_regression(1000, 2).to_zarr("rows.zarr")
-        >>> with dgd.local_cluster(1) as cluster, distributed.Client(cluster) as client:
-        ...     model = dgd.submit(dgd.Ridge(), data, "jobs/first", client=client).result()
-        >>> model.n_samples_
-        1000
+    Examples
+    --------
+    >>> import dgd, distributed
+    >>> data = dgd.make_regression(1000, 2).to_zarr("rows.zarr")
+    >>> with dgd.local_cluster(1) as cluster, distributed.Client(cluster) as client:
+    ...     model = dgd.submit(dgd.Ridge(), data, "jobs/first", client=client).result()
+    >>> model.n_samples_
+    1000
     """
     from dgd.data.arguments import as_dataset
     from dgd.data.fold_groups import with_fold_groups
@@ -115,22 +130,33 @@ def submit(
 class Job:
     """A submitted fit. It is known from its folder alone, so any process can attach to it.
 
-    Args:
-        job_dir: The folder that was given to `submit`.
-        storage_options: Passed to fsspec for the folder.
-        data_storage_options: Passed to fsspec for the data, by `resume`. By default,
-            `storage_options`.
+    Parameters
+    ----------
+    job_dir : str or path
+        The folder that was given to `submit`.
+    storage_options : dict, default=None
+        Passed to fsspec for the folder.
+    data_storage_options : dict, default=None
+        Passed to fsspec for the data, by `resume`. By default, `storage_options`.
 
-    Raises:
-        FileNotFoundError: There is no job in `job_dir`.
+    Attributes
+    ----------
+    path : str
+        The absolute path or URL of the job's folder.
 
-    Examples:
-        >>> import dgd, distributed
-        >>> with dgd.local_cluster(1) as cluster, distributed.Client(cluster):
-        ...     _ = dgd.submit(dgd.Ridge(), dgd.make_regression(1000, 2), "jobs/first").result()
-        >>> job = dgd.Job("jobs/first")  # in any process, at any later time
-        >>> job.status().state, job.result().n_samples_
-        ('done', 1000)
+    Raises
+    ------
+    FileNotFoundError
+        There is no job in `job_dir`.
+
+    Examples
+    --------
+    >>> import dgd, distributed
+    >>> with dgd.local_cluster(1) as cluster, distributed.Client(cluster):
+    ...     _ = dgd.submit(dgd.Ridge(), dgd.make_regression(1000, 2), "jobs/first").result()
+    >>> job = dgd.Job("jobs/first")  # in any process, at any later time
+    >>> job.status().state, job.result().n_samples_
+    ('done', 1000)
     """
 
     def __init__(
@@ -152,9 +178,17 @@ class Job:
     ) -> "Iterator[Job]":
         """Return the jobs in the folders of `parent_dir`, in order of name.
 
-        Args:
-            parent_dir: A folder of job folders. Its other entries are skipped.
-            storage_options: Passed to fsspec.
+        Parameters
+        ----------
+        parent_dir : str or path
+            A folder of job folders. Its other entries are skipped.
+        storage_options : dict, default=None
+            Passed to fsspec.
+
+        Returns
+        -------
+        iterator of Job
+            One for each folder that holds a job.
         """
         parent = Location.of(parent_dir, storage_options)
         if not parent.exists():
@@ -168,7 +202,14 @@ class Job:
         return self._access.url
 
     def status(self) -> Status:
-        """Return the job's state and progress, without waiting."""
+        """Return the job's state and progress, without waiting.
+
+        Returns
+        -------
+        Status
+            `state`, `iteration`, `loss`, `elapsed`, `converged`, `error` and more. It prints as one
+            line.
+        """
         status = self._folder.status()
         if status.state == "done" and status.converged is None:  # an earlier dgd did not report it
             with suppress(DataError):  # `result` tells of a damaged model
@@ -176,7 +217,13 @@ class Job:
         return status
 
     def logs(self) -> str:
-        """Return each attempt's events, with the traceback of each error, as lines of text."""
+        """Return each attempt's events, with the traceback of each error, as lines of text.
+
+        Returns
+        -------
+        str
+            What `dgd logs` prints. Credentials are masked.
+        """
         return "\n".join(line for each in self._folder.logs() for line in lines_of(*each))
 
     def watch(self, timeout: float | None = None) -> Iterator[Status]:
@@ -184,8 +231,15 @@ class Job:
 
         It looks five times a second at first, and every three seconds after half a minute.
 
-        Args:
-            timeout: Seconds after which to raise `TimeoutError`. The job goes on.
+        Parameters
+        ----------
+        timeout : float, default=None
+            Seconds after which to raise `TimeoutError`. The job goes on.
+
+        Yields
+        ------
+        Status
+            The job's state and progress at each look.
         """
         for _ in pace.WATCH.turns(np.inf if timeout is None else timeout):
             yield (status := self.status())
@@ -194,7 +248,13 @@ class Job:
         raise TimeoutError(f"The job at {self.path} goes on: {status}.")
 
     def history(self) -> dict[str, Floats]:
-        """Return the fit's history up to its last checkpoint, as in a model's `history_`."""
+        """Return the fit's history up to its last checkpoint, as in a model's `history_`.
+
+        Returns
+        -------
+        dict of str to ndarray
+            "loss", "gradient_norm" and "seconds" after each iteration.
+        """
         from dgd.solvers.monitor import Snapshot
 
         if self._folder.model.exists():
@@ -206,13 +266,24 @@ class Job:
     def result(self, timeout: float | None = None) -> Any:
         """Wait for the job to end, and return the fitted model.
 
-        Args:
-            timeout: The most seconds to wait. By default there is no limit.
+        Parameters
+        ----------
+        timeout : float, default=None
+            The most seconds to wait. By default there is no limit.
 
-        Raises:
-            TimeoutError: The time ran out. The job goes on.
-            RuntimeError: The job was cancelled or is lost. Resume it.
-            Exception: The error of a failed job, with its own type if that is dgd's or Python's.
+        Returns
+        -------
+        estimator
+            The fitted model, of the class that was submitted.
+
+        Raises
+        ------
+        TimeoutError
+            The time ran out. The job goes on.
+        RuntimeError
+            The job was cancelled or is lost. Resume it.
+        Exception
+            The error of a failed job, with its own type if that is dgd's or Python's.
         """
         from sklearn.exceptions import ConvergenceWarning
 
@@ -242,16 +313,23 @@ class Job:
     def resume(self, client: Any = None) -> "Job":
         """Go on from the last checkpoint. A running job is taken over, and a done one left alone.
 
-        Args:
-            client: A `distributed.Client` or a scheduler's address, of any cluster. By default,
-                the current client.
+        Parameters
+        ----------
+        client : distributed.Client or str, default=None
+            A `distributed.Client` or a scheduler's address, of any cluster. By default, the current
+            client.
 
-        Returns:
+        Returns
+        -------
+        Job
             This job.
 
-        Raises:
-            DataError: The job's rows have changed since it was submitted.
-            ClusterError: A worker has another dgd, or cannot reach the data or the folder.
+        Raises
+        ------
+        DataError
+            The job's rows have changed since it was submitted.
+        ClusterError
+            A worker has another dgd, or cannot reach the data or the folder.
         """
         from dgd.jobs.driver import require_same_data
 

@@ -15,20 +15,36 @@ State = Literal["pending", "running", "done", "failed", "cancelled", "lost"]
 class Status:
     """A job's state and progress at one moment, as `Job.status` returns it. It prints as one line.
 
-    Attributes:
-        state: "pending", "running", "done", "failed", "cancelled" or "lost".
-        iteration: The number of iterations so far.
-        loss: The loss at that iteration.
-        rows_per_second: The speed of the passes.
-        seconds_left: An estimate of the remaining time.
-        worker: The address of the worker that drives the fit.
-        error: The message of a failed job, or of the error that a running one is retrying after.
-        error_type: The name of that error's class.
-        learning_rate: After a divergence, a learning rate that works.
-        error_args: The arguments that the error was made from, if they were all text.
-        started: When the job was submitted, in seconds since 1970, as `time.time()` counts.
-        elapsed: The seconds from then until now, or until its last report once it has stopped.
-        converged: The model's `converged_` once the job is done, and None until then.
+    Attributes
+    ----------
+    state : str
+        "pending", "running", "done", "failed", "cancelled" or "lost".
+    iteration : int
+        The number of iterations so far.
+    loss : float
+        The loss at that iteration.
+    rows_per_second : float
+        The speed of the passes.
+    seconds_left : float
+        An estimate of the remaining time.
+    worker : str
+        The address of the worker that drives the fit.
+    error : str
+        The message of a failed job, or of the error that a running one is retrying after.
+    error_type : str
+        The name of that error's class.
+    learning_rate : float
+        After a divergence, a learning rate that works.
+    error_args : list of str
+        The arguments that the error was made from, if they were all text.
+    started : float
+        When the job was submitted, in seconds since 1970, as `time.time()` counts.
+    elapsed : float
+        The seconds from then until now, or until its last report once it has stopped.
+    converged : bool
+        The model's `converged_` once the job is done, and None until then.
+    active : bool
+        Whether the job is pending or running.
     """
 
     state: State

@@ -255,7 +255,7 @@ def test_a_damaged_file_is_refused(tmp_path):
 def test_help_describes_every_parameter_and_attribute():
     names = [name for name in vars(dgd.PerGroup) if name.endswith("_") and name[0] != "_"]
     text = inspect.getdoc(dgd.PerGroup)
-    assert [name for name in (*names, "estimator", "by") if f"\n    {name}: " not in text] == []
+    assert [name for name in (*names, "estimator", "by") if f"\n{name} : " not in text] == []
 
 
 def test_the_commands(tmp_path, monkeypatch, capsys):
