@@ -38,8 +38,8 @@ class Panel:
         return "\n".join([*lines, *map(printable, self.notes)])
 
     def html(self) -> str:
-        def row(cells: Sequence[object], tag: str, align: str) -> str:
-            sides = ["left", *[align] * (len(cells) - 1)]
+        def row(cells: Sequence[object], tag: str, words: Collection[int]) -> str:
+            sides = ("left" if j in words else "right" for j in range(len(cells)))
             return "<tr>{}</tr>".format(
                 "".join(
                     f'<{tag} style="text-align:{side}">{escape(str(cell))}</{tag}>'
@@ -47,11 +47,11 @@ class Panel:
                 )
             )
 
-        facts = "".join(row(fact, "td", "left") for fact in self.facts.items())
+        facts = "".join(row(fact, "td", (0, 1)) for fact in self.facts.items())
         parts = [f"<p><strong>{escape(self.title)}</strong></p>", f"<table>{facts}</table>"]
         if self.rows:
-            body = "".join(row(cells, "td", "right") for cells in self.rows)
-            parts.append(f"<table>{row(self.headings, 'th', 'right')}{body}</table>")
+            body = "".join(row(cells, "td", self.words) for cells in self.rows)
+            parts.append(f"<table>{row(self.headings, 'th', self.words)}{body}</table>")
         return "".join(
             ["<div>", *parts, *(f"<p>{escape(note)}</p>" for note in self.notes), "</div>"]
         )

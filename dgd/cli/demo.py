@@ -8,6 +8,7 @@ from typing import Any
 
 import dgd
 from dgd.cli.options import add, command, count, say
+from dgd.display import number
 
 _FEATURES = 50
 _MEMORY_MB = 64
@@ -42,6 +43,6 @@ def demo(args: Namespace) -> None:
                 model = dgd.LinearRegression(solver=solver).fit(data)
                 seconds = time.perf_counter() - started
                 distance = abs(model.coef_ - truth.coef).max()
-                print(f"{solver:<10} {model.n_passes_:>6} {seconds:>8.2f}  {distance:.5f}")
+                print(f"{solver:<10} {model.n_passes_:>6} {seconds:>8.2f}  {number(distance)}")
     say("\nThe distance is the largest error in a coefficient; the noise in y accounts for it.")
     say("The data and the workers are gone.")

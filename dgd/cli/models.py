@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import dgd
 from dgd.cli import options
 from dgd.cli.options import add, command, flag, say
-from dgd.display import Panel, score_name
+from dgd.display import Panel, number, score_name
 
 if TYPE_CHECKING:
     from dgd.estimators.base import LinearModel
@@ -161,20 +161,20 @@ def _print_json(result: dict[str, Any]) -> None:
 
 
 def _scores_line(scores: dict[str, float]) -> str:
-    return ", ".join(f"{score_name(name)} {_shown(name, v, 10)}" for name, v in scores.items())
+    return ", ".join(f"{score_name(name)} {_shown(name, v)}" for name, v in scores.items())
 
 
-def _shown(name: str, value: float, digits: int) -> str:
-    """Return a number without the digits that are not known."""
+def _shown(name: str, value: float) -> str:
+    """Return a count in full, an area to the four decimals that are known, or four digits."""
     if name in ("roc_auc", "average_precision"):
         return f"{value:.4f}"
-    return f"{value:,}" if isinstance(value, int) else f"{value:.{digits}g}"
+    return f"{value:,}" if isinstance(value, int) else number(value)
 
 
 def _table(frame: Any) -> str:
     labels = frame.index.astype(object).fillna("(missing)")
     rows = [
-        [str(label), *(_shown(name, value, 6) for name, value in row.items())]
+        [str(label), *(_shown(name, value) for name, value in row.items())]
         for label, row in zip(labels, frame.to_dict("records"), strict=True)
     ]
     return Panel("", {}, [frame.index.name, *map(score_name, frame)], rows).text()[1:]

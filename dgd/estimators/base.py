@@ -22,7 +22,7 @@ from dgd.design.separation import SeparatedLevels
 from dgd.display import Panel
 from dgd.errors import switch
 from dgd.estimators.docstrings import documented
-from dgd.estimators.sklearn_types import BaseEstimator
+from dgd.estimators.printing import PrintedEstimator
 from dgd.families.base import Family
 from dgd.fitting import absorbing, model_file, predict
 from dgd.fitting.by_term import ByTerm
@@ -69,7 +69,7 @@ class _Attributes:
 
 @documented
 @dataclass(kw_only=True, eq=False, repr=False)
-class LinearModel(_Attributes, BaseEstimator, ABC):
+class LinearModel(_Attributes, PrintedEstimator, ABC):
     """The parameters and attributes that all of dgd's models have.
 
     Parameters
@@ -518,15 +518,6 @@ class LinearModel(_Attributes, BaseEstimator, ABC):
         if "_fitted" not in vars(self):
             check_is_fitted(self, "_fitted")
         return self._fitted.with_coefficients(self.coef_, self.intercept_)
-
-    def __str__(self) -> str:
-        return self._panel().text() if "_fitted" in vars(self) else repr(self)
-
-    def _repr_html_inner(self) -> str:  # what scikit-learn shows in a notebook
-        return self._panel().html() if "_fitted" in vars(self) else super()._repr_html_inner()
-
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
-        return {"text/plain": str(self), "text/html": self._repr_html_inner()}
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -14,7 +14,8 @@ from dgd.display import Panel
 from dgd.errors import require
 from dgd.estimators.docstrings import documented
 from dgd.estimators.least_squares import LinearRegression, Ridge
-from dgd.estimators.sklearn_types import BaseEstimator, RegressorMixin
+from dgd.estimators.printing import PrintedEstimator
+from dgd.estimators.sklearn_types import RegressorMixin
 from dgd.fitting import group_predict, model_file
 from dgd.fitting.fit import Training
 from dgd.fitting.group_column import GroupColumn
@@ -33,7 +34,7 @@ _COLUMNS = "term", "coef", "stderr", "n_samples"
 
 @documented
 @dataclass(eq=False, repr=False)
-class PerGroup(RegressorMixin, BaseEstimator):
+class PerGroup(RegressorMixin, PrintedEstimator):
     """Fit one `LinearRegression` or `Ridge` for each value of a column, in one pass.
 
     Each group gets the fit that the estimator gives on its rows alone. All groups have the same
@@ -357,9 +358,6 @@ class PerGroup(RegressorMixin, BaseEstimator):
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_fitted" in vars(self)
-
-    def __str__(self) -> str:
-        return self._panel().text() if "_fitted" in vars(self) else repr(self)
 
     @property
     def _fits(self) -> GroupFits:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dgd.design.learning import Design
-from dgd.display import MOST_ROWS, Panel
+from dgd.display import MOST_ROWS, Panel, number
 from dgd.errors import listing
 from dgd.fitting.by_term import ByTerm
 from dgd.fitting.model import FittedModel
@@ -42,11 +42,12 @@ def _penalty(model: FittedModel) -> str:
     (alpha, ratio), searched = strength(model).values(), "alpha_" in model.solution.chosen
     if not (alpha or searched):
         return ""
-    kind = {0.0: "L2", 1.0: "L1"}.get(ratio, f"elastic net, l1_ratio={ratio:.6g}")
+    kind = {0.0: "L2", 1.0: "L1"}.get(ratio, f"elastic net, l1_ratio={ratio:.4g}")
     columns = ", on standardised columns" if model.penalty.standardize else ""
     factors = model.specification.by_term.factors.items()
     columns += "".join(f", times {factor:g} on {name}" for name, factor in factors)
-    each = ", ".join(f"{own:.6g}" for own in np.ravel(model.solution.chosen.get("alpha_", alpha)))
+    alphas = np.ravel(model.solution.chosen.get("alpha_", alpha))
+    each = ", ".join(f"{float(f'{own:.4g}'):g}" for own in alphas)  # 10000, and not 1e+04
     return f"{kind}, alpha={each}{' by cross-validation' if searched else ''}{columns}"
 
 
@@ -90,6 +91,6 @@ def coefficient_panel(model: FittedModel, title: str, most: int = MOST_ROWS) -> 
     ]
     headings = ["coefficient"] if k == 1 else model.margin_names
     notes = [f"and {p - most:,} more terms, in coef_"] if p > most else []
-    table = [[name, *(f"{value:.10g}" for value in values)] for name, values in rows]
+    table = [[name, *map(number, values)] for name, values in rows]
     table = table[bool(model.design.effects) :]  # which hold the constant
     return Panel(title, facts(model), ["term", *headings], table, notes)

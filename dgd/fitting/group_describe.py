@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dgd.display import Panel
+from dgd.display import Panel, number
 from dgd.errors import listing
 from dgd.fitting.describe import facts
 from dgd.fitting.model import FittedModel
@@ -45,7 +45,7 @@ def group_panel(model: FittedModel, title: str) -> Panel:
     if small := [fits.labels[at] for at in np.flatnonzero(fits.too_small)]:
         found["too small"] = listing(small)
     rows = [
-        [str(group), term, f"{coef:.10g}", "" if np.isnan(error) else f"{error:.6g}", f"{n:,}"]
+        [str(group), term, number(coef), "" if np.isnan(error) else number(error), f"{n:,}"]
         for group, term, coef, error, n in group_frame(model, shown).itertuples(index=False)
     ]
     rest = len(fits.labels) - shown
