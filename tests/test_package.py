@@ -1,5 +1,6 @@
-"""What the package shows to type checkers and to numba's cache."""
+"""What the package shows to type checkers and to numba's cache, and what `run` installs."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -39,3 +40,25 @@ def test_a_type_checker_sees_names_and_parameters(tmp_path):
     command = [sys.executable, "-m", "mypy", script]
     lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.splitlines()
     assert {line.split(":")[1] for line in lines if ": error:" in line} == set("2345")
+
+
+@pytest.mark.parametrize(
+    ("commands", "extras", "expected"),
+    [
+        (["dgd", "dgd", "pytest", "pytest"], "", ["", "[test]"]),
+        (["pytest", "dgd"], "", ["[test]"]),
+        (["dgd", "pytest"], "s3", ["[s3]", "[test,s3]"]),
+    ],
+)
+def test_run_installs_what_a_command_needs_once(tmp_path, commands, extras, expected):
+    for name in "run", "pyproject.toml":
+        shutil.copy(ROOT / name, tmp_path)
+    (programs := tmp_path / ".venv/bin").mkdir(parents=True)
+    for name in "pip", "python", "dgd", "pytest":  # each only notes its arguments
+        (programs / name).write_text(f'#!/bin/sh\necho "$@" >>{name}.log\n')
+        (programs / name).chmod(0o755)
+    for command in commands:
+        environment = {**os.environ, "EXTRAS": extras}
+        subprocess.run(["./run", command], cwd=tmp_path, env=environment, check=True)
+    installs = (tmp_path / "python.log").read_text().splitlines()
+    assert [line.partition(tmp_path.name)[2] for line in installs] == expected
