@@ -3,10 +3,12 @@
 import doctest
 import inspect
 import re
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
-from cases import ESTIMATORS
+from cases import ESTIMATORS, ROOT
 from numpydoc.docscrape import NumpyDocString
 
 import dgd
@@ -111,3 +113,9 @@ def test_each_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
         runner.run(test)
     assert runner.tries
     assert not runner.failures
+
+
+@pytest.mark.slow
+def test_the_estimators_load_without_docstrings():
+    command = [sys.executable, "-OO", "-B", "-c", "import dgd; print(dgd.RidgeCV(cv=3))"]
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == "RidgeCV(cv=3)\n"

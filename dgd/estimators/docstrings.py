@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from typing import Any, TypeVar
 
 Documented = TypeVar("Documented")
@@ -67,9 +68,9 @@ def documented(subject: Documented) -> Documented:
     An entry comes from its own docstring, else from its nearest base's, else from `_SHARED`. The
     default comes from the signature. A class also gets the attributes of its bases.
     """
-    own: Any = subject
-    if not own.__doc__:  # python -OO
+    if sys.flags.optimize > 1:  # python -OO keeps no docstrings
         return subject
+    own: Any = subject
     lineage = [each for each in getattr(own, "__mro__", [own]) if each.__module__[:4] == "dgd."]
     texts = [_sections(each.__doc__ or "") for each in reversed(lineage)]
     known = _entries(_SHARED, *(text.get("Parameters", "") for text in texts))
