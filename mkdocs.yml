@@ -3,32 +3,39 @@ theme:
   name: readthedocs
   highlightjs: false
 nav:
-  - index.md
-  - Tutorial: tutorial.md
-  - data.md
-  - files.md
-  - lakes.md
-  - values.md
-  - models.md
-  - robust.md
-  - formulas.md
-  - per-group.md
-  - panels.md
-  - judging.md
-  - serving.md
-  - inference.md
-  - solvers.md
-  - Moving over: migrating.md
-  - running.md
-  - jobs.md
-  - clusters.md
-  - accuracy.md
-  - performance.md
-  - scaling.md
-  - formats.md
-  - limits.md
-  - api.md
-  - architecture.md
+  - Home: index.md
+  - Manual:
+      - Get started: tutorial.md
+      - clicks.md
+      - insurance.md
+      - Estimate a panel: panels.md
+      - embeddings.md
+      - Fit a model for each group: per-group.md
+      - nightly.md
+      - Move from scikit-learn or dask-ml: migrating.md
+  - Reference:
+      - data.md
+      - files.md
+      - lakes.md
+      - values.md
+      - models.md
+      - robust.md
+      - formulas.md
+      - inference.md
+      - judging.md
+      - serving.md
+      - solvers.md
+      - running.md
+      - jobs.md
+      - clusters.md
+      - formats.md
+      - limits.md
+      - api.md
+  - Background:
+      - accuracy.md
+      - performance.md
+      - scaling.md
+      - architecture.md
 exclude_docs: |
   *.py
   __pycache__/
@@ -43,6 +50,7 @@ plugins:
             heading_level: 3
             merge_init_into_class: true
             members_order: source
+            filters: ["!^_", "!^specification$"]
             show_root_heading: true
             show_root_full_path: false
             show_bases: false

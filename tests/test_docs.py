@@ -6,9 +6,11 @@ import shlex
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 from cases import ROOT
 
+import dgd
 from dgd.cli import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,6 +34,27 @@ def test_a_page_runs(page, tmp_path, monkeypatch):
             for line in code.replace("\\\n", "").splitlines():
                 if line.startswith("dgd "):
                     assert main(shlex.split(line, comments=True)[1:]) == 0
+
+
+@pytest.mark.slow
+def test_the_whole_job_runs_on_the_lake_of_the_manual(tmp_path, monkeypatch):
+    """The README's first example, with a folder in place of S3."""
+    monkeypatch.chdir(tmp_path)
+    write_lake, job = (
+        re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+        for page in ("docs/clicks.md", "README.md")
+    )
+    exec(write_lake, names := {})
+    job = job.replace("s3://lake/", "").replace("s3://", "")
+    with dgd.local_cluster(1) as cluster:
+        try:
+            exec(job.replace("tcp://127.0.0.1:8786", cluster.scheduler_address), names)
+        finally:
+            names["client"].close()
+    log = names["log"]
+    held_out = log.id[log.ts >= "2026-03-08"]
+    assert sorted(pd.read_parquet("out/scores").id) == held_out.tolist()
+    assert names["model"].converged_
 
 
 @pytest.mark.parametrize(
