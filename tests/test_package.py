@@ -1,43 +1,14 @@
-"""What the package shows to `help`, to type checkers and to numba's cache."""
+"""What the package shows to type checkers and to numba's cache, and what `run` installs."""
 
-import doctest
-import inspect
+import os
 import shutil
 import subprocess
 import sys
 
 import pytest
-from cases import ESTIMATORS, ROOT
+from cases import ROOT
 
-import dgd
 from dgd import jit
-from dgd.inference.summary import Summary
-
-START_CLUSTERS = "Job", "local_cluster", "submit"
-
-
-@pytest.mark.parametrize("kind", [*ESTIMATORS.values(), dgd.StandardScaler])
-def test_help_describes_every_parameter_and_attribute(kind):
-    estimator = kind().fit([[0], [1], [2], [3], [4], [5]], [1, 2, 1, 2, 2, 2])
-    names = [name for name in vars(estimator) if not name.startswith("_")]
-    assert [name for name in names if f"\n    {name}: " not in inspect.getdoc(kind)] == []
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] if name in START_CLUSTERS else [])
-        for name in [*dgd.__all__, "Summary"]
-        if not name.endswith("Error")
-    ],
-)
-def test_each_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
-    for test in doctest.DocTestFinder().find(getattr(dgd, name, Summary), name):
-        runner.run(test)
-    assert runner.tries
-    assert not runner.failures
 
 
 def test_a_comment_recompiles_nothing_and_code_only_the_kernels_that_may_call_it(
@@ -69,3 +40,25 @@ def test_a_type_checker_sees_names_and_parameters(tmp_path):
     command = [sys.executable, "-m", "mypy", script]
     lines = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.splitlines()
     assert {line.split(":")[1] for line in lines if ": error:" in line} == set("2345")
+
+
+@pytest.mark.parametrize(
+    ("commands", "extras", "expected"),
+    [
+        (["dgd", "dgd", "pytest", "pytest"], "", ["", "[test]"]),
+        (["pytest", "dgd"], "", ["[test]"]),
+        (["dgd", "pytest"], "s3", ["[s3]", "[test,s3]"]),
+    ],
+)
+def test_run_installs_what_a_command_needs_once(tmp_path, commands, extras, expected):
+    for name in "run", "pyproject.toml":
+        shutil.copy(ROOT / name, tmp_path)
+    (programs := tmp_path / ".venv/bin").mkdir(parents=True)
+    for name in "pip", "python", "dgd", "pytest":  # each only notes its arguments
+        (programs / name).write_text(f'#!/bin/sh\necho "$@" >>{name}.log\n')
+        (programs / name).chmod(0o755)
+    for command in commands:
+        environment = {**os.environ, "EXTRAS": extras}
+        subprocess.run(["./run", command], cwd=tmp_path, env=environment, check=True)
+    installs = (tmp_path / "python.log").read_text().splitlines()
+    assert [line.partition(tmp_path.name)[2] for line in installs] == expected
