@@ -34,7 +34,9 @@ def find_effects(frame: ModelFrame, passes: Passes) -> tuple[Levels, Array]:
         raise DataError(f"The effects have over {_MOST_LEVELS:,} levels, which is the limit.")
     names = (":".join(variable.name for variable in each) for each in frame.absorbed)
     levels = Levels(list(map(Distinct.effect, found, names)))
-    return levels, np.concatenate([found[at].counts[: len(found[at].table)] for at in levels.order])
+    counts = [found[at].counts[: len(found[at].table)] for at in levels.order]
+    kind = np.uint32 if passes.n_rows < 2**32 else np.int64
+    return levels, np.concatenate(counts, dtype=kind, casting="unsafe")
 
 
 @dataclass

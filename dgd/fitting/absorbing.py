@@ -42,7 +42,8 @@ def require_fittable(specification: Specification, n_targets: int) -> None:
     as_terms = "Write them as terms, as in + C(firm)."
     if specification.search:
         raise ValueError(f"{name} cannot cross-validate absorbed effects. {as_terms}")
-    if not family.is_distribution or (family.identity_link and not family.constant_hessian):
+    bounded = family.has_classes or family.lowest_y >= 0  # so that each row's own y is a start
+    if not (family.constant_hessian or (bounded and not family.identity_link)):
         raise ValueError(f"This {name} cannot absorb effects. {as_terms}")
     if specification.settings.solver not in (Solver.AUTO, own):
         raise ValueError(f"A formula with {what} needs solver='auto', and no learning_rate.")

@@ -18,7 +18,7 @@ _AHEAD = 24  # keys, which is about as many loads as a processor keeps in flight
 
 
 class KeyTable:
-    """Distinct keys, each with its number. It takes 32 to 64 bytes for a key."""
+    """Distinct keys, each with its number. It takes 24 to 48 bytes for a key."""
 
     def __init__(self, keys: Keys | None = None) -> None:
         """Start with `keys`, which must be distinct."""
@@ -53,8 +53,8 @@ class KeyTable:
         return numbers
 
     def _grow(self) -> None:
-        keys, room = self.keys, 1 << max(self._size.bit_length(), 4)
-        self._keys, self._slots = np.empty(room, np.uint64), np.zeros(2 * room, _SLOT)
+        keys, n_slots = self.keys, 1 << max((self._size * 4 // 3 + 1).bit_length(), 5)
+        self._keys, self._slots = np.empty(n_slots * 3 // 4, np.uint64), np.zeros(n_slots, _SLOT)
         _number(self._slots, self._keys, 0, keys, np.empty(len(keys), np.uint32))
 
 

@@ -346,3 +346,15 @@ def test_a_dot_leaves_out_the_ids():
     assert model.term_names_ == ["x"]
     with pytest.raises(ValueError, match="PerGroup takes no absorbed"):
         dgd.PerGroup(dgd.LinearRegression(formula="y ~ x | firm"), by="kind").fit(ROWS)
+
+
+def test_a_graph_that_passes_the_budget_is_thinned_and_keeps_its_bridges():
+    random, n = np.random.default_rng(0), 60_000
+    person = np.arange(n) // 2
+    firm = person // 1000 * 40 + random.integers(40, size=n)  # towns, in which all firms are linked
+    firm[1999:-1:2000] += 40
+    rows = pd.DataFrame({"person": person, "firm": firm, "x": random.normal(size=n)})
+    rows["y"] = rows.x + np.sin(person) + firm / 100
+    with dask.config.set({"dgd.memory": "1MB"}):
+        model = dgd.LinearRegression(formula="y ~ x | person + firm", max_iter=50).fit(rows)
+    close(np.diff(model.fixed_effects_["firm"].values()), 0.01, 1e-6)

@@ -7,11 +7,12 @@ in Kyng and Sachdeva's approximate Cholesky factorisation.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Self
 
 import numpy as np
 
-from dgd.jit import add_four_doubles, kernel
+from dgd.jit import add_four_doubles, inlined_kernel, kernel
 from dgd.rows import Array, Floats
 from dgd.rows.randomness import scramble
 from dgd.solvers.absorbed.lanes import LANES
@@ -19,6 +20,7 @@ from dgd.solvers.absorbed.pairs import Numbers, Part, compressed
 
 NEGLIGIBLE = 1e-10  # the share of a level's weight that may be rounding error, once that is weighed
 _WHOLE_CLIQUE = 4  # up to which the graph has all of its edges
+_THINNED = 0.7  # the share of its room that a graph keeps
 _NONE = 2**32 - 1
 
 
@@ -28,8 +30,17 @@ def edges_of(part: Part, levels: range, diagonal: Floats) -> Part:
     return compressed(range(len(levels)), 0, [(ends, weights)], [], len(levels))
 
 
-def joined(parts: Iterable[Part], n_levels: int) -> Part:
-    return compressed(range(n_levels), 0, [], list(parts), n_levels)
+def joined(parts: Iterable[Part], n_levels: int, room: int) -> Part:
+    """Return the sum of some graphs, or one like it that has `room` for its edges."""
+    graphs, size = list[Part](), 0
+    for seed, part in enumerate(chain(parts, [None])):
+        graphs += [part] if part else []
+        if not part or sum(len(each.columns) for each in graphs) > min(2 * size, size + room // 2):
+            graphs = [compressed(range(n_levels), 0, [], graphs, n_levels)]
+            if len(graphs[0].columns) > room:
+                graphs = [_thinned(graphs[0], _THINNED * room / n_levels, seed)]
+            size = len(graphs[0].columns)
+    return graphs[0]
 
 
 @dataclass(frozen=True)
@@ -104,6 +115,42 @@ def _edges(part: Part, first: int, stop: int, diagonal: Floats) -> tuple[Numbers
                 ends[count, 0], ends[count, 1] = min(nodes[i], nodes[j]), max(nodes[i], nodes[j])
                 sampled[count], count = weights[i] * weights[j] / total, count + 1
     return ends[:count], sampled[:count]
+
+
+@inlined_kernel
+def root(parents: Numbers, level: np.uint32) -> np.uint32:
+    """Return the level that stands for a set, in a forest of disjoint ones."""
+    while parents[level] != level:
+        parents[level] = parents[parents[level]]
+        level = parents[level]
+    return level
+
+
+@kernel
+def _thinned(graph: Part, density: float, seed: int) -> Part:
+    """Keep about `density` edges for each level, with weights that make up for the others.
+
+    An edge's chance follows its share of its ends' weights. Those of a spanning forest stay in
+    any case. The graph's arrays are overwritten.
+    """
+    (_, starts, columns, weights), n = graph, len(graph.starts) - 1
+    degrees, parents = np.zeros(n), np.arange(n).astype(np.uint32)
+    for row in range(n):
+        for at in range(starts[row], starts[row + 1]):
+            degrees[row] += weights[at]
+            degrees[columns[at]] += weights[at]
+    start, count, stream = np.uint64(0), np.uint64(0), scramble(seed, 0)
+    for row in range(n):
+        for at in range(start, starts[row + 1]):
+            other, weight = columns[at], weights[at]
+            chance = min(density * weight * (1 / degrees[row] + 1 / degrees[other]), 1.0)
+            first, second = root(parents, np.uint32(row)), root(parents, other)
+            parents[first] = second
+            if first != second or scramble(stream, int(at)) * 2.0**-62 < chance:
+                columns[count], weights[count] = other, weight / (chance if first == second else 1)
+                count += np.uint64(1)
+        start, starts[row + 1] = starts[row + 1], count
+    return Part(0, starts, columns[:count].copy(), weights[:count].copy())
 
 
 @kernel

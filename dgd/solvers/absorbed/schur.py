@@ -12,10 +12,10 @@ from operator import iadd
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.jit import add_four_doubles, inlined_kernel, kernel
+from dgd.jit import add_four_doubles, kernel
 from dgd.rows import Floats
 from dgd.solvers.absorbed.lanes import LANES, add_scaled, dots
-from dgd.solvers.absorbed.laplacian import NEGLIGIBLE, Laplacian, edges_of, joined
+from dgd.solvers.absorbed.laplacian import NEGLIGIBLE, Laplacian, edges_of, joined, root
 from dgd.solvers.absorbed.pairs import Numbers, Part
 from dgd.solvers.absorbed.table import Panel, Table
 from dgd.stats.moments import reciprocal
@@ -27,6 +27,7 @@ _SLOW = 0.1  # an iteration leaves more than this share of the squared error
 _FEW_LEVELS = 32  # conjugate gradients need no more iterations than that
 _INNER_ERROR, _INNER_ITERATIONS = 1e-3, 30
 _EDGE_BYTES = 80  # with its share of the factor
+_DENSITIES = 8, 64  # the edges for each level that there is room for: at least, and at most
 _SLAB = 2**12
 _NONE = 2**32 - 1
 
@@ -123,21 +124,15 @@ class Schur:
 
     @cached_property
     def _laplacians(self) -> list[tuple[slice, Laplacian]]:
-        """Those that fit in memory. A graph that does not has so many edges that it needs none."""
         starts, n, found = self._panel.starts.tolist(), self._n, []
-        room = max(self._panel.memory // 2 // _EDGE_BYTES, 8 * (starts[-1] - n))
+        density = np.clip(self._panel.memory // 2 // _EDGE_BYTES // (starts[-1] - n), *_DENSITIES)
         for levels in map(range, starts[1:], starts[2:]):
-            if len(levels) <= _FEW_LEVELS:
-                break
-            graphs = list[Part]()
-            for graph in self._table.map(
-                partial(edges_of, levels=levels, diagonal=self._diagonal), n
-            ):
-                graphs = [joined([*graphs, graph], len(levels))]
-                if len(graphs[0].columns) > room:
-                    break
-            else:
-                laplacian = Laplacian.of(graphs[0], self._diagonal[levels.start : levels.stop])
+            if len(levels) > _FEW_LEVELS:
+                parts = self._table.map(
+                    partial(edges_of, levels=levels, diagonal=self._diagonal), n
+                )
+                graph = joined(parts, len(levels), int(density) * len(levels))
+                laplacian = Laplacian.of(graph, self._diagonal[levels.start : levels.stop])
                 found.append((slice(levels.start - n, levels.stop - n), laplacian))
         return found
 
@@ -235,14 +230,6 @@ def _links(diagonal: Floats, n: int, part: Part) -> Floats:
     return result
 
 
-@inlined_kernel
-def _root(parents: Numbers, level: np.uint32) -> np.uint32:
-    while parents[level] != level:
-        parents[level] = parents[parents[level]]
-        level = parents[level]
-    return level
-
-
 @kernel
 def _unite(part: Part, n: int, effects: Numbers, parents: Numbers, anchors: Numbers) -> None:
     """Join the levels of one effect that share a row, and note one of them as the row's anchor."""
@@ -255,7 +242,7 @@ def _unite(part: Part, n: int, effects: Numbers, parents: Numbers, anchors: Numb
             if anchor == _NONE:
                 anchors[level, effects[own]] = own
             elif parents[anchor] != parents[own]:
-                first, second = _root(parents, anchor), _root(parents, own)
+                first, second = root(parents, anchor), root(parents, own)
                 parents[max(first, second)] = min(first, second)
 
 
