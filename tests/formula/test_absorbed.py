@@ -120,7 +120,7 @@ def test_a_table_that_spills_gives_the_same_fit(formula, monkeypatch):
     rows = panel(n_people=1500, n_firms=150)
     model = (dgd.PoissonRegressor if "count" in formula else dgd.LinearRegression)(formula=formula)
     expected, passes = model.fit(rows).predict(rows), model.n_passes_
-    monkeypatch.setattr(table, "_LEAST_SPILLED_PIECE", 1000)
+    monkeypatch.setattr(table, "_SPILLED_PIECES", (1000, 1000))
     for name, size in ("TILE_ROWS", 500), ("BLOCK_BYTES", 2**14), ("SPILL_BYTES", 0):
         monkeypatch.setattr(thresholds, name, size)
     with dask.config.set({"dgd.memory": "100kB"}):

@@ -6,8 +6,7 @@ that proves slow, each effect's own block does: the Laplacian of the links betwe
 """
 
 from collections.abc import Callable
-from functools import cached_property, partial, reduce
-from operator import iadd
+from functools import cached_property, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,8 +57,8 @@ class Schur:
         left = np.pad(squares, pad := (0, sums.shape[1] - m)) - explained.diagonal()
         for block in range(0, m if len(rest) else 0, LANES):
             own = slice(block, block + LANES)
-            passed_on = self._table.map(partial(_passed_on, sums, block, self._diagonal, n), n)
-            right_sides = reduce(iadd, passed_on, sums[n:, own].copy())
+            pass_on = partial(_pass_on, sums, block, self._inverse)
+            right_sides = self._table.add_to(sums[n:, own].copy(), pass_on, n)
             allowed = partial(_allowed, left[own], np.pad(floor, pad)[own], tol)
             solution, residuals = self._iterate(right_sides, allowed, most)
             # With the residuals, the solution's error enters the Gram matrix only squared.
@@ -100,8 +99,8 @@ class Schur:
         return descent.solution, descent.residuals
 
     def _times(self, values: Floats) -> Floats:
-        parts = self._table.map(partial(_times, values, self._inverse))
-        return reduce(iadd, parts, self._diagonal[self._n :, None] * values)
+        own = self._diagonal[self._n :, None] * values
+        return self._table.add_to(own, partial(_add_product, values, self._inverse))
 
     def _precondition(self, residuals: Floats) -> Floats:
         result = residuals * self._scale[:, None]
@@ -118,8 +117,7 @@ class Schur:
     def _scale(self) -> Floats:
         """The inverse of the diagonal, and 0 for a level that is linked to no other."""
         weights = self._diagonal[self._n :]
-        links = partial(_links, self._diagonal, self._n)
-        diagonal = reduce(iadd, self._table.map(links, self._n))
+        diagonal = self._table.add_to(0 * weights, partial(_add_links, self._inverse), self._n)
         return reciprocal(diagonal * (diagonal > NEGLIGIBLE * weights))
 
     @cached_property
@@ -169,10 +167,10 @@ class _Conjugate:
 
 
 @kernel
-def _times(values: Floats, inverse: Floats, part: Part) -> Floats:
-    """Return what a part adds to the product with the Schur complement."""
+def _add_product(values: Floats, inverse: Floats, part: Part, result: Floats) -> None:
+    """Add a part's share of the product with the Schur complement."""
     (first, starts, columns, weights), n = part, len(inverse)
-    result, sums = np.zeros_like(values), np.zeros((1, LANES))
+    sums = np.zeros((1, LANES))
     for row in range(len(starts) - 1):
         level, entries = first + row, range(starts[row], starts[row + 1])
         for lane in range(LANES):
@@ -190,19 +188,16 @@ def _times(values: Floats, inverse: Floats, part: Part) -> Floats:
                 add_four_doubles(
                     result, LANES * (columns[at] - n), values, LANES * (level - n), weights[at]
                 )
-    return result
 
 
 @kernel
-def _passed_on(sums: Floats, block: int, diagonal: Floats, n: int, part: Part) -> Floats:
-    """Return what eliminating a part's levels takes from the others' right sides."""
-    first, starts, columns, weights = part
-    result, width = np.zeros((len(diagonal) - n, LANES)), sums.shape[1]
+def _pass_on(sums: Floats, block: int, inverse: Floats, part: Part, result: Floats) -> None:
+    """Add what eliminating a part's levels does to the right sides of the others."""
+    (first, starts, columns, weights), n = part, len(inverse)
     for row in range(len(starts) - 1):
-        own, scale = (first + row) * width + block, -1 / diagonal[first + row]
+        own, scale = (first + row) * sums.shape[1] + block, -inverse[first + row]
         for at in range(starts[row], starts[row + 1]):
             add_four_doubles(result, LANES * (columns[at] - n), sums, own, scale * weights[at])
-    return result
 
 
 @kernel
@@ -220,14 +215,13 @@ def _take_rows(solution: Floats, n: int, sums: Floats, block: int, part: Part) -
 
 
 @kernel
-def _links(diagonal: Floats, n: int, part: Part) -> Floats:
-    """Return what a part adds to the diagonal of the Schur complement."""
-    (first, starts, columns, weights), result = part, np.zeros(len(diagonal) - n)
+def _add_links(inverse: Floats, part: Part, result: Floats) -> None:
+    """Add a part's share of the diagonal of the Schur complement."""
+    (first, starts, columns, weights), n = part, len(inverse)
     for row in range(len(starts) - 1):
-        inverse = 1 / diagonal[first + row]
+        scale = inverse[first + row]
         for at in range(starts[row], starts[row + 1]):
-            result[np.uint64(columns[at] - n)] += weights[at] * (1 - weights[at] * inverse)
-    return result
+            result[np.uint64(columns[at] - n)] += weights[at] * (1 - weights[at] * scale)
 
 
 @kernel

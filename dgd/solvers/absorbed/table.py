@@ -3,14 +3,15 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from itertools import pairwise
+from operator import iadd
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from dgd.read_ahead import ReadAhead
-from dgd.rows import Array, Indices, Reduction
+from dgd.rows import Array, Floats, Indices, Reduction
 from dgd.solvers.absorbed.pairs import ENTRY_BYTES, Entries, Pairs, Part, Piece, compressed
 from dgd.solvers.objective import Objective
 from dgd.stats.together import Totals
@@ -20,7 +21,7 @@ Value = TypeVar("Value")
 _SHARE = 4  # of the memory, for a table that is held whole
 _N_PIECES = 4  # of an effect in memory. It is fixed, since the order of a sum decides its bits
 _LEAST_PIECE = 2**18  # entries
-_LEAST_SPILLED_PIECE = 2**14
+_SPILLED_PIECES = 2**14, 2**20  # the least and the most entries. The allocator reuses such arrays
 
 
 class Shelf(Protocol):
@@ -50,6 +51,21 @@ class Table:
         """Yield `function` of each part whose levels are `below` one."""
         loads = [load for first, load in self.parts if first < below]
         return side_by_side(lambda load: function(load()), loads)
+
+    def add_to(
+        self, total: Floats, add: Callable[[Part, Floats], None], below: float = np.inf
+    ) -> Floats:
+        """Let each part whose levels are `below` one `add` to a total, and return that."""
+
+        def summed(own: Sequence[Callable[[], Part]]) -> Floats:
+            result = np.zeros_like(total)
+            for load in own:
+                add(load(), result)
+            return result
+
+        loads = [load for first, load in self.parts if first < below]
+        chains = [loads[at::_N_PIECES] for at in range(min(len(loads), _N_PIECES))]
+        return reduce(iadd, side_by_side(summed, chains), total)
 
 
 @dataclass(frozen=True)
@@ -122,7 +138,7 @@ class Panel:
         """Read some blocks at a time and deal their rows out by piece. Then sum each piece."""
         if not self._first_held:
             return
-        size, dealt = max(self._room // _N_PIECES, _LEAST_SPILLED_PIECE), self.new_shelf()
+        size, dealt = np.clip(self._room // _N_PIECES, *_SPILLED_PIECES), self.new_shelf()
         pieces = [self._pieces(k, size) for k in range(self._first_held)]
         heaps = {piece: list[Any]() for own in pieces for piece in own}
         blocks, start = (
