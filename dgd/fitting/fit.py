@@ -232,6 +232,8 @@ def _with_start(
     terms = design.terms
     start = monitor.origin or _given_start(training, design, objective)
     if objective.schema.offset and not (start or settings.rate):
+        if not objective.family.constant_hessian:  # as each of its solvers would, a pass later
+            objective.data.keep_rows(resident=False)
         start = _start_beside_offsets(objective)
     if start and start.theta.shape != (objective.shape.schema.n_targets, terms.count + 1):
         raise DataError(

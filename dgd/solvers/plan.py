@@ -33,10 +33,11 @@ _MOST_SAMPLED_FOR_L1 = 256  # its rotation is made anew for each step
 _FEW_PAIRS, _MOST_PAIRS = 10, 200  # that a descent remembers
 _NEGLIGIBLE = 2e7  # operations, which take as long as starting a few passes
 _OPERATIONS_PER_READ = 36  # by BLAS, in the time that a pass takes for one value
-_HEAD_SHARE, _HEAD_ROWS_PER_FEATURE = 16, 200
+_HEAD_SHARE, _HEAD_ROWS_PER_FEATURE, _HUBER_ROWS_PER_FEATURE = 16, 200, 50
 _MOST_BATCHES = 64
 _MOST_IN_LOCKSTEP = 600  # features
 _FEW_FOR_SOFTMAX, _SOFTMAX_OPERATIONS = 100, 2e9  # coefficients, and the cost of one Hessian
+_SPAN_ROWS, _SPAN_PASSES = 100, 2  # for each entry of a Hessian in the span of θ, and its most cost
 N_STRATA = 16  # of the sample of a quantile fit
 _STRATUM = 1500  # rows that each keeps, besides some for each term
 _PROGRAM_BYTES = 300  # for each row of a linear program, besides its features
@@ -225,6 +226,7 @@ class Plan:
     samples_dense: bool = False  # and not the sparse columns
     defers_correlations: bool = False  # until the descent proves slow without them
     head: range | None = None  # rows on which to make the first iterations
+    hessian_share: float = 0.0  # of the rows, for the Hessian of a softmax in the span of θ
     batches: Grid | None = None  # minibatches, if each is worth a parallel pass of its own
 
 
@@ -311,7 +313,12 @@ def _for_softmax(shape: Shape, smooth: bool, settings: Settings, resident: bool)
         return Plan(Method.SOFTMAX, settings, hessians, True, resident)
     vectors = (_THETA_COPIES + 2 * min(shape.n_pairs, _FEW_PAIRS)) * shape.theta_bytes
     sample_size = min(shape.dense.sample_size, n) if smooth and shape.schema.n_dense else 0
-    return Plan(Method.SOFTMAX, settings, vectors, True, resident, sample_size)
+    k, p = shape.schema.n_targets, shape.schema.n_features
+    spanned = k * min(k, p + 1)
+    n_rows = min(_SPAN_ROWS * spanned, n, _SPAN_PASSES * 4 * n * size // spanned**2)
+    usable = sample_size and not shape.schema.n_sparse and n_rows >= 10 * spanned
+    share = n_rows / n if usable and _QR_COPIES * 8 * spanned**2 <= shape.memory // 4 else 0.0
+    return Plan(Method.SOFTMAX, settings, vectors, True, resident, sample_size, hessian_share=share)
 
 
 def streams(schema: Schema, file_bytes: int, memory: int, family: Family, solver: Solver) -> bool:
@@ -346,13 +353,15 @@ def _robust(shape: Shape, family: Family, settings: Settings, resident: bool) ->
             f"This fit of {p:,} terms needs {format_bytes(nbytes)}, but dgd.memory is "
             f"{format_bytes(shape.memory)}. Use fewer terms, or raise dgd.memory."
         )
-    return Plan(method, replace(settings, solver=solver), nbytes, True, resident, size)
+    plain = method is Method.HUBER and settings.tol > 0 and not (resident or settings.start)
+    head = _head(shape, _HUBER_ROWS_PER_FEATURE) if plain and shape.layout.unfiltered else None
+    return Plan(method, replace(settings, solver=solver), nbytes, True, resident, size, head=head)
 
 
-def _head(shape: Shape) -> range | None:
+def _head(shape: Shape, rows_per_feature: int = _HEAD_ROWS_PER_FEATURE) -> range | None:
     """Return the first rows, if a small share of them is enough to come near the optimum."""
     n, blocks = shape.layout.n_rows // _HEAD_SHARE, shape.layout.blocks
-    if shape.schema.n_sparse or n < _HEAD_ROWS_PER_FEATURE * shape.schema.n_features:
+    if shape.schema.n_sparse or n < rows_per_feature * shape.schema.n_features:
         return None
     return range(blocks[len(blocks) // _HEAD_SHARE].start or n)
 

@@ -1,7 +1,7 @@
 """Descents for the softmax loss, whose Hessian is the mean of (diag(p) − ppᵀ) ⊗ xxᵀ.
 
 Newton's method takes it whole. L-BFGS starts from the product of the two means, and for sparse
-columns from the exact diagonal.
+columns from the exact diagonal. With few classes it also gets the Hessian in the span of θ.
 """
 
 from collections.abc import Callable
@@ -10,9 +10,11 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve, eigh
+from numpy.linalg import inv
+from scipy.linalg import block_diag, cho_factor, cho_solve, eigh, orth
 
-from dgd.rows import Floats, Reduction, Total
+from dgd.rows import Floats, Reduction, Tile, Total
+from dgd.rows.randomness import draw
 from dgd.solvers.descent.line_search import (
     Columns,
     Estimate,
@@ -40,6 +42,7 @@ from dgd.storage.records import record
 
 _DAMPING = 1e-12  # of the diagonal, which makes dependent columns solvable
 _FLATTEST = 1e-12  # of the null model's curvature
+_SEED = 0x5A3B_1E5A_3B1E  # of a sample, which no split is likely to have used
 _EARLY = 8  # iterations, in which the curvature changes too much to remember it
 
 
@@ -194,7 +197,8 @@ def _lasso_step(lasso: Lasso, hessian: Floats, strengths: Strengths, point: Poin
 
 @record(
     "SoftmaxState",
-    "point iteration last_move n_failures precise mark sizes basis diagonal moves changes",
+    "point iteration last_move n_failures precise mark sizes basis diagonal moves changes "
+    "span correction",
 )
 @dataclass(kw_only=True)
 class SoftmaxState(SearchState):
@@ -203,6 +207,8 @@ class SoftmaxState(SearchState):
     diagonal: Floats  # of the Hessian, for each class and sparse column
     moves: list[Floats] = field(default_factory=list)
     changes: list[Floats] = field(default_factory=list)  # of the gradient, in each move
+    span: Floats | None = None  # white directions, as columns, in which the Hessian is known
+    correction: Any = None  # what its inverse has there beyond the metric's
 
 
 class QuasiNewton(_Descent):
@@ -222,13 +228,14 @@ class QuasiNewton(_Descent):
         self.state = SoftmaxState(**vars(self.state), **metric)
 
     def propose(self) -> Floats:
-        state, point = self.state, self.state.point
+        state = self.state
         due = state.iteration > 1 and state.iteration.bit_count() == 1
         if due or (self.settings.start and not state.iteration):
-            size = point.theta.nbytes + 8 * len(point.theta) ** 2
-            found = self._total(softmax.Curvature, point.theta.shape[::-1], size)
-            diagonal = found.diagonal[self._n_dense : -1].T / point.weight
-            vars(state).update(self._metric(found.classes / point.weight, diagonal))
+            vars(state).update(
+                self._along_margins()
+                if self.plan.hessian_share and self._objective.fit_intercept
+                else self._by_means()
+            )
             if state.iteration <= _EARLY:
                 self.forget()
         return self.estimate().step
@@ -278,6 +285,45 @@ class QuasiNewton(_Descent):
                 found.deflation[:d] = found.deflation[:d] @ basis
         return found, np.clip(shares, 0.0, 1.0)
 
+    def _by_means(self) -> dict[str, Any]:
+        point = self.state.point
+        size = point.theta.nbytes + 8 * len(point.theta) ** 2
+        found = self._total(softmax.Curvature, point.theta.shape[::-1], size)
+        diagonal = found.diagonal[self._n_dense : -1].T / point.weight
+        return self._metric(found.classes / point.weight, diagonal)
+
+    def _along_margins(self) -> dict[str, Any]:
+        """Take the whole Hessian of a sample, in the few directions that θ has.
+
+        The probabilities depend on those alone, so only there is a product of means far off.
+        """
+        point, share = self.state.point, self.plan.hessian_share
+        k = len(point.theta)
+        white = point.theta[:, :-1] @ self._to_white
+        span = block_diag(orth(white.T, 1e-9), 1.0)
+        directions = self._whitening.restore(span[:-1, :-1].T.copy())
+        project = partial(_projected, share, self.problem.centring.centre, directions)
+        theta, r = np.column_stack([white, point.theta[:, -1]]) @ span, span.shape[1]
+        start, add = partial(softmax.Hessian.zero, k * r), softmax.Hessian.add
+        rows = self._objective.through(project)
+        hessian = rows.at(theta, np.zeros(r - 1), "Hessian", start, add, 8 * (k * r) ** 2).matrix
+        hessian = hessian / (share * point.weight)
+        classes = hessian.reshape(k, r, k, r)[:, -1, :, -1]
+        null = self._curvature * np.eye(k) / (share * point.count)  # as if from one more row
+        metric = self._metric(classes + null, self.state.diagonal)
+        ridge = np.append(self._ridge, 0.0)
+        data, ridge = (span.T * each @ span for each in (1 - ridge, self._curvature * ridge))
+        lifted = metric["basis"] * metric["sizes"] @ metric["basis"].T
+        assumed = np.kron(lifted, data) + np.kron(np.eye(k), ridge)
+        hessian += assumed - np.kron(classes, data)
+        doubt = k * r / (share * point.count)  # what the sample may have missed
+        correction = inv(hessian + doubt * assumed) * (1 + doubt) - inv(assumed)
+        return metric | {"span": span, "correction": correction}
+
+    @cached_property
+    def _to_white(self) -> Any:
+        return np.linalg.pinv(self._whitening.restore(np.eye(self._n_dense)))
+
     def _metric(self, classes: Floats, diagonal: Floats) -> dict[str, Any]:
         least = _FLATTEST * self._curvature
         if not self._objective.penalty.smooth:
@@ -295,11 +341,15 @@ class QuasiNewton(_Descent):
         for terms, shares in self._whole_categories:
             gradient[:, terms] -= np.outer(gradient[:, terms].sum(axis=1) - gradient[:, -1], shares)
         coef = self._whitening.whiten(self._centring.coef_gradient(gradient))
-        d, ridge = self._n_dense, self._curvature * self._ridge
+        d, ridge, span = self._n_dense, self._curvature * self._ridge, self.state.span
+        along = None if span is None else np.hstack([coef, gradient[:, -1:]]) @ span
         coef[:, :d] = self._by_class(coef[:, :d], 1 - self._ridge[:d], ridge[:d])
         sparse = self.state.diagonal * self._whitening.scale[d:] ** 2 + ridge[d:]
         coef[:, d:] /= sparse + _FLATTEST * self._curvature
         intercepts = self._by_class(gradient[:, -1:], 1.0, 0.0)
+        if span is not None and along is not None:
+            more = (self.state.correction @ along.ravel()).reshape(along.shape) @ span.T
+            coef, intercepts = coef + more[:, :-1], intercepts + more[:, -1:]
         step = self._centring.uncentred(np.hstack([self._whitening.restore(coef), intercepts]))
         return self._lightest(step)
 
@@ -307,3 +357,10 @@ class QuasiNewton(_Descent):
         """Solve with `share` times the classes' curvature, plus `ridge`, for each column."""
         basis, sizes = self.state.basis, self.state.sizes[:, None] * share + ridge
         return values / sizes if basis is None else basis @ (basis.T @ values / sizes)
+
+
+def _projected(share: float, centre: Floats, directions: Floats, tile: Tile) -> Tile:
+    """Return a sample of the rows, with their margins along some directions as the features."""
+    tile = tile.compact()
+    tile = replace(tile, rows=draw(tile.rows, tile.row_numbers(), _SEED, 0.0, share))
+    return tile.with_features(tile.schema, (tile.active(tile.X) - centre) @ directions.T)

@@ -30,6 +30,7 @@ from dgd.stats.moments import Triangle, reciprocal
 from dgd.stats.sparse_moments import moments_reduction, triangle_reduction
 from dgd.storage.records import record
 
+_ROUGH, _HEAD_ITERATIONS = 0.01, 8  # a step that is small enough on the first rows, in units of σ
 _LEAST_DAMPING = 1e-9
 _PATIENCE = 30  # the least σ, in units of what the mean loss has to gain from θ
 _ARMIJO = 0.1  # the share of its first slope's promise that a step has to keep
@@ -40,6 +41,8 @@ _LEAST_RATIO, _MOST_RATIO = 0.1, 4.0  # of one σ to the last
 
 def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
     descent = HuberDescent(objective, plan)
+    if plan.head:
+        descent.start_from(HuberDescent(replace(objective, rows=plan.head), plan))
     converged = monitor.descend(descent, plan.settings)
     theta, chosen = descent.iterate().theta, {"scale_": descent.state.taken.scale}
     return Solution(plan.settings.solver, theta, descent.start.n_rows, converged, chosen)
@@ -120,6 +123,21 @@ class HuberDescent(Descent):
         )
         point = Point(start.theta, max(start.rmse / 2, _LEAST_SCALE * start.rounding(start.theta)))
         self.state = HuberState(point, point, [])
+
+    def start_from(self, head: "HuberDescent") -> None:
+        """Start where a few steps on the first rows end, if those turn out to be like the rest."""
+        if not any(head.step(1).distance * self._tol <= _ROUGH for _ in range(_HEAD_ITERATIONS)):
+            return
+        start, point = self.start, head.state.trial
+        theta = start.centring.centred(head.start.centring.uncentred(point.theta))
+        theta[:, :-1] *= start.equations.sizes > 0
+        move = theta - start.theta
+        squares = np.vdot(move[:, :-1], start.equations.times(move[:, :-1])) / start.weight
+        if (
+            squares + move[0, -1] ** 2 < start.rmse**2 / 4
+            and self.state.trial.scale < 100 * point.scale
+        ):
+            self.state = HuberState(first := Point(theta, point.scale), first, [], damping=_ROUGH)
 
     def iterate(self) -> Iterate:
         theta, start, penalty = self.state.taken.theta, self.start, self._objective.penalty

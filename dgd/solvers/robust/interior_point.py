@@ -42,13 +42,13 @@ class Matrix:
 
     def inverse(self, weights: Floats, ridge: float) -> Callable[[Floats], Floats]:
         """Return a function that solves (AᵀWA + ridge)·x = b. It eliminates the levels first."""
-        weighted = self.dense * weights[:, None]
-        gram = self.dense.T @ weighted + ridge * np.eye(weighted.shape[1])
+        weighted = self.dense * (roots := np.sqrt(weights)[:, None])
+        gram = weighted.T @ weighted + ridge * np.eye(weighted.shape[1])  # half a product's work
         if not self.sparse.shape[1]:
             return _cholesky(gram, gram.diagonal())
         h, columns = self.sparse.shape[1] - self.n_levels, self._transposed.copy()
         columns.data *= weights[columns.indices]
-        mixed, pairs = self._transposed @ weighted, columns @ self.sparse
+        mixed, pairs = self._transposed @ (weighted * roots), columns @ self.sparse
         head = np.block([[gram, mixed[:h].T], [mixed[:h], pairs[:h, :h].toarray()]])
         border, levels = np.hstack([mixed[h:], pairs[h:, :h].toarray()]), pairs.diagonal()[h:]
         coupling = border / levels[:, None]

@@ -66,7 +66,11 @@ class LikelihoodSearch:
         grids = np.array([self._grid(objective.penalty, r, null) for r in self.ratios])
         pairs = zip(self.ratios, grids, strict=True)
         penalties = [objective.penalty.with_strength(a, r) for r, grid in pairs for a in grid]
-        scores = np.column_stack(list(self._scores(objective, null, folds, penalties, monitor)))
+        room = objective.shape.paths_at_once(len(penalties)) * (objective.family.n_margins == 1)
+        with monitor.aside():
+            together = Lockstep(null.problem, null.theta, penalties, room) if room else None
+        each = self._scores(objective, null, folds, penalties, together, monitor)
+        scores = np.column_stack(list(each))
         if np.isnan(means := scores.mean(axis=1)).all():
             raise DataError(
                 f"scoring={self.scorer.name!r} is not defined on a fold that has only one class. "
@@ -80,6 +84,8 @@ class LikelihoodSearch:
             "best_score_": float(means[best]),
             "score_path_": scores.reshape(*grids.shape, -1) if several else scores,
         }
+        if together and not monitor.origin:
+            settings = replace(settings, start=Iterate(together.theta(best)))
         solution = solve(replace(objective, penalty=penalties[best]), settings, monitor)
         return replace(solution, chosen=chosen)
 
@@ -106,17 +112,14 @@ class LikelihoodSearch:
         null: "_Null",
         partitions: Iterator[Partition],
         penalties: Sequence[Penalty],
+        together: Lockstep | None,
         monitor: Monitor,
     ) -> Iterator[Floats]:
         """Yield each fold's score for every penalty."""
-        family, room = objective.family, objective.shape.paths_at_once(len(penalties))
-        room *= family.n_margins == 1
-        with monitor.aside():
-            together = Lockstep(null.problem, null.theta, penalties) if room else None
         for partition in partitions:
             with monitor.aside():
                 _require_rows_and_classes(objective, partition)
-                found = list(together.folds(partition, room)) if together else []
+                found = list(together.folds(partition)) if together else []
             for fold in range(len(partition)):
                 score = partial(self._held_out, partition.held_out(objective, fold), monitor)
                 if not together:

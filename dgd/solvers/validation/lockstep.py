@@ -73,7 +73,11 @@ class _Fit:
 class Lockstep:
     """Fits a path of penalties on all rows, and then without each fold."""
 
-    def __init__(self, problem: Problem, start: Floats, penalties: Sequence[Penalty]) -> None:
+    def __init__(
+        self, problem: Problem, start: Floats, penalties: Sequence[Penalty], room: int
+    ) -> None:
+        """There is `room` for so many folds at once."""
+        self._room = min(room, _FOLDS_AT_ONCE)
         self._problem, self._penalties, self.converged = problem, penalties, True
         objective, p = problem.objective, len(problem.spread)
         varies = problem.spread > 0 if objective.fit_intercept else np.ones(p)
@@ -89,10 +93,14 @@ class Lockstep:
         self._whole = list(self._fits([null] * len(penalties), total, objective))
         self._descend(self._whole, None, range(0))
 
-    def folds(self, partition: Partition, room: int) -> Iterator[tuple[Floats, Floats]]:
-        """Yield each fold's θ and held-out loss for every penalty, with `room` folds at once."""
+    def theta(self, at: int) -> Floats:
+        """Return the fit on all rows for one of the penalties."""
+        return self._problem.centring.uncentred(self._whole[at].theta[None])
+
+    def folds(self, partition: Partition) -> Iterator[tuple[Floats, Floats]]:
+        """Yield each fold's θ and held-out loss for every penalty."""
         thetas = np.array([each.theta for each in self._whole])
-        for folds in cut(range(len(partition)), min(room, _FOLDS_AT_ONCE)):
+        for folds in cut(range(len(partition)), self._room):
             parts = partition.reduce(self._problem.objective, self._pass(thetas), folds)
             fits: list[_Fit] = []
             for fold in folds:
