@@ -26,6 +26,7 @@ SUITES = {
     "spark": "the headline fits beside Spark ML (needs Java)",
     "accuracy": "correct digits on the NIST problems",
     "differential": "5,000 random hard problems, checked in extended precision",
+    "further": "1,000 such problems for softmax, Gamma, Tweedie, Huber and quantile fits",
     "coverage": "how often 95% intervals hold the truth, in 2,000 samples of each kind",
     "memory": "peak memory under a cap, and growth with size",
     "disk": "a store larger than memory (needs that much free disk)",

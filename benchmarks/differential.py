@@ -32,8 +32,12 @@ RIGHT, NO_OPTIMUM, WARNED, REFUSED, WRONG = OUTCOMES = (
 
 
 def run(folder, only):
-    """`only` may be a range of seeds, such as 5000:10000."""
-    seeds = range(*map(int, (only or "0:5000").split(":")))
+    search(only or "0:5000", draw, check)
+
+
+def search(span, draw, check):
+    """`span` is a range of seeds, such as 5000:10000."""
+    seeds = range(*map(int, span.split(":")))
     counts = Counter()
     for seed in seeds:
         outcome, detail = check(problem := draw(seed))
@@ -72,7 +76,7 @@ class Reference:
         self.logistic = isinstance(model, dgd.LogisticRegression)
         self.squares = not (self.logistic or isinstance(model, dgd.PoissonRegressor))
         w = np.ones(n) if problem.weight is None else problem.weight
-        X, kept = _design(problem.X, fitted), w > 0
+        X, kept = design(problem.X, fitted), w > 0
         for name in getattr(fitted, "separated_", ()):
             rows = kept & (problem.X[name[0]].astype(str) == name[2:-1]).to_numpy()
             assert len(set(problem.y[rows])) <= 1 and (self.logistic or not problem.y[rows].any())
@@ -172,7 +176,7 @@ class Reference:
             return False
         lengths = np.ones((len(X), 1))
         for _ in range(4):  # rows of one length, in coordinates where columns are orthogonal
-            R, basis, scale = _factor(X / lengths, _rms(stored / lengths) * len(X) ** 0.5)
+            R, basis, scale = factor(X / lengths, _rms(stored / lengths) * len(X) ** 0.5)
             Z = (X[:, basis] / scale @ solve_triangular(R, np.eye(len(R)))).astype(float)
             lengths = np.maximum(np.linalg.norm(Z, axis=1, keepdims=True), 1e-3 / len(X))
         Z /= lengths
@@ -187,12 +191,12 @@ class Reference:
         size = np.maximum(np.linalg.norm(stored[still], axis=0), 1e-30 * stored.max(axis=0))
         moved = X[~still] / np.maximum(np.linalg.norm(X[~still] / size, axis=1), 1)[:, None]
         ranks = (
-            len(_factor(rows, size, dependent)[1]) for rows in (X[still], np.r_[X[still], moved])
+            len(factor(rows, size, dependent)[1]) for rows in (X[still], np.r_[X[still], moved])
         )
         return next(ranks) < next(ranks)
 
 
-def _design(X, fitted):
+def design(X, fitted):
     """The terms of the `fitted` model, or else one for each level."""
     if sparse.issparse(X):
         return X.toarray()
@@ -205,7 +209,7 @@ def _design(X, fitted):
     return np.array([terms[name] for name in names], float).T
 
 
-def _factor(rows, stored, dependent=DEPENDENT):
+def factor(rows, stored, dependent=DEPENDENT):
     scale = np.maximum(stored, 1e-300)
     R, pivots = qr((rows / scale).astype(float), mode="r", pivoting=True)
     rank = np.count_nonzero(np.abs(R.diagonal()) > dependent)
@@ -216,7 +220,7 @@ def _solve(rows, stored, right_side):
     """Return (rowsᵀ·rows)⁻¹·right_side, on the independent columns."""
     result = np.zeros(len(right_side), LONG)
     if len(result):
-        R, basis, scale = _factor(rows, stored)
+        R, basis, scale = factor(rows, stored)
         half = solve_triangular(R, (right_side[basis] / scale).astype(float), trans="T")
         result[basis] = solve_triangular(R, half) / scale
     return result

@@ -36,6 +36,7 @@ def run(folder, only):
     print(f"passes the budget plus {SLACK // MB} MB above the same call on 1,000 rows.")
     for case in (
         large_store,
+        further_families,
         other_codecs,
         wide_stores,
         many_levels,
@@ -74,6 +75,27 @@ def large_store(folder):
     bounded_heading("4 GB store")
     for name, call in CALLS.items():
         bounded(name, call, small, large)
+
+
+def further_families(folder):
+    stores = [
+        generated(folder / name, n, 20) for name, n in (("small", 1000), ("large", 5_000_000))
+    ]
+    classes, amounts = (
+        f"{OPEN}.map(lambda X, y: (X, {y}))" for y in ("abs(y) // 3 % 4", "1 + y * y")
+    )
+    labels = f"{OPEN}.map(lambda X, y: (X, y > X[:, 0]))"
+    calls = {
+        "softmax": f"dgd.LogisticRegression().fit({classes})",
+        "Gamma": f"dgd.GammaRegressor().fit({amounts})",
+        "Huber": f"dgd.HuberRegressor().fit({OPEN})",
+        "quantile": f"dgd.QuantileRegressor().fit({OPEN})",
+        "LogisticRegressionCV": f"dgd.LogisticRegressionCV(alphas=5, cv=3).fit({labels})",
+        "logistic, then AUC": f"dgd.LogisticRegression().fit({labels}).evaluate({labels})",
+    }
+    bounded_heading("0.8 GB store")
+    for name, call in calls.items():
+        bounded(name, call, *stores)
 
 
 def other_codecs(folder):

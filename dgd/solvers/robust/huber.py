@@ -35,7 +35,7 @@ _LEAST_DAMPING = 1e-9
 _PATIENCE = 30  # the least σ, in units of what the mean loss has to gain from θ
 _ARMIJO = 0.1  # the share of its first slope's promise that a step has to keep
 _REMEMBERED = 4  # losses, of which a step has to beat the highest
-_LEAST_SCALE = 1e4  # in rounding errors of a residual
+_LEAST_SCALE = 1e2  # in rounding errors of a residual
 _LEAST_RATIO, _MOST_RATIO = 0.1, 4.0  # of one σ to the last
 
 
