@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import compress
 from typing import Self
@@ -109,7 +109,8 @@ class Design:
         """Return the step that gives new rows their absorbed effects, if there are any."""
         if not (self.formula and self.effects):
             return None
-        return AddEffects(self.effects, IdReader(self.formula), allowed)
+        effects = replace(self.effects, explained=np.empty((0, 0)))  # which workers need not get
+        return AddEffects(effects, IdReader(self.formula), allowed)
 
     def level_name(self, position: int, level: str) -> str:
         return (self.frame or self.columns).level_name(position, level)

@@ -4,7 +4,8 @@ import copy
 import math
 import secrets
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from typing import Any
@@ -16,7 +17,7 @@ from dgd import config, thresholds
 from dgd.engine.assignment import Assignment, Session, Work
 from dgd.engine.executors import Executor, Graph
 from dgd.engine.tree import UNLIMITED_DEPTH, Tree, merge
-from dgd.rows import Grid, Reduction, Source, Total
+from dgd.rows import Grid, Read, Reduction, Source, Total
 from dgd.rows.views import parts_of
 
 _TASK_BYTES = 2**29  # before anything has been timed
@@ -127,11 +128,12 @@ class Dispatcher:
         levels = self._levels(source, name, tree.blocks.n_rows)
         if live_bytes > self.memory // 2:
             levels = UNLIMITED_DEPTH  # a task for each leaf holds no stack of totals
-        works = [(partial(part.reduce, reduction), part.blocks) for part in tree.subtrees(levels)]
-        run = partial(self.run, source, name, works, fill_cache, is_sample=not fill_cache)
-        if len(works) * nbytes <= thresholds.LOCAL_MERGE_BYTES:
-            return tree.join(levels, run(), merge)
-        return run(partial(tree.join, levels))[0]
+        with self._sending(source, partial(_reduce, reduction), reduction.is_bulky) as function:
+            works = [(partial(function, part), part.blocks) for part in tree.subtrees(levels)]
+            run = partial(self.run, source, name, works, fill_cache, is_sample=not fill_cache)
+            if len(works) * nbytes <= thresholds.LOCAL_MERGE_BYTES:
+                return tree.join(levels, run(), merge)
+            return run(partial(tree.join, levels))[0]
 
     def run(
         self,
@@ -178,6 +180,18 @@ class Dispatcher:
         assignments = [Assignment(work, self._part(source, spans), spans) for work, spans in works]
         graph, keys = self._graph(source, "persist", assignments)
         return self._executor.hold(graph, keys, self._places(keys, works))
+
+    @contextmanager
+    def _sending(self, source: Source, value: Any, is_bulky: bool) -> Iterator[Any]:
+        """Yield what stands for `value` in the tasks of one pass."""
+        if not (is_bulky and _is_bulky(source)):
+            yield value
+            return
+        sent = self.send(source, value)
+        try:
+            yield sent
+        finally:
+            self._executor.forget(value)
 
     def _pin(self) -> None:
         if not self._pinned:
@@ -235,6 +249,10 @@ def _is_bulky(source: Source) -> bool:
     n_levels = sum(map(len, base.schema.levels.values()))
     bulky = base.files or n_levels > _FEW_LEVELS or any(step.is_bulky for step in steps)
     return bool(bulky) and not source.graph()
+
+
+def _reduce(reduction: Reduction[Total, Any], tree: Tree, read: Read) -> Total:
+    return tree.reduce(reduction, read)
 
 
 def _merge_into_copy(first: Total, second: Total) -> Total:

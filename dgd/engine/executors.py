@@ -23,6 +23,8 @@ Graph = dict[Hashable, Any]
 Places = Mapping[Hashable, float]  # where in the data, from 0 to 1, each of dgd's tasks works
 Tick = Callable[[float], None]
 
+_SENT_BYTES = 2**23  # in one task, which is less than dask warns of
+
 
 class LocalScheduler:
     """dask's threads, or the `get` function in its `scheduler` setting, which may use processes."""
@@ -58,6 +60,9 @@ class LocalScheduler:
     def send(self, value: Any) -> Any:
         return value
 
+    def forget(self, value: Any) -> None:
+        """Do nothing: no copy was made."""
+
     def close(self, holds_cache: bool) -> None:
         self._pool.shutdown(cancel_futures=True)
 
@@ -72,7 +77,7 @@ class Cluster:
         self._session: Session | None = None
         self._leases: dict[str, Any] = {}
         self._latest: dict[Hashable, list[Any]] = {}
-        self._sent: dict[int, tuple[Any, Sent, Any]] = {}  # each with the future of its bytes
+        self._sent: dict[int, tuple[Any, Sent, Any]] = {}  # each with the futures of its bytes
         self._parcels: dict[tuple[str, str | None], Any] = {}  # by token and worker
         self._look_at_workers()
 
@@ -118,10 +123,21 @@ class Cluster:
         from distributed.protocol.pickle import dumps
 
         if id(value) not in self._sent:
-            sent = Sent(secrets.token_hex(16))
-            content = self._client.submit(bytes, dumps(value), key=f"dgd-sent-{sent.token}")
+            sent, whole = Sent(secrets.token_hex(16)), dumps(value)
+            content = [
+                self._client.submit(
+                    bytes, whole[at : at + _SENT_BYTES], key=(f"dgd-sent-{sent.token}", at)
+                )
+                for at in range(0, len(whole), _SENT_BYTES)
+            ]
             self._sent[id(value)] = value, sent, content
         return self._sent[id(value)][1]
+
+    def forget(self, value: Any) -> None:
+        """Free what the workers hold of a value that was sent."""
+        _, sent, content = self._sent.pop(id(value))
+        keys = [key for key in self._parcels if key[0] == sent.token]
+        release([*map(self._parcels.pop, keys), *content])
 
     def pin(self, session: Session) -> None:
         """Keep `session` alive on the workers, and send each block to the same worker."""
@@ -132,7 +148,7 @@ class Cluster:
         """Release all. What sources have kept stays for the call, unless a cache would stay too."""
         (release if holds_cache else hand_over)(self._leases.values())
         release(future for held in self._latest.values() for future in held)
-        release([*self._parcels.values(), *(content for *_, content in self._sent.values())])
+        release([*self._parcels.values(), *(f for *_, own in self._sent.values() for f in own)])
         self._sent.clear()
 
     def _look_at_workers(self) -> None:

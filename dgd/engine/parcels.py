@@ -18,8 +18,8 @@ class Parcel(unique.Unique):
         return (self._content,)
 
     @classmethod
-    def open(cls, token: str, content: bytes) -> Any:
-        return unique.revive(cls, token, (content,))
+    def open(cls, token: str, pieces: list[bytes]) -> Any:
+        return unique.revive(cls, token, (b"".join(pieces),))
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,19 @@ def test_every_model_resumes(tasks, tmp_path, model, categorical):
     assert stops >= 1
 
 
+def test_absorbed_effects_resume_from_the_last_step(tasks, tmp_path):
+    data = dgd.Dataset(np.c_[X, np.arange(600) % 7, np.arange(600) // 20], Y > 1)
+    model = dgd.PoissonRegressor(formula="y ~ x0 + x1 | x4 + x5")
+    tasks.rows = 0
+    expected, needed = outcome(model.fit(data)), tasks.rows
+    tasks.rows, tasks.stop_at = 0, needed - 1500
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(data, checkpoint=tmp_path / "c")
+    tasks.rows, tasks.stop_at = 0, np.inf
+    assert outcome(model.fit(data, checkpoint=tmp_path / "c")) == expected
+    assert tasks.rows < needed - 600
+
+
 @pytest.mark.parametrize("model", [dgd.Ridge(solver="gd"), dgd.PoissonRegressor(solver="lbfgs")])
 def test_deferred_correlations_resume(tasks, tmp_path, monkeypatch, model):
     monkeypatch.setattr("dgd.solvers.plan.Shape.correlations_are_expensive", True)

@@ -51,8 +51,8 @@ MANY = " + ".join(f"I(x + {j})" for j in range(40))
         ("y ~ x ** z", r"For a power, use I", "z"),
         ("y ~ 1", r"a term besides the intercept", ""),
         ("y ~ x:offset(log(price))", r"is a term of its own", "offset"),
-        ("y ~ x | country", r"cannot fit absorbed effects", "|"),
-        ("y ~ [x ~ z]", r"cannot fit instruments", "["),
+        ("y ~ x | fill(z, 0)", r"fill cannot stand in an absorbed effect", "fill"),
+        ("y ~ [x ~ 1]", r"too few instruments", "["),
         (f"y ~ ({MANY}) ** 30", r"over 20,000 terms, the limit", "30"),
         (
             "y ~ " + ":".join(MANY.split(") + ")[j] + ")" for j in range(9)),
