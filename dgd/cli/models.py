@@ -248,6 +248,9 @@ def _as_json(
         },
         "n_set_aside": separated.n_rows,
     }
+    if effects := fitted.design.effects:
+        result["absorbed"] = dict(zip(model.fixed_effects_, effects.sizes, strict=True))
+        result |= {"n_singletons": effects.n_singletons, "n_separated": effects.n_separated}
     result |= {
         n[:-1]: np.asarray(getattr(model, n)).tolist()
         for n in ("alpha_", "l1_ratio_", "scale_")

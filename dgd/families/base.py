@@ -38,6 +38,7 @@ class Family(ABC):
     is_distribution = True  # else it is only a loss, whose errors need a sandwich
     piecewise_linear = False  # the fit is a linear program
     fits_scale = False  # the loss has a scale, which is fitted beside θ
+    curvature_gain = 0.0  # times a row's slope, what its curvature has beyond the expected one
     lowest_y = -math.inf
     range_rule = ""  # why y cannot be lower
     separation_message = ""  # with {terms}; empty if there is always an optimum

@@ -78,6 +78,10 @@ class Tweedie(Family):
         own = limits.get(self.power, TweedieLoss(self.power))
         return OfTheMean(own) if self.identity_link else own
 
+    @property
+    def curvature_gain(self) -> float:  # type: ignore[override]
+        return 0.0 if self.identity_link else 1 - self.power
+
     @cached_property
     def lowest_y(self) -> float:  # type: ignore[override]
         return _TINY if self.power >= 2 else 0.0 if self.power >= 1 else -math.inf

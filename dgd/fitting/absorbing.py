@@ -144,7 +144,7 @@ def _absorb(
         explained, dropped, schur = descent.state.effects, descent.dropped, descent.schur
         theta = descent.iterate().theta
         solution = Solution(Solver.NEWTON, theta, peeling.n_rows, converged, aliased=dropped)
-    values = explained @ np.append(-solution.theta[0, :-1], np.eye(explained.shape[1] - p)[0])
+    values = Partialled(explained, dropped).values(solution.theta[0, :-1])
     schur.normalise(values)
     limits = peeling.completed(passes, family, solution.theta, values)
     lost = peeling.n_singletons, peeling.n_separated

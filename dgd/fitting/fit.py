@@ -30,12 +30,14 @@ from dgd.fitting.identity import Identity
 from dgd.fitting.model import FittedModel, Specification
 from dgd.fitting.model_file import require_savable
 from dgd.fitting.start import Start
+from dgd.formats.tables.spill import SpillFile
 from dgd.rows import Passes, Reduction, Tile
 from dgd.rows.reduction import require_rows
+from dgd.solvers.absorbed.categories import absorbed_start
 from dgd.solvers.descent.separation import NoOptimum
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective
-from dgd.solvers.plan import streams
+from dgd.solvers.plan import absorbs_first, streams
 from dgd.solvers.progress import Progress, ProgressBar
 from dgd.solvers.settings import Iterate, Settings, Solver
 from dgd.solvers.solve import solve
@@ -231,6 +233,15 @@ def _with_start(
 ) -> Settings:
     terms = design.terms
     start = monitor.origin or _given_start(training, design, objective)
+    shape, penalty = objective.shape, objective.penalty
+    if (
+        objective.fit_intercept
+        and not start
+        and absorbs_first(shape, objective.family, penalty, settings)
+    ):
+        objective.data.keep_rows(resident=False)
+        with monitor.aside():
+            start = absorbed_start(objective, settings, SpillFile)
     if objective.schema.offset and not (start or settings.rate):
         if not objective.family.constant_hessian:  # as each of its solvers would, a pass later
             objective.data.keep_rows(resident=False)

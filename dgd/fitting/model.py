@@ -155,7 +155,11 @@ class FittedModel:
         limits = self.specification.family.mean(np.where(separation.signs > 0, np.inf, -np.inf))
         levels = SeparatedLevels(zip(names, separation.counts.tolist(), strict=True))
         levels.limits = dict(zip(names, limits.tolist(), strict=True))
-        levels.n_rows = separation.n_rows - self.solution.n_rows if separation else 0
+        effects = self.design.effects
+        others = self.solution.n_rows + (
+            effects.n_singletons + effects.n_separated if effects else 0
+        )
+        levels.n_rows = separation.n_rows - others if separation else 0
         return levels
 
     @property

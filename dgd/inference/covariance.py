@@ -251,6 +251,8 @@ class _Inference:
         others = null_space(given @ root, 1e-8) if len(given) else np.eye(root.shape[1])
         whitened = hessian.equations.times(self._model.theta[:, :-1])[0] @ root @ others
         sizes, vectors = eigh(others.T @ K[:-1, :-1] @ others, check_finite=False)
+        spare = root.shape[1] - hessian.rank  # directions that a root may have beyond its rank
+        sizes, vectors = sizes[spare:], vectors[:, spare:]
         if not (len(sizes) and sizes[0] > 1e-12 * sizes[-1]):
             return math.nan
         return float(((whitened @ vectors) ** 2 / sizes).mean())

@@ -8,7 +8,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.design.census import tally
+from dgd import thresholds
+from dgd.design.census import sample, tally
 from dgd.design.learning import Design
 from dgd.inference.groups import role_of
 from dgd.jit import kernel
@@ -36,7 +37,9 @@ def nested_effects(design: Design, passes: Passes, ways: Sequence[str]) -> list[
     if pairs := [(effects.order.index(at), effects.part(at), way) for at, way in others]:
         nbytes = 8 * sum(levels.stop - levels.start for _, levels, _ in pairs)
         start, add = partial(Nesting.zero, pairs), partial(Nesting.add, pairs=pairs)
-        found = tally(passes, Reduction("nesting", start, add, nbytes), Nesting.is_settled)
+        reduction, first = Reduction("nesting", start, add, nbytes), passes.layout.blocks[0]
+        if not (found := sample(passes, reduction, first[: thresholds.TILE_ROWS])).is_settled():
+            found = tally(passes, reduction, Nesting.is_settled)
         nested |= {
             at for (at, _), own in zip(others, found.clusters, strict=True) if own is not None
         }

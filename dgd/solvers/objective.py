@@ -45,7 +45,7 @@ class Objective:
 
     @property
     def shape(self) -> Shape:
-        shape, n_margins = Shape.of(self.data), self.family.n_margins
+        shape, n_margins = replace(Shape.of(self.data), schema=self.schema), self.family.n_margins
         if n_margins > 1:  # each costs what a target does
             return replace(shape, schema=shape.schema.changed(n_targets=n_margins))
         return shape

@@ -321,6 +321,17 @@ def _for_softmax(shape: Shape, smooth: bool, settings: Settings, resident: bool)
     return Plan(Method.SOFTMAX, settings, vectors, True, resident, sample_size, hessian_share=share)
 
 
+def absorbs_first(shape: Shape, family: Family, penalty: Penalty, settings: Settings) -> bool:
+    """Tell whether a descent is to start from the fit that absorbs its categories."""
+    schema, sizes = shape.schema, shape.schema.category_sizes
+    plain = family.constant_hessian and not penalty and schema.n_targets == 1
+    large = len(sizes) > 1 and sizes[-2] >= thresholds.MANY_LEVELS and sum(sizes) == schema.n_sparse
+    if not (plain and large and settings.solver is Solver.AUTO and settings.tol):
+        return False
+    fits = _FULL_COPIES * 8 * schema.n_sparse * (schema.n_dense + 5) <= shape.memory
+    return fits and not (shape.direct_pays(smooth=True) or shape.is_wide(smooth=True))
+
+
 def streams(schema: Schema, file_bytes: int, memory: int, family: Family, solver: Solver) -> bool:
     """Tell whether to fit files while they are parsed, because one pass will mostly do."""
     direct = family.constant_hessian and solver in (Solver.AUTO, Solver.NORMAL)

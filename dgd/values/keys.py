@@ -37,8 +37,7 @@ def value_keys(column: Column, by_value: bool = False) -> tuple[Keys, int | None
         if gap is None and indices.min() >= 0:
             return keys[indices], None
     if pa.types.is_integer(values.type):
-        keys = (values.fill_null(0) if values.null_count else values).to_numpy()
-        keys = keys.view(np.uint64) if keys.itemsize == 8 else keys.astype(np.uint64)
+        keys = (values.fill_null(0) if values.null_count else values).to_numpy().astype(np.uint64)
     else:
         keys = _integers_or_hashes(*_runs(values := column.labels(by_value)))
     return keys, int(np.argmax(values.is_null())) if values.null_count else None

@@ -1,5 +1,6 @@
 """Absorbed effects give what dummy variables give, with fixest's errors."""
 
+import json
 import os
 
 import dask
@@ -15,6 +16,7 @@ from scipy.linalg import orth
 
 import dgd
 from dgd import thresholds
+from dgd.cli import main
 from dgd.solvers.absorbed import table
 
 ROWS, EFFECTS = panel(kept=0.6), ["person", "firm", "year"]
@@ -358,3 +360,35 @@ def test_a_graph_that_passes_the_budget_is_thinned_and_keeps_its_bridges():
     with dask.config.set({"dgd.memory": "1MB"}):
         model = dgd.LinearRegression(formula="y ~ x | person + firm", max_iter=50).fit(rows)
     close(np.diff(model.fixed_effects_["firm"].values()), 0.01, 1e-6)
+
+
+@pytest.mark.parametrize("terms", ["x + C(person) + C(firm) + C(year)", "C(person) + C(firm)"])
+def test_weakly_linked_plain_categories_take_few_passes(terms):
+    random, n = np.random.default_rng(0), 60_000
+    person, year = np.divmod(np.arange(n), 3)
+    rows = pd.DataFrame({"person": person, "year": year, "x": random.normal(size=n)})
+    rows["firm"] = person // 4 + (np.arange(n) % 12 == 0)
+    rows["y"] = rows.x + np.sin(person) + rows.firm / 100 + random.normal(size=n)
+    model = dgd.LinearRegression(formula=f"y ~ {terms}").fit(rows)
+    assert model.converged_
+    assert model.n_passes_ <= 15
+    residuals = rows.y - model.predict(rows)
+    for name in "person", "firm":
+        close(residuals.groupby(rows[name]).sum().cumsum(), 0, atol=1e-6)
+
+
+def test_the_commands_fit_predict_and_count(tmp_path, capsys):
+    ROWS.to_csv(path := str(tmp_path / "rows.csv"), index=False)
+    file, out = str(tmp_path / "model.npz"), str(tmp_path / "out.csv")
+    assert not main(
+        ["fit", path, "--formula", FORMULA, "--cluster", "firm,kind", "--out", file, "--json"]
+    )
+    found, left = json.loads(capsys.readouterr().out), remaining(ROWS, EFFECTS)
+    expected = (
+        dgd.LinearRegression(formula=FORMULA).fit(ROWS).summary(ROWS, groups=["firm", "kind"])
+    )
+    close(list(found["stderr"].values()), expected.stderr, 1e-7)
+    assert found["absorbed"] == {name: left[name].nunique() for name in EFFECTS}
+    assert found["n_singletons"] == len(ROWS) - len(left)
+    assert not main(["predict", file, path, "--out", out])
+    close(pd.read_csv(out).prediction, least_squares(ROWS, EFFECTS)[1], atol=1e-7)

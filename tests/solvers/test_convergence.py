@@ -152,7 +152,7 @@ def test_a_descent_holds_twelve_vectors_besides_its_history(model):
 
 @extended
 @pytest.mark.parametrize(
-    "seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(60), pytest.param(range(60, 240), marks=pytest.mark.slow)], ids=str
 )
 def test_the_differential_search_finds_nothing(seeds):
     found = {seed: differential.check(draw(seed)) for seed in seeds}

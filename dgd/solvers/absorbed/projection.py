@@ -25,7 +25,7 @@ from dgd.solvers.absorbed.table import Panel
 from dgd.solvers.direct import normal
 from dgd.solvers.direct.equations import Equations
 from dgd.solvers.objective import Objective
-from dgd.stats.means import EPSILON
+from dgd.stats.means import EPSILON, Means
 from dgd.stats.moments import Moments, Scatter, Triangle, reciprocal
 from dgd.stats.sparse_moments import moments_reduction
 
@@ -68,6 +68,10 @@ class Partialled(Step):
         if not self.in_margin:
             return replace(tile, y=tile.y - own[:, None])
         return tile.with_extra(OFFSET, own if tile.offset is None else own + tile.offset)
+
+    def values(self, coef: Floats) -> Floats:
+        """Return each level's effect in the model that has these coefficients."""
+        return self.effects @ np.append(-coef, np.eye(self.effects.shape[1] - len(coef))[0])
 
     def schema_after(self, schema: Schema) -> Schema:
         return schema.changed(dtype=DOUBLE)
@@ -119,14 +123,11 @@ class Projection:
         table, (found, raw) = panel.gather(
             objective, [by_level, moments_reduction(objective.schema)]
         )
-        effects, squares = found.sums, uncentred_squares(raw)
+        effects, squares = found.sums, _squares(raw)
         schur = Schur(panel, table(), effects[:, p + 1].copy())
         explained = schur.solve(effects, squares, FLOOR * squares, tol, most)
         view = objective.through(step := Partialled(effects, np.zeros(p, bool)))
-        mean, means = (
-            raw.means.values,
-            replace(raw.means, shift=np.zeros(p + 1), remainder=np.zeros(p + 1)),
-        )
+        mean, means = raw.means.values, _times(raw.means, 0.0)
         left = raw.symmetric() + means.weight * np.outer(mean, mean) - explained
         moments = Moments(means, np.asfortranarray(np.triu(left)), raw.log_weight)
         equations = Equations(moments, p, False)
@@ -134,7 +135,7 @@ class Projection:
             equations = normal.gather(view)
         if _least_share(equations.moments, squares) > _DOUBTFUL:
             return cls(view, equations, step, schur, raw)
-        squares_left, more = uncentred_squares(equations.moments), view.reduce(by_level).sums
+        squares_left, more = _squares(equations.moments), view.reduce(by_level).sums
         schur.solve(more, squares_left, FLOOR * squares_left, 0.0, most)
         effects += more
         triangle = normal.by_qr(view, equations).moments
@@ -142,18 +143,19 @@ class Projection:
         noise = 64 * EPSILON * np.sqrt(squares) + _LEFT_OVER * np.sqrt(squares_left)
         step = replace(step, dropped=_explained(_rows_of(triangle), noise[:p], orders))
         kept = np.append(~step.dropped, True)
-        means = replace(
-            triangle.means,
-            shift=triangle.means.shift * kept,
-            remainder=triangle.means.remainder * kept,
-        )
+        means = _times(triangle.means, kept)
         X, y = np.hsplit(triangle.factor * kept, [p])
         equations = replace(equations, moments=Triangle.of_rows(means, X, y, triangle.log_weight))
         return cls(objective.through(step), equations, step, schur, raw)
 
 
-def uncentred_squares(moments: Any) -> Floats:
+def _squares(moments: Any) -> Floats:
+    """Return each column's sum of squares about 0."""
     return moments.squares + moments.means.weight * moments.means.values**2
+
+
+def _times(means: Means, factors: Any) -> Means:
+    return replace(means, shift=means.shift * factors, remainder=means.remainder * factors)
 
 
 def _rows_of(triangle: Triangle) -> Floats:
