@@ -1,9 +1,12 @@
 """Absorbed effects. Each side is a process that starts from one Parquet file, and clusters errors.
 
 Times leave out imports and a warm-up on a small file. Memory is the process's peak.
+`--only capped` fits 200,000,000 rows instead. hdfe-stream needs an older pyfixest than the one that
+is timed, so DGD_HDFE_PATH may name a folder that has it.
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -25,6 +28,8 @@ given <- commandArgs(TRUE)
 fit <- function(path) (if (startsWith(given[1], "n")) fixest::fepois else fixest::feols)(
     as.formula(given[1]), arrow::read_parquet(path), cluster = ~firm, nthreads = 0, notes = FALSE)
 invisible(fit(given[2]))
+cat("warm\\n")
+flush(stdout())
 seconds <- system.time(found <- fit(given[3]))[["elapsed"]]
 peak <- grep("VmHWM", readLines("/proc/self/status"), value = TRUE)
 peak <- 1024 * as.numeric(gsub("[^0-9]", "", peak))
@@ -40,15 +45,20 @@ def run(folder, only):
     pq.write_table(panel("random", 20_000), folder / "small.parquet")
     for kind in "random", "ring", "local":
         for order in "sorted", "shuffled", "text":
-            names = {work: f"{work}, {kind}, {order}" for work in FORMULAS}
+            works = FORMULAS if order == "sorted" or kind == "local" else ["least squares"]
+            names = {work: f"{work}, {kind}, {order}" for work in works}
+            if order == "text":
+                names = {"least squares": names["least squares"]} if kind == "local" else {}
             if not any(only in name for name in names.values()):
                 continue
             pq.write_table(panel(kind, N_ROWS, order), folder / "rows.parquet")
             for work, name in names.items():
-                if only in name and (order != "text" or kind == "local"):
-                    for cells in compared(folder, work):
+                if only in name:
+                    for cells in compared(
+                        folder, work, (work, order) == ("least squares", "sorted")
+                    ):
                         row(name, *cells)
-    if only in "capped":
+    if only == "capped":
         capped(folder)
 
 
@@ -66,29 +76,31 @@ def capped(folder, n_files=20):
     print(f"\n{n_files * N_ROWS:,} rows took {seconds:.0f} s and {peak / 1e9:.2f} GB, of 4 GB.")
 
 
-def compared(folder, work):
-    """Yield a row for each peer. One that runs out of patience, or ends elsewhere, says so."""
-    seconds, peak, *ours = measured("dgd", folder, FORMULAS[work])
-    for peer in "fereg", "fixest", "pyfixest", "hdfe_stream":
-        if work == "Poisson" and peer == "hdfe_stream":
+def compared(folder, work, streaming):
+    """Yield a row for the fastest peer in memory, and perhaps one for hdfe-stream.
+
+    A peer is stopped once it is slower than one before it.
+    """
+    seconds, peak, *ours = measured("dgd", folder, FORMULAS[work], 600)
+    best, name = [PATIENCE], ""
+    for peer in "fereg", "fixest", "pyfixest":
+        found = measured(peer, folder, FORMULAS[work], best[0])
+        best, name = (found, peer) if found and found[0] < best[0] else (best, name)
+    peers = [(name or "all three", best, 2)]
+    if streaming:
+        peers += [("hdfe-stream", measured("hdfe_stream", folder, FORMULAS[work], PATIENCE), 5)]
+    for peer, found, target in peers:
+        if not found or len(found) == 1:
+            yield peer, f"over {PATIENCE}", f"{seconds:.3g}", "", "", f"{peak / 1e9:.2f}", ""
             continue
-        target = "5×" if peer == "hdfe_stream" else "2×"
-        if (found := measured(peer, folder, FORMULAS[work])) is None:
-            yield (
-                peer,
-                f"over {PATIENCE}, or failed",
-                f"{seconds:.3g}",
-                "",
-                "",
-                f"{peak / 1e9:.2f}",
-                "",
-            )
-            continue
-        gap = np.abs(np.divide(found[2:], ours) - 1).max()
-        ratio = f"{found[0] / seconds:.1f}×" + (f" (off by {gap:.0e})" if gap > 1e-4 else "")
-        target += " **missed**" * (found[0] / seconds < int(target[0]))
+        gap, ratio = np.abs(np.divide(found[2:], ours) - 1).max(), found[0] / seconds
+        times = (
+            f"{found[0]:.3g}",
+            f"{seconds:.3g}",
+            f"{ratio:.1f}×" + f" (off by {gap:.0e})" * int(gap > 1e-4),
+        )
         sizes = (f"{each / 1e9:.2f}" for each in (found[1], peak))
-        yield peer, f"{found[0]:.3g}", f"{seconds:.3g}", ratio, *sizes, target
+        yield peer, *times, *sizes, f"{target}×" + " **missed**" * (ratio < target)
 
 
 def panel(kind, n_rows, order="sorted", first=0, n_firms=None):
@@ -126,21 +138,25 @@ def panel(kind, n_rows, order="sorted", first=0, n_firms=None):
     return table if order == "sorted" else table.take(random.permutation(n_rows))
 
 
-def measured(tool, folder, formula):
-    """Return the seconds, the peak bytes, and the first coefficient with its error."""
+def measured(tool, folder, formula, patience):
+    """Return the seconds, the peak bytes, and the first coefficient with its error; or None."""
     arguments = [formula, folder / "small.parquet", folder / "rows.parquet"]
     command = [sys.executable, "-m", "benchmarks.panels", tool, *arguments]
     if tool == "fixest":
         (script := folder / "fixest.R").write_text(FIXEST)
         command = [shutil.which("Rscript") or "Rscript", script, *arguments]
-    try:
-        patience = None if tool == "dgd" else PATIENCE + 10
-        output = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=patience)
-    except (OSError, subprocess.SubprocessError):
-        if tool == "dgd":
-            raise
-        return None
-    return json.loads(output.stdout.splitlines()[-1])
+    env = dict(os.environ)
+    if tool == "hdfe_stream" and "DGD_HDFE_PATH" in env:
+        env["PYTHONPATH"] = os.pathsep.join([env["DGD_HDFE_PATH"], env.get("PYTHONPATH", "")])
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as child:
+        if not any(line.strip() == "warm" for line in child.stdout):
+            raise RuntimeError(f"{tool} failed on a small file.")
+        try:
+            child.wait(patience + 1)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            return None
+        return json.loads(child.stdout.read().splitlines()[-1])
 
 
 def fitted(tool, formula, path):
@@ -154,6 +170,7 @@ def fitted(tool, formula, path):
     peer, vcov = __import__(tool), {"CRV1": "firm"}
     if tool == "hdfe_stream":
         fit = peer.feols_stream(formula, path, workdir=str(Path(path).parent), vcov=vcov)
+        return fit.beta[0], fit.se[0]
     else:
         import pandas as pd
 
@@ -167,6 +184,7 @@ def fitted(tool, formula, path):
 if __name__ == "__main__":
     tool, formula, small, large = sys.argv[1:]
     fitted(tool, formula, small)
+    print("warm", flush=True)
     started = time.perf_counter()
     answer = fitted(tool, formula, large)
     seconds = time.perf_counter() - started

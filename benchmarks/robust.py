@@ -50,6 +50,7 @@ def quantile(folder):
         np.c_[y, X].tofile(path := folder / "rows.bin")
         command = [rscript, script, path, *map(str, (n, p + 1, QUANTILE))]
         peer = tuple(map(float, subprocess.check_output(command, text=True).split()))
+        dgd.LinearRegression().fit(data)  # while R ran, the store may have left the page cache
         seconds, model = timed(lambda data=data: dgd.QuantileRegressor(quantile=QUANTILE).fit(data))
         ours = seconds, model.evaluate(data)["pinball_loss"]
         work = f"quantile {QUANTILE}, {n:,} × {p}, {model.n_passes_} passes"
