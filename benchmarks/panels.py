@@ -171,13 +171,12 @@ def fitted(tool, formula, path):
     if tool == "hdfe_stream":
         fit = peer.feols_stream(formula, path, workdir=str(Path(path).parent), vcov=vcov)
         return fit.beta[0], fit.se[0]
-    else:
-        import pandas as pd
+    import pandas as pd
 
-        columns = [word for word in formula.split() if word.isalnum()]
-        fit = (peer.fepois if counts else peer.feols)(
-            formula, pd.read_parquet(path, columns=columns), vcov=vcov
-        )
+    columns = [word for word in formula.split() if word.isalnum()]
+    rows = pd.read_parquet(path, columns=columns)
+    rows = rows.astype(dict.fromkeys(rows.select_dtypes(object), "string"))  # for pyfixest
+    fit = (peer.fepois if counts else peer.feols)(formula, rows, vcov=vcov)
     return fit.coef()["x1"], fit.se()["x1"]
 
 
