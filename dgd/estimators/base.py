@@ -1,7 +1,6 @@
 """What all estimators share. They hold parameters, and a `FittedModel` once they have one."""
 
 import inspect
-import os
 import traceback
 import warnings
 from abc import ABC, abstractmethod
@@ -259,9 +258,7 @@ class LinearModel(_Attributes, PrintedEstimator, ABC):
         """
         from dgd.fitting.writing import write
 
-        location = Location.of(path, storage_options)
-        in_parts = os.fspath(path).endswith("/") and not location.path.lower().endswith(".zarr")
-        return write(self.fitted_model(), data, location, keep, self._unknown(unknown), in_parts)
+        return write(self.fitted_model(), data, path, storage_options, keep, self._unknown(unknown))
 
     @documented
     def to_sql(self, table: str, *, dialect: str = "duckdb", keep: Sequence[str] = ()) -> str:

@@ -1,6 +1,5 @@
 """One least-squares model for each group of rows."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
@@ -178,9 +177,7 @@ class PerGroup(RegressorMixin, PrintedEstimator):
         from dgd.fitting.writing import write
 
         model = Routed.of(self.fitted_model(), unknown := unknown or self.unknown, "nan")
-        location = Location.of(path, storage_options)
-        in_parts = os.fspath(path).endswith("/") and not location.path.lower().endswith(".zarr")
-        return write(model, data, location, keep, unknown, in_parts, GroupPredictor)
+        return write(model, data, path, storage_options, keep, unknown, GroupPredictor)
 
     @documented
     def score(  # type: ignore[override]

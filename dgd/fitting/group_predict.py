@@ -92,7 +92,7 @@ class Routed(FittedModel):
         is_term = plain_name(fits.by) in map(plain_name, self.columns.feature_names)
         column = GroupColumn(fits.by, is_term, X, *beside)
         if column.by_name and is_frame(X := column.X) and column_names(X):  # so it has all columns
-            like = self.columns if target else self.columns.changed(n_targets=0, target_names=None)
+            like = self.wanted(target)
             X = open_dataset(X, target=y, weight=sample_weight, offset=offset, like=like).as_given()
             y = sample_weight = offset = None
         else:

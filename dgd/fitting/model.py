@@ -253,6 +253,10 @@ class FittedModel:
         places[first.order] = np.arange(self.terms.count)[self.terms.order][: first.count]
         return places
 
+    def wanted(self, target: bool) -> Schema:
+        """Return the columns that new data must have, with or without the target."""
+        return self.columns if target else self.columns.changed(n_targets=0, target_names=None)
+
     def prepare(
         self,
         X: Any,
@@ -267,11 +271,8 @@ class FittedModel:
 
         `before` makes a view while all of the data's own columns are still there.
         """
-        wanted = self.columns if target else self.columns.changed(n_targets=0, target_names=None)
-        data, formula = (
-            as_dataset(X, y, sample_weight, wanted, offset, self.ids),
-            self.design.formula,
-        )
+        wanted, formula = self.wanted(target), self.design.formula
+        data = as_dataset(X, y, sample_weight, wanted, offset, self.ids)
         wanted.transforms.require_in(data.schema.transforms, "The model was fitted on")
         if formula:
             data = picking.reopened(data, wanted, formula.inputs)

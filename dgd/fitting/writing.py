@@ -1,5 +1,6 @@
 """Stream a model's predictions to a file, beside the columns that are kept."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import chain
@@ -23,7 +24,7 @@ from dgd.fitting.predict import Counts, Output, Predictor, prediction
 from dgd.formats.parts import new_folder
 from dgd.formats.predictions import Columns, Types, write_columns, write_part
 from dgd.rows import Grid, Read, Source, Tile
-from dgd.storage.location import Location
+from dgd.storage.location import Location, PathLike, StorageOptions
 from dgd.values.column import Column
 
 
@@ -31,14 +32,16 @@ from dgd.values.column import Column
 def write(
     model: FittedModel,
     X: Any,
-    location: Location,
+    path: PathLike,
+    storage_options: StorageOptions,
     keep: Sequence[str] | None,
     unknown: str,
-    in_parts: bool = False,
     kind: Callable[..., Predictor] = Predictor,
 ) -> Counts:
-    """Write a row for each row of X: to one file, or `in_parts` to a folder."""
-    wanted = model.columns.changed(n_targets=0, target_names=None)
+    """Write a row for each row of X: to one file, or in parts to a path that ends in "/"."""
+    location = Location.of(path, storage_options)
+    in_parts = os.fspath(path).endswith("/") and not location.path.lower().endswith(".zarr")
+    wanted = model.wanted(target=False)
     given = as_table(X, wanted)
     usual = (name for name in given.schema.kept if name != given.schema.offset)
     keep = list(dict.fromkeys(usual if keep is None else listed(keep) or ()))
