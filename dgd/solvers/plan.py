@@ -33,7 +33,7 @@ _MOST_SAMPLED_FOR_L1 = 256  # its rotation is made anew for each step
 _FEW_PAIRS, _MOST_PAIRS = 10, 200  # that a descent remembers
 _NEGLIGIBLE = 2e7  # operations, which take as long as starting a few passes
 _OPERATIONS_PER_READ = 36  # by BLAS, in the time that a pass takes for one value
-_HEAD_SHARE, _HEAD_ROWS_PER_FEATURE, _HUBER_ROWS_PER_FEATURE = 16, 200, 50
+_HEAD_SHARE, _HEAD_ROWS_PER_FEATURE, _ROBUST_ROWS_PER_FEATURE = 16, 200, 50
 _MOST_BATCHES = 64
 _MOST_IN_LOCKSTEP = 600  # features
 _FEW_FOR_SOFTMAX, _SOFTMAX_OPERATIONS = 100, 2e9  # coefficients, and the cost of one Hessian
@@ -364,8 +364,8 @@ def _robust(shape: Shape, family: Family, settings: Settings, resident: bool) ->
             f"This fit of {p:,} terms needs {format_bytes(nbytes)}, but dgd.memory is "
             f"{format_bytes(shape.memory)}. Use fewer terms, or raise dgd.memory."
         )
-    plain = method is Method.HUBER and settings.tol > 0 and not (resident or settings.start)
-    head = _head(shape, _HUBER_ROWS_PER_FEATURE) if plain and shape.layout.unfiltered else None
+    plain = settings.tol > 0 and size < n // _HEAD_SHARE and not (resident or settings.start)
+    head = _head(shape, _ROBUST_ROWS_PER_FEATURE) if plain and shape.layout.unfiltered else None
     return Plan(method, replace(settings, solver=solver), nbytes, True, resident, size, head=head)
 
 

@@ -17,9 +17,11 @@ from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 
 import dgd
+from benchmarks import further
 from dgd import thresholds
 from dgd.cli import main
 from dgd.engine.assignment import Assignment
+from dgd.engine.runner import Runner
 from dgd.solvers import plan
 from dgd.solvers.robust.interior_point import Program
 
@@ -186,6 +188,25 @@ def test_huber_ends_where_the_gradient_is_zero(small_samples, name, alpha):
     slopes = np.asarray((W * z) @ indicators(rows, categorical))
     slopes -= alpha * model.coef_ if alpha else 0
     np.testing.assert_allclose(np.r_[slopes, W @ z, W @ (z**2 - 1)] / N, 0, atol=1e-8)
+
+
+@pytest.mark.parametrize("noise", [NOISE, NOISE * np.exp(X[:, 0]), np.abs(NOISE)], ids=[*"abc"])
+@pytest.mark.parametrize("model", BOTH, ids=repr)
+def test_a_start_on_the_first_rows_ends_at_the_same_fit(model, noise, small_samples, monkeypatch):
+    rows, y = np.tile(X, (4, 1)), np.tile(X @ [1, 2, 0], 4) + np.resize(noise[1:], 4 * N)
+    expected = clone(model).fit(rows, y)
+    monkeypatch.setattr(thresholds, "TILE_ROWS", 1000)
+    spans, real = [], Runner.reduce
+    monkeypatch.setattr(Runner, "reduce", lambda *given: spans.append(given[2]) or real(*given))
+    for order in np.arange(4 * N), np.argsort(y), np.argsort(rows[:, 0] > 0):
+        found = clone(model).fit(rows[order], y[order])
+        np.testing.assert_allclose(found.coef_, expected.coef_, atol=1e-8)
+    assert range(N // 4) in spans
+
+
+@pytest.mark.parametrize("seed", [460, 1061, 1158, 1306])
+def test_scales_of_zero_and_columns_that_levels_all_but_determine(seed):
+    assert further.check(further.draw(seed))[0] == further.RIGHT
 
 
 def test_huber_without_a_scale_is_the_median():

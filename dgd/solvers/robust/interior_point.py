@@ -21,6 +21,7 @@ from dgd.stats.means import EPSILON
 _MOST_ITERATIONS = 500
 _INERTIA = 1e-3
 _TO_BOUNDARY = 0.995
+_ROUGH = 0.02  # the error of a rough Δ, as a share of it
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,16 @@ class Matrix:
     def inverse(self, weights: Floats, ridge: float) -> Callable[[Floats], Floats]:
         """Return a function that solves (AᵀWA + ridge)·x = b. It eliminates the levels first."""
         weighted = self.dense * (roots := np.sqrt(weights)[:, None])
-        gram = weighted.T @ weighted + ridge * np.eye(weighted.shape[1])  # half a product's work
+        gram = weighted.T @ weighted  # half a product's work
         if not self.sparse.shape[1]:
-            return _cholesky(gram, gram.diagonal())
+            return _cholesky(gram + ridge * np.eye(len(gram)), gram.diagonal())
         h, columns = self.sparse.shape[1] - self.n_levels, self._transposed.copy()
         columns.data *= weights[columns.indices]
         mixed, pairs = self._transposed @ (weighted * roots), columns @ self.sparse
         head = np.block([[gram, mixed[:h].T], [mixed[:h], pairs[:h, :h].toarray()]])
+        head[np.diag_indices_from(head)] += ridge
         border, levels = np.hstack([mixed[h:], pairs[h:, :h].toarray()]), pairs.diagonal()[h:]
+        levels += ridge
         coupling = border / levels[:, None]
         solve_head = _cholesky(head - border.T @ coupling, head.diagonal())
 
@@ -87,8 +90,13 @@ class Program:
     balance: Floats
     resolution: float  # a residual so small that its row need not be held any more firmly
 
-    def solve(self, tolerance: float, imbalance: Floats) -> tuple[Floats, Floats]:
-        """Return Δ and b, with a duality gap of `tolerance` a row, and Aᵀb within `imbalance`."""
+    def solve(
+        self, tolerance: float, imbalance: Floats, far: float = np.inf
+    ) -> tuple[Floats, Floats | None]:
+        """Return Δ and b, with a duality gap of `tolerance` a row, and Aᵀb within `imbalance`.
+
+        A Δ that moves the rows by more than `far` is found only roughly, and without b.
+        """
         width = self.high - self.low
         # b is `room[0]` above its lower bound and `room[1]` below its upper one. At the optimum
         # `parts` has the negative and the positive part of each residual.
@@ -109,7 +117,11 @@ class Program:
             if gap <= tolerance * (1 if (np.abs(excess) <= imbalance).all() else 1e-6):
                 break
             newton = self._newton(coef, room, parts, excess)
-            _, d_room, d_parts = newton(-parts)
+            d_coef, d_room, d_parts = newton(-parts)
+            if far < np.inf:
+                moved, left = (_size(self.A.times(each), shares) for each in (coef, d_coef))
+                if moved > max(far, left / _ROUGH):
+                    return coef + d_coef, None
             primal, dual = _length(room, d_room), _length(parts, d_parts)
             ahead = np.vdot(room + primal * d_room, parts + dual * d_parts) / room.size
             target = shares * gap * (ahead / gap) ** 3 - d_room * d_parts
@@ -146,6 +158,11 @@ class Program:
             return d_coef, d_room, change - ratios * d_room
 
         return step
+
+
+def _size(values: Floats, roots: Floats) -> float:
+    """Return the root mean square, for weights of which `roots` are the square roots."""
+    return float(np.linalg.norm(values * roots) / np.linalg.norm(roots))
 
 
 def _length(values: Floats, step: Floats, most: float = 1.0) -> float:

@@ -31,11 +31,14 @@ _BAND = 1e-6  # as a share of a typical residual
 _LEAST_BAND = 1e4  # in rounding errors of a residual
 _FAR = 100  # times a typical residual or the band, as the radius of a move
 _PROGRAM_GAP = 1e-13  # as a share of the loss
+_HEAD_ITERATIONS = 2
 _GAP = 0.01  # the share of `tol` that the duality gap may be
 
 
 def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
     descent = QuantileDescent(objective, plan)
+    if plan.head:
+        descent.start_from(QuantileDescent(replace(objective, rows=plan.head), plan))
     converged = monitor.descend(descent, plan.settings)
     start, theta = descent.start, descent.iterate().theta
     aliased = None if objective.penalty else start.factor.aliased(objective.n_features)
@@ -79,6 +82,17 @@ class QuantileDescent(Descent):
         probe = Probe(theta, band, 0, plan.sample_size, *everything)
         self.state = QuantileState(probe, 0.0, theta)
 
+    def start_from(self, head: "QuantileDescent") -> None:
+        """Start where a few steps on the first rows end, if those turn out to be like the rest."""
+        for _ in range(_HEAD_ITERATIONS):
+            head.step(1)
+        probe, tau = head.state.probe, self._problem.quantile
+        # No quantile is further than this from the mean (Cantelli).
+        found = self.start.adopted(head.start, probe.theta[None], min(tau, 1 - tau) ** -0.5)
+        if found is not None and _LEAST_BAND * self.start.rounding(found) <= probe.band:
+            # A row's leverage falls as the rows grow in number, so the limits hold as they are.
+            self.state = QuantileState(replace(probe, theta=found[0]), 0.0, found[0])
+
     def iterate(self) -> Iterate:
         theta, start = self.state.theta[None], self.start
         penalised = self._objective.penalty
@@ -114,7 +128,10 @@ class QuantileDescent(Descent):
         inside = np.abs(step.multipliers - tau + 0.5) < 0.5 - 1e-6 * tau * (1 - tau)
         holding = np.flatnonzero(inside & (sample.chances == 1))
         holding = holding[np.argsort(-rows.leverage[holding], kind="stable")[: probe.size // 2]]
-        band, limits = self._band(rows.y, step.theta), sample.next_limits(probe.size)
+        band, limits = (
+            self._band(rows.y, step.theta),
+            sample.next_limits(probe.size, step.spread / probe.band),
+        )
         state.bound = step.bound
         if band < probe.band:  # the step is no more accurate than its band allows
             state.bound, state.smoothed, limits = -math.inf, state.loss, limits + np.inf
@@ -131,7 +148,11 @@ class QuantileDescent(Descent):
         if len(chances) == self.start.n_rows and not state.radius:
             state.radius = far
             return reduced.solve(rows.weight, 0.0, far)
-        guess = replace(reduced.solve(weights, probe.band, state.radius or far), bound=-math.inf)
+        # The sample's own error is larger than a rough step's, but ties need a step to be exact.
+        tied = 2 * len(np.unique(rows.y)) < len(rows.y)
+        rough = math.inf if tied else _FAR * probe.band
+        guess = reduced.solve(weights, probe.band, state.radius or far, rough)
+        guess = replace(guess, bound=-math.inf)
         state.radius = max(4 * guess.size, state.radius / 4, _FAR * probe.band)
         if (np.abs(guess.multipliers - reduced.multipliers) > chances / 2)[chances < 1].any():
             return guess

@@ -54,6 +54,17 @@ class LeastSquaresStart:
         assert isinstance(factor, Factor)  # there was no ridge
         return factor.dependent
 
+    def adopted(self, other: "LeastSquaresStart", theta: Floats, most: float) -> Floats | None:
+        """Return the θ of a fit to other rows for this centring, if it suits these rows.
+
+        Its margins may be `most` times the rmse from those of least squares.
+        """
+        theta = self.centring.centred(other.centring.uncentred(theta))
+        theta[:, :-1] *= self.equations.sizes > 0
+        move = theta - self.theta
+        squares = np.vdot(move[:, :-1], self.equations.times(move[:, :-1])) / self.weight
+        return theta if squares + move[0, -1] ** 2 < (most * self.rmse) ** 2 else None
+
     def rounding(self, theta: Floats) -> float:
         """Return the typical rounding error of a residual at a centred θ. It is above 0."""
         sizes = np.append(self.equations.sizes / np.sqrt(self.weight), 1.0)

@@ -87,6 +87,10 @@ class Rows:
         names = vars(parts[0]).keys() - {"S"}
         return cls(S=S, **{n: np.concatenate([vars(part)[n] for part in parts]) for n in names})
 
+    def key_after(self, count: int, stratum: int) -> float:
+        """Return the key that follows the `count` lowest of a stratum."""
+        return float(np.partition(self.key[self.stratum == stratum], count)[count])
+
     def take(self, at: Positions) -> Self:
         S = self.S and SparseRows(*self.S).take(at)
         return type(self)(S=S, **{n: v.take(at, 0) for n, v in vars(self).items() if n != "S"})
@@ -138,8 +142,7 @@ class Sample:
         """Return the sample in one part, with at most `size` rows in a stratum."""
         rows, limits = Rows.joined(self.parts), self.limits.copy()
         for stratum in np.flatnonzero(np.bincount(rows.stratum) > self.size):
-            keys = np.partition(rows.key[rows.stratum == stratum], self.size)
-            limits[stratum] = min(limits[stratum], keys[self.size])
+            limits[stratum] = min(limits[stratum], rows.key_after(self.size, stratum))
         kept = np.flatnonzero(rows.key < limits[rows.stratum]).astype(np.uint32)
         return replace(self, limits=limits, parts=[rows.take(kept)])
 
@@ -149,10 +152,17 @@ class Sample:
         (rows,) = self.parts
         return np.where(rows.key > 0, np.minimum(rows.leverage * self.limits[rows.stratum], 1), 1)
 
-    def next_limits(self, size: int) -> Floats:
-        """Return limits that would leave twice `size` rows of each stratum to choose from."""
-        counts = np.bincount(self.parts[0].stratum, minlength=N_STRATA)
-        return np.where(counts > 0, self.limits * 2 * size / np.maximum(counts, 1), np.inf)
+    def next_limits(self, size: int, reach: float) -> Floats:
+        """Return limits that would leave twice `size` rows of each stratum to choose from.
+
+        Strata that begin further than `reach` bands from the plane get far fewer.
+        """
+        (rows,), counts = self.parts, np.bincount(self.parts[0].stratum, minlength=N_STRATA)
+        wanted = np.where(4.0 ** np.arange(-1, N_STRATA - 1) > reach, size // 8 + 1, 2 * size)
+        limits = np.where(counts > 0, self.limits * wanted / np.maximum(counts, 1), np.inf)
+        for stratum in np.flatnonzero(counts > wanted):
+            limits[stratum] = rows.key_after(wanted[stratum], stratum) or np.inf
+        return limits
 
     def _extend(self, parts: list[Rows]) -> None:
         self.parts = self.parts + parts
@@ -164,11 +174,16 @@ class Sample:
 def _add_squares(
     X: Array, rows: Positions, centre: Floats, factors: Floats, least: float, result: Floats
 ) -> None:
+    last = np.uint64(len(rows) - 1)
     for t in range(len(rows)):
-        i, total = rows[t], least + max(result[t], 0.0)
+        result[t] = least + max(result[t], 0.0)
+    for t in range(np.uint64(0), np.uint64(len(rows)), np.uint64(2)):  # two share the loads
+        other = min(t + np.uint64(1), last)
+        a, b, of_a, of_b = rows[t], rows[other], result[t], result[other]
         for j in range(X.shape[1]):
-            total += factors[j] * (X[i, j] - centre[j]) ** 2
-        result[t] = total
+            of_a += factors[j] * (X[a, j] - centre[j]) ** 2
+            of_b += factors[j] * (X[b, j] - centre[j]) ** 2
+        result[t], result[other] = of_a, of_b
 
 
 @kernel
