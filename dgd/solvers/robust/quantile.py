@@ -113,12 +113,29 @@ class QuantileDescent(Descent):
         better = loss <= state.loss + rounding or smoothed <= state.smoothed + rounding
         if better or distance <= 1:
             state.theta, state.loss, state.smoothed = probe.theta, loss, smoothed
-        if distance > 1 and better:
+        if distance > 1 and (shift := self._first_shift(sample)):
+            theta = np.append(probe.theta[:-1], probe.theta[-1] + shift)
+            band = self._band(sample.parts[0].y, theta)
+            state.probe = replace(probe, theta=theta, band=band, seed=1)
+            state.loss = state.smoothed = math.inf  # the sample may have misjudged it
+        elif distance > 1 and better:
             self._advance(sample)
         elif distance > 1:
             self._retreat()
         norm = 0.0 if distance <= 1 else np.linalg.norm(sample.slope * problem.free) / weight
         return Steps(np.array([state.loss / weight]), np.array([norm]), distance)
+
+    def _first_shift(self, sample: Sample) -> float:
+        """Return the move of the intercept from the mean to the quantile, unless it is short.
+
+        A sample tells little of the loss beyond a move that crosses most of the rows on one side.
+        """
+        (rows,), tau = sample.parts, self._problem.quantile
+        off = abs(sample.slope[-1]) / self.start.weight
+        if self.state.probe.seed or not self._problem.free[-1] or off < min(tau, 1 - tau) / 4:
+            return 0.0
+        weights = rows.weight / sample.chances
+        return float(np.quantile(rows.residual, tau, weights=weights, method="inverted_cdf"))
 
     def _advance(self, sample: Sample) -> None:
         """Aim the next pass at the optimum of the sample's problem."""

@@ -80,12 +80,7 @@ class Reduced:
             Z -= S @ self._explained
         floor = _FAINT * np.sqrt(squares[dense] / squares[-1])  # keeps dependent columns apart
         R = qr(np.vstack([np.sqrt(shares)[:, None] * Z, np.diag(floor)]), mode="raw")[1]
-        self._whiten = solve_triangular(R, np.diag(signs := np.sign(R.diagonal())))
-        # The method starts at Δ = 0, and is slow if that is far. The first θ is for the mean.
-        self._start = np.zeros(np.count_nonzero(problem.free))
-        if problem.free[-1] and not probe.seed:
-            shift = np.quantile(rows.residual, tau, weights=self._shares, method="inverted_cdf")
-            self._start = shift * np.append(signs * R[:, -1], self._explained[:, -1])
+        self._whiten = solve_triangular(R, np.eye(len(dense)))
         Z = Z @ self._whiten
 
         k = len(dense) + len(others)
@@ -120,7 +115,7 @@ class Reduced:
         balance = self._A.sums(before) - self._slope
         program = Program(
             self._A,
-            r - self._A.times(self._start),
+            r,
             low,
             high,
             np.pad(band / weights, pad),
@@ -134,7 +129,6 @@ class Reduced:
         tolerance = max(weakest, 1e-8) * min(each, self._gap / len(r))
         move, b = program.solve(tolerance, imbalance / 10, far)
 
-        move += self._start
         changes = self._A.times(move)
         if b is None:
             b = np.where(r > changes, high, low)
