@@ -62,13 +62,11 @@ def _must_match(schema: Schema) -> dict[str, str]:
     """Describe what appended rows must have in common with the store."""
     weights = "weights" if schema.weighted else "no weights"
     features = f"{schema.n_features} {'sparse ' if schema.n_sparse else ''}features"
+    times = (schema.name(j) for j, type in sorted((schema.types or {}).items()) if type in TIMES)
     return {
         "shape": f"{features}, {schema.n_targets} targets and {weights}",
         "categorical columns": listing(map(schema.name, sorted(schema.levels)), 100) or "none",
-        "times": listing(
-            schema.name(j) for j, type in sorted((schema.types or {}).items()) if type in TIMES
-        )
-        or "none",
+        "times": listing(times) or "none",
         "kept columns": listing(sorted(schema.kept), 100) or "none",
         "offset": plain_name(schema.offset or "none"),
         "target": "numbers" if schema.target_levels is None else "labels",

@@ -150,7 +150,7 @@ def _with_levels(schema: Schema, plan: Mapping[int, Renumbering]) -> Schema:
     return schema.changed(target_levels=levels.pop(TARGET, None), levels=levels)
 
 
-class _Renumber(Step):
+class _Recoding(Step):
     """Changes codes by a plan, which is made once for each set of levels that tiles have."""
 
     _latest: tuple[Any, Any, dict[int, Renumbering]] = None, None, {}
@@ -176,7 +176,7 @@ class _Renumber(Step):
 
 
 @dataclass(frozen=True)
-class Recode(_Renumber):
+class Recode(_Recoding):
     """Give the levels `first` the first codes, and put the others after them in level order."""
 
     first: Mapping[int, Levels] = field(default_factory=dict)
@@ -201,7 +201,7 @@ class Recode(_Renumber):
 
 
 @dataclass(frozen=True)
-class DropLevels(_Renumber):
+class DropLevels(_Recoding):
     """Forget the levels that no row has."""
 
     occurs: Mapping[int, NDArray[np.bool_]]
@@ -247,7 +247,7 @@ class _Occurring:
 
 
 @dataclass(frozen=True)
-class FillLabels(_Renumber):
+class FillLabels(_Recoding):
     """Give the gaps in categorical columns a level, which may be a new one."""
 
     positions: Sequence[int]
@@ -266,11 +266,8 @@ class FillLabels(_Renumber):
         fills = {
             j: label for j, label in zip(self.positions, self.labels, strict=True) if j != TARGET
         }
-        return (
-            super()
-            .schema_after(schema)
-            .changed(fills={**fills, **schema.fills}, every_level_occurs=False)
-        )
+        after = super().schema_after(schema)
+        return after.changed(fills={**fills, **schema.fills}, every_level_occurs=False)
 
     def identity(self) -> object:
         return [list(self.positions), list(self.labels)]
@@ -288,10 +285,8 @@ class Lead(Step):
         return replace(tile, schema=self.schema_after(tile.schema))
 
     def schema_after(self, schema: Schema) -> Schema:
-        leading, given = (
-            dict(schema.leading),
-            dict(zip(map(plain_name, self.names), self.levels, strict=True)),
-        )
+        leading = dict(schema.leading)
+        given = dict(zip(map(plain_name, self.names), self.levels, strict=True))
         for j in schema.levels:
             if first := given.get(plain_name(schema.name(j))):
                 leading[j] = tuple(dict.fromkeys([*first, *leading.get(j, ())]))

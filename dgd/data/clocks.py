@@ -57,9 +57,8 @@ def _zone_of_days(source: Source, name: str) -> str | None:
 def _typed(source: Source, name: str) -> Named | None:
     """Return the column that a feature was made from, if the source still has that."""
     base, views = parts_of(source)
-    if any(isinstance(v, Map) for v in views) or plain_name(name) not in map(
-        plain_name, base.fields()
-    ):
+    mapped = any(isinstance(view, Map) for view in views)
+    if mapped or plain_name(name) not in map(plain_name, base.fields()):
         return None
     named = locate(base, [name])[1][name]
     return named if named.carried and (named.is_text or named.kind is Kind.TIMESTAMP) else None
@@ -72,10 +71,8 @@ def reading_clocks(source: Source, clocks: Sequence[str], zones: Mapping[str, st
         named, zone = _typed(source, name), zones.get(name)
         moves = zone not in (None, "UTC") and not zone_of(source, name)
         if moves or name in clocks:
-            clock, (j,) = (
-                Clock.of(source, named, zone) if named else None,
-                source.schema.positions([name]),
-            )
+            clock = Clock.of(source, named, zone) if named else None
+            (j,) = source.schema.positions([name])
             steps.append(ReadClock(name, j, clock, _zone_of_days(source, name), zone, moves))
     return steps
 

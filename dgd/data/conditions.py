@@ -26,7 +26,7 @@ from dgd.rows.source import Bounds
 from dgd.values.column import Column
 from dgd.values.fields import NUMBERS, TIMES, BadCell, Form, Kind, Need, Spelling
 from dgd.values.labels import read_values
-from dgd.values.times import DAY, in_ticks
+from dgd.values.times import DAY, ISO, in_ticks
 from dgd.values.vocabulary import folded
 
 Outcomes = set[bool | None]
@@ -95,6 +95,7 @@ class Where(ByName):
         return {id(leaf): self._find_domain(leaf) for leaf in tests}
 
     def __getstate__(self) -> dict[str, Any]:
+        # `_domains` goes by the ids of nodes, which hold only in this process.
         return {name: value for name, value in vars(self).items() if name != "_domains"}
 
     def _domain(self, leaf: Comparison) -> Form:
@@ -135,10 +136,9 @@ class Where(ByName):
             return Form.AS_IS, None
         if (domain := self._domain(leaf)) is Form.TIME:
             reading = self.readings.get(name, _NUMBERS)
-            return domain, "%Y-%m-%d" if reading == _NUMBERS else reading
-        return Form.TIME if domain is Form.NUMBER and self.named[
-            name
-        ].kind in TIMES else domain, None
+            return domain, ISO if reading == _NUMBERS else reading
+        counts_days = domain is Form.NUMBER and self.named[name].kind in TIMES
+        return (Form.TIME if counts_days else domain), None
 
     def _evaluate(self, node: Node, tile: Tile, known: dict[Any, pa.Array]) -> pa.Array:
         match node:

@@ -427,6 +427,10 @@ class Dataset:
         """Return the view through `step`. For dgd's own use."""
         return Dataset.from_source(View.of(self.unread, step), self.lineage.after(step))
 
+    def on(self, source: Source) -> "Dataset":
+        """Return a dataset with the same past, and another source. For dgd's own use."""
+        return Dataset.from_source(source, self.lineage)
+
     def with_offset(self, name: str) -> "Dataset":
         """Return the view in which a column is the offset. For dgd's own use."""
         from dgd.data.offsets import with_offset
@@ -591,10 +595,6 @@ class Dataset:
 
         source, step = settle(self.unread, condition)
         return self.on(source), step
-
-    def on(self, source: Source) -> "Dataset":
-        """Return a dataset with the same past, and another source. For dgd's own use."""
-        return Dataset.from_source(source, self.lineage)
 
     def _split_by(self, by: str, share: float, seed: RandomState) -> tuple["Dataset", "Dataset"]:
         from dgd.data.named import ShareBy, locate_key

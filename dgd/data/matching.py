@@ -1,9 +1,10 @@
 """Match a dataset to the columns that a model wants."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from itertools import islice
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -17,9 +18,9 @@ from dgd.engine.leases import one_call
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, listing
 from dgd.formats.libraries import is_lazy, is_query
-from dgd.formats.side_by_side import SideBySide
+from dgd.formats.side_by_side import SideBySide, pieces_of
 from dgd.formats.tables.rows import TableRows
-from dgd.rows import Array, Collected, Reading, Reduction, Schema, Source, Step, Tile, View
+from dgd.rows import Array, Collected, Reduction, Schema, Source, Step, Tile, View
 from dgd.rows.roles import Roles
 from dgd.rows.schema import plain_name
 from dgd.rows.views import parts_of
@@ -59,14 +60,21 @@ def with_exact_classes(data: Dataset) -> Dataset:
 
 
 def _has_long_target(base: Source, name: str) -> bool:
+    """Look at all of a target that this process holds, and at the start of one that is stored."""
     if isinstance(base, TableRows) and base.files:  # whose start or footer tells
         return base.selection.targets[0].field.long
-    rows, head = base.indexed(), range(1)
+    rows = base.indexed()
     layout, in_zarr = rows.layout(), base.roles and not rows.graph()
     if not (layout.n_rows and (layout.in_process or (in_zarr and name in base.fields()))):
         return False
-    with rows.reader(Reading([head])) as read:
-        return bool(abs(next(read(head)).y[0, 0]) >= EXACT_FLOATS)
+    pieces: Iterable[Array]
+    if isinstance(rows, SideBySide):
+        target = rows.targets[0]
+        pieces = islice(pieces_of(target), None if target.storage().in_process else 1)
+    else:
+        columns = base.pieces_of(name) or ()
+        pieces = (column.floats().to_numpy(zero_copy_only=False) for column in columns)
+    return any((np.abs(piece) >= EXACT_FLOATS).any() for piece in pieces)
 
 
 def feature_attributes(schema: Schema) -> dict[str, Any]:
@@ -105,10 +113,9 @@ def reordered(data: Dataset, wanted: Schema, user: str) -> Dataset:
 
 def reopened(data: Dataset, wanted: Schema) -> Dataset:
     """Open a table again for the columns that are wanted, and read its cells in the wanted way."""
+    if untyped := wanted.types is None:
+        data = _as_in_version_1(data, wanted)
     (base, views), schema = parts_of(data.unread), data.schema
-    if (untyped := wanted.types is None) and schema.decoded_times and base.roles:
-        base = base.with_roles(replace(base.roles, untyped=True))
-        schema = (data := data.on(View.of(base, *views))).schema
     if any(isinstance(view, steps.Map) for view in views):
         return data.on(View.of(base, *_coded_as_before(base, views, wanted)))
     if (roles := base.roles) is None or not wanted.names:
@@ -121,10 +128,28 @@ def reopened(data: Dataset, wanted: Schema) -> Dataset:
         roles = replace(roles, other=wanted, untyped=untyped)
     else:
         outcome = Roles(schema.target_names, weight=schema.weight_name)
-        roles = replace(outcome if wanted.n_targets else Roles(), keep=list(schema.kept)).like(
-            wanted
-        )
+        roles = replace(outcome if wanted.n_targets else Roles(), keep=list(schema.kept))
+        roles = roles.like(wanted)
     return data.on(View.of(base.with_roles(roles), *views))
+
+
+def _as_in_version_1(data: Dataset, wanted: Schema) -> Dataset:
+    """Return the rows as a model of version 1 saw them: with a store's own times and codes."""
+    base, views = parts_of(data.unread)
+    if data.schema.decoded_times and base.roles:
+        base = base.with_roles(replace(base.roles, untyped=True))
+        data = data.on(View.of(base, *views))
+    at = _recode_before_map(views)
+    if at is None or wanted.mapped_levels or base.schema.types is not None:
+        return data
+    as_stored = Recode(View.of(base, *views[:at]).schema.levels)
+    return data.on(View.of(base, *views[:at], as_stored, *views[at + 1 :]))
+
+
+def _recode_before_map(views: Sequence[Step]) -> int | None:
+    """Return the position of the step that gives the first map its codes, if there is one."""
+    at = next((at for at, view in enumerate(views) if isinstance(view, steps.Map)), 0)
+    return at - 1 if at and isinstance(views[at - 1], Recode) else None
 
 
 def _serves(base: Source, schema: Schema, wanted: Schema) -> bool:
@@ -145,15 +170,9 @@ def _serves(base: Source, schema: Schema, wanted: Schema) -> bool:
 
 def _coded_as_before(base: Source, views: Sequence[Step], wanted: Schema) -> Sequence[Step]:
     """Return the views with the codes that a model's map saw, whichever levels these rows have."""
-    at = next(at for at, view in enumerate(views) if isinstance(view, steps.Map))
-    if not (at and isinstance(recode := views[at - 1], Recode)):
+    if (at := _recode_before_map(views)) is None or not wanted.mapped_levels:
         return views
-    schema = View.of(base, *views[: at - 1]).schema
-    if (
-        not wanted.mapped_levels
-    ):  # a model of version 1 saw the codes as a store of its own has them
-        as_stored = wanted.types is None and base.schema.types is None
-        return [*views[: at - 1], Recode(schema.levels), *views[at:]] if as_stored else views
+    schema, recode = View.of(base, *views[:at]).schema, cast(Recode, views[at])
     theirs = {plain_name(name): levels for name, levels in wanted.mapped_levels.items()}
     names = {j: plain_name(schema.name(j)) for j in schema.levels}
     first = {j: theirs[name] for j, name in names.items() if name in theirs}
@@ -164,7 +183,7 @@ def _coded_as_before(base: Source, views: Sequence[Step], wanted: Schema) -> Seq
         unnamed = isinstance(view, steps.Map) and not view.result.names
         return replace(view, origins=same) if unnamed else view  # type: ignore[type-var]
 
-    return [*views[: at - 1], Recode({**recode.first, **first}), *map(as_before, views[at:])]
+    return [*views[:at], Recode({**recode.first, **first}), *map(as_before, views[at + 1 :])]
 
 
 def per_row(

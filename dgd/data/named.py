@@ -138,6 +138,16 @@ def names_in(source: Source) -> list[str]:
     return list(dict.fromkeys([*schema.kept, *_roles(schema), *parts_of(source)[0].fields()]))
 
 
+def target_names(schema: Schema) -> list[str]:
+    """Return the names by which the targets are found. One that has none goes by y."""
+    return list(schema.target_names or ["y"] * (schema.n_targets == 1))
+
+
+def weight_name(schema: Schema) -> str:
+    """Return the name by which the weight is found."""
+    return schema.weight_name or "sample_weight"
+
+
 def kind_of_text(source: Source, named: Named) -> Kind:
     """Tell what the first cells of a column of text look like."""
     spelling = named.spelling or Spelling()
@@ -159,12 +169,11 @@ def _spelt(name: str, fields: Mapping[str, Field]) -> str | None:
 
 def _roles(schema: Schema) -> dict[str, tuple[str, Levels | None]]:
     """Return the type and the levels of each feature, target and weight."""
-    targets = schema.target_names or (["y"] if schema.n_targets == 1 else [])
-    weights = [schema.weight_name or "sample_weight"] if schema.weighted else []
+    weights = [weight_name(schema)] if schema.weighted else []
     features = enumerate(schema.feature_names)
     return {
         **dict.fromkeys(weights, ("float64", None)),
-        **dict.fromkeys(targets, (_target_type(schema), schema.target_levels)),
+        **dict.fromkeys(target_names(schema), (_target_type(schema), schema.target_levels)),
         **{name: (schema.type_of(j), schema.levels.get(j)) for j, name in features},
     }
 
@@ -175,6 +184,7 @@ def _target_type(schema: Schema) -> str:
 
 
 def _keeping(source: Source, names: list[str], kinds: Sequence[Kind]) -> Source:
+    """Return the source with these columns kept, if they are of `kinds` and features by default."""
     (base, steps), wanted = parts_of(source), set(map(plain_name, names))
     if not isinstance(base, TableRows) or base.roles.features is not None:
         return source
@@ -196,11 +206,8 @@ def _restored(tile: Tile, name: str, as_codes: bool) -> Column:
         values = tile.X[:, j] if S is None else S.matrix(len(features))[:, [j]].toarray()[:, 0]
         levels, type = schema.levels.get(j), schema.type_of(j)
     elif name in (targets := schema.target_names or ("y",)):
-        values, levels, type = (
-            tile.y[:, targets.index(name)],
-            schema.target_levels,
-            _target_type(schema),
-        )
+        values = tile.y[:, targets.index(name)]
+        levels, type = schema.target_levels, _target_type(schema)
     else:
         values = tile.weights
     values = np.ascontiguousarray(

@@ -116,7 +116,7 @@ def open_dataset(
         location = Location.of(
             path if isinstance(path, str | os.PathLike) else path[0], storage_options
         )
-        data = open_store(location, roles, fill, features is not None, listed(categorical) or ())
+        data = _store(location, roles, fill, features is not None, listed(categorical) or ())
     if offset := offset or _usual_offset(data.unread, other):
         data = data.with_offset(offset)
     if other is not None:
@@ -140,7 +140,7 @@ def is_path(value: Any) -> bool:
     return all(isinstance(each, str | os.PathLike) for each in paths)
 
 
-def open_store(
+def _store(
     location: Location, roles: Roles, fill: bool, chosen: bool, categorical: Sequence[str]
 ) -> Dataset:
     """Open a zarr group. The user has `chosen` its features, and declared `categorical`."""
@@ -163,10 +163,8 @@ def open_store(
 
 def _coded_like(data: Dataset, other: Schema) -> Dataset:
     """Give `data` the other's codes and references."""
-    first = {other.name(j): levels for j, levels in other.levels.items()} | dict(
-        other.mapped_levels
-    )
-    first = {plain_name(name): levels for name, levels in first.items()}
+    own = {other.name(j): levels for j, levels in other.levels.items()}
+    first = {plain_name(name): levels for name, levels in {**own, **other.mapped_levels}.items()}
     first |= {} if other.target_levels is None else {"": other.target_levels}
     data = Dataset.from_source(data.unread, replace(data.lineage, first_levels=first))
     if not other.leading:

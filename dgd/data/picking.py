@@ -1,6 +1,6 @@
 """Give a formula the columns that it names, whatever roles they had."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
 from typing import Any, Self
@@ -14,7 +14,16 @@ from dgd.data.categories import FillLabels
 from dgd.data.clocks import reading_clocks
 from dgd.data.dataset import Dataset
 from dgd.data.filling import filling
-from dgd.data.named import ByName, Carry, DropMissingIn, Named, locate, names_in
+from dgd.data.named import (
+    ByName,
+    Carry,
+    DropMissingIn,
+    Named,
+    locate,
+    names_in,
+    target_names,
+    weight_name,
+)
 from dgd.data.steps import DropMissing, FillMissing, FillOutcomes, Map
 from dgd.design.frame import Inputs
 from dgd.engine.runner import Runner
@@ -25,7 +34,7 @@ from dgd.rows.roles import Roles
 from dgd.rows.schema import DOUBLE, plain_name, positions
 from dgd.rows.views import parts_of
 from dgd.stats.counts import complete
-from dgd.values.fields import BadCell, Form, Kind, Need
+from dgd.values.fields import LABEL_TYPES, BadCell, Form, Kind, Need
 from dgd.values.labels import MAX_LEVELS, too_many_levels
 
 _BY_NAME = ByName, FillMissing, FillLabels, FillOutcomes  # views that other roles can have too
@@ -83,13 +92,13 @@ def _with_roles(
         taken = set(map(plain_name, (*features, *base.fields())))
         features += [name for name in ids if plain_name(name) not in taken]
         targets = targets if kept.isdisjoint(map(plain_name, targets)) else []
-        same = features == schema.feature_names and targets == _targets(schema)
+        same = features == schema.feature_names and targets == target_names(schema)
         if same or not (features and schema.names):
             return base
     labelled = [name for name in map(wanted.name, wanted.levels) if name in features]
     for view in views:  # a condition that reads a feature still needs that
         for each in view.named.values() if isinstance(view, ByName) else ():
-            if not (each.carried or each.name in (*features, *targets, _weight(schema))):
+            if not (each.carried or each.name in (*features, *targets, weight_name(schema))):
                 features.append(each.name)
                 labelled += [each.name] if each.categorical else []
     declared = set(map(plain_name, (base.roles or Roles()).categorical))
@@ -106,15 +115,15 @@ def _refilling(view: Step, before: Source, source: Source) -> list[Step]:
             fills = dict(zip(schema.feature_names, values.tolist(), strict=True))
             fills |= dict.fromkeys(before.undeclared_text(), np.nan)
         case FillOutcomes(values):
-            names = *_targets(schema), _weight(schema)
+            names = *target_names(schema), weight_name(schema)
             fills = dict(zip(names, values.tolist(), strict=False))
         case FillLabels(places, labels):
-            every = [*schema.feature_names, *_targets(schema)]  # the target's place is −1
+            every = [*schema.feature_names, *target_names(schema)]  # the target's place is −1
             fills = {every[j]: label for j, label in zip(places, labels, strict=True)}
         case _:
             return [view]
     own = source.schema
-    used = {*own.feature_names, *_targets(own), _weight(own)}
+    used = {*own.feature_names, *target_names(own), weight_name(own)}
     return filling(source, {k: v for k, v in fills.items() if k in used and v == v})
 
 
@@ -128,17 +137,9 @@ def _with_fills_of(before: Dataset, data: Dataset) -> Dataset:
     return Dataset.from_source(data.unread, data.lineage.filled(values))
 
 
-def _targets(schema: Schema) -> list[str]:
-    return list(schema.target_names or ["y"] * (schema.n_targets == 1))
-
-
-def _weight(schema: Schema) -> str:
-    return schema.weight_name or "sample_weight"
-
-
 def _places(schema: Schema, names: Iterable[str]) -> list[int | None]:
     """Return each column's position among the features and then the targets, if it has one."""
-    own = [*schema.feature_names, *_targets(schema)]
+    own = [*schema.feature_names, *target_names(schema)]
     known = set(map(plain_name, own))
     found = iter(positions([name for name in names if plain_name(name) in known], own, "the data"))
     return [next(found) if plain_name(name) in known else None for name in names]
@@ -169,9 +170,9 @@ class DropMissingAmong(Step):
 
     def gaps(self, tile: Tile) -> dict[str, Array]:
         own, schema = self._narrowed(tile), tile.schema
-        names = [*map(schema.name, self.features), *(_targets(schema) if self.targets else ())]
+        names = [*map(schema.name, self.features), *(target_names(schema) if self.targets else ())]
         pairs = zip(names, (*own.X.T, *own.y.T), strict=False)
-        columns = {**dict(pairs), _weight(schema): tile.weights}
+        columns = {**dict(pairs), weight_name(schema): tile.weights}
         columns |= {} if tile.offset is None else {schema.offset or "": tile.offset}
         return {name: ~np.isfinite(tile.active(values)) for name, values in columns.items()}
 
@@ -215,7 +216,7 @@ def with_clocks(data: Dataset, inputs: Inputs) -> Dataset:
 
 
 def _is_target(schema: Schema, names: Sequence[str]) -> bool:
-    return list(map(plain_name, _targets(schema))) == list(map(plain_name, names))
+    return list(map(plain_name, target_names(schema))) == list(map(plain_name, names))
 
 
 @dataclass(frozen=True)
@@ -317,15 +318,12 @@ class Pick(Step):
                 "target_names": tuple(self.target_names),
                 "flat_target": len(targets) == 1,
                 "target_levels": _levels_of(schema, first),
-                "label_type": schema.label_type if first == p else _LABEL_TYPES.get(kind),
+                "label_type": schema.label_type if first == p else LABEL_TYPES.get(kind),
             }
         names = tuple(self.names)
         return after.changed(
             n_features=len(names), names=names, dtype=DOUBLE, every_level_occurs=False, **facts
         )
-
-
-_LABEL_TYPES: Mapping[str, str] = {Kind.BOOLEAN: "bool", Kind.INTEGER: "int64"}
 
 
 def _levels_of(schema: Schema, column: int | _Other) -> Levels | None:

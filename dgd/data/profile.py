@@ -24,9 +24,8 @@ from dgd.formats.tables.uses import date_format_of
 from dgd.rows.schema import plain_name
 from dgd.values import times, vectors
 from dgd.values.column import Column
-from dgd.values.fields import NUMBERS, TIMES, BadCell, Field, Kind, Levels, Spelling
+from dgd.values.fields import EXACT_FLOATS, NUMBERS, TIMES, BadCell, Field, Kind, Levels, Spelling
 from dgd.values.labels import in_order, kind_of_times, read_values
-from dgd.values.numbers import EXACT_FLOATS
 from dgd.values.vocabulary import Vocabulary
 
 MOST_LEVELS = 1000  # that are counted in a column of labels

@@ -18,7 +18,7 @@ from dgd.formats.tables.index import Census, Index, Indexed, Places, is_large, w
 from dgd.formats.tables.levels import CodeTable, tables_of
 from dgd.formats.tables.reading import KeptPieces, PieceReader
 from dgd.formats.tables.rows import TableRows
-from dgd.formats.tables.sequence import in_order
+from dgd.formats.tables.sequence import tiles_in_order
 from dgd.formats.tables.table import Division, Memo, Piece
 from dgd.formats.tables.unindexed import Counting, Unindexed
 from dgd.formats.tables.uses import Codes, by_position
@@ -129,7 +129,9 @@ class Scanned(TableRows):
             tables = list(map(Codes.table, codes, map(Vocabulary.labels, vocabularies, distinct)))
             return self._with_levels([each.levels for each in codes]), tables
 
-        for tile in in_order(plan.reads, plan.pieces, by_all_levels if known else by_own_levels):
+        for tile in tiles_in_order(
+            plan.reads, plan.pieces, by_all_levels if known else by_own_levels
+        ):
             gaps.add(tile)
             yield tile
         list(map(Vocabulary.settle, vocabularies))  # it raises for what only all cells show

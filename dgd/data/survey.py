@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from dgd.data.census import in_sequence
-from dgd.data.named import Carry, Named, locate
+from dgd.data.named import Carry, Named, locate, target_names, weight_name
 from dgd.data.profile import ColumnProfile, Profile, profile_of
 from dgd.display import MOST_ROWS
 from dgd.errors import DataError
@@ -179,8 +179,7 @@ class _Want(Carry):
 
 def outcomes(schema: Schema) -> list[str]:
     """Return the names of the targets and the weight."""
-    targets = schema.target_names or ["y"] * (schema.n_targets == 1)
-    return [*targets, *[schema.weight_name or "sample_weight"] * schema.weighted]
+    return target_names(schema) + [weight_name(schema)] * schema.weighted
 
 
 def _same(batch: Batch) -> Batch:

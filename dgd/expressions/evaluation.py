@@ -86,10 +86,12 @@ def _value(node: Node, rows: Rows) -> Floats:
             return np.where(truth == 0.5, np.nan, truth)
     assert isinstance(node, Comparison)
     left, right = _as_labels(node, rows) or (_value(node.left, rows), _value(node.right, rows))
+    # Adding the product makes the result NaN if either side is.
     return getattr(operator, node.operator)(left, right) + 0 * left * right
 
 
 def _finite(values: Floats) -> Floats:
+    """Return the values with NaN for infinity."""
     return values + (values - values)
 
 

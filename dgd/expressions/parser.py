@@ -129,9 +129,9 @@ class _Parser:
 
     def _negation(self) -> Node:
         with self._deeper():
-            return (
-                self._logic("not", [self._negation()]) if self._take("not") else self._comparison()
-            )
+            if self._take("not"):
+                return self._logic("not", [self._negation()])
+            return self._comparison()
 
     def _comparison(self) -> Node:
         left = self._arithmetic()
@@ -147,7 +147,9 @@ class _Parser:
             return node if word == "in" else Logic("not", (node,))
         links = list[Node]()
         while sign := self._take(*_OPERATORS):
-            links.append(self._compared(_OPERATORS[sign], left, left := self._arithmetic()))
+            right = self._arithmetic()
+            links.append(self._compared(_OPERATORS[sign], left, right))
+            left = right
         return self._logic("and", links) if links else left
 
     def _compared(self, operator: str, left: Node, right: Node) -> Node:
@@ -295,11 +297,8 @@ class _Parser:
     def _take(self, *wanted: str) -> str:
         if self._next[0] != self._at:
             token = self._token.match(self._text, self._at)
-            self._next = (
-                self._at,
-                token[0].strip().lower() if token else "",
-                token.end() if token else 0,
-            )
+            text, end = (token[0].strip().lower(), token.end()) if token else ("", 0)
+            self._next = self._at, text, end
         if (found := self._next[1]) not in wanted:
             return ""
         self._at = self._next[2]

@@ -267,11 +267,8 @@ def _frame(value: Any, label: str, names: Sequence[str] | None) -> Any:
 
     width = len(value) if isinstance(value, list) else len(getattr(value, "columns", [0]))
     if names is None or len(names) != width:
-        names = (
-            [f"x{j}" for j in range(width)]
-            if label == "X"
-            else [f"{label}{j}" for j in range(width)]
-        )
+        prefix = "x" if label == "X" else label
+        names = [f"{prefix}{j}" for j in range(width)]
     return frame_of(value, label, names)
 
 
@@ -380,9 +377,9 @@ def _numbers(label: str, column: Any) -> Array:
         column = column.dt.tz_convert(None) if column.dt.tz else column
     values = plain_array(column)
     if values.dtype.kind in "mM":
-        from dgd.values.times import days, from_numpy
+        from dgd.values.times import days_of_numpy
 
-        return days(from_numpy(values.ravel())).reshape(values.shape)
+        return days_of_numpy(values)
     if values.dtype.kind != "O":
         return values
     try:

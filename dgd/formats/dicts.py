@@ -114,10 +114,9 @@ class DictReader:
         if zone and cell.tzinfo:
             cell = cell.astimezone(zone)
         wall = datetime.combine(cell.date(), cell.time())  # which pandas' Timestamp is not
-        offset = (
-            cell if cell.tzinfo else wall.replace(tzinfo=zone or UTC)
-        ).utcoffset() or timedelta()
-        return (wall - _EPOCH - offset) / _DAY, (wall - _EPOCH) // timedelta(0, 1) * 1.0
+        zoned = cell if cell.tzinfo else wall.replace(tzinfo=zone or UTC)
+        offset = zoned.utcoffset() or timedelta()
+        return (wall - _EPOCH - offset) / _DAY, (wall - _EPOCH) // timedelta(seconds=1) * 1.0
 
 
 def _cell(row: Any, name: str, at: int) -> Any:
@@ -139,11 +138,7 @@ def _ids(rows: Sequence[Row], name: str) -> Any:
     from dgd.values.column import Column
     from dgd.values.ids import Ids
 
-    try:
-        labels = [_label(_cell(row, name, at)) for at, row in enumerate(rows)]
-    except TypeError as error:
-        raise DataError(f"{name!r} cannot be read: {error}. A dict is one row.") from None
-    return Ids(Column(pa.array(labels, pa.string())))
+    return Ids(Column(pa.array(dict_labels(rows, name), pa.string())))
 
 
 def _is_gap(cell: Any) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from fsspec.compression import compr
+from zstandard import ZstdCompressor
 
 from dgd.errors import DataError
 from dgd.formats.files.file import File
@@ -79,16 +80,22 @@ def _cast(name: str, column: Column, type: pa.DataType) -> pa.Array:
 
 def _csv(file: File, tables: Iterator[pa.Table]) -> None:
     separator = "\t" if file.suffix == "tsv" else ","
-    compressing = partial(compr[file.compression], mode="wb") if file.compression else nullcontext
     first = next(tables)
     header = pa.table({name: [name] for name in first.column_names})
     with (
         ReadAhead(partial(_lines, separator), chain([header, first], tables), depth=2) as pieces,
         file.location.replacing() as raw,
-        compressing(raw) as out,
+        _compressing(raw, file.compression) as out,
     ):
         for lines in pieces:
             out.write(lines)
+
+
+def _compressing(raw: Any, compression: str | None) -> Any:
+    """Return a stream that writes to `raw`, and leaves that open at its end."""
+    if compression == "zstd":  # fsspec's would close it
+        return ZstdCompressor().stream_writer(raw, closefd=False)
+    return compr[compression](raw, mode="wb") if compression else nullcontext(raw)
 
 
 def _lines(separator: str, table: pa.Table) -> Any:

@@ -1,6 +1,7 @@
 """Bring the columns of numpy, pandas, polars and Arrow to the few Arrow types that dgd works on."""
 
 from contextlib import suppress
+from datetime import date, datetime, time
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _KINDS = (
     (Kind.VECTOR, (is_vector,)),
 )
 _AS_THEY_ARE = pa.DoubleArray, pa.FloatArray, pa.IntegerArray, pa.TimestampArray, pa.StringArray
+_NUMBERS = int, float, np.number
 _REFUSALS = pa.ArrowException, OverflowError, TypeError, ValueError
 
 
@@ -55,6 +57,8 @@ def _from_pandas(series: Any) -> Any:
         codes = pa.array(values.codes, mask=values.codes < 0)
         categories = arrow_array(values.categories)
         return pa.DictionaryArray.from_arrays(codes, categories, ordered=values.ordered)
+    if hasattr(values, "sp_values"):  # sparse, which Arrow refuses
+        return np.asarray(values)
     if isinstance(series.dtype, np.dtype) and series.dtype.kind != "O":
         return series.to_numpy()
     if series.dtype != object and not str(series.dtype).startswith(("period", "interval")):
@@ -79,6 +83,8 @@ def _from_numpy(values: Any) -> Any:
     cells = values.astype(object) if gaps is None else np.where(gaps, None, values.astype(object))
     with suppress(*_REFUSALS):
         return _checked(cells)
+    with suppress(*_REFUSALS):  # dates among times
+        return _checked([datetime.combine(c, time()) if type(c) is date else c for c in cells])
     return pa.array([None if c is None or c != c else label_of(c) for c in cells], pa.string())
 
 
@@ -86,7 +92,13 @@ def _checked(cells: Any) -> Any:
     """Convert Python objects, or raise if Arrow would change them to give them one type."""
     values = pa.array(cells, from_pandas=True)
     if pa.types.is_temporal(values.type):
-        present = (cell for cell in cells if cell is not None and cell == cell)
+        present = [cell for cell in cells if cell is not None and cell == cell]
+        classes = set(map(type, present))
+        # Arrow would take a number for a count of ticks, and cut a time after a date to its day.
+        if any(issubclass(each, _NUMBERS) for each in classes - {np.timedelta64}) or (
+            pa.types.is_date(values.type) and any(issubclass(each, datetime) for each in classes)
+        ):
+            raise TypeError("The values are not all of one type.")
         if any(getattr(c, "nanosecond", 0) or getattr(c, "nanoseconds", 0) for c in present):
             zone = getattr(values.type, "tz", None)
             fine = pa.timestamp("ns", zone) if hasattr(values.type, "tz") else pa.duration("ns")

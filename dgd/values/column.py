@@ -80,10 +80,9 @@ class Column:
         Raises:
             BadCell: If a cell cannot take the form.
         """
-        if need.form is not Form.AS_IS and len(getattr(self.values, "dictionary", self)) < len(
-            self
-        ):
-            with suppress(BadCell):  # it may be in no row
+        has_few_values = len(getattr(self.values, "dictionary", self)) < len(self)
+        if need.form is not Form.AS_IS and has_few_values:  # convert each value once
+            with suppress(BadCell):  # the bad value may be in no row
                 levels = type(self)(self.values.dictionary, self.spelling).in_form(need)
                 return type(self)(levels.values.take(self.values.indices))
         match need.form:
@@ -132,8 +131,8 @@ class Column:
 
     def floats(self) -> pa.Array:
         """Return the values of a feature: float64, with NaN or null for a gap."""
-        if self.values.type == pa.float64():
-            return self.values
+        if pa.types.is_floating(type := self.values.type):
+            return self.values if type == pa.float64() else self.values.cast(pa.float64())
         if self.kind is Kind.TEXT:
             return parse_numbers(self.plain, self.spelling or _PLAIN)
         return self.numbers().cast(pa.float64(), safe=False)
@@ -240,9 +239,8 @@ class Column:
     def _by_value(self, text: pa.Array) -> pa.Array:
         spelling = self.spelling or _PLAIN
         text = text.cast(pa.string())
-        if pc.any(
-            marks := pc.match_substring_regex(text, _SPELT_OTHERWISE).fill_null(False)
-        ).as_py():
+        marks = pc.match_substring_regex(text, _SPELT_OTHERWISE).fill_null(False)
+        if marks.true_count:
             encoded = text.filter(marks).dictionary_encode()
             labels = [read_values([t], spelling)[1][0] for t in encoded.dictionary.to_pylist()]
             text = pc.replace_with_mask(text, marks, pa.array(labels).take(encoded.indices))

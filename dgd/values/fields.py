@@ -26,6 +26,10 @@ class Kind(StrEnum):
 
 NUMBERS = Kind.FLOAT, Kind.INTEGER, Kind.BOOLEAN
 TIMES = Kind.TIMESTAMP, Kind.DURATION
+LABEL_TYPES: Mapping[str, str] = {
+    Kind.BOOLEAN: "bool",
+    Kind.INTEGER: "int64",
+}  # numpy's, of classes
 
 
 @dataclass(frozen=True)

@@ -76,10 +76,8 @@ def _number(
     shift = np.uint64(64 - round(np.log2(len(slots))))
     for i in range(len(keys)):
         if len(slots) > _CACHED:
-            prefetch(
-                address
-                + _SLOT_BYTES * np.int64(_slot(keys[np.uint64(min(i + _AHEAD, last))], shift))
-            )
+            coming = keys[np.uint64(min(i + _AHEAD, last))]
+            prefetch(address + _SLOT_BYTES * np.int64(_slot(coming, shift)))
         key = keys[i]
         at = _slot(key, shift)
         while slots[at]["key"] != key and slots[at]["place"]:

@@ -132,11 +132,10 @@ def in_order(labels: Iterable[str], first: Sequence[str] = ()) -> Levels:
         present, leading = set(labels), set(first)
         rest = (label for label in in_order(labels) if label not in leading)
         return (*(label for label in first if label in present), *rest)
+    size = _whole_days if all(" day" in label for label in labels) else float
     try:
-        numbers = np.fromiter(
-            map(_size, labels) if " day" in labels[0] else map(float, labels), float
-        )
-    except (ValueError, IndexError):
+        numbers = np.fromiter(map(size, labels), float)
+    except ValueError:
         return tuple(sorted(labels))
     if (numbers[1:] > numbers[:-1]).all():
         return tuple(labels)
@@ -147,7 +146,7 @@ def in_order(labels: Iterable[str], first: Sequence[str] = ()) -> Levels:
     return tuple(label for *_, label in sorted(zip(numbers.tolist(), ties, labels, strict=True)))
 
 
-def _size(duration: str) -> float:
+def _whole_days(duration: str) -> float:
     return float(duration.partition(" day")[0])  # the rest sorts as text
 
 

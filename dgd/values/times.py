@@ -140,13 +140,17 @@ def days(values: pa.Array) -> NDArray[np.float64]:
     """Count days, since 1970 for a timestamp, with NaN for a gap. The unit changes no bit."""
     ticks, tick = in_ticks(values)
     counts = ticks.fill_null(0).to_numpy()
-    rest = np.fmod(
-        counts, DAY // tick
-    )  # toward zero, so a short negative duration keeps its digits
+    # Toward zero, so that a short negative duration keeps its digits.
+    rest = np.fmod(counts, DAY // tick)
     result = (counts - rest) // (DAY // tick) + rest / (DAY // tick)
     if ticks.null_count:
         result[ticks.is_null().to_numpy(zero_copy_only=False)] = np.nan
     return result
+
+
+def days_of_numpy(values: NDArray[Any]) -> NDArray[np.float64]:
+    """Return the `days` of numpy's times, in the same shape."""
+    return days(from_numpy(values.ravel())).reshape(values.shape)
 
 
 def from_days(counts: NDArray[Any], kind: Any) -> pa.Array:

@@ -1,6 +1,7 @@
 """Timestamps in a zone: what its clocks show, and which instant a time on them is."""
 
-from datetime import datetime, tzinfo
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -13,6 +14,10 @@ from dgd.values.column import Column
 from dgd.values.fields import Kind
 
 _OFFSET = r"(:\d\d(?:[.,]\d+)?)(?:Z| UTC|[-+]\d\d(?::?\d\d)?)\s*$"
+# In seconds. Arrow reads the changes that a zone lists, but not its rule for the years after 2037.
+_END_OF_LISTS, _LAST_DAY = 2_145_916_800, 253_402_128_000
+_QUARTER = 900  # of an hour: clocks change only at multiples of it
+_EPOCH, _SECOND = datetime(1970, 1, 1), timedelta(seconds=1)
 
 
 def on_the_clock(
@@ -30,11 +35,9 @@ def on_the_clock(
         wall, zoned = Column(bare, column.spelling).times(pattern), pc.not_equal(bare, column.plain)
     if zoned is True:
         return local(instants, zone or own), instants
-    if zone in (None, "UTC") and (zoned is False or zone is None):
+    if zone is None or (zone == "UTC" and zoned is False):
         return wall, instants
-    naive = wall.cast(pa.timestamp(getattr(wall.type, "unit", "s")))
-    assumed = pc.assume_timezone(naive, zone, ambiguous="earliest", nonexistent="latest")
-    assumed = assumed.view(naive.type)
+    assumed = _instants(wall.cast(pa.timestamp(getattr(wall.type, "unit", "s"))), zone)
     if zoned is False:
         return wall, assumed
     return pc.if_else(zoned, local(instants, zone), wall), pc.if_else(zoned, instants, assumed)
@@ -42,9 +45,43 @@ def on_the_clock(
 
 def local(instants: pa.Array, zone: str | None) -> pa.Array:
     """Return what the clocks of a zone show at some instants."""
-    if zone in (None, "UTC"):
+    if zone is None or zone == "UTC":
         return instants
-    return pc.local_timestamp(instants.view(pa.timestamp(instants.type.unit, zone)))
+
+    def shown(instant: datetime) -> datetime:
+        return instant.replace(tzinfo=UTC).astimezone(tzinfo_of(zone)).replace(tzinfo=None)
+
+    wall = pc.local_timestamp(instants.view(pa.timestamp(instants.type.unit, zone)))
+    return _with_late_years(instants, wall, shown)
+
+
+def _instants(wall: pa.Array, zone: str) -> pa.Array:
+    """Return the instants, in UTC, at which the clocks of a zone show some times."""
+
+    def instant(shown: datetime) -> datetime:
+        return shown.replace(tzinfo=tzinfo_of(zone)).astimezone(UTC).replace(tzinfo=None)
+
+    assumed = pc.assume_timezone(wall, zone, ambiguous="earliest", nonexistent="latest")
+    return _with_late_years(wall, assumed.view(wall.type), instant)
+
+
+def _with_late_years(
+    given: pa.Array, converted: pa.Array, convert: Callable[[datetime], datetime]
+) -> pa.Array:
+    """Return the times that Arrow has `converted`, but those after 2037 as Python converts them."""
+    ticks, tick = times.in_ticks(given)
+    per_second = 10**9 // tick
+    if (pc.max(ticks).as_py() or 0) < _END_OF_LISTS * per_second:
+        return converted
+    late = pc.greater_equal(ticks, _END_OF_LISTS * per_second).fill_null(False)
+    own = ticks.filter(late).to_numpy()
+    quarters, at = np.unique(
+        np.minimum(own // per_second, _LAST_DAY) // _QUARTER, return_inverse=True
+    )
+    starts = (_EPOCH + _SECOND * _QUARTER * count for count in quarters.tolist())
+    shifts = np.array([(convert(start) - start) // _SECOND for start in starts])
+    moved = pa.array(own + shifts[at] * per_second).view(converted.type)
+    return pc.replace_with_mask(converted, late, moved)
 
 
 def seconds(values: pa.Array) -> NDArray[np.float64]:

@@ -1,14 +1,20 @@
 """Levels have one order, codes never leak, and a value is itself in every role."""
 
+from datetime import date, datetime
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from houses import HOUSES, N, assert_truth, i, opened
 from sklearn.pipeline import make_pipeline
 
 import dgd
+from dgd.values import zones
+from dgd.values.column import Column
+from dgd.values.labels import in_order
 
 pytest_plugins = ["houses"]  # for its fixtures
 pytestmark = pytest.mark.usefixtures("folder")
@@ -90,6 +96,85 @@ def test_long_integers_as_classes():
         assert model.classes_.tolist() == [BIG, BIG + 1]
         assert model.predict(frame[["x"]]).tolist() == expected.tolist()
         assert model.score(*rows) == np.mean(expected == frame.y)
+
+
+def test_a_long_class_need_not_be_in_the_first_row():
+    frame = pd.DataFrame({"x": np.sin(i), "y": np.where(i % 3, BIG + 1, 1)})
+    assert frame.y[0] == 1
+    frame.to_xarray().to_zarr("t.zarr", consolidated=False)
+    stream = pa.table(frame).to_reader()
+    for rows in (frame[["x"]], frame.y), (frame, "y"), (stream, "y"), ("t.zarr", "y"):
+        assert dgd.LogisticRegression().fit(*rows).classes_.tolist() == [1, BIG + 1]
+
+
+def test_the_order_of_levels_does_not_follow_the_rows():
+    for cells in permutations(["7", "10 days", "2 days"]):
+        assert dgd.Dataset(pd.DataFrame({"v": cells}), categorical="v").levels == {
+            "v": ["10 days", "2 days", "7"]
+        }
+        assert in_order(cells) == ("10 days", "2 days", "7")
+    assert in_order(["10 days", "2 days"]) == ("2 days", "10 days")
+
+
+@pytest.mark.parametrize(
+    ("cells", "levels"),
+    [
+        ([date(2024, 1, 1), datetime(2024, 1, 1, 12)], ["2024-01-01", "2024-01-01 12:00:00"]),
+        ([date(2024, 1, 1), 5], ["2024-01-01", "5"]),
+        ([datetime(2024, 1, 1, 12), 5], ["2024-01-01 12:00:00", "5"]),
+    ],
+)
+def test_objects_of_several_types_keep_their_values(cells, levels):
+    for own in cells, cells[::-1]:
+        frame = pd.DataFrame({"v": pd.Series(own, dtype=object)})
+        assert dgd.open_dataset(frame, categorical="v").levels == {"v": levels}
+
+
+def test_a_time_after_a_date_keeps_its_hour():
+    frame = pd.DataFrame(
+        {"t": pd.Series([date(1970, 1, 2), datetime(1970, 1, 2, 12)], dtype=object)}
+    )
+    assert dgd.open_dataset(frame).to_dask()[0].compute().tolist() == [[1], [1.5]]
+
+
+def test_a_sparse_column_of_pandas_holds_numbers():
+    x = np.array([0, 0, 1.5, 2, 0, 3])
+    frame = pd.DataFrame({"x": pd.arrays.SparseArray(x, fill_value=0), "y": 2 * x + 1})
+    model = dgd.LinearRegression(formula="y ~ x").fit(frame)
+    assert model.term_names_ == ["x"]
+    assert model.coef_ == pytest.approx([2])
+
+
+@pytest.mark.parametrize("zone", ["Europe/Paris", "Australia/Lord_Howe", "+05:30"])
+@pytest.mark.parametrize("unit", ["s", "ns"])
+def test_summer_time_goes_on_after_2037(zone, unit):
+    own = zones.tzinfo_of(zone)
+    shown = [datetime(year, month, 1) for year in (2030, 2040, 2200) for month in (1, 7)]
+    instants = pa.array(
+        [*(each.replace(tzinfo=own) for each in shown), None], pa.timestamp(unit, zone)
+    )
+    naive = pa.array([*shown, None], pa.timestamp(unit))
+    assert zones.on_the_clock(Column(instants), None, None)[0] == naive
+    assert zones.on_the_clock(Column(naive), None, zone)[1] == instants.view(naive.type)
+
+
+def test_the_last_day_of_the_calendar_has_a_zone():
+    end = pa.array([datetime(9999, 12, 31, 23, 59, 59)], pa.timestamp("s"))
+    assert zones.seconds(zones.local(end, "Asia/Tokyo")) - zones.seconds(end) == [9 * 3600]
+
+
+@pytest.mark.parametrize("cell", ["31/04/2024", "30/02/2024", "29/02/2023"])
+def test_a_day_that_its_month_lacks_does_not_roll_over(cell):
+    data = dgd.open_dataset(csv(d=["13/01/2024"] * 2000 + [cell], y=1), target="y")
+    with pytest.raises(dgd.DataError, match=f"'{cell}' at line 2002 .* is not a date"):
+        dgd.LinearRegression().fit(data)
+
+
+def test_dates_that_begin_after_the_first_rows_are_explained():
+    path = csv(d=[""] * 2000 + ["2024-01-31"], x=1, y=1)
+    with pytest.raises(dgd.DataError, match=r"line 2002 .* holds times only if its first rows do"):
+        dgd.LinearRegression().fit(dgd.open_dataset(path, target="y").dropna())
+    assert dgd.open_dataset(path, target="y", keep="d").where("d > 2024-01-01").n_samples == 1
 
 
 def test_long_integers_are_never_rounded_without_a_word():

@@ -221,3 +221,28 @@ def test_an_ingest_decodes_few_rows_twice(monkeypatch):
         data.to_zarr("store", chunk_rows=1000)
     assert len(table) <= sum(decoded) <= 1.1 * len(table)
     assert zarr.open_array("store/X", mode="r")[:, 0].tolist() == table.price.tolist()
+
+
+def test_partitions_are_not_searched_for_each_column(monkeypatch):
+    table = pa.table({"day": range(10), **{f"x{j}": np.arange(10.0) for j in range(20)}})
+    pq.write_to_dataset(table, "lake", partition_cols=["day"])
+    asked, in_path = [], FileTable._in_path
+    monkeypatch.setattr(FileTable, "_in_path", lambda *given: asked.append(1) or in_path(*given))
+    assert dgd.open_dataset("lake", target="x0").n_samples == 10
+    assert not asked
+
+
+@pytest.mark.parametrize(
+    ("values", "border"),
+    [
+        (pa.array([0, 1, 1, 2**32 - 1], pa.uint32()), "2"),
+        (pa.array([-1, 1, 1, 3 * 86_400], pa.duration("s")), "2"),
+        (pa.array(np.array([-3, 1, 1, 3], np.float16)), "2"),
+        (pa.array([-3, 1, -1, 3]).cast(pa.decimal128(22, 2)), "2"),
+        (pa.array([0, 0, 0, 3 * 86_400_000], pa.date64()), "1970-01-02"),
+    ],
+)
+def test_statistics_of_types_that_parquet_stores_as_others(values, border):
+    pq.write_table(pa.table({"k": values, "x": np.arange(4.0)}), "t.parquet", row_group_size=2)
+    data = dgd.open_dataset("t.parquet", features="x").where(f"k > {border}")
+    assert data.to_dask()[0].compute().tolist() == [[3]]

@@ -355,6 +355,25 @@ def test_a_delta_table_is_its_live_files(http):
         rows("lake/t")
 
 
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["50%", "a b", "a%20b", "a+b", "x/y", "é=1", "007", "NA", None],
+        [True, False],
+        [1.5, 2.0],
+        [datetime.date(2024, 1, 2), datetime.date(2024, 1, 3)],
+        [datetime.datetime(2024, 1, day, 3, 4, 5, 6, datetime.UTC) for day in (2, 3)],
+    ],
+)
+def test_a_delta_partition_has_the_values_that_were_written(values):
+    table = pa.table({"k": values, "x": range(len(values))})
+    deltalake.write_deltalake("t", table, partition_by=["k"])
+    stored, held = (dgd.open_dataset(each, categorical="k") for each in ("t", table))
+    assert stored.levels == held.levels
+    codes = (data.dropna().to_dask()[0].compute().tolist() for data in (stored, held))
+    assert sorted(next(codes)) == sorted(next(codes))
+
+
 def test_other_files_in_a_delta_table():
     day = pa.array([datetime.date(2026, 3, 7)] * 3)
     deltalake.write_deltalake("t", TABLE.append_column("day", day), partition_by=["day"])

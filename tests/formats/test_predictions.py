@@ -96,3 +96,10 @@ def test_text_from_the_data_stays_text(capsys):
     assert "&lt;script&gt;" in page
     command(capsys, "predict", "m.npz", "h.csv", "--keep", "town,id", "--out", "p.csv")
     assert Path("p.csv").read_text().splitlines()[2].startswith("'=cmd|' /C calc'!A0,-1,")
+
+
+@pytest.mark.parametrize("ending", ["gz", "zst", "bz2", "xz", "zip"])
+def test_compressed_predictions(ending):
+    model = dgd.LinearRegression().fit(X := np.arange(3.0)[:, None], [1, 3, 5])
+    model.write_predictions(X, f"p.csv.{ending}")
+    assert pd.read_csv(f"p.csv.{ending}").prediction.tolist() == pytest.approx([1, 3, 5])

@@ -59,10 +59,8 @@ class Translator:
             case Call(name, (operand, filler)) if name == FILL and filler == MEAN:
                 return apply(FUNCTIONS[FILL].sql, self.value(operand), self._means[spelt(operand)])
             case Call(name, arguments):
-                function, values = (
-                    partial(apply, FUNCTIONS[name].sql),
-                    [*map(self.value, arguments)],
-                )
+                function = partial(apply, FUNCTIONS[name].sql)
+                values = list(map(self.value, arguments))
                 chain = len(values) > FUNCTIONS[name].arity
                 return apply(FINITE, reduce(function, values) if chain else function(*values))
         return apply(_TRUTH, self._test(node), 1, 0)

@@ -100,7 +100,7 @@ class CsvFile:
             span = range(offset, min(offset + step, size))
             return find_cut(stream, span, delimiters) if offset > first_row else None
 
-        if (start := part.start and cut_at(part.start)) is None:
+        if (start := cut_at(part.start) if part.start else 0) is None:
             return None
         end = next(filter(None, map(cut_at, range(part.stop, size, step))), None)
         stream.seek(start or first_row)

@@ -170,11 +170,11 @@ class File:
             del self._listeners[key]
 
     def sampled_digests(self) -> list[str]:
-        """Return what an earlier dgd hashed: the size, the partition, and up to 16 MB.
+        """Return the digests by which older stores know a file: of its size, partition and 16 MB.
 
-        It saw only the partition below the path that was opened, so each depth has a digest.
+        Their writer saw only the partition below the path that it opened, so each depth has one.
         """
-        # It took an archive of one member for a compressed file.
+        # That writer took an archive of one member for a compressed file.
         file = replace(self, member=None) if self.is_only_member else self
         pairs = list(self.partition.items())
         with explaining_errors(self), file._stored(seekable=True) as stream:  # noqa: SLF001
@@ -256,11 +256,6 @@ def format_of(start: bytes) -> str:
     if start.startswith(PARQUET_MAGIC):
         return "parquet"
     return "svmlight" if _SVMLIGHT.match(start) else "csv"
-
-
-def place_in(file: File, first: int, row: int) -> str:
-    """Say where a row is, counting from the file's row `first`."""
-    return f"row {first + row} of {file}"
 
 
 def plain_path(location: Location) -> str:

@@ -13,7 +13,7 @@ from dgd.errors import DataError, listing
 from dgd.formats.files.csv_file import CsvFile
 from dgd.formats.files.csv_options import ReadOptions, plain_names
 from dgd.formats.files.division import byte_ranges, joined, may_match, row_groups, text_piece_bytes
-from dgd.formats.files.file import File, place_in
+from dgd.formats.files.file import File
 from dgd.formats.tables.table import (
     WHOLE,
     Batch,
@@ -25,6 +25,7 @@ from dgd.formats.tables.table import (
     Work,
     find_columns,
     in_full_batches,
+    place_in,
     typed_field,
 )
 from dgd.read_ahead import ReadAhead
@@ -35,6 +36,7 @@ from dgd.storage.versions import Version, versions_of
 from dgd.values.column import Column
 from dgd.values.fields import Field, Kind, Spelling
 from dgd.values.labels import read_values
+from dgd.values.times import ISO
 
 _IN_A_PATH = Spelling(decimal=".", na_values=(), match_case=True)
 _FOOTERS_AT_ONCE, _LATEST_FILES = 32, 16
@@ -77,6 +79,7 @@ class FileTable(Table):
         require_fixed(files, [version := files[0].stamp()], fixed)
         self._first = self._open(Part(0, version))
         self.names = column_names(files[0], self._first)
+        self._stored_names = plain_names(self._first.names)
         self._fields: dict[int, Field] = {}
 
     def __str__(self) -> str:
@@ -116,11 +119,13 @@ class FileTable(Table):
         return works if piece.n_rows is None else in_full_batches(works, request.batch_rows)
 
     def column(self, name: str) -> Iterator[Column]:
+        # As a generator, it costs nothing for the many columns that are never asked for a batch.
         known = {tuple(file.partition.items()): file for file in self.files}
         values = [self._in_path(file, name) for file in known.values()]
         if None in values:
-            return super().column(name)
-        return iter([Column.joined([each.ends for each in values if each])])  # each value once
+            yield from super().column(name)
+        else:
+            yield Column.joined([each.ends for each in values if each])  # each value once
 
     def place(self, piece: Piece, row: int, empty_rows: bool) -> str:
         for part in piece.parts:
@@ -204,8 +209,9 @@ class FileTable(Table):
 
     def _in_path(self, file: File, name: str) -> Bounds | None:
         """Return the value that a file's partition gives a column, unless the files store it."""
-        stored = plain_name(name) in plain_names(self._first.names)
-        return None if stored or name not in file.partition else Bounds(_constant(file, name))
+        if name not in file.partition or plain_name(name) in self._stored_names:
+            return None
+        return Bounds(_constant(file, name))
 
     def _format(self, file: File) -> str:
         return self.options.format or file.format()
@@ -332,5 +338,5 @@ def _constant(file: File, name: str) -> Column:
 def _typed(text: Column, type: pa.DataType) -> Column:
     if text.values.null_count:
         return Column.of(pa.nulls(1, type))
-    values = text.times("%Y-%m-%d") if pa.types.is_timestamp(type) else text.values
+    values = text.times(ISO) if pa.types.is_timestamp(type) else text.values
     return Column.of(values.cast(type))

@@ -15,11 +15,11 @@ from dgd.formats.files.choice import OTHER_FORMATS, TARS, choose, is_note
 from dgd.formats.files.file import File, explaining_errors, plain_path, zip_members
 from dgd.formats.files.logged import ICEBERG_METADATA, MARKS, Logs
 from dgd.formats.files.walk import Entry, Parts, Selection, is_hidden, natural, walk
+from dgd.formats.zarr.stores import METADATA_FILES
 from dgd.storage.location import Location, PathLike, StorageOptions
 
 Paths = PathLike | Sequence[PathLike]
 
-_ZARR_MARKS = "zarr.json", ".zgroup", ".zarray"
 _ZIP_METHODS = zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA
 
 
@@ -189,7 +189,7 @@ class _Search:
 
     def _drop_zarr(self, files: dict[Parts, File], root: str) -> bool:
         """Leave out the files of zarr stores, and return whether there were any."""
-        stores = {parts[:-1] for parts in files if parts[-1] in _ZARR_MARKS}
+        stores = {parts[:-1] for parts in files if parts[-1] in METADATA_FILES}
         outermost = dict[str, None]()
         for parts in list(files) if stores else ():
             if above := [parts[:n] for n in range(len(parts)) if parts[:n] in stores]:
@@ -233,7 +233,7 @@ def _single(location: Location) -> File | None:
 
 
 def _is_zarr(location: Location) -> bool:
-    return any((location / mark).exists() for mark in _ZARR_MARKS)
+    return any((location / mark).exists() for mark in METADATA_FILES)
 
 
 def _partition(folders: Iterable[str]) -> dict[str, str | None]:

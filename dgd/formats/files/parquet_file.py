@@ -14,8 +14,17 @@ import pyarrow.parquet as pq
 
 from dgd import thresholds
 from dgd.errors import DataError
-from dgd.formats.files.file import File, place_in
-from dgd.formats.tables.table import SAMPLED_ROWS, Batch, Part, Place, Request, Work, typed_field
+from dgd.formats.files.file import File
+from dgd.formats.tables.table import (
+    SAMPLED_ROWS,
+    Batch,
+    Part,
+    Place,
+    Request,
+    Work,
+    place_in,
+    typed_field,
+)
 from dgd.rows.grid import even_size
 from dgd.rows.source import Bounds
 from dgd.storage.ranges import RangeFile, read_range
@@ -33,9 +42,10 @@ _UNITS = {"milliseconds": "ms", "microseconds": "us", "nanoseconds": "ns"}
 
 
 class ParquetFile:
-    """`like` is another file of the table, which probably has the same columns."""
+    """One Parquet file, whose footer is read once."""
 
     def __init__(self, file: File, size: int | None, like: Any = None) -> None:
+        """`like` is another file of the table, which probably has the same columns."""
         self._file, self._size = file, size if file.has_ranges else None
         parquet = self._read_footer()
         self._footer, self.nbytes = parquet.metadata, parquet.metadata.serialized_size
@@ -175,10 +185,8 @@ class ParquetFile:
             else:
                 wanted = self._ranges(groups, leaves)
                 if not wanted or sum(map(len, wanted)) > _MOST_FETCHED_BYTES:
-                    wanted, buffer_size = (
-                        [],
-                        max(_REMOTE_BUFFER * 16 // max(len(leaves), 16), 2**18),
-                    )
+                    wanted = []  # so each column is streamed, through a buffer of its own
+                    buffer_size = max(_REMOTE_BUFFER * 16 // max(len(leaves), 16), 2**18)
                 stream = nullcontext(RangeFile(location, self._size, wanted))
             with stream as opened:
                 yield _reader(

@@ -13,7 +13,7 @@ from dgd.formats import dask_plans
 from dgd.formats.columns import Columns, Computed
 from dgd.formats.tables.frames import Adopted, Frame
 from dgd.formats.tables.selection import explain
-from dgd.formats.tables.table import SAMPLED_ROWS, WHOLE, Piece, Request, Work
+from dgd.formats.tables.table import SAMPLED_ROWS, WHOLE, Piece, Request, Work, place_in
 from dgd.formats.tables.uses import BadColumn, Codes, Use, as_matrix, by_position
 from dgd.rows import Array, Grid
 from dgd.rows.source import Inputs
@@ -21,7 +21,7 @@ from dgd.values.column import Column
 from dgd.values.fields import Kind, Need
 from dgd.values.vocabulary import Vocabulary
 
-Part = tuple["DaskFrame", Sequence[Use]]  # a frame, and a use for each of its columns or for none
+UsedFrame = tuple["DaskFrame", Sequence[Use]]  # with a use for each of its columns, or for none
 
 
 class DaskFrame(Frame):
@@ -78,7 +78,7 @@ class DaskFrame(Frame):
         return sample
 
 
-def adopt(parts: Sequence[Part]) -> list[Adopted]:
+def adopt(parts: Sequence[UsedFrame]) -> list[Adopted]:
     """Convert frames together. They share their tasks, and one pass that counts rows and levels."""
     graph, partitions = dask_plans.plan([frame.frame for frame, _ in parts])
     found = dask_plans.apply([partial(_census, uses) for _, uses in parts], graph, partitions)
@@ -104,13 +104,8 @@ def _adopt(frame: DaskFrame, uses: Sequence[Use], distinct: list[dict[str, Colum
     plain = not codes and all(isinstance(t, np.dtype) and t.kind in "biuf" for t in dtypes)
     if plain:
         dtype = np.result_type(*set(dtypes))
-        columns = frame.computed(
-            name,
-            _token(frame.frame, name),
-            [partial(np.asarray, dtype=dtype)] * len(starts),
-            width,
-            dtype,
-        )
+        functions = [partial(np.asarray, dtype=dtype)] * len(starts)
+        columns = frame.computed(name, _token(frame.frame, name), functions, width, dtype)
     else:
         functions = [partial(_values, uses, str(frame), first) for first in starts]
         columns = frame.computed(name, name, functions, width, np.float64, codes)
@@ -118,6 +113,7 @@ def _adopt(frame: DaskFrame, uses: Sequence[Use], distinct: list[dict[str, Colum
 
 
 def _token(frame: Any, otherwise: str) -> str:
+    """Return the name by which a checkpoint knows a frame of numbers: that of its array."""
     try:
         return frame.values.name
     except dask_plans.OPTIMISER_FAULTS:
@@ -145,7 +141,7 @@ def _values(
     try:
         return as_matrix(uses, columns, len(partition), codes=known)[0]
     except BadColumn as bad:
-        raise explain(bad, f"row {first + bad.cell.row} of {title}", uses) from None
+        raise explain(bad, place_in(title, first, bad.cell.row), uses) from None
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from dgd.formats.tables.table import (
     Request,
     Table,
     Work,
+    place_in,
     typed_field,
 )
 from dgd.formats.tables.uses import BadColumn, Codes, Use, as_matrix, by_position, is_sparse
@@ -50,8 +51,9 @@ class Frame(Table, Catalogue):
     ) -> None:
         self.frame, self._title, self._fields = frame, title, dict[int, Field]()
         self._held: dict[str, Held] = {}
-        labels = getattr(frame, "column_names", None) if is_a(frame, "pyarrow", "Table") else None
-        self.names = list(map(str, labels or frame.columns if names is None else names))
+        if names is None:
+            names = frame.column_names if is_a(frame, "pyarrow", "Table") else frame.columns
+        self.names = list(map(str, names))
         self.n_columns = len(self.names)
         index = getattr(frame.index, "names", [frame.index.name]) if hasattr(frame, "iloc") else []
         self._index = [name for name in index if name is not None and str(name) not in self.names]
@@ -85,10 +87,7 @@ class Frame(Table, Catalogue):
     def batches(self, request: Request, piece: Piece = WHOLE) -> Iterator[Work]:
         series = dict(zip(request.names, map(self.series, self.find(request.names)), strict=True))
         for rows in cut(range(len(self.series(0))), thresholds.TILE_ROWS):
-            yield partial(_batch, series, rows, partial(self._place, rows.start))
-
-    def _place(self, first: int, row: int) -> str:
-        return f"row {first + row} of {self}"
+            yield partial(_batch, series, rows, partial(place_in, self, rows.start))
 
     def adopt(self, uses: Sequence[Use], positions: Sequence[int]) -> Adopted:
         """Convert the columns at `positions`. Numbers stay where they are."""
@@ -100,9 +99,9 @@ class Frame(Table, Catalogue):
                 else:
                     values = _numbers(use, series, sparse)
             except BadCell as bad:
-                raise explain(BadColumn(use, bad), self._place(0, bad.row), uses) from None
+                raise explain(BadColumn(use, bad), place_in(self, 0, bad.row), uses) from None
             except BadColumn as bad:
-                raise explain(bad, self._place(0, bad.cell.row), uses) from None
+                raise explain(bad, place_in(self, 0, bad.cell.row), uses) from None
             arrays.append(values)
         if sparse:
             from scipy.sparse import hstack
@@ -113,22 +112,15 @@ class Frame(Table, Catalogue):
     def _sample(self, position: int) -> Column:
         series = self.series(position)
         if str(getattr(series, "dtype", "")) == "object" and hasattr(series, "dropna"):
-            series = (
-                head
-                if len(head := _rows(series, slice(SAMPLED_ROWS)).dropna())
-                else series.dropna()
-            )
+            head = _rows(series, slice(SAMPLED_ROWS)).dropna()
+            series = head if len(head) else series.dropna()
         return Column.of(_rows(series, slice(SAMPLED_ROWS)))
 
     def _is_index(self, position: int) -> bool:
-        described = (
-            getattr(getattr(self.frame, "schema", None), "pandas_metadata", None)
-            if is_a(self.frame, "pyarrow", "Table")
-            else None
-        )
-        return position >= self.n_columns or self.names[position] in (described or {}).get(
-            "index_columns", ()
-        )
+        if not is_a(self.frame, "pyarrow", "Table"):
+            return position >= self.n_columns
+        described = self.frame.schema.pandas_metadata or {}
+        return self.names[position] in described.get("index_columns", ())
 
 
 def codes_of(name: str, series: Any) -> tuple[Array, Levels]:
@@ -146,11 +138,8 @@ def codes_of(name: str, series: Any) -> tuple[Array, Levels]:
 
 
 def _numbers(use: Use, series: Any, sparse: bool) -> Any:
-    if (
-        not sparse
-        and isinstance(dtype := getattr(series, "dtype", None), np.dtype)
-        and dtype.kind in "biuf"
-    ):
+    dtype = getattr(series, "dtype", None)
+    if not sparse and isinstance(dtype, np.dtype) and dtype.kind in "biuf":
         return np.asarray(series)
     column = Column.of(series)
     values = column.values

@@ -23,6 +23,7 @@ from dgd.formats.tables.table import (
     Request,
     Table,
     Work,
+    place_in,
     typed_field,
 )
 from dgd.rows.source import digest_of_array
@@ -70,11 +71,13 @@ class Query(Table):
         at, first = dict(zip(request.names, map(self._held.index, found), strict=True)), 0
         for n_rows, stored in self._pieces:
             columns = {name: stored[index] for name, index in at.items()}
-            yield partial(_batch, self._spill, columns, n_rows, partial(_place, self._title, first))
+            yield partial(
+                _batch, self._spill, columns, n_rows, partial(place_in, self._title, first)
+            )
             first += n_rows
 
     def place(self, piece: Piece, row: int, empty_rows: bool) -> str:
-        return _place(self._title, 0, row)
+        return place_in(self, 0, row)
 
     def _sample(self, position: int, empty: Column) -> Column:
         if self._once:
@@ -142,11 +145,9 @@ def _run_duckdb(relation: Any, positions: Sequence[int], limit: int | None) -> I
 
 def _run_dataset(dataset: Any, positions: Sequence[int], limit: int | None) -> Iterable[Any]:
     names = [dataset.schema.names[j] for j in positions]
-    return (
-        dataset.to_batches(columns=names)
-        if limit is None
-        else dataset.head(limit, names).to_batches()
-    )
+    if limit is None:
+        return dataset.to_batches(columns=names)
+    return dataset.head(limit, names).to_batches()
 
 
 def _run_once(readers: list[Any], positions: Sequence[int], limit: int | None) -> Iterable[Any]:
@@ -179,7 +180,3 @@ def _equal(first: Column, second: Column) -> bool:
 
 def _batch(spill: SpillFile, stored: dict[str, Any], n_rows: int, place: Any) -> Batch:
     return Batch({name: spill.get(each) for name, each in stored.items()}, n_rows, place)
-
-
-def _place(title: str, first: int, row: int) -> str:
-    return f"row {first + row} of {title}"

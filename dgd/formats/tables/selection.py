@@ -11,9 +11,9 @@ from dgd.formats.tables.uses import BadColumn, Use, by_position, is_sparse
 from dgd.rows import Schema
 from dgd.rows.roles import Roles
 from dgd.rows.schema import plain_name, whole_columns
-from dgd.values.fields import Field, Kind
+from dgd.values.fields import LABEL_TYPES, TIMES, BadCell, Field, Kind, Spelling
+from dgd.values.labels import kind_of_times
 
-_LABEL_TYPES = {Kind.BOOLEAN: "bool", Kind.INTEGER: "int64"}
 _ROW_ENTRIES = 64  # in a sparse row, as a guess until the rows are read
 
 
@@ -29,11 +29,8 @@ class Selection:
         def find(names: Sequence[str]) -> dict[int, str]:
             return dict(zip(table.find(names), names, strict=True))
 
-        own, target, categorical = (
-            set(map(plain_name, table.names)),
-            roles.target,
-            roles.categorical,
-        )
+        own, target = set(map(plain_name, table.names)), roles.target
+        categorical = roles.categorical
         if roles.target_is_optional and not own.issuperset(map(plain_name, target or ())):
             categorical, target = [name for name in categorical if name not in (target or ())], ()
         targets, weight = find(target or ()), find([roles.weight] if roles.weight else [])
@@ -101,7 +98,7 @@ class Selection:
             types=by_position(features, {use.name: use.type for use in features}),
             zones=zones_of(features),
             target_levels=() if first and first.labelled else None,
-            label_type=_LABEL_TYPES.get(first.kind) if first else None,
+            label_type=LABEL_TYPES.get(first.kind) if first else None,
             n_sparse=len(names) if sparse else 0,
             row_entries=_ROW_ENTRIES if sparse else 0,
             kept=self.kept,
@@ -130,10 +127,15 @@ def explain(
             advice += f". The same goes for {listing(others)}"
         if gaps:
             advice += f". Also, {listing(gaps)} has empty cells, which dropna leaves out"
-    elif use.kind in (Kind.TIMESTAMP, Kind.DURATION):
+    elif use.kind in TIMES:
         advice = "Correct it, or name the column in keep"
     elif not use.field.spelling:
         advice = "If the column holds labels, name it in categorical"
+    elif _is_time(cell, use.field.spelling):
+        advice = (
+            "A column holds times only if its first rows do: move such a row to the top, convert "
+            "the file to Parquet, or name the column in keep"
+        )
     elif set(str(cell.value)) <= set("0123456789+-.,' \xa0\u202f"):
         advice = "If it is one, give the read options decimal and thousands"
     else:
@@ -142,6 +144,10 @@ def explain(
             "column holds labels, name it in categorical"
         )
     return DataError(cell.message(use.name, place, advice))
+
+
+def _is_time(cell: BadCell, spelling: Spelling) -> bool:
+    return kind_of_times([str(cell.value).strip()], spelling) in TIMES
 
 
 def zones_of(uses: Sequence[Use]) -> dict[str, str]:

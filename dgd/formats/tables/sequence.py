@@ -31,10 +31,10 @@ class _Places:
         return self.within(int(row) - self.first)
 
 
-def in_order(reads: PieceReader, pieces: Sequence[Piece], coding: Coding) -> Iterator[Tile]:
+def tiles_in_order(reads: PieceReader, pieces: Sequence[Piece], coding: Coding) -> Iterator[Tile]:
     """Yield the tiles, while threads decode the next few batches."""
     request = reads.request(reads.decoder.request(reads.needs))
-    n_pruned = list(accumulate(piece.n_rows or 0 if piece.pruned else 0 for piece in pieces))
+    n_pruned = list(accumulate((piece.n_rows or 0) * piece.pruned for piece in pieces))
 
     def decode(at: int, work: Work) -> Any:
         return at, *placed(reads, work())

@@ -94,9 +94,7 @@ class Batch:
     columns: Mapping[str, Column]  # under the names that they were asked by
     n_rows: int
     place: Place  # it may hold on to the batch's bytes
-    empty: NDArray[np.bool_] | None = (
-        None  # which rows have only empty cells, if any, counted or not
-    )
+    empty: NDArray[np.bool_] | None = None  # marks the rows of empty cells, even if left out
 
 
 class Table(ABC):
@@ -187,18 +185,14 @@ def results_of(
 def in_full_batches(works: Iterable[Work], n_rows: int) -> Iterator[Work]:
     """Join small batches, up to `n_rows`, because each takes a fixed time to convert."""
     run: list[Batch] = []
-    total, types = 0, list[Any]()
+    total, latest = 0, None
     for batch in map(operator.call, works):
-        before, types = (
-            types,
-            [(each.values.type, each.spelling) for each in batch.columns.values()],
-        )
-        alike = run and types == before and list(batch.columns) == list(run[0].columns)
-        if run and (total + batch.n_rows > n_rows or not alike):
+        types = [(name, each.values.type, each.spelling) for name, each in batch.columns.items()]
+        if run and (total + batch.n_rows > n_rows or types != latest):
             yield partial(_joined, run)
             run, total = [], 0
         run.append(batch)
-        total += batch.n_rows
+        total, latest = total + batch.n_rows, types
     if run:
         yield partial(_joined, run)
 
@@ -216,6 +210,11 @@ def _joined(batches: Sequence[Batch]) -> Batch:
     names = batches[0].columns
     columns = {name: Column.joined([batch.columns[name] for batch in batches]) for name in names}
     return Batch(columns, starts[-1], place)
+
+
+def place_in(table: object, first: int, row: int) -> str:
+    """Say where a row is in a table or a file, counting from its row `first`."""
+    return f"row {first + row} of {table}"
 
 
 def find_columns(wanted: Iterable[str], names: Sequence[str], table: object) -> list[int]:

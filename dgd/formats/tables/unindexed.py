@@ -74,4 +74,5 @@ class Counting(Unindexed):
 
 
 def placed(reads: PieceReader, batch: Batch) -> tuple[Decoded, Place]:
+    """Decode a batch, and return it with the function that says where its rows are."""
     return reads.decoder.decode(reads.needs, True, batch), batch.place

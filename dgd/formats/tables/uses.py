@@ -47,11 +47,9 @@ class Use:
     @property
     def names(self) -> list[str]:
         """The names of its features."""
-        return (
-            [f"{self.name}[{j}]" for j in range(self.field.width)]
-            if self.is_vector
-            else [self.name]
-        )
+        if not self.is_vector:
+            return [self.name]
+        return [f"{self.name}[{j}]" for j in range(self.field.width)]
 
     @property
     def type(self) -> str | None:

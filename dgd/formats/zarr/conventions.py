@@ -100,9 +100,9 @@ def exact_values(stored: Columns, array: Any, name: str) -> Columns:
     with suppress(UndecodableTime):
         if times := _times(stored, packing, array, name):
             return times
-    if packing.changes(stored.dtype):
+    if packing.changes(stored.dtype) or not stored.dtype.isnative:
         return _converted(stored, packing.exact, packing.dtype)
-    return stored if stored.dtype.isnative else _converted(stored, packing.exact, packing.dtype)
+    return stored
 
 
 def numbers(stored: Columns, array: Any, name: str, stored_times: bool) -> Columns:
@@ -111,10 +111,10 @@ def numbers(stored: Columns, array: Any, name: str, stored_times: bool) -> Colum
     A time counts days, or with `stored_times` whatever its units say.
     """
     if stored.dtype.kind in "Mm":
-        return in_days(exact_values(stored, array, name))
+        return _in_days(exact_values(stored, array, name))
     packing = _Packing.of(array)
     if not stored_times and (times := _times(stored, packing, array, name)):
-        return in_days(times)
+        return _in_days(times)
     if packing.changes(stored.dtype):
         return _converted(stored, packing.floats, np.float64)
     return stored
@@ -133,14 +133,10 @@ def type_of(array: Any, stored_times: bool) -> str | None:
     return "float32" if dtype == np.float32 else kinds.get(dtype.kind)
 
 
-def in_days(times: Columns) -> Columns:
-    return _converted(times, _days, np.float64)
+def _in_days(times: Columns) -> Columns:
+    from dgd.values.times import days_of_numpy
 
-
-def _days(values: Array) -> Floats:
-    from dgd.values.times import days, from_numpy
-
-    return days(from_numpy(values.ravel())).reshape(values.shape)
+    return _converted(times, days_of_numpy, np.float64)
 
 
 def with_missing(values: Array, missing: Array) -> Array:

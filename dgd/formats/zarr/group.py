@@ -33,7 +33,7 @@ from dgd.rows.roles import Roles
 from dgd.rows.schema import MAX_COLUMNS, tile_dtype
 from dgd.storage.location import Location
 from dgd.storage.staging import recover
-from dgd.values.fields import EXACT_FLOATS, TIMES, Field, Kind, LazyFields, Need
+from dgd.values.fields import EXACT_FLOATS, LABEL_TYPES, TIMES, Field, Kind, LazyFields, Need
 
 _FEW_ARRAYS = 4  # each thread may hold a file of each open
 
@@ -56,11 +56,9 @@ class _Group(Catalogue):
         self.folder = group_folder(location)
         self._members = Members(self.folder, extent)
         self._manifest, self._array = self._members.manifest, self._members.array
-        self._targets, self._declared, self._coded = (
-            set[str](),
-            set[str](),
-            dict[str, Levels](),
-        )
+        self._targets: set[str] = set()  # these three go by the names of arrays
+        self._declared: set[str] = set()  # as categorical
+        self._coded: dict[str, Levels] = {}  # the levels that were found by reading
         self._kept = self._manifest.kept_columns() if self._manifest else {}
         self._rows: list[tuple[str, Columns]] = []
         self._keep: list[str] = []
@@ -69,14 +67,7 @@ class _Group(Catalogue):
 
     def table(self, roles: Roles) -> SideBySide:
         self.roles = roles
-        if roles.target_is_optional:  # the names are a model's, which the group may not use
-            has_x = self._members.node("X") is not None
-            if has_x and not self._members.lie_outside_x(roles.features):
-                roles = replace(roles, features=None)
-            if not all(map(self._members.has, roles.target or ())):
-                roles = replace(roles, target=None)
-            if self._array("sample_weight") is not None:
-                roles = replace(roles, weight=None)
+        roles = self._with_own_names(roles) if roles.target_is_optional else roles
         targets = self._members.resolve(roles.target, default="y")
         weights = self._members.resolve(roles.weight, default="sample_weight")
         self._require_dense(targets + weights)
@@ -139,9 +130,7 @@ class _Group(Catalogue):
         )
         if not (self._manifest and targets and targets[0].array_name == "y"):
             type = (self._types_of(targets) or {}).get(0) if schema.flat_target else None
-            schema = schema.changed(
-                label_type={"integer": "int64", "boolean": "bool"}.get(type or "")
-            )
+            schema = schema.changed(label_type=LABEL_TYPES.get(type or ""))
         if any(self._counts_time(name) for name in watched):
             schema = schema.changed(
                 **({"types": None} if roles.untyped else {"decoded_times": True})
@@ -149,6 +138,15 @@ class _Group(Catalogue):
         parts = (part for name in watched for part in self._members.parts(name))
         stamps = tuple(stamp for part in parts for stamp in stamps_of(part))
         return SideBySide(schema, X, y, weight, stamps, catalogue=self)
+
+    def _with_own_names(self, roles: Roles) -> Roles:
+        """Return a model's roles, with the group's defaults for the names that it does not use."""
+        has_x = self._members.node("X") is not None
+        if has_x and not self._members.lie_outside_x(roles.features):
+            roles = replace(roles, features=None)
+        if not all(map(self._members.has, roles.target or ())):
+            roles = replace(roles, target=None)
+        return roles if self._array("sample_weight") is None else replace(roles, weight=None)
 
     def with_roles(self, roles: Roles) -> SideBySide:
         return open_group(self._location, roles, self._fill_missing, self._extent)
@@ -158,11 +156,8 @@ class _Group(Catalogue):
         return LazyFields([*self._keep, *self._kept, *others], self.field)
 
     def field(self, name: str) -> Field:
-        return (
-            self._kept[name].field(name)
-            if name in self._kept
-            else self.open(Need(name)).field(name)
-        )
+        column = self._kept[name] if name in self._kept else self.open(Need(name))
+        return column.field(name)
 
     def open(self, need: Need) -> Any:
         from dgd.formats.typed_rows import TypedRows

@@ -44,6 +44,7 @@ class Manifest:
     @classmethod
     def describing(cls, schema: Schema, kept: Mapping[str, "Kept"]) -> Self:
         spelling = next((each.spelling for each in kept.values() if each.spelling), Spelling())
+        undated = (each.spelling for each in kept.values() if not each.holds_times)
         columns: dict[str, Any] = {
             "types": schema.types and {str(j): type for j, type in schema.types.items()},
             "decoded_times": schema.decoded_times,
@@ -58,14 +59,7 @@ class Manifest:
             levels={str(j): levels for j, levels in schema.levels.items()},
             target_levels=schema.target_levels,
             kept={name: each.kind for name, each in kept.items()},
-            date_format=next(
-                (
-                    s.date_format
-                    for each in kept.values()
-                    if (s := each.spelling) and not each.holds_times
-                ),
-                None,
-            ),
+            date_format=next((each.date_format for each in undated if each), None),
             decimal=spelling.decimal or ".",
             columns=columns,
             **{name: getattr(schema, name) for name in _AS_IN_SCHEMA.split()},
@@ -124,9 +118,8 @@ class Manifest:
 
         from dgd.formats.zarr.kept import Kept
 
-        spelling = Spelling(
-            self.decimal, na_values=(), date_format=self.date_format
-        )  # NA may be text
+        # Of the columns without a record of their own. In those, NA may be text.
+        spelling = Spelling(self.decimal, na_values=(), date_format=self.date_format)
         records = (self.columns or {}).get("kept", {})
         return {
             name: Kept.from_json(kind, records.get(name), spelling)

@@ -4,12 +4,12 @@ from dgd.errors import DataError, listing
 from dgd.formats.zarr.zipped import ZipMembers
 from dgd.storage.location import Location
 
-METADATA = "zarr.json", ".zgroup", ".zarray"
+METADATA_FILES = "zarr.json", ".zgroup", ".zarray"
 
 
 def can_be_listed(location: Location) -> bool:
     """Whether a folder's files can be told. A web server's index page may hold anything."""
-    protocol = location.fs.protocol
+    protocol = location.fs.protocol  # not the path's, which a zip file's members share
     return not {"http", "https"} & {*([protocol] if isinstance(protocol, str) else protocol)}
 
 
@@ -21,7 +21,7 @@ def group_folder(location: Location) -> Location:
         location = Location(WebFiles(**location.storage_options), location.path)
     if location.path.lower().endswith(".zip") and _is_archive(location):
         return _folder_in(location)
-    if not any((location / name).exists() for name in ("", *METADATA)):
+    if not any((location / name).exists() for name in ("", *METADATA_FILES)):
         raise FileNotFoundError(f"There is no dataset at {location}. Check the path.")
     return location
 
@@ -34,7 +34,9 @@ def _folder_in(archive: Location) -> Location:
     """Return the group at the root of a zip file, or in its one top folder that has any."""
     root = Location(ZipMembers(archive), archive.path)
     for folders in [root], [root / name for name in root.names()]:
-        groups = [f for f in folders if any(f.fs.isfile((f / name).path) for name in METADATA)]
+        groups = [
+            f for f in folders if any(f.fs.isfile((f / name).path) for name in METADATA_FILES)
+        ]
         if len(groups) == 1:
             return groups[0]
     raise DataError(
