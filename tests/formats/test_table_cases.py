@@ -88,11 +88,18 @@ def late_classes(long):
     )
 
 
-@pytest.mark.parametrize("form", ["frame", "csv", "zarr"])  # a Parquet footer tells of them
+@pytest.mark.parametrize("form", ["csv", "zarr"])  # of which only the start is looked at
 @pytest.mark.parametrize("long", [[BIG + 1], [BIG, BIG + 1]])
-def test_long_classes_after_a_short_one_are_not_rounded(long, form):
+def test_long_classes_after_a_short_one_are_not_rounded(long, form, monkeypatch):
+    monkeypatch.setattr("dgd.thresholds.TILE_ROWS", 1000)
     with pytest.raises(dgd.DataError, match=r"too long for float64.*categorical"):
         dgd.LogisticRegression().fit(held(late_classes(long), form), "y")
+
+
+@pytest.mark.parametrize("long", [[BIG + 1], [BIG, BIG + 1]])
+def test_long_classes_are_found_anywhere_in_a_frame(long, monkeypatch):
+    monkeypatch.setattr("dgd.thresholds.TILE_ROWS", 1000)
+    assert dgd.LogisticRegression().fit(late_classes(long), "y").classes_.tolist() == [0, *long]
 
 
 @pytest.mark.parametrize("form", FORMS)
