@@ -130,7 +130,7 @@ class Framing(Step):
             for at, (cells, table, sizes) in enumerate(self._cells, len(frame.variables)):
                 numbers = cell_numbers([parts[each][0] for each in cells.factors], sizes)
                 parts[at] = [looked_up(numbers, table)]
-        computed = np.array([parts[at][j] for at, j in keys]).reshape(-1, len(tile))
+        computed = np.array([parts[at][j] for at, j in keys]).reshape(len(keys), len(tile))
         X, is_sound = _assembled(tile.X, tile.rows, computed, sources, self._limits)
         if not is_sound:
             self._refuse(tile, X)

@@ -24,12 +24,12 @@ from dgd.estimators.docstrings import documented
 from dgd.estimators.printing import PrintedEstimator
 from dgd.families.base import Family
 from dgd.fitting import absorbing, model_file, predict
+from dgd.fitting.arguments import names_resolved
 from dgd.fitting.by_term import ByTerm
 from dgd.fitting.checkpoint import CheckpointFile
 from dgd.fitting.describe import coefficient_panel
 from dgd.fitting.fit import Training, fit
 from dgd.fitting.fixed_effects import FixedEffects
-from dgd.fitting.grouping import Grouping
 from dgd.fitting.judging import Judge
 from dgd.fitting.model import FittedModel, Specification
 from dgd.fitting.predict import Counts, Missing, Output, Unknown
@@ -466,7 +466,7 @@ class LinearModel(_Attributes, PrintedEstimator, ABC):
     ) -> Dataset:
         """Return the arguments of `fit` as a `Dataset`. For dgd's own use."""
         if self.formula is None:
-            return as_dataset(X, y, sample_weight, offset=offset)
+            return as_dataset(*names_resolved(X, y, sample_weight, offset), offset=offset)
         from dgd.fitting.binding import table_for
 
         return table_for(self.formula, X, y, sample_weight, offset)
@@ -543,13 +543,8 @@ class LinearModel(_Attributes, PrintedEstimator, ABC):
     def _judge(
         self, X: Any, y: Any, weight: Any, unknown: Unknown | None, offset: Any, by: Any = None
     ) -> Judge:
-        if isinstance(X, tuple) and y is None and weight is None and len(X) <= 3:
-            X, y, weight = (*X, None, None)[:3]  # as `summary` and `report` take them
-        model, grouping = self.fitted_model(), None if by is None else Grouping(by, X, y)
-        X, before = (grouping.holding(X), grouping.view) if grouping else (X, None)
-        data = model.prepare(X, y, weight, offset=offset, before=before)
-        unknown = self._unknown(unknown) if unknown or self.unknown != "nan" else "error"
-        return Judge(model, data, unknown, grouping)
+        unknown = predict.unknown_in_scores(unknown, self.unknown)
+        return Judge.of(self.fitted_model(), X, y, weight, offset, unknown, by)
 
     def _unknown(self, given: Unknown | None) -> Unknown:
         return self.unknown if given is None else given

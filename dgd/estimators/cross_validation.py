@@ -13,6 +13,8 @@ from dgd.estimators.base import LinearModel
 from dgd.estimators.docstrings import documented
 from dgd.estimators.sklearn_types import MultiOutputMixin, RegressorMixin
 from dgd.families.gaussian import Gaussian
+from dgd.fitting.arguments import are_names
+from dgd.fitting.id_columns import with_fold_ids
 from dgd.fitting.model import Specification
 from dgd.formats.libraries import is_frame
 from dgd.rows import Floats
@@ -73,11 +75,9 @@ class CrossValidated(_Chosen, LinearModel):
             The fitted estimator.
         """
         if groups is not None:
-            from dgd.data.fold_groups import with_fold_groups
-
-            if isinstance(groups, str) and is_frame(X) and not isinstance(y, str | None):
-                groups = X[groups]  # a formula would leave it out of the frame
-            X = with_fold_groups(self.training_data(X, y, sample_weight, offset), groups)
+            if isinstance(groups, str) and not are_names(y, sample_weight, offset):
+                groups = X[groups] if is_frame(X) else groups  # a formula would leave it out
+            X = with_fold_ids(self.training_data(X, y, sample_weight, offset), groups)
             y = sample_weight = offset = None
         return super().fit(
             X,

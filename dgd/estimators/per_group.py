@@ -20,10 +20,9 @@ from dgd.fitting.fit import Training
 from dgd.fitting.group_column import GroupColumn
 from dgd.fitting.group_describe import group_frame, group_panel, in_users_order
 from dgd.fitting.group_predict import GroupJudge, GroupPredictor, Routed
-from dgd.fitting.grouping import Grouping
 from dgd.fitting.model import FittedModel, Specification
 from dgd.fitting.per_group import GroupFits, bound, fit_each, names_column, require_sound
-from dgd.fitting.predict import Counts, Missing, Unknown, allowed_faults
+from dgd.fitting.predict import Counts, Missing, Unknown, allowed_faults, unknown_in_scores
 from dgd.rows import Floats, Indices, Schema
 from dgd.solvers.settings import Solver
 from dgd.storage.location import Location, PathLike, StorageOptions
@@ -372,12 +371,9 @@ class PerGroup(RegressorMixin, PrintedEstimator):
     def _judge(
         self, X: Any, y: Any, weight: Any, unknown: Unknown | None, offset: Any, by: Any = None
     ) -> GroupJudge:
-        unknown = unknown or ("error" if self.unknown == "nan" else self.unknown)
+        unknown = unknown_in_scores(unknown, self.unknown)
         model = Routed.of(self.fitted_model(), unknown)
-        grouping = None if by is None else Grouping(by, X, y)
-        X, before = (grouping.holding(X), grouping.view) if grouping else (X, None)
-        data = model.prepare(X, y, weight, offset=offset, before=before)
-        return GroupJudge(model, data, unknown, grouping)
+        return GroupJudge.of(model, X, y, weight, offset, unknown, by)
 
     def _panel(self) -> Panel:
         name = type(self.estimator).__name__

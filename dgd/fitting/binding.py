@@ -8,8 +8,7 @@ from typing import Any
 from dgd.data import matching, picking
 from dgd.data.arguments import as_dataset, as_frame
 from dgd.data.clocks import zone_of
-from dgd.data.dataset import Dataset, listed
-from dgd.data.ids import with_ids
+from dgd.data.dataset import Dataset
 from dgd.data.named import Named, locate, names_in
 from dgd.data.opening import open_dataset
 from dgd.design.bases import Polynomial, Spline
@@ -33,13 +32,15 @@ from dgd.expressions.tree import (
     text_of,
     walk,
 )
+from dgd.fitting.arguments import are_names, names_resolved
+from dgd.fitting.id_columns import with_effect_ids
 from dgd.fitting.model import Specification
 from dgd.formats.libraries import column_names, is_frame, is_query
 from dgd.formats.tables.queries import collected
 from dgd.rows import Schema
 from dgd.rows.schema import plain_name, positions
 from dgd.rows.views import parts_of
-from dgd.values.fields import TIMES, Kind
+from dgd.values.fields import NUMBERS, TIMES, Kind
 
 
 def table_for(text: str, X: Any, y: Any, sample_weight: Any, offset: Any) -> Dataset:
@@ -47,14 +48,14 @@ def table_for(text: str, X: Any, y: Any, sample_weight: Any, offset: Any) -> Dat
     X = as_frame(X)
     if not (is_query(X) or (is_frame(X) and column_names(X))):
         return as_dataset(X, y, sample_weight, offset=offset)
-    if all(isinstance(each, str | None) for each in (y, sample_weight, offset)):
+    if are_names(y, sample_weight, offset):
         return open_dataset(X, target=y, weight=sample_weight, offset=offset).as_given()
     X, has_y = collected(X) if is_query(X) else X, not isinstance(y, str | None)
     columns = _Columns(text, open_dataset(X), has_y)
-    if not has_y and (names := columns.targets or listed(y)):
-        y = X[names if len(names) > 1 else names[0]]
-    weight = X[sample_weight] if isinstance(sample_weight, str) else sample_weight
-    return as_dataset(X, y, weight, columns.wanted(), offset, columns.ids)
+    wanted = columns.wanted()
+    y = None if columns.targets and not has_y else y  # the formula's response comes first
+    X, y, weight = names_resolved(X, y, sample_weight, offset, wanted)
+    return as_dataset(X, y, weight, wanted, offset, columns.ids)
 
 
 def bind(text: str, specification: Specification, data: Dataset) -> tuple[Specification, Dataset]:
@@ -81,7 +82,8 @@ def bind(text: str, specification: Specification, data: Dataset) -> tuple[Specif
         n_instruments=len(formula.instruments),
     )
     frame.require_few_terms()
-    data = picking.picked(with_ids(picking.reopened(data, wanted, inputs), inputs.ids), wanted)
+    data = with_effect_ids(picking.reopened(data, wanted, inputs), inputs.ids)
+    data = picking.picked(data, wanted)
     data = picking.with_clocks(matching.reordered(data, wanted, specification.name), inputs)
     return replace(specification, formula=frame, fit_intercept=frame.fits_intercept), data
 
@@ -104,7 +106,9 @@ class _Columns:
         computed = [node for node in effects if not isinstance(node, Column)]
         self.ids = [self._spelling(node.name) for node in effects if isinstance(node, Column)]
         right = _columns_of([*self.variables, *formula.offsets, *computed])
-        left = _columns_of(formula.response)
+        # Tiles need a feature. Without any term an id stands in, which nothing computes with.
+        self._stand_ins = [] if right else [self._cheapest_id()]
+        right, left = [*right, *self._stand_ins], _columns_of(formula.response)
         # A y that was given beside X has whatever name the formula calls it by.
         nameless = schema.n_targets and not (schema.target_names and base.roles)
         given = {n for n in left if has_y or (nameless and plain_name(n) not in self._plain_names)}
@@ -137,6 +141,7 @@ class _Columns:
             if isinstance(column, Column) and (column is not node or self._has_levels(column)):
                 labelled.add(self._name(column.name))
         kinds = {named.name: named.kind for named in self._named.values()}
+        labelled |= {name for name in self._stand_ins if kinds[name] is Kind.TEXT}
         dates = {name for name in self._timed if kinds[name] is Kind.TEXT}
         kinds |= dict.fromkeys(dates, Kind.TIMESTAMP)
         features = list(enumerate(self.features))
@@ -184,6 +189,12 @@ class _Columns:
         except ValueError as error:
             raise fault(self._text, variable.source, str(error)) from None
         return variable
+
+    def _cheapest_id(self) -> str:
+        """Return a column of ids that can be read as numbers, which have no limit on levels."""
+        found = locate(self._source, self.ids)[1]
+        numbers = (n for n, each in found.items() if each.kind in NUMBERS and not each.categorical)
+        return next(numbers, self.ids[-1])
 
     def _require_numbers(self, node: Node) -> None:
         if label_filled(node) is not None:
@@ -274,5 +285,5 @@ def _require_fittable(formula: Formula) -> None:
     for term in formula.endogenous:
         if frozenset(term) in others:
             raise fault(text, spelt(term[0]), "an endogenous term can stand only left in [d ~ z]")
-    if not (formula.terms or formula.endogenous):
+    if not (formula.terms or formula.endogenous or formula.absorbed):
         raise fault(text, len(text), "it needs a term besides the intercept")

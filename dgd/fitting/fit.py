@@ -162,7 +162,7 @@ def learn_design(
             formula.intercept if formula else specification.fit_intercept,
             every_level,
         )
-    if not (terms.count or separation):
+    if not (terms.count or separation or specification.absorbs):
         raise DataError("Every feature is a category with one level, so there is nothing to fit.")
     design = Design.of(family, columns, terms, classes, separation, formula)
     require_savable(design)

@@ -11,8 +11,9 @@ from dgd.data.dataset import Dataset
 from dgd.data.named import Named
 from dgd.data.steps import Reorder
 from dgd.errors import DataError
+from dgd.fitting.arguments import are_names, selected
 from dgd.fitting.grouping import Grouping
-from dgd.formats.libraries import column_names, is_a, is_frame, is_query
+from dgd.formats.libraries import column_names, is_frame, is_query
 from dgd.formats.tables.queries import collected
 from dgd.rows import Array, Tile, View
 from dgd.rows.schema import plain_name, positions
@@ -50,15 +51,14 @@ class GroupColumn:
         """`beside` are the target, the weights and the offset: names, arrays or None."""
         self.by, self._is_term, self.X = by, is_term, as_frame(X)
         self.grouping = Grouping(by, None, None)
-        self.by_name = all(isinstance(each, str | None) for each in beside)
+        self.by_name = are_names(*beside)
         if not self.by_name and is_query(self.X):
             self.X = collected(self.X)
         if not self.by_name and is_frame(self.X) and (names := column_names(self.X)):
             # Beside arrays, a frame can have no column that is not a feature.
             own = names[positions([by], names, "X")[0]]
             self.grouping = Grouping(self.X[own], None, None)
-            others = [name for name in names if is_term or name != own]
-            self.X = self.X.select(others) if is_a(self.X, "pyarrow", "Table") else self.X[others]
+            self.X = selected(self.X, [name for name in names if is_term or name != own])
 
     def ids(self, by_value: bool | None = None) -> Ids:
         """Return the reader of the column that `view` has found."""

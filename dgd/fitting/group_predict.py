@@ -147,13 +147,9 @@ def per_row(fitted: FittedModel, X: Any, unknown: str, missing: str, offset: Any
 def count_unseen(fitted: FittedModel, data: Dataset) -> int:
     """Count the rows with a group or a level that the model was not fitted on."""
     model = Routed.of(fitted, "reference", "nan")
-    add = partial(_count, GroupPredictor(model, "reference", "nan"))
+    counting = predict.counting(GroupPredictor(model, "reference", "nan"))
     with matching.passes_over(model.prepare(data)) as passes:
-        return passes.reduce(Reduction("unseen", Counts, add)).n_unseen
-
-
-def _count(predictor: Predictor, total: Counts, tile: Tile) -> None:
-    total.merge(predictor(tile)[1])
+        return passes.reduce(counting).n_unseen
 
 
 @dataclass(frozen=True)

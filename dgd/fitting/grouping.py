@@ -1,5 +1,6 @@
 """The groups by which a model is judged: the values of a column, or an entry for each row."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
@@ -8,11 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from dgd.data.dataset import Dataset
-from dgd.data.holding import having, holding, taken_out
-from dgd.data.named import Carried, Named
+from dgd.data.holding import holding, taken_out
+from dgd.data.named import Named
 from dgd.errors import DataError
-from dgd.formats.dask_plans import in_memory
-from dgd.formats.libraries import is_a
+from dgd.fitting.id_columns import IdColumns, column_of, require_labels
 from dgd.rows import Reduction, Source, Step, Tile
 from dgd.rows.views import parts_of
 from dgd.stats.grouped import CODE, KEY, groups_in
@@ -25,6 +25,11 @@ from dgd.values.labels import in_order, read_values
 MOST_GROUPS = 1_000_000
 _GIVEN = "by="  # the column that tiles carry for an array
 _LABEL = "group label"  # an extra
+_N_KEYS = 2**53  # so that float64, in which ranks are sorted, holds each exactly
+
+
+class _Clash(Exception):
+    """Two labels have the same key."""
 
 
 class Grouping:
@@ -33,7 +38,9 @@ class Grouping:
     def __init__(self, by: Any, X: Any, y: Any) -> None:
         self.name: Any = by if isinstance(by, str) else getattr(by, "name", None)
         by = taken_out(by, X, y)
-        self._given = None if isinstance(by, str) else _column_of(by)
+        self._given, self._seed = None if isinstance(by, str) else column_of(by), 0
+        if self._given is None and not isinstance(by, str):
+            raise DataError("by must be the name of one column, or have an entry for each row.")
 
     def holding(self, X: Any) -> Any:
         """Return X, so that it keeps the column when it is narrowed to a formula's features."""
@@ -41,8 +48,9 @@ class Grouping:
 
     def view(self, data: Dataset) -> Dataset:
         if self._given is None:
-            data = (carried := Carried([self.name])).view(having(data, self.name))
-            self.named = carried.named[self.name]
+            data = (columns := IdColumns([self.name])).view(data)
+            require_labels(data, self.name)
+            self.named = columns.named[self.name]
             self.field = _field_of(data.unread, self.named)
             return data
         if len(self._given) != (n_rows := data.source.layout().n_rows):
@@ -57,9 +65,22 @@ class Grouping:
         self.field = Field(_GIVEN, kind, values.type, order=order)
         return data.through(CarryGiven(self._given))
 
-    def marked(self, data: Dataset) -> Dataset:
-        """Return a view of what `view` gave, whose tiles have the extras of their groups."""
-        return data.through(_MarkGroups(self.named))
+    def reduce(
+        self,
+        data: Dataset,
+        reduction: Reduction[Any, Any],
+        run: Callable[[Dataset, "Reduction[Labelled]"], "Labelled"],
+    ) -> "Labelled":
+        """Have `run` make a pass over what `view` gave, with each row's group marked.
+
+        Keys are hashes. If two clash, which the first pass shows, it starts again with others.
+        """
+        while True:
+            marked = data.through(_MarkGroups(self.named, self._seed))
+            try:
+                return run(marked, Labelled.reduction(reduction))
+            except _Clash:
+                self._seed += 1
 
     def frame(self, found: "Labelled", keys: list[float], columns: Any) -> Any:
         """Return a frame of rows that have these keys, in the order of levels. Gaps come last."""
@@ -69,10 +90,8 @@ class Grouping:
         labels = in_order(filter(None, place), self.field.order)
         gaps = [None] * (None in place)
         frame = pd.DataFrame(columns).iloc[[place[label] for label in (*labels, *gaps)]]
-        values = [
-            *Labelling.of(self.field).values(labels),
-            *gaps,
-        ]  # as objects, a gap rounds no integer
+        values = [*Labelling.of(self.field).values(labels), *gaps]
+        # As objects, integers are not rounded beside a gap.
         return frame.set_axis(pd.Index(values, object if gaps else None, name=self.name))
 
 
@@ -131,10 +150,11 @@ class Labelled:
 
     def merge(self, other: Self) -> None:
         self.total.merge(other.total)
-        self._note(other.labels)
+        self._note(other.labels.items())
 
-    def _note(self, labels: Any) -> None:
-        self.labels.update(labels)
+    def _note(self, labels: Iterable[tuple[float, str | None]]) -> None:
+        if any(self.labels.setdefault(key, label) != label for key, label in labels):
+            raise _Clash
         if len(self.labels) > MOST_GROUPS:
             raise DataError(
                 f"by has over {MOST_GROUPS:,} distinct values, which is the limit. Use a column "
@@ -147,6 +167,7 @@ class _MarkGroups(Step):
     """Gives each row its group's key, code and label, from a column that tiles carry."""
 
     named: Named
+    seed: int
     costly = False
 
     def __call__(self, tile: Tile) -> Tile:
@@ -157,9 +178,11 @@ class _MarkGroups(Step):
             raise named.error(bad, tile, "Use another column for by") from None
         labels = distinct.labels(by_value=bool(named.spelling) and named.kind is not Kind.TEXT)
         labels = pa.concat_arrays([labels, pa.nulls(1, labels.type)])  # for the code −1
-        keys = (keys_of(labels) % np.uint64(2**53)).astype(np.float64)  # which holds them exactly
-        ranks = np.unique(keys, return_inverse=True)[1]
+        keys = (keys_of(labels, self.seed) % np.uint64(_N_KEYS)).astype(np.float64)
+        _, first, ranks = np.unique(keys, return_index=True, return_inverse=True)
         names = labels.to_numpy(zero_copy_only=False)
+        if len(first) < len(keys) and (names[first][ranks] != names).any():
+            raise _Clash
         for role, values in (KEY, keys), (CODE, ranks), (_LABEL, names):
             tile = tile.with_active_extra(role, values[codes])
         return tile
@@ -185,13 +208,3 @@ def _field_of(source: Source, named: Named) -> Field:
         return fields[named.name]
     leading = {source.schema.name(j): levels for j, levels in source.schema.leading.items()}
     return Field(named.name, named.kind, None, order=leading.get(named.name, ()))
-
-
-def _column_of(by: Any) -> Column:
-    by = in_memory(by)
-    if isinstance(by, pa.Array | pa.ChunkedArray) or is_a(by, "polars", "Series"):
-        return Column.of(by)  # numpy would drop a zone, and round integers beside a gap
-    values = by if hasattr(by, "iloc") else np.asarray(by)
-    if values.ndim != 1:
-        raise DataError("by must be the name of one column, or have an entry for each row.")
-    return Column.of(values)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from dgd.design.separation import limits_of
 from dgd.engine.leases import one_call
 from dgd.errors import require
 from dgd.fitting import predict
-from dgd.fitting.grouping import Grouping, Labelled
+from dgd.fitting.arguments import names_resolved, unpacked
+from dgd.fitting.grouping import Grouping
 from dgd.fitting.model import FittedModel
 from dgd.rows import Floats, Indices, Reduction, Tile
 from dgd.rows.products import dot_rows
@@ -37,6 +38,19 @@ class Judge:
     data: Dataset
     unknown: str
     grouping: Grouping | None = None
+
+    @classmethod
+    def of(
+        cls, model: FittedModel, X: Any, y: Any, weight: Any, offset: Any, unknown: str, by: Any
+    ) -> Self:
+        """Prepare the arguments of `evaluate`. X may be (X, y) or (X, y, weight)."""
+        if y is None and weight is None:
+            X, y, weight = unpacked(X)
+        X, y, weight = names_resolved(X, y, weight, offset, model.columns)
+        grouping = None if by is None else Grouping(by, X, y)
+        X, before = (grouping.holding(X), grouping.view) if grouping else (X, None)
+        data = model.prepare(X, y, weight, offset=offset, before=before)
+        return cls(model, data, unknown, grouping)
 
     @property
     def has_two_classes(self) -> bool:
@@ -111,9 +125,11 @@ class Judge:
 
     def reduce(self, reduction: Reduction[Any, Any]) -> Any:
         """Make a pass. With a grouping, its total comes with the groups' labels."""
-        data = self.data
         if self.grouping:
-            data, reduction = self.grouping.marked(data), Labelled.reduction(reduction)
+            return self.grouping.reduce(self.data, reduction, self._run)
+        return self._run(self.data, reduction)
+
+    def _run(self, data: Dataset, reduction: Reduction[Any, Any]) -> Any:
         return predict.reduce_scored(self.model, data, self.unknown, lambda *_: reduction)
 
     @property

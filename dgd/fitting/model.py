@@ -12,7 +12,6 @@ from dgd.data import matching, picking
 from dgd.data.arguments import as_dataset
 from dgd.data.categories import FillLabels
 from dgd.data.dataset import Dataset
-from dgd.data.ids import with_ids
 from dgd.data.offsets import with_offset_like
 from dgd.data.steps import FillMissing
 from dgd.design.frame import ModelFrame
@@ -22,8 +21,10 @@ from dgd.design.target import ClassWeight
 from dgd.design.terms import Terms
 from dgd.errors import DataError, listing
 from dgd.families.base import Family
+from dgd.fitting.arguments import names_resolved
 from dgd.fitting.by_term import ByTerm
 from dgd.fitting.fixed_effects import FixedEffects
+from dgd.fitting.id_columns import with_effect_ids
 from dgd.rows import Floats, Indices, Passes, Schema, Step
 from dgd.solvers.monitor import History
 from dgd.solvers.objective import Objective, Solution
@@ -272,6 +273,7 @@ class FittedModel:
         `before` makes a view while all of the data's own columns are still there.
         """
         wanted, formula = self.wanted(target), self.design.formula
+        X, y, sample_weight = names_resolved(X, y, sample_weight, offset, wanted)
         data = as_dataset(X, y, sample_weight, wanted, offset, self.ids)
         wanted.transforms.require_in(data.schema.transforms, "The model was fitted on")
         if formula:
@@ -281,8 +283,9 @@ class FittedModel:
         if target and self.family.has_classes:
             data = matching.with_exact_classes(data)
         data = data.on(with_offset_like(data.unread, wanted)) if wanted.offset else data
+        data = with_effect_ids(data, self.ids)  # `before` may have tiles carry codes in their place
         data = before(data) if before else data
-        data = picking.picked(with_ids(data, self.ids), wanted) if formula else data
+        data = picking.picked(data, wanted) if formula else data
         data = matching.reordered(data, wanted, self.specification.name)
         if target:
             self.specification.require_target(data.schema)

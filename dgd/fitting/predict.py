@@ -79,6 +79,11 @@ def allowed_faults(unknown: str, missing: str = "error") -> int:
     return (0 if unknown == "error" else UNSEEN) | (0 if missing == "error" else MISSING)
 
 
+def unknown_in_scores(given: Unknown | None, default: Unknown) -> Unknown:
+    """Return what an unseen level does in a score, for which a default of "nan" is of no use."""
+    return given or ("error" if default == "nan" else default)
+
+
 class Predictor:
     """Gives each tile's margins, or the `ends` of their intervals, with NaN for faulty rows."""
 
@@ -257,8 +262,12 @@ def count_unseen(model: FittedModel, data: Dataset) -> int:
             set(levels) <= set(known[j]) for j, levels in own
         ):
             return 0
-        add = partial(_count, Predictor(model, "reference", "nan"))
-        return passes.reduce(Reduction("unseen", Counts, add)).n_unseen
+        return passes.reduce(counting(Predictor(model, "reference", "nan"))).n_unseen
+
+
+def counting(predictor: Predictor) -> Reduction[Counts]:
+    """Return the pass that counts the rows and their faults."""
+    return Reduction("unseen", Counts, partial(_count, predictor))
 
 
 def _converted(predictor: Predictor, convert: Callable[[Floats], Array], tile: Tile) -> Array:

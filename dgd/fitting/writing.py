@@ -13,12 +13,13 @@ from dgd.data import matching
 from dgd.data.arguments import as_table
 from dgd.data.census import PerTile, in_sequence
 from dgd.data.dataset import listed
-from dgd.data.named import Carried, Named
+from dgd.data.named import Named
 from dgd.engine.leases import one_call
 from dgd.engine.reach import must_write_here
 from dgd.engine.runner import Runner
 from dgd.engine.tree import merge
 from dgd.errors import DataError
+from dgd.fitting.id_columns import IdColumns
 from dgd.fitting.model import FittedModel
 from dgd.fitting.predict import Counts, Output, Predictor, prediction
 from dgd.formats.parts import new_folder
@@ -52,7 +53,7 @@ def write(
         raise DataError(
             f"The output has a column {taken.pop()!r} of its own, so it cannot be kept."
         )
-    kept = Carried(keep)
+    kept = IdColumns(keep)
     data = model.prepare(given, target=False, before=kept.view)
     matching.require_other_place(data, location)
     predictor = kind(model, unknown, "nan")

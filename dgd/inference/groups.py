@@ -1,7 +1,7 @@
 """The ways of clustering that `groups=` names, and steps that give each row its key in each."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -10,12 +10,12 @@ import numpy as np
 from dgd.data.census import in_sequence
 from dgd.data.dataset import Dataset
 from dgd.data.named import Named
+from dgd.data.steps import Uncarry
 from dgd.engine.runner import Runner
 from dgd.errors import DataError, listing
-from dgd.formats.dask_plans import in_memory
+from dgd.fitting.id_columns import column_of
 from dgd.rows import Collected, Reduction, Step, Tile
 from dgd.rows.schema import plain_name
-from dgd.values.column import Column
 from dgd.values.fields import BadCell, Kind
 from dgd.values.key_table import KeyTable, Numbers
 from dgd.values.keys import value_keys
@@ -63,7 +63,7 @@ def with_keys(data: Dataset, ways: Mapping[str, Any], named: Mapping[str, Named]
         KeyFromColumn.of(data, way, named[way]) if way in named else KeyByNumber.of(data, way, own)
         for way, own in ways.items()
     ]
-    for step in [*steps, _DropCarried()] if named else steps:
+    for step in [*steps, Uncarry()] if named else steps:
         data = data.through(step)
     return data
 
@@ -106,16 +106,6 @@ def _spells_values(named: Named, tile: Tile) -> bool:
 
 
 @dataclass(frozen=True)
-class _DropCarried(Step):
-    """Spares later steps the copying of columns that have become keys."""
-
-    costly = False
-
-    def __call__(self, tile: Tile) -> Tile:
-        return replace(tile, carried={})
-
-
-@dataclass(frozen=True)
 class KeyByNumber(Step):
     """Looks up each row's key by its number."""
 
@@ -125,14 +115,12 @@ class KeyByNumber(Step):
 
     @classmethod
     def of(cls, data: Dataset, way: str, groups: Any) -> Self:
-        groups = in_memory(groups)
-        values = groups if hasattr(groups, "iloc") else np.asarray(groups)
-        if values.ndim != 1:
+        if (column := column_of(groups)) is None:
             raise DataError(
                 f"{way} must be a column's name, or have one entry for each row. For several "
                 "ways of clustering, give a list of those."
             )
-        hashes, gap = value_keys(Column.of(values))
+        hashes, gap = value_keys(column)
         if gap is not None:
             raise DataError(
                 f"{way} is empty at row {gap}. Every row needs a group: leave such rows out of "

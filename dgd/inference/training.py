@@ -10,10 +10,11 @@ from typing import Any, Self
 import numpy as np
 
 from dgd.data import matching
-from dgd.data.holding import having, holding, taken_out
-from dgd.data.named import Carried
+from dgd.data.holding import holding, taken_out
 from dgd.errors import DataError, UnseenLevel
 from dgd.fitting import absorbing
+from dgd.fitting.arguments import names_resolved, unpacked
+from dgd.fitting.id_columns import IdColumns
 from dgd.fitting.model import FittedModel
 from dgd.inference.groups import with_keys
 from dgd.inference.hessian import Hessian
@@ -32,11 +33,11 @@ _DESCENT_ERROR = 1e-9  # of the margins, as a share of their spread
 @contextmanager
 def training_rows(model: FittedModel, data: Any, ways: Mapping[str, Any]) -> Iterator[Objective]:
     """Yield the model's objective on `data`, whose rows have their keys in each of the `ways`."""
-    X, *rest = data if isinstance(data, tuple) else [data]
-    ways = {way: taken_out(own, X, rest[0] if rest else None) for way, own in ways.items()}
+    X, y, weight = names_resolved(*unpacked(data), None, model.columns)
+    ways = {way: taken_out(own, X, y) for way, own in ways.items()}
     names = [own for own in ways.values() if isinstance(own, str)]
-    columns, X = Carried(names, as_codes=True), reduce(holding, names, X)
-    data = model.prepare(X, *rest, before=lambda own: columns.view(reduce(having, names, own)))
+    columns = IdColumns(names, as_codes=True)
+    data = model.prepare(reduce(holding, names, X), y, weight, before=columns.view)
     data = with_keys(data, ways, columns.named)
     with matching.passes_over(data) as passes:
         absorbing.as_solved(model, passes)

@@ -200,6 +200,51 @@ def test_ids_are_their_values_in_every_source(spell, kind, tmp_path):
     close(loaded.summary(data, groups="person").stderr, model.summary(data, groups="person").stderr)
 
 
+@pytest.mark.parametrize("spell", [int, "id {}".format, lambda n: pd.Timestamp(n, unit="D")])
+@pytest.mark.parametrize("kind", ["frame", "beside", "csv", "parquet", "kept", "categorical"])
+def test_effects_need_no_term(spell, kind, tmp_path):
+    rows = ROWS[["person", "firm", "y"]].assign(**{n: ROWS[n].map(spell) for n in EFFECTS[:2]})
+    data, path = rows, tmp_path / f"rows.{kind}"
+    if kind in ("csv", "parquet"):
+        getattr(rows, f"to_{kind}")(data := path, index=False)
+    elif kind in ("kept", "categorical"):
+        roles = {"keep" if kind == "kept" else kind: EFFECTS[:2]}
+        data = dgd.open_dataset(rows.assign(x=0), target="y", **roles).to_zarr(path)
+    model = dgd.LinearRegression(formula="y ~ 1 | person + firm")
+    model.fit(data, rows.y if kind == "beside" else None).save(tmp_path / "model.npz")
+    model = dgd.load(tmp_path / "model.npz")
+    fitted = ROWS.y - partialled(ROWS, EFFECTS[:2], ROWS[["y"]], np.ones(len(ROWS)))[:, 0]
+    assert (model.term_names_, model.coef_.shape) == ([], (0,))
+    close(np.asarray(model.predict(data)), fitted, atol=1e-7)
+    close(model.predict(rows[["firm", "person"]]), fitted, atol=1e-7)
+    close(model.predict(rows.head(3).to_dict("records")), fitted[:3], atol=1e-7)
+    close(duckdb.sql(model.to_sql("rows")).df().prediction, fitted, atol=1e-7)
+    model.write_predictions(data, tmp_path / "out.parquet")
+    close(pd.read_parquet(tmp_path / "out.parquet").prediction, fitted, atol=1e-7)
+    left = remaining(ROWS, EFFECTS[:2])
+    r2 = 1 - (left.y - fitted[left.index]).var() / left.y.var()
+    close([model.summary().r2, model.summary(data, groups="firm").r2], r2)
+    new = rows.head(2).assign(person=[rows.person[0], spell(999)])
+    close(model.predict(new, unknown="nan"), [fitted[0], np.nan])
+
+
+@pytest.mark.parametrize(
+    ("model", "target"), [(dgd.PoissonRegressor(), "count"), (dgd.LogisticRegression(), "sold")]
+)
+def test_one_effect_alone_gives_the_means_of_its_levels(model, target, tmp_path):
+    model.set_params(formula=f"{target} ~ 1 | firm").fit(data := dgd.open_dataset(ROWS))
+    found = model.predict_proba(ROWS)[:, 1] if target == "sold" else model.predict(ROWS)
+    close(found, ROWS.groupby("firm")[target].transform("mean"), 1e-7)
+    model.report(data, tmp_path / "report.html")
+    assert "absorbed" in (tmp_path / "report.html").read_text()
+
+
+def test_one_column_may_be_an_effect_a_cluster_and_part_of_a_term():
+    model = dgd.LinearRegression(formula="y ~ x:kind | kind + person").fit(ROWS)
+    expected = model.summary(ROWS, groups=[ROWS.kind, ROWS.firm]).stderr
+    close(model.summary(ROWS, groups=["kind", "firm"]).stderr, expected)
+
+
 def test_effects_may_be_computed_and_terms_may_be_categories_or_splines():
     rows = ROWS.assign(ts=pd.to_datetime(ROWS.year.astype(str) + "-06-01"))
     model = dgd.LinearRegression(formula="y ~ bs(x, df=4) + kind * d | C(person) + year(ts)").fit(
