@@ -97,12 +97,10 @@ class _Inference:
             self._sums = Sums.of_evidence(model, hessian, evidence)
         effects = model.design.effects
         sizes, self._nested = effects.sizes if effects else [], nested
+        n_constants = int(hessian.fit_intercept or bool(sizes))
         self._freedom = Freedom(
             n=self._sums.n_copies if request.frequency else model.solution.n_rows,
-            n_parameters=hessian.rank
-            + int(hessian.fit_intercept or bool(sizes))
-            + sum(sizes)
-            - len(sizes),
+            n_parameters=hessian.rank + n_constants + sum(size - 1 for size in sizes),
             groups=self._sandwich.groups if self._sandwich else {},
             n_nested=sum(sizes[at] - 1 for at in nested),
         )
@@ -116,7 +114,10 @@ class _Inference:
         if lack is None and request.estimates_dispersion:
             dispersion = self._sums.pearson / self._freedom.residual
         K, repaired = sandwich.covariance(self._freedom) if sandwich else (None, False)
-        root = square_root(K) if K is not None else basis.plain_root(dispersion)
+        effects, factor = model.design.effects, dispersion
+        if effects and not model.family.constant_hessian:
+            factor *= self._freedom.absorbed_correction
+        root = square_root(K) if K is not None else basis.plain_root(factor)
         cov_root = np.dot(basis.B, root)
         variances = row_squares(cov_root)
         if lack is None:
@@ -130,7 +131,6 @@ class _Inference:
         names = np.array(["intercept", *np.array(model.term_names, object)[basis.shown]], object)
         shown = np.append(hessian.fit_intercept, basis.shown < shown_as.terms.count)
         own = np.append(model.places_of(shown_as.terms), model.terms.count)
-        effects = model.design.effects
         weighted = self._sums.sample_weight != model.solution.n_rows or self._sums.log_weight != 0
         return Summary(
             model=shown_as,

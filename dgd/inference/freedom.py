@@ -1,5 +1,6 @@
 """The counts of rows, parameters and clusters, and the degrees of freedom that follow from them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,11 @@ class Freedom:
     def test(self) -> float:
         """Those of t, and of the denominator of F."""
         return self.residual if self.n_groups is None else self.n_groups - 1
+
+    @property
+    def absorbed_correction(self) -> float:
+        """fixest's factor on the inverse Hessian of a family other than least squares."""
+        return (self.n - 1) / self.residual if self.residual > 0 else math.nan
 
     def correction(self, cov_type: str) -> float:
         """Return the factor by which a sandwich allows for the size of the sample."""

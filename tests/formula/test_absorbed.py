@@ -106,6 +106,10 @@ def test_other_families_are_those_of_dummies(model, target, family, signs, seed)
     own = partialled(left, EFFECTS[:2], X[:, :2], w), w, (y.to_numpy() - mu) * family.link.deriv(mu)
     expected = fixest_errors(left, EFFECTS[:2], *own, "cluster", ["person"])
     close(model.summary(data, groups="person").stderr, expected, 1e-5)
+    n, K = len(left), 2 + left.person.nunique() + left.firm.nunique() - 1
+    dispersion = exact.pearson_chi2 / (n - K) if target == "cost" else 1
+    plain = fixest_errors(left, EFFECTS[:2], *own, "nonrobust", dispersion=False)
+    close(model.summary(data).stderr, plain * np.sqrt(dispersion * (n - 1) / (n - K)), 1e-5)
 
 
 def test_a_singleton_keeps_its_fit_beside_a_level_that_it_leaves_separated():
