@@ -14,7 +14,7 @@ from dgd.estimators.docstrings import documented
 from dgd.estimators.sklearn_types import MultiOutputMixin, RegressorMixin
 from dgd.families.gaussian import Gaussian
 from dgd.fitting.arguments import are_names
-from dgd.fitting.id_columns import with_fold_ids
+from dgd.fitting.id_columns import fold_ids_apart, with_fold_ids
 from dgd.fitting.model import Specification
 from dgd.formats.libraries import is_frame
 from dgd.rows import Floats
@@ -75,8 +75,8 @@ class CrossValidated(_Chosen, LinearModel):
             The fitted estimator.
         """
         if groups is not None:
-            if isinstance(groups, str) and not are_names(y, sample_weight, offset):
-                groups = X[groups] if is_frame(X) else groups  # a formula would leave it out
+            if isinstance(groups, str) and is_frame(X) and not are_names(y, sample_weight, offset):
+                X, groups = fold_ids_apart(X, groups, self.formula is not None)
             X = with_fold_ids(self.training_data(X, y, sample_weight, offset), groups)
             y = sample_weight = offset = None
         return super().fit(

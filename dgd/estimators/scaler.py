@@ -10,7 +10,7 @@ from dgd.data import matching
 from dgd.data.arguments import as_dataset
 from dgd.data.categories import Recode
 from dgd.data.dataset import Dataset
-from dgd.data.opening import is_path
+from dgd.data.opening import is_path, open_dataset
 from dgd.data.present import feature_moments, require_no_infinity
 from dgd.data.steps import Standardise
 from dgd.errors import DataError
@@ -77,6 +77,8 @@ class StandardScaler(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         self
             The fitted scaler.
         """
+        if is_frame(X) and isinstance(sample_weight, str):
+            X, sample_weight = open_dataset(X, weight=sample_weight).as_given(), None
         data = as_dataset(X, None, sample_weight).in_level_order()
         with matching.passes_over(data) as passes:
             schema = passes.schema

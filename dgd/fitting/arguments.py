@@ -18,7 +18,8 @@ def are_names(*arguments: Any) -> bool:
 def unpacked(data: Any) -> tuple[Any, Any, Any]:
     """Return X, y and the weights, where a tuple stands for (X, y) or for all three."""
     if isinstance(data, tuple) and 0 < len(data) <= 3:
-        return (*data, None, None)[:3]
+        X, y, weight = (*data, None, None)[:3]
+        return X, y, weight
     return data, None, None
 
 

@@ -19,13 +19,14 @@ from dgd.data.ids import with_ids
 from dgd.data.named import Carried, Named
 from dgd.data.steps import AsGiven, Map, Standardise
 from dgd.errors import DataError
+from dgd.fitting.arguments import selected
 from dgd.formats.dask_plans import in_memory
-from dgd.formats.libraries import is_a
+from dgd.formats.libraries import column_names, is_a
 from dgd.rows import Schema, Step, View
-from dgd.rows.schema import plain_name
+from dgd.rows.schema import plain_name, positions
 from dgd.rows.views import parts_of
 from dgd.values.column import Column
-from dgd.values.fields import EXACT_FLOATS, Need
+from dgd.values.fields import EXACT_FLOATS, Kind, Need
 
 
 class IdColumns:
@@ -68,6 +69,16 @@ def with_fold_ids(data: Dataset, groups: Any) -> Dataset:
     # A gap raises, so the groups are marked after any steps that leave rows out.
     data = (columns := IdColumns([groups])).view(data)
     return data.through(_CarriedFoldGroups(columns.named, groups, None))
+
+
+def fold_ids_apart(frame: Any, name: str, has_formula: bool) -> tuple[Any, Any]:
+    """Return a frame and its column of groups. Plain text is no feature, as in a table."""
+    names = column_names(frame) or ()
+    name = names[positions([name], names, "X")[0]]
+    column = Column.of(groups := in_memory(frame[name]))
+    if has_formula or column.kind is not Kind.TEXT or pa.types.is_dictionary(column.values.type):
+        return frame, groups
+    return selected(frame, [each for each in names if each != name]), groups
 
 
 def require_labels(data: Dataset, name: str) -> None:

@@ -57,3 +57,16 @@ def test_every_call_takes_a_named_target_beside_an_array_of_weights():
     close(search.fit(rows, "y", w, groups="firm").mse_path_, errors)
     with pytest.raises(dgd.DataError, match="'yy'"):
         model.fit(rows, "yy", w)
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars", "arrow", "dask"])
+def test_groups_of_text_are_no_feature_beside_an_array(library):
+    rows, w = ROWS[["x", "y"]].assign(user=ROWS.firm.map("u{}".format)), ROWS.w.to_numpy()
+    expected = dgd.RidgeCV(cv=3).fit(rows[["x"]], rows.y, w, groups=rows.user).mse_path_
+    close(dgd.RidgeCV(cv=3).fit(FRAMES[library](rows), "y", w, groups="user").mse_path_, expected)
+
+
+def test_a_scaler_takes_the_name_of_the_weights():
+    scaler = dgd.StandardScaler().fit(ROWS[["x", "w"]], sample_weight="w")
+    close(scaler.mean_, [np.average(ROWS.x, weights=ROWS.w)])
+    close(scaler.transform(ROWS[["x", "w"]])[:, 0], (ROWS.x - scaler.mean_) / scaler.scale_)
