@@ -23,10 +23,8 @@ _GUESSED_BYTES = 2**24  # of a total. It keeps them few, as each may find the sa
 
 def find_effects(frame: ModelFrame, passes: Passes) -> tuple[Levels, Array]:
     """Return the levels, and the rows that each has."""
-    start, add = (
-        partial(Census.zero, len(frame.absorbed)),
-        partial(Census.add, read=IdReader(frame)),
-    )
+    start = partial(Census.zero, len(frame.absorbed))
+    add = partial(Census.add, read=IdReader(frame))
     nbytes = min(_GUESSED_BYTES, 2 * passes.layout.n_rows)
     found = passes.reduce(Reduction("effects", start, add, nbytes)).effects
     require_rows(len(found[0].table))
@@ -65,18 +63,15 @@ class Distinct:
     def _new_among(self, keys: Keys, counts: Array) -> Positions:
         """Add one of `counts` for each key, or one for all. Return where the new keys are."""
         known, numbers = len(self.table), self.table.numbers(keys)
-        if len(self.table) > len(self.counts):
-            self.counts = np.concatenate(
-                [
-                    self.counts,
-                    np.zeros(len(self.table) // 2 + len(self.table) - len(self.counts), np.int64),
-                ]
-            )
+        if (size := len(self.table)) > len(self.counts):
+            self.counts = np.pad(self.counts, (0, size + size // 2 - len(self.counts)))
         return _count(numbers, counts, known, self.counts)
 
 
 @dataclass
 class Census:
+    """The levels of each effect."""
+
     effects: list[Distinct]
 
     @classmethod

@@ -41,10 +41,8 @@ class Peeling:
     @classmethod
     def of_nothing(cls, starts: Indices, counts: Array) -> Self:
         """Return the peeling that leaves all of these rows."""
-        turns, signs = (
-            np.broadcast_to(np.uint32(_KEPT), len(counts)),
-            np.zeros(len(counts), np.int8),
-        )
+        turns = np.broadcast_to(np.uint32(_KEPT), len(counts))
+        signs = np.zeros(len(counts), np.int8)
         return cls(starts, counts, turns, signs, int(counts[: starts[1]].sum()), 0, 0)
 
     @classmethod

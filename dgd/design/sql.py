@@ -54,10 +54,8 @@ class Margins:
         self._effects = None
         if design.formula and design.effects:
             own = EffectsOfRow(design.effects, design.formula, self._translator, self._query)
-            self._effects, rank = (
-                own.value,
-                self._query.constant(0) if self._rank is None else self._rank,
-            )
+            self._effects = own.value
+            rank = self._query.constant(0) if self._rank is None else self._rank
             self._rank = self._query.let(
                 self._apply("CASE WHEN a = 0 THEN b ELSE a END", rank, own.limit)
             )

@@ -73,6 +73,7 @@ def unfitted(description: Mapping[str, Any]) -> LinearModel | PerGroup:
 
 
 def _named(name: str, parameters: Mapping[str, Any]) -> LinearModel | PerGroup:
+    """Return the unfitted estimator of this class name, which must be one of dgd's."""
     if name == PerGroup.__name__:
         own = dict(parameters)
         inner, by = own.pop("estimator"), own.pop("by")

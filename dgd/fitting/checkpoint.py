@@ -26,6 +26,8 @@ FORMAT_VERSION = 2
 @record("Checkpoint", "parameters data seed memory cache snapshot replay many_classes")
 @dataclass(frozen=True)
 class Checkpoint:
+    """What a fit is of, and how far it has come."""
+
     parameters: dict[str, Any]  # as `Identity` records them
     data: str  # a fingerprint
     # These fix the order of rows and of sums, so a resumed fit takes them over.
@@ -43,6 +45,8 @@ class _UntypedDigest(str):
 
 @dataclass(frozen=True)
 class CheckpointFile:
+    """Where a fit keeps its checkpoint."""
+
     location: Location
     earlier: Sequence[Location] = ()  # to go on from if there is none at `location`
     is_due: Callable[[], bool] = lambda: True  # asked before each write, which it may skip

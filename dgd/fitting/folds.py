@@ -78,9 +78,7 @@ def _splits(splitter: Any, data: Dataset, n: int) -> Iterator[Any]:
     try:
         yield from splitter.split(*arguments, **groups)
     except (TypeError, ValueError) as error:
-        if "groups" not in str(error):
-            raise
-        if groups:
+        if groups or "groups" not in str(error):
             raise
         raise ValueError(f"cv={splitter!r} needs groups. Give them as fit(groups=).") from None
 

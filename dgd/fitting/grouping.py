@@ -179,6 +179,7 @@ class _MarkGroups(Step):
         labels = distinct.labels(by_value=bool(named.spelling) and named.kind is not Kind.TEXT)
         labels = pa.concat_arrays([labels, pa.nulls(1, labels.type)])  # for the code −1
         keys = (keys_of(labels, self.seed) % np.uint64(_N_KEYS)).astype(np.float64)
+        keys[np.asarray(labels.is_null())] = _N_KEYS  # which no label has
         _, first, ranks = np.unique(keys, return_index=True, return_inverse=True)
         names = labels.to_numpy(zero_copy_only=False)
         if len(first) < len(keys) and (names[first][ranks] != names).any():

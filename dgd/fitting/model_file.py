@@ -30,16 +30,10 @@ from dgd.values.labels import label_of
 FORMAT_VERSION = 2
 _OTHER_HEADER_BYTES = 2**15  # enough for all but the categories
 _ATTRIBUTE = re.compile(r"[a-z][a-z0-9_]*_")
-_COLUMNS = (
-    "types",
-    "leading",
-    "fills",
-    "mapped_levels",
-    "decoded_times",
-    "offset",
-)  # frozen tags, too
-_INPUTS = "levels", "n_targets", "target_names", "target_levels", "flat_target"  # likewise
-_PRIVATE = "_terms", "_first_index", "_moments", "_residual_squares"  # frozen tags
+# The names in these three are tags in the file, so they never change.
+_COLUMNS = "types", "leading", "fills", "mapped_levels", "decoded_times", "offset"
+_INPUTS = "levels", "n_targets", "target_names", "target_levels", "flat_target"
+_PRIVATE = "_terms", "_first_index", "_moments", "_residual_squares"
 
 
 @record("SavedSchedule", "name")
@@ -218,7 +212,7 @@ def _model(
     separation: Separation | None = take("separated_", None)
     if separation is not None and not separation.is_sound([c.position for c in terms.categories]):
         raise ValueError("its separated levels are not of its categories")
-    if columns["types"] is None:  # empty text was a level then, and is read as a gap now
+    if columns["types"] is None:  # version 1 has empty text as a level, which is read as a gap
         columns["fills"] = {c.position: "" for c in terms.categories if "" in c.levels}
     schema = (
         Schema(n_features)

@@ -106,9 +106,7 @@ class Evidence:
         residuals, own = tile.active(tile.weights) * slope, scores.sample_weights(tile)
         self.averages.add_derivatives(tile, derived)
         self.target.add(replace(tile, X=np.empty((len(tile.X), 0), tile.X.dtype), S=None))
-        if (
-            self.averages.family.residual_loss
-        ):  # the same for least squares; others have no variance
+        if self.averages.family.residual_loss:  # twice the loss, as robust ones have no variance
             self.pearson += 2 * float(tile.active(tile.weights) @ derived[0])
         else:
             self.pearson += float(residuals @ (slope / np.maximum(curvature, np.finfo(float).tiny)))

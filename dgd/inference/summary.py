@@ -61,6 +61,8 @@ class Summary(Shown):
         The rows of positive weight, or the sum of frequency weights.
     groups : dict of str to int
         The number of clusters in each way of clustering.
+    n_groups : int or None
+        The smallest of those.
     repaired : bool
         Whether a covariance of several ways had negative eigenvalues, now set to zero.
     df_resid : float
@@ -84,8 +86,6 @@ class Summary(Shown):
         correction.
     first_stage_f : dict of str to float
         For each instrumented term, Wald's F of the instruments, with these errors.
-    n_groups : int or None
-        The smallest of those.
     df_is_exact : bool
         Whether the rank is known, and not only bounded.
     class_weighted : bool
