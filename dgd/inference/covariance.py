@@ -220,7 +220,7 @@ class _Inference:
             unexplained = float(sums.pearson / total) if total > 0 else math.nan
         within, centred = math.nan, hessian.has_constant
         if effects := self._model.design.effects:
-            within, centred = 1 - unexplained, True
+            within, centred = 1 - unexplained if hessian.rank else 0.0, True
             unexplained = sums.pearson / effects.y_squares if effects.y_squares > 0 else math.nan
         return {
             "r2": 1 - unexplained,

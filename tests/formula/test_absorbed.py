@@ -228,6 +228,7 @@ def test_effects_need_no_term(spell, kind, tmp_path):
     left = remaining(ROWS, EFFECTS[:2])
     r2 = 1 - (left.y - fitted[left.index]).var() / left.y.var()
     close([model.summary().r2, model.summary(data, groups="firm").r2], r2)
+    assert model.summary(data, groups="firm").within_r2 == 0
     new = rows.head(2).assign(person=[rows.person[0], spell(999)])
     close(model.predict(new, unknown="nan"), [fitted[0], np.nan])
 
