@@ -5,8 +5,9 @@ import platform
 import signal
 import threading
 from functools import cache
+from typing import Any
 
-from threadpoolctl import LibController, ThreadpoolController
+is_command = False  # the process is the `dgd` command, so no user's code runs in it
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -36,7 +37,7 @@ class _BlasLimit:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._users = 0
-        self._before: list[tuple[LibController, int]] = []
+        self._before: list[tuple[Any, int]] = []
 
     def __enter__(self) -> None:
         with self._lock:
@@ -56,8 +57,9 @@ class _BlasLimit:
 
 
 @cache
-def _blas_libraries() -> list[LibController]:
+def _blas_libraries() -> list[Any]:
     import scipy.linalg  # noqa: F401  it loads a BLAS of its own
+    from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas").lib_controllers
 

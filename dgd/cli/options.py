@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import dgd
 from dgd.display import printable
+from dgd.errors import unknown_name
 
 if TYPE_CHECKING:
     from dgd.estimators.base import LinearModel
@@ -242,8 +243,14 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def make_model(args: Namespace) -> Any:
+    """Return the estimator that the arguments ask for, not yet fitted."""
     given = {"formula": args.formula, "solver": args.solver, "random_state": args.seed}
-    model = getattr(dgd, MODELS[args.model])(**given).set_params(**dict(args.set))
+    kind = getattr(dgd, MODELS[args.model])
+    known = kind().get_params()
+    for name, _ in args.set:
+        if name not in known:
+            raise unknown_name(name, known, f"the parameters of {kind.__name__}")
+    model = kind(**given | dict(args.set))
     if args.by is None:
         return model
     refuse_by_group(args, "checkpoint coef_init groups cov_type frequency_weights scale report")
