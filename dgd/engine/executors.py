@@ -24,6 +24,7 @@ Places = Mapping[Hashable, float]  # where in the data, from 0 to 1, each of dgd
 Tick = Callable[[float], None]
 
 _SENT_BYTES = 2**23  # in one task, which is less than dask warns of
+_GRAPHS_BETWEEN_TIDYING = 500
 
 
 class LocalScheduler:
@@ -79,11 +80,16 @@ class Cluster:
         self._latest: dict[Hashable, list[Any]] = {}
         self._sent: dict[int, tuple[Any, Sent, Any]] = {}  # each with the futures of its bytes
         self._parcels: dict[tuple[str, str | None], Any] = {}  # by token and worker
+        self._name = secrets.token_hex(16)  # of task groups, which the scheduler never frees
+        self._n_graphs = 0
         self._look_at_workers()
 
     def compute(self, graph: Graph, keys: list[Hashable], places: Places, tick: Tick) -> list[Any]:
         if time.monotonic() > self._next_look:
             self._look_at_workers()
+        self._n_graphs += 1
+        if self._n_graphs % _GRAPHS_BETWEEN_TIDYING == 0:
+            self._client.run_on_scheduler(_drop_notes_of_graphs)
         futures = self.hold(graph, keys, places)
         try:
             while pending := [future for future in futures if not future.done()]:
@@ -124,9 +130,10 @@ class Cluster:
 
         if id(value) not in self._sent:
             sent, whole = Sent(secrets.token_hex(16)), dumps(value)
+            group = f"dgd-sent-{self._name}"
             content = [
                 self._client.submit(
-                    bytes, whole[at : at + _SENT_BYTES], key=(f"dgd-sent-{sent.token}", at)
+                    bytes, whole[at : at + _SENT_BYTES], key=(group, sent.token, at)
                 )
                 for at in range(0, len(whole), _SENT_BYTES)
             ]
@@ -176,7 +183,7 @@ class Cluster:
         """Return a worker's own future of each value that was sent: dask drops idle replicas."""
         for _, sent, content in self._sent.values():
             if (sent.token, worker) not in self._parcels:
-                key = f"dgd-parcel-{sent.token}", str(worker)
+                key = f"dgd-parcel-{self._name}", sent.token, str(worker)
                 home = {"workers": [worker], "allow_other_workers": True} if worker else {}
                 self._parcels[sent.token, worker] = self._client.submit(
                     Parcel.open, sent.token, content, key=key, priority=1, **home
@@ -211,6 +218,16 @@ def _configured_get() -> Any:
     # Asking dask imports distributed, which takes a second and has no client until imported.
     configured = dask.config.get("scheduler", None) or dask.config.get("scheduler-address", None)
     return get_scheduler() if configured or "distributed" in sys.modules else None
+
+
+def _drop_notes_of_graphs(dask_scheduler: Any) -> None:
+    """Drop all but one of the equal notes that the scheduler keeps, one for each graph."""
+    spans = dask_scheduler.extensions.get("spans")
+    for span in spans.spans.values() if spans else ():
+        notes = (span.metadata or {}).get("collections", [])
+        for note in {"type": "low-level-graph"}, {"type": "Future"}:
+            if note in notes:
+                notes[:] = [note, *(each for each in notes if each != note)]
 
 
 def _first(result: Any, *_: Any) -> Any:
