@@ -9,3 +9,4 @@ SPILL_BYTES = 2**25  # parsed rows beyond this go to a temporary file
 STREAM_BYTES = 2**25  # larger files are fitted as they are parsed, if one pass will do
 LOCAL_MERGE_BYTES = 2**22  # larger totals are merged by the workers
 MANY_LEVELS = 256  # a category this large is eliminated from XᵀX
+UNASKED_SUMMARY_TERMS = 5000  # beyond this, standard errors are made only on request

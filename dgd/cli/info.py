@@ -51,7 +51,8 @@ def _explain(args: Namespace) -> "Suggestion | None":
     from dgd.rows.roles import Roles
 
     target, read = args.target and [args.target], ReadOptions.of(dict(args.read))
-    roles = Roles(target, args.features, args.weight, list(args.categorical or ()), args.keep or ())
+    keep = list(dict.fromkeys(filter(None, [*(args.keep or ()), args.offset])))  # it is no feature
+    roles = Roles(target, args.features, args.weight, list(args.categorical or ()), keep)
     is_view = args.dropna or args.dropna_in or args.fillna or args.where is not None
     if not (files := find_files(args.data, None)):
         return _explain_group(args, roles)
@@ -124,6 +125,7 @@ def _words(args: Namespace, classifies: bool) -> Iterator[str]:
         ("features", options.spelt(dict.fromkeys(args.features or ()))),
         ("categorical", options.spelt(args.categorical, pairs=True)),
         ("weight", args.weight),
+        ("offset", args.offset),
         ("keep", options.spelt(dict.fromkeys(args.keep))),
         ("where", args.where),
         ("dropna-in", options.spelt(dict.fromkeys(args.dropna_in or ()))),

@@ -1,17 +1,18 @@
 """`dgd submit`, `status`, `logs`, `wait`, `cancel`, `resume`, `jobs` and `cluster up`."""
 
 import dataclasses
-import json
+import shutil
 import signal
 import sys
 import time
 from argparse import Namespace
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any
 
 import dgd
 from dgd.cli import options
-from dgd.cli.options import add, command, flag, say, show
+from dgd.cli.options import add, command, flag, say, show, show_json
 from dgd.display import printable
 
 _LOG_SECONDS = 10
@@ -56,7 +57,10 @@ def submit(args: Namespace) -> None:
 def status(args: Namespace) -> None:
     """Show a job's state, progress and error."""
     now = dgd.Job(args.job).status()
-    show(json.dumps(dataclasses.asdict(now)) if args.json else now)
+    if args.json:
+        show_json(dataclasses.asdict(now))
+    else:
+        show(now)
 
 
 def logs(args: Namespace) -> None:
@@ -70,7 +74,8 @@ def wait(args: Namespace) -> int:
     job, live, next_log = dgd.Job(args.job), sys.stderr.isatty(), 0.0
     for now in job.watch(args.timeout):
         if live:
-            line = printable(str(now))[:200] if now.active else ""
+            width = shutil.get_terminal_size().columns - 1  # a line that wraps cannot be erased
+            line = printable(str(now))[:width] if now.active else ""
             print(f"\r\x1b[K{line}", end="", file=sys.stderr)
         elif now.active and time.monotonic() > next_log:
             say(now)
@@ -88,8 +93,9 @@ def wait(args: Namespace) -> int:
 
 def cancel(args: Namespace) -> None:
     """Stop a job. It can be resumed."""
-    dgd.Job(args.job).cancel()
-    show(dgd.Job(args.job).status())
+    job = dgd.Job(args.job)
+    job.cancel()
+    show(job.status())
 
 
 def resume(args: Namespace) -> None:
@@ -118,6 +124,9 @@ def up(args: Namespace) -> None:
     with cluster, suppress(KeyboardInterrupt):
         print(cluster.scheduler_address, flush=True)
         port = cluster.scheduler.http_server.port
-        say(f"The dashboard is at http://127.0.0.1:{port}. Ctrl-C stops all.")
+        if find_spec("bokeh"):
+            say(f"The dashboard is at http://127.0.0.1:{port}. Ctrl-C stops all.")
+        else:
+            say("Ctrl-C stops all. For a dashboard, install dgd[cluster].")
         while True:
             time.sleep(3600)

@@ -1,21 +1,20 @@
 """`dgd fit`, `predict` and `score`."""
 
-import json
 import math
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import dgd
+from dgd import thresholds
 from dgd.cli import options
-from dgd.cli.options import add, command, flag, say
+from dgd.cli.options import add, command, flag, say, show_json
 from dgd.display import Panel, number, score_name
 
 if TYPE_CHECKING:
     from dgd.estimators.base import LinearModel
     from dgd.inference.summary import Summary
 
-_MOST_TERMS_UNASKED = 5000  # for standard errors
 _COV_TYPES = "nonrobust", "HC0", "HC1", "HC3", "cluster"
 
 
@@ -42,7 +41,7 @@ def register(commands: Any) -> None:
         add(parser, "--unknown", "what a new level does; default: as saved", choices=choices)
         options.add_data(parser, for_model=True)
         options.add_scheduler(parser)
-    add(predicting, "--out FILE", ".csv, .parquet or .zarr", required=True)
+    add(predicting, "--out FILE", ".csv, .parquet, .zarr, or a folder/ for parts", required=True)
     add(scoring, "--by COL", "also score each value of this column")
     add(scoring, "--calibration N", "also compare means in N bins", type=int, nargs="?", const=10)
     for results in group, scoring:
@@ -81,7 +80,7 @@ def fit(args: Namespace) -> None:
         if args.report:
             model.report(train if test is None else test, args.report, summary=summary)
     if args.json:
-        _print_json(
+        show_json(
             _as_json(model, summary, scores) if args.by is None else _groups_json(model, scores)
         )
     else:
@@ -125,7 +124,7 @@ def score(args: Namespace) -> None:
             model.report(data, args.report)
     if args.json:
         records = {name: _records(frame, bool(args.by)) for name, frame in tables.items()}
-        _print_json({"score": next(iter(scores.values())), **scores, **records})
+        show_json({"score": next(iter(scores.values())), **scores, **records})
     else:
         print(_scores_line(scores), *map(_table, tables.values()), sep="\n")
 
@@ -153,11 +152,6 @@ def _evaluate(
 
 def _level(model: object) -> str:
     return "group or level" if isinstance(model, dgd.PerGroup) else "level"
-
-
-def _print_json(result: dict[str, Any]) -> None:
-    """Print `result`, with null for the numbers that JSON lacks: NaN and infinity."""
-    print(json.dumps(json.loads(json.dumps(result, default=str), parse_constant=lambda _: None)))
 
 
 def _scores_line(scores: dict[str, float]) -> str:
@@ -196,7 +190,7 @@ def _summary(model: "LinearModel", train: "dgd.Dataset", args: Namespace) -> "Su
             weights="frequency" if args.frequency_weights else "precision",
             scale=args.scale,
         )
-    if model.coef_.size > _MOST_TERMS_UNASKED or not model.converged_:
+    if model.coef_.size > thresholds.UNASKED_SUMMARY_TERMS or not model.converged_:
         return None
     try:
         return model.summary(

@@ -253,7 +253,8 @@ def make_model(args: Namespace) -> Any:
     model = kind(**given | dict(args.set))
     if args.by is None:
         return model
-    refuse_by_group(args, "checkpoint coef_init groups cov_type frequency_weights scale report")
+    refuse_by_group(args, "checkpoint coef_init report")
+    refuse_by_group(args, "groups cluster cov_type frequency_weights scale")
     return dgd.PerGroup(model, by=args.by)
 
 
@@ -327,6 +328,11 @@ def require_writable(*paths: str | None) -> None:
 def show(text: object, file: TextIO | None = None) -> None:
     """Print `text`, with any control characters from the data escaped."""
     print(*map(printable, str(text).split("\n")), sep="\n", file=file)
+
+
+def show_json(result: dict[str, Any]) -> None:
+    """Print `result`, with null for the numbers that JSON lacks: NaN and infinity."""
+    print(json.dumps(json.loads(json.dumps(result, default=str), parse_constant=lambda _: None)))
 
 
 def say(message: object) -> None:

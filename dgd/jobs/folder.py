@@ -228,12 +228,8 @@ def _encoded(content: dict[str, Any]) -> bytes:
     return json.dumps(content, indent=1).encode()
 
 
-def _is_s3(location: Location) -> bool:
-    return "s3" in location.fs.protocol
-
-
 def _write(location: Location, content: bytes, durable: bool) -> None:
-    if _is_s3(location):  # one request, where an upload in parts takes three
+    if location.is_s3:  # one request, where an upload in parts takes three
         location.fs.pipe_file(location.path, content)
     else:
         location.write_bytes(content, durable)
@@ -242,7 +238,7 @@ def _write(location: Location, content: bytes, durable: bool) -> None:
 def _read(location: Location) -> dict[str, Any] | None:
     try:
         # Without a start, s3fs first asks for the size.
-        content = location.fs.cat_file(location.path, start=0 if _is_s3(location) else None)
+        content = location.fs.cat_file(location.path, start=0 if location.is_s3 else None)
         return dict(json.loads(content))
     except (FileNotFoundError, NotADirectoryError):
         return None

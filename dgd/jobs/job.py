@@ -1,5 +1,6 @@
-"""`dgd.submit` and `dgd.Job`."""
+"""`dgd.submit` and `dgd.Job`. Imports wait, as a look at a job needs neither dask nor numba."""
 
+import math
 import secrets
 import warnings
 from collections.abc import Iterator
@@ -10,32 +11,29 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dgd import __version__, config
-from dgd.data.dataset import Dataset
-from dgd.data.recipes import fingerprint_of, recipe_of, with_rows_fixed
+from dgd import __version__
 from dgd.errors import DataError, require
 from dgd.jobs import pace
 from dgd.jobs.access import Access, require_no_credentials
-from dgd.jobs.checks import checked_cluster
 from dgd.jobs.log import lines_of
 from dgd.jobs.status import Status
-from dgd.rows import Floats
-from dgd.rows.views import parts_of
 from dgd.storage.location import Location, PathLike, StorageOptions
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
+    from dgd.data.dataset import Dataset
     from dgd.estimators.base import LinearModel
     from dgd.estimators.per_group import PerGroup
     from dgd.fitting.start import Start
+    from dgd.rows import Floats
 
 _CANCEL_PATIENCE, _START_PATIENCE = 7.0, 30.0
 
 
 def submit(
     model: "LinearModel | PerGroup",
-    data: Dataset | PathLike,
+    data: "Dataset | PathLike",
     job_dir: PathLike,
     *,
     client: Any = None,
@@ -87,11 +85,15 @@ def submit(
     >>> model.n_samples_
     1000
     """
+    from dgd import config
     from dgd.data.arguments import as_dataset
     from dgd.data.fold_groups import with_fold_groups
     from dgd.data.opening import open_dataset
+    from dgd.data.recipes import fingerprint_of, recipe_of, with_rows_fixed
     from dgd.engine.assignment import require_unchanged
     from dgd.estimators.loading import describe
+    from dgd.jobs.checks import checked_cluster
+    from dgd.rows.views import parts_of
 
     if isinstance(data, str) and Location.of(job_dir, storage_options).shares_protocol(data):
         data = open_dataset(data, storage_options=storage_options)
@@ -241,13 +243,13 @@ class Job:
         Status
             The job's state and progress at each look.
         """
-        for _ in pace.WATCH.turns(np.inf if timeout is None else timeout):
+        for _ in pace.WATCH.turns(math.inf if timeout is None else timeout):
             yield (status := self.status())
             if not status.active:
                 return
         raise TimeoutError(f"The job at {self.path} goes on: {status}.")
 
-    def history(self) -> dict[str, Floats]:
+    def history(self) -> "dict[str, Floats]":
         """Return the fit's history up to its last checkpoint, as in a model's `history_`.
 
         Returns
@@ -285,8 +287,6 @@ class Job:
         Exception
             The error of a failed job, with its own type if that is dgd's or Python's.
         """
-        from sklearn.exceptions import ConvergenceWarning
-
         status = next(status for status in self.watch(timeout) if not status.active)
         if status.state == "failed":
             import_module("dgd.estimators.loading")  # and with it every error that a fit raises
@@ -295,6 +295,8 @@ class Job:
             raise RuntimeError(f"The job at {self.path} is {status.state}. Resume it to go on.")
         model = self._model()
         if not model.fitted_model().solution.converged and model.tol != 0:
+            from sklearn.exceptions import ConvergenceWarning
+
             message = f"The job ran out of iterations, after {model.n_iter_:,}, before it met tol."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return model
@@ -331,6 +333,7 @@ class Job:
         ClusterError
             A worker has another dgd, or cannot reach the data or the folder.
         """
+        from dgd.jobs.checks import checked_cluster
         from dgd.jobs.driver import require_same_data
 
         if not self._folder.model.exists():

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dgd import thresholds
 from dgd.display import number, p_value, score_name
 from dgd.engine.leases import one_call
 from dgd.errors import listing
@@ -19,7 +20,6 @@ from dgd.report import coefficients, progress, text
 from dgd.report.charts import safe
 from dgd.report.performance import Performance
 
-_MOST_TERMS = 5000  # for which passes are made for a summary that nobody asked for
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
@@ -89,7 +89,8 @@ def _plain_summary(
     if len(model.theta) > 1:
         return None, ""
     direct, n_fitted = model.solution.moments is not None, model.solution.n_rows
-    if direct or (n_rows == n_fitted + model.separated.n_rows and model.terms.count <= _MOST_TERMS):
+    cheap = model.terms.count <= thresholds.UNASKED_SUMMARY_TERMS
+    if direct or (cheap and n_rows == n_fitted + model.separated.n_rows):
         try:
             return summarise(model, heading, None if direct else data, "nonrobust", None, None), ""
         except ValueError as error:

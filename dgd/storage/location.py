@@ -90,6 +90,10 @@ class Location:
         return bool(self._protocols & _OBJECT_STORAGE)
 
     @property
+    def is_s3(self) -> bool:
+        return "s3" in self._protocols
+
+    @property
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
 

@@ -11,6 +11,7 @@ _BRIDGED_BYTES = 2**13  # a gap between two ranges that costs less than a reques
 
 
 def read_range(location: Location, start: int, stop: int) -> bytes:
+    """Return the bytes from `start` up to `stop`."""
     if not location.is_local:
         return location.fs.cat_file(location.path, start=start, end=stop) if start < stop else b""
     with open(location.path, "rb", buffering=0) as file:  # noqa: PTH123
@@ -32,8 +33,9 @@ class RangeFile(io.RawIOBase):
                 stops.append(span.stop)
         paths = [location.path] * len(stops)
         self._fetched = location.fs.cat_ranges(paths, self._starts, stops) if stops else []
-        for error in (each for each in self._fetched if isinstance(each, Exception)):
-            raise error
+        for content in self._fetched:
+            if isinstance(content, Exception):  # fsspec returns errors among the results
+                raise content
 
     def readable(self) -> bool:
         return True
@@ -64,4 +66,4 @@ class RangeFile(io.RawIOBase):
             first, content = self._starts[index], self._fetched[index]
             if stop <= first + len(content):
                 return content[start - first : stop - first]
-        return self._location.fs.cat_file(self._location.path, start=start, end=stop)
+        return read_range(self._location, start, stop)

@@ -16,6 +16,8 @@ from dgd.storage.location import Location
 
 
 class Staging:
+    """Write into `new` while `locked`, and `commit` to put it in the target's place."""
+
     def __init__(self, target: Location) -> None:
         self._target = Path(target.path).resolve()
         self._folder = self._target.with_name(f".{self._target.name}.writing")

@@ -46,6 +46,8 @@ def test_json(run, solver):
         ("fit typo.zarr", "Check the path"),
         ("fit b.zarr --set learning_rate=5", "too large"),
         ("fit b.zarr --set speed=5", "speed"),
+        ("fit b.zarr --set max_itr=5", "Did you mean 'max_iter'"),
+        ("fit b.zarr --by a --cluster b", "--cluster is not for"),
         ("fit b.zarr --set max_iter=many", "max_iter must be"),
         ("fit b.zarr --solver fast", "solver must be"),
         ("fit b.zarr --test-size 1.5", "test_size"),
@@ -72,6 +74,13 @@ def test_the_demo_cleans_up(tmp_path):
     assert [row[0] for row in rows] == SOLVERS
     assert all(float(row[-1]) < 0.1 for row in rows)
     assert not list(tmp_path.iterdir())
+
+
+def test_info_suggests_a_fit_with_the_offset_that_it_was_given(run, tmp_path):
+    rows = (f"{x / 3},{x * x / 7},{2 * x / 3 + x * x / 7}" for x in range(40))
+    (tmp_path / "t.csv").write_text("\n".join(["x,base,y", *rows]))
+    suggested = run("info t.csv --target y --offset base").out.rpartition("dgd ")[2]
+    assert json.loads(run(f"{suggested} --json").out)["coef"] == pytest.approx({"x": 2})
 
 
 def test_a_name_in_the_data_cannot_act_on_the_terminal(run, tmp_path):
