@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import dgd
+from dgd import process
 from dgd.cli import options
 from dgd.cli.options import add, command, flag, say, show, show_json
 from dgd.display import printable
@@ -113,6 +114,7 @@ def jobs(args: Namespace) -> None:
 
 def up(args: Namespace) -> None:
     """Start a scheduler and workers, print the address, and run until stopped."""
+    process.is_command = False  # a scheduler unpickles its clients' estimators
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     cluster = dgd.local_cluster(
         args.workers,
