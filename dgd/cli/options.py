@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import dgd
 from dgd.display import printable
+from dgd.errors import unknown_name
 
 if TYPE_CHECKING:
     from dgd.estimators.base import LinearModel
@@ -242,11 +243,18 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def make_model(args: Namespace) -> Any:
+    """Return the estimator that the arguments ask for, not yet fitted."""
     given = {"formula": args.formula, "solver": args.solver, "random_state": args.seed}
-    model = getattr(dgd, MODELS[args.model])(**given).set_params(**dict(args.set))
+    kind = getattr(dgd, MODELS[args.model])
+    known = kind().get_params()
+    for name, _ in args.set:
+        if name not in known:
+            raise unknown_name(name, known, f"the parameters of {kind.__name__}")
+    model = kind(**given | dict(args.set))
     if args.by is None:
         return model
-    refuse_by_group(args, "checkpoint coef_init groups cov_type frequency_weights scale report")
+    refuse_by_group(args, "checkpoint coef_init report")
+    refuse_by_group(args, "groups cluster cov_type frequency_weights scale")
     return dgd.PerGroup(model, by=args.by)
 
 
@@ -320,6 +328,11 @@ def require_writable(*paths: str | None) -> None:
 def show(text: object, file: TextIO | None = None) -> None:
     """Print `text`, with any control characters from the data escaped."""
     print(*map(printable, str(text).split("\n")), sep="\n", file=file)
+
+
+def show_json(result: dict[str, Any]) -> None:
+    """Print `result`, with null for the numbers that JSON lacks: NaN and infinity."""
+    print(json.dumps(json.loads(json.dumps(result, default=str), parse_constant=lambda _: None)))
 
 
 def say(message: object) -> None:
