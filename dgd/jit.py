@@ -3,13 +3,15 @@
 import hashlib
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.caching import FunctionCache, NullCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic, overload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -30,30 +32,68 @@ def _code(path: Path) -> str:
 
 
 @cache
-def _digest(file: str) -> str:
-    """Hash the code that the kernels of `file` may call: numba's cache sees only their own file.
+def _with_kernels(folder: Path, pattern: str) -> list[Path]:
+    return [path for path in sorted(folder.glob(pattern)) if _COMPILED.search(_code(path))]
 
-    That is each file with kernels that it imports. Methods of a loss or of sparse rows are called
-    without an import, so `families` and `rows` count as a whole.
+
+@cache
+def _imported(path: Path) -> list[Path]:
+    """Return the files with kernels that a file imports.
+
+    Methods of a loss or of sparse rows are called without an import, so `families` and `rows` count
+    as a whole.
     """
+    files: list[Path] = []
+    for module in _IMPORT.findall(_code(path)):
+        folder, _, name = module.partition(".")
+        pattern = "*" if folder in ("families", "rows") else name.replace(".", "/")
+        files += _with_kernels(_PACKAGE / folder, f"{pattern}.py")
+    return list(dict.fromkeys(files))
+
+
+@cache
+def _digest(file: str) -> str:
+    """Hash the code that the kernels of `file` may call: numba's cache sees only their own file."""
     files = [Path(file), Path(__file__)]
+    seen = set(files)
     for path in files:
-        for module in _IMPORT.findall(_code(path)):
-            folder, _, name = module.partition(".")
-            pattern = "*" if folder in ("families", "rows") else name.replace(".", "/")
-            found = sorted((_PACKAGE / folder).glob(f"{pattern}.py"))
-            files += [f for f in found if f not in files and _COMPILED.search(_code(f))]
+        files += [found for found in _imported(path) if found not in seen]
+        seen.update(_imported(path))
     return hashlib.sha256("".join(map(_code, files)).encode()).hexdigest()[:8]
+
+
+class _Stored(FunctionCache):
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Return the stored code, if any, without first importing all of numba's compiler."""
+        rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
+
+class _Cache:
+    """A kernel's files. They are looked for at its first call: most kernels are only imported."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    @cached_property
+    def _files(self) -> Any:
+        try:
+            return _Stored(self._function)
+        except RuntimeError:  # no folder is writable
+            return NullCache()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._files, name)
 
 
 def _compile(function: Function, fastmath: set[str] | bool, **options: Any) -> Function:
     function.__qualname__ += f"_{_digest(function.__code__.co_filename)}"
     options |= {"nogil": True, "error_model": "numpy", "fastmath": fastmath}
     options["no_cfunc_wrapper"] = True  # nothing calls it, and it takes time to compile
-    try:
-        return cast(Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # no folder is writable
-        return cast(Function, numba.njit(**options)(function))
+    compiled = numba.njit(**options)(function)
+    compiled._cache = _Cache(function)  # noqa: SLF001  what cache=True sets
+    return cast(Function, compiled)
 
 
 def kernel(function: Function) -> Function:

@@ -12,8 +12,6 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from sklearn.exceptions import ConvergenceWarning, DataConversionWarning
-from sklearn.utils.validation import check_is_fitted
 
 from dgd.data.arguments import as_dataset
 from dgd.data.dataset import Dataset
@@ -486,6 +484,8 @@ class LinearModel(_Attributes, PrintedEstimator, ABC):
         computed = specification.formula and specification.formula.response
         absorbing.require_fittable(specification, len(computed or ()) or schema.n_targets)
         if not (schema.flat_target or specification.several_targets or computed):
+            from sklearn.exceptions import DataConversionWarning
+
             message = "A column-vector y was passed when a 1d array was expected. Use y.ravel()."
             _warn(message, DataConversionWarning)
         return specification, data
@@ -507,12 +507,16 @@ class LinearModel(_Attributes, PrintedEstimator, ABC):
         vars(self).pop("feature_names_in_", None)
         vars(self).update(model.attributes(), _fitted=model)
         for message in dict.fromkeys(model.warnings):
+            from sklearn.exceptions import ConvergenceWarning
+
             _warn(message, ConvergenceWarning)
         return self
 
     def fitted_model(self) -> FittedModel:
         """Return the frozen fit, with any change to `coef_` or `intercept_`. For dgd's own use."""
         if "_fitted" not in vars(self):
+            from sklearn.utils.validation import check_is_fitted
+
             check_is_fitted(self, "_fitted")
         return self._fitted.with_coefficients(self.coef_, self.intercept_)
 

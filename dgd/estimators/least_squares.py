@@ -3,8 +3,6 @@
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
-from sklearn.base import clone
-
 from dgd.estimators.base import LinearModel
 from dgd.estimators.docstrings import documented
 from dgd.estimators.sklearn_types import MultiOutputMixin, RegressorMixin
@@ -67,6 +65,8 @@ class LeastSquares(MultiOutputMixin, RegressorMixin, LinearModel):
             raise ValueError(
                 f"A {type(self).__name__} cannot be merged with a {type(other).__name__}."
             )
+        from sklearn.base import clone
+
         own, theirs = self._as_fitted(), other._as_fitted()
         if (own.fit_intercept, own.penalty) != (theirs.fit_intercept, theirs.penalty):
             raise ValueError(f"{self!r} and {other!r} minimise different things. Fit both alike.")

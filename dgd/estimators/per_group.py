@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.utils.validation import check_is_fitted
 
 from dgd.data.dataset import Dataset
 from dgd.display import Panel
@@ -349,7 +348,10 @@ class PerGroup(RegressorMixin, PrintedEstimator):
 
     def fitted_model(self) -> FittedModel:
         """Return the fit as a frozen value. For dgd's own use."""
-        check_is_fitted(self)
+        if "_fitted" not in vars(self):
+            from sklearn.utils.validation import check_is_fitted
+
+            check_is_fitted(self)
         return self._fitted
 
     def __sklearn_is_fitted__(self) -> bool:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import entr, expit, logit
+import scipy  # which loads `special` on first use
 
 from dgd.families.base import Family, explained
 from dgd.families.elementary import exp, log1p
@@ -36,10 +36,10 @@ class Binomial(Family):
     loss = LogisticLoss()
 
     def link(self, mean: Any) -> Any:
-        return logit(mean)
+        return scipy.special.logit(mean)
 
     def mean(self, margins: Floats) -> Floats:
-        return expit(margins)
+        return scipy.special.expit(margins)
 
     def expected_curvature(self, margin: float) -> float:
         return self.loss.curvature(margin, 0.0)
@@ -56,7 +56,7 @@ class Binomial(Family):
 
     def scores(self, loss: float, measures: list[float]) -> dict[str, float]:
         share, accuracy = measures
-        entropy = float(entr(share) + entr(max(1 - share, 0)))
+        entropy = float(scipy.special.entr([share, max(1 - share, 0)]).sum())
         d2 = explained(loss, entropy)
         return {"accuracy": accuracy, "log_loss": loss, "d2": d2, "deviance": 2 * loss}
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from scipy.special import softmax
+import scipy  # which loads `special` on first use
 
 from dgd.families.binomial import Binomial
 from dgd.rows import Floats
@@ -21,7 +21,7 @@ class Softmax(Binomial):
 
     def mean(self, margins: Floats) -> Floats:
         """Return each class's probability."""
-        return softmax(margins, axis=-1)
+        return scipy.special.softmax(margins, axis=-1)
 
 
 def family_of(n_classes: int) -> Binomial:

@@ -15,7 +15,6 @@ from zstandard import ZstdCompressor
 
 from dgd.errors import DataError
 from dgd.formats.files.file import File
-from dgd.formats.zarr.writer import TEXT, ArrayWriter, read_group, write_group
 from dgd.read_ahead import ReadAhead
 from dgd.storage.location import Location
 from dgd.storage.staging import Staging
@@ -150,6 +149,8 @@ def _parquet(file: File, tables: Iterator[pa.Table]) -> None:
 
 
 def _zarr(file: File, tables: Iterator[pa.Table]) -> None:
+    from dgd.formats.zarr.writer import ArrayWriter, write_group
+
     first, n_rows = next(tables), 0
     with _new_group(file.location) as location:
         arrays, chunk_rows = [], min(max(len(first), 1), _ROWS_AT_ONCE)
@@ -172,6 +173,8 @@ def _zarr(file: File, tables: Iterator[pa.Table]) -> None:
 
 def _values(name: str, table: pa.Table) -> Any:
     """Convert a column for zarr: to floats with NaN for gaps, or to text, which keeps digits."""
+    from dgd.formats.zarr.writer import TEXT
+
     column = Column.of(table[name])
     if pa.types.is_floating(column.values.type) or (
         name == "prediction" and column.kind is not Kind.TEXT
@@ -185,6 +188,8 @@ def _values(name: str, table: pa.Table) -> Any:
 @contextmanager
 def _new_group(location: Location) -> Iterator[Location]:
     """Yield where to write a group. A failure leaves `location` as it was."""
+    from dgd.formats.zarr.writer import read_group
+
     replaceable = location.is_local and read_group(location).keys() == _MARK.keys()
     if location.exists() and not replaceable:
         raise FileExistsError(f"{location} exists. Use another path, or delete it first.")

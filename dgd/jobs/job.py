@@ -87,11 +87,11 @@ def submit(
     """
     from dgd import config
     from dgd.data.arguments import as_dataset
-    from dgd.data.fold_groups import with_fold_groups
     from dgd.data.opening import open_dataset
     from dgd.data.recipes import fingerprint_of, recipe_of, with_rows_fixed
     from dgd.engine.assignment import require_unchanged
     from dgd.estimators.loading import describe
+    from dgd.fitting.id_columns import with_fold_ids
     from dgd.jobs.checks import checked_cluster
     from dgd.rows.views import parts_of
 
@@ -101,7 +101,7 @@ def submit(
     if groups is not None:
         valid = isinstance(groups, str) and hasattr(model, "cv")
         require(valid, "groups", "a column's name, for a model that cross-validates", groups)
-        data = with_fold_groups(data, groups)
+        data = with_fold_ids(data, groups)
     recipe, opened = recipe_of(data), data.unread
     require_no_credentials(recipe)
     model.validate(data)

@@ -19,6 +19,7 @@ from dgd.__main__ import run
 run()
 """
 NEVER = "distributed dask.array dask.dataframe formulaic sqlglot pyarrow.dataset tqdm"
+COMPILER = "numba.np.random.generator_methods"  # numba imports it only to compile
 
 
 @pytest.fixture(autouse=True)
@@ -51,11 +52,32 @@ def test_a_look_at_a_job_loads_nothing_that_fits(line):
 @pytest.mark.parametrize(
     ("line", "unneeded"),
     [
-        ("ingest t.parquet new.zarr --target y", "sklearn scipy.stats"),
+        ("ingest t.parquet new.zarr --target y", "scipy.special"),
         ("fit t.csv --target y --out new.npz", "zarr pyarrow.parquet"),
+        ("fit t.zarr --model ridge-cv", "pandas pyarrow.parquet"),
+        ("predict m.npz t.parquet --out new.parquet", "zarr"),
+        ("predict m.npz t.zarr --out new.csv", "pyarrow.parquet"),
         ("score m.npz t.parquet", "zarr"),
+        ("score m.npz t.zarr", "pandas"),
     ],
 )
 def test_a_command_loads_only_what_it_needs(line, unneeded):
     assert main(line.replace("new.", "first.").split()) == 0  # so that its kernels are compiled
-    assert not loaded(line, f"{unneeded} {NEVER}")
+    assert not loaded(line, f"{unneeded} {COMPILER} sklearn scipy.stats {NEVER}")
+
+
+def test_without_scikit_learn_estimators_have_the_same_parameters_and_names():
+    script = """
+import dgd
+from dgd.cli.options import MODELS
+for name in MODELS.values():
+    for given in {}, {"tol": 0, "formula": "y ~ a", "bounds": {"a": [0, None]}}:
+        model = getattr(dgd, name)(**given)
+        print(*repr(model).split(), model.get_params())
+"""
+    ours, theirs = (
+        subprocess.check_output([sys.executable, "-c", first + script], text=True)
+        for first in ("import dgd.process; dgd.process.is_command = True", "")
+    )
+    assert ours == theirs
+    assert "Ridge(bounds={'a': [0, None]}, formula='y ~ a', tol=0)" in ours
