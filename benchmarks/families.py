@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 import dgd
-from benchmarks.harness import METHOD, compare, comparison_heading, timed
+from benchmarks.harness import METHOD, compare, compare_at_equal_accuracy, comparison_heading, timed
 
 CV_GLMNET = """
 given <- commandArgs(TRUE)
@@ -33,7 +33,6 @@ def run(folder, only):
 
 
 def softmax(folder):
-    """dgd gets the loosest `tol` at which it is as near to the optimum as the peer."""
     from sklearn.linear_model import LogisticRegression
 
     for n, p, k in (400_000, 256, 20), (100_000, 64, 50):
@@ -44,25 +43,17 @@ def softmax(folder):
         y = (margins + random.gumbel(size=(n, k))).argmax(axis=1)
         data = dgd.Dataset(X, y).to_zarr(folder / "rows.zarr", mode="w")
         fit = partial(coefficients, dgd.LogisticRegression, data)
-        exact, work = timed(fit, most=1), f"softmax, {n:,} × {p}, {k} classes"
         peers = {
             solver: timed(partial(coefficients, LogisticRegression, X, y, solver=solver, tol=tol))
             for solver, tol in (("lbfgs", 1e-6), ("newton-cg", 1e-6))
         }
         name = min(peers, key=lambda name: peers[name][0])
-        off = error(peers[name][1], exact[1])
-        tol = next(t for t in 0.1 ** np.arange(1, 10) if error(fit(tol=t), exact[1]) <= off)
-        peer, name = peers[name], f"scikit-learn's {name}, off by {off:.0e}"
-        compare(f"{work}, tol={tol:.0e}", name, peer, timed(partial(fit, tol=tol)), 15, 3 * off)
-        compare(f"{work}, by default", name, peer, exact, None, 3 * off)
+        work = f"softmax, {n:,} × {p}, {k} classes"
+        compare_at_equal_accuracy(work, f"scikit-learn's {name}", peers[name], fit, 15)
 
 
 def coefficients(kind, *rows, **parameters):
     return kind(max_iter=10_000, **parameters).fit(*rows).coef_
-
-
-def error(coef, exact):
-    return np.abs(coef - exact).max() / np.abs(exact).max()
 
 
 def tariffs(folder):
@@ -83,10 +74,10 @@ def tariffs(folder):
             glum = GeneralizedLinearRegressor(
                 family=TweedieDistribution(power), link="log", drop_first=True, gradient_tol=1e-7
             )
-            peer = timed(lambda: glum.fit(X, y, offset=offset).coef_[:p], most=1)  # noqa: B023
-            ours = timed(lambda: dgd.TweedieRegressor(power=power).fit(data).coef_[:p])  # noqa: B023
+            peer = timed(lambda: glum.fit(X, y, offset=offset).coef_, most=1)  # noqa: B023
+            fit = partial(coefficients, dgd.TweedieRegressor, data, power=power)
             work = f"power {power} with an offset, {n:,} × {p} and {sum(sizes):,} levels"
-            compare(work, "glum", peer, ours, 5, tolerance=1e-4)
+            compare_at_equal_accuracy(work, "glum", peer, fit, 5)
 
 
 def path(folder):

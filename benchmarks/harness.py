@@ -77,6 +77,24 @@ def compare(work, peer_name, peer, ours, target=None, tolerance=1e-8):
     row(work, peer_name, f"{peer[0]:.3g}", f"{ours[0]:.3g}", f"{ratio:.1f}×", verdict)
 
 
+def compare_at_equal_accuracy(work, peer_name, peer, fit, target):
+    """Print a row for the loosest `tol` that is as near the optimum as the peer, and the default's.
+
+    `fit` takes `tol` and returns coefficients.
+    """
+    exact = timed(fit)
+
+    def error(coef):
+        return np.abs(coef - exact[1]).max() / np.abs(exact[1]).max()
+
+    off = error(peer[1])
+    tol = next((t for t in 0.1 ** np.arange(1, 9) if error(fit(tol=t)) <= off), 1e-9)
+    name, agreement = f"{peer_name}, off by {off:.0e}", max(3 * off, 1e-8)
+    assert off < 0.05
+    compare(f"{work}, tol={tol:.0e}", name, peer, timed(lambda: fit(tol=tol)), target, agreement)
+    compare(f"{work}, by default", name, peer, exact, None, agreement)
+
+
 @contextmanager
 def cluster(n_workers=2):
     with dgd.local_cluster(n_workers, threads_per_worker=1) as workers, Client(workers) as client:

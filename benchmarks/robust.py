@@ -2,12 +2,14 @@
 
 import shutil
 import subprocess
+from functools import partial
 
 import dask
 import numpy as np
 
 import dgd
-from benchmarks.harness import METHOD, compare, comparison_heading, timed
+from benchmarks.families import coefficients
+from benchmarks.harness import METHOD, compare, compare_at_equal_accuracy, comparison_heading, timed
 
 QUANTILE_SHAPES = (5_000_000, 20), (500_000, 100)
 HUBER_SHAPES = (2_000_000, 20), (200_000, 200)
@@ -63,6 +65,5 @@ def huber(folder):
     for n, p in HUBER_SHAPES:
         X, y, data = heavy_tails(folder, n, p)
         peer = timed(lambda X=X, y=y: HuberRegressor(max_iter=1000).fit(X, y).coef_, most=1)
-        seconds, model = timed(lambda data=data: dgd.HuberRegressor().fit(data))
-        work = f"Huber, {n:,} × {p}, {model.n_passes_} passes"
-        compare(work, "scikit-learn", peer, (seconds, model.coef_), 15, tolerance=1e-4)
+        fit = partial(coefficients, dgd.HuberRegressor, data)
+        compare_at_equal_accuracy(f"Huber, {n:,} × {p}", "scikit-learn", peer, fit, 15)

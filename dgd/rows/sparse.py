@@ -143,7 +143,7 @@ def _take(S: SparseRows, rows: Positions) -> tuple[Any, Any, Any]:
     return starts, columns, values
 
 
-_ONES = np.ones(2**18, np.float32)
+_ONES, _COUNTS = np.ones(2**18, np.float32), np.array([0.0, 1.0])
 
 
 class Codes(NamedTuple):
@@ -176,24 +176,32 @@ class Codes(NamedTuple):
         for entry in range(len(self.places)):
             places, values = of_rows(self.places[entry], rows), of_rows(self.values[entry], rows)
             for t in range(len(rows)):
-                value = factor * values[t] * vector[np.uint32(max(places[t], 0))]
-                result[t] += value if places[t] >= 0 else 0.0
+                at, count = column_or_none(places[t])
+                result[t] += count * factor * values[t] * vector[at]
         for category in range(len(self.columns)):
             columns = of_rows(self.columns[category], rows)
             for t in range(len(rows)):
-                value = factor * vector[np.uint32(max(columns[t], 0))]
-                result[t] += value if columns[t] >= 0 else 0.0
+                at, count = column_or_none(columns[t])
+                result[t] += count * factor * vector[at]
 
     def add_scaled(self, rows: Positions, factors: Any, total: Any) -> None:
         for entry in range(len(self.places)):
             places, values = of_rows(self.places[entry], rows), of_rows(self.values[entry], rows)
             for t in range(len(rows)):
-                value = factors[t] * values[t]
-                total[np.uint32(max(places[t], 0))] += value if places[t] >= 0 else 0.0
+                at, count = column_or_none(places[t])
+                total[at] += count * factors[t] * values[t]
         for category in range(len(self.columns)):
             columns = of_rows(self.columns[category], rows)
             for t in range(len(rows)):
-                total[np.uint32(max(columns[t], 0))] += factors[t] if columns[t] >= 0 else 0.0
+                at, count = column_or_none(columns[t])
+                total[at] += count * factors[t]
+
+
+@inlined_kernel
+def column_or_none(column: np.int32) -> tuple[np.uint32, float]:
+    """Return a column and 1, or two zeros for none. A test would guess wrong at each reference."""
+    count = np.uint32(~column) >> np.uint32(31)
+    return np.uint32(column * count), _COUNTS[count]
 
 
 @kernel

@@ -34,6 +34,7 @@ _FEW_PAIRS, _MOST_PAIRS = 10, 200  # that a descent remembers
 _NEGLIGIBLE = 2e7  # operations, which take as long as starting a few passes
 _OPERATIONS_PER_READ = 36  # by BLAS, in the time that a pass takes for one value
 _HEAD_SHARE, _HEAD_ROWS_PER_FEATURE, _ROBUST_ROWS_PER_FEATURE = 16, 200, 50
+_NEWTON_ROWS_PER_FEATURE = 100
 _MOST_BATCHES = 64
 _MOST_IN_LOCKSTEP = 600  # features
 _FEW_FOR_SOFTMAX, _SOFTMAX_OPERATIONS = 100, 2e9  # coefficients, and the cost of one Hessian
@@ -258,7 +259,10 @@ def plan(
     if solver in (Solver.NORMAL, Solver.NEWTON):
         shape.require(nbytes := shape.direct_bytes(smooth))
         if solver is Solver.NEWTON:
-            return Plan(Method.NEWTON, settings, nbytes + vectors, True, resident)
+            cold = not (settings.start and settings.start.theta[:, :-1].any())
+            plain = smooth and cold and settings.tol and not (resident or family.constant_hessian)
+            head = _head(shape, _NEWTON_ROWS_PER_FEATURE) if plain else None
+            return Plan(Method.NEWTON, settings, nbytes + vectors, True, resident, head=head)
         # Categories are often nested, which takes further passes to confirm.
         small = shape.layout.n_rows * schema.row_bytes <= _SMALL_BYTES
         return Plan(
@@ -275,7 +279,9 @@ def plan(
     usable = smooth or 0 < schema.n_dense <= _MOST_SAMPLED_FOR_L1
     sample_size = sampled.sample_size if usable else 0
     full_batch = smooth and not settings.stochastic
-    plain = full_batch and not (resident or settings.start or penalty.standardize)
+    plain = full_batch and not (
+        resident or settings.start or penalty.standardize or schema.n_sparse
+    )
     return Plan(
         method,
         settings,
@@ -365,14 +371,15 @@ def _robust(shape: Shape, family: Family, settings: Settings, resident: bool) ->
             f"{format_bytes(shape.memory)}. Use fewer terms, or raise dgd.memory."
         )
     plain = settings.tol > 0 and size < n // _HEAD_SHARE and not (resident or settings.start)
-    head = _head(shape, _ROBUST_ROWS_PER_FEATURE) if plain and shape.layout.unfiltered else None
+    plain &= shape.layout.unfiltered and not shape.schema.n_sparse
+    head = _head(shape, _ROBUST_ROWS_PER_FEATURE) if plain else None
     return Plan(method, replace(settings, solver=solver), nbytes, True, resident, size, head=head)
 
 
 def _head(shape: Shape, rows_per_feature: int = _HEAD_ROWS_PER_FEATURE) -> range | None:
     """Return the first rows, if a small share of them is enough to come near the optimum."""
     n, blocks = shape.layout.n_rows // _HEAD_SHARE, shape.layout.blocks
-    if shape.schema.n_sparse or n < rows_per_feature * shape.schema.n_features:
+    if n < rows_per_feature * shape.schema.n_features:
         return None
     return range(blocks[len(blocks) // _HEAD_SHARE].start or n)
 

@@ -12,7 +12,7 @@ import numpy as np
 from dgd.jit import add_four_doubles, inlined_kernel, kernel, prefetch
 from dgd.rows import Array, Floats, Positions, Reduction, Schema, SparseRows, Tile
 from dgd.rows.arrays import of_rows
-from dgd.rows.sparse import Codes
+from dgd.rows.sparse import Codes, column_or_none
 from dgd.stats.moments import Arrowhead, DiagonalMoments, Moments, Triangle
 from dgd.storage.records import record
 
@@ -192,7 +192,7 @@ def _add_entries(
     d, width, flat = X.shape[1], np.uint64(sums.shape[1]), sums.ravel()
     size, n_slab = 2 + len(shift), max(_SLAB_VALUES // (2 + len(shift)), 1)
     z, at = np.empty((n_slab, size)), np.empty(n_slab, np.int64)
-    m, ones, row_sums = len(S.places), np.ones(n_slab), 0.0
+    m, ones, factors, row_sums = len(S.places), np.ones(n_slab), np.empty(n_slab), 0.0
     runs, by_row, scaled = _runs(S.places), np.empty((n_slab, m)), np.empty(n_slab)
     for first in range(0, len(rows), n_slab):
         slab = rows[first : first + n_slab]
@@ -213,16 +213,17 @@ def _add_entries(
                 others, theirs = _entry(S, earlier, slab, ones)
                 for t in range(len(slab)):
                     place = (columns[t] - d) * np.int64(width) + size + others[t] - d
-                    at[t] = place if min(columns[t], others[t]) >= 0 else -1
+                    both = min(columns[t], others[t]) >= 0  # else a zero is added, without a test
+                    at[t], factors[t] = place if both else 0, scaled[t] if both else 0.0
                 for t in range(len(slab) if len(flat) > _CACHED_VALUES else 0):
                     prefetch(flat.ctypes.data + 8 * at[t])
                 in_four = earlier + 4 <= min(entry, m) and runs[earlier]
                 for t in range(len(slab)):
-                    if at[t] >= 0 and in_four:
+                    if in_four:
                         own = np.uint64(t * m + earlier)
-                        add_four_doubles(flat, np.uint64(at[t]), by_row, own, scaled[t])
-                    elif at[t] >= 0:
-                        flat[np.uint64(at[t])] += scaled[t] * theirs[t]
+                        add_four_doubles(flat, np.uint64(at[t]), by_row, own, factors[t])
+                    else:
+                        flat[np.uint64(at[t])] += factors[t] * theirs[t]
                 earlier += 4 if in_four else 1
         for t in range(0 if len(S.columns) else len(slab)):
             row_sums += weights[t] * totals[t] ** 2
@@ -255,12 +256,12 @@ def _add_rows(flat: Floats, width: Any, columns: Array, d: int, z: Floats, value
     size, four = np.uint64(z.shape[1]), np.uint64(4)
     in_fours = size - size % four
     for t in range(len(columns)):
-        if columns[t] >= 0:
-            row, at = np.uint64(columns[t] - d) * width, np.uint64(t) * size
-            for j in range(np.uint64(0), in_fours, four):
-                add_four_doubles(flat, row + j, z, at + j, values[t])
-            for j in range(size - in_fours):
-                flat[row + in_fours + j] += values[t] * z[t, in_fours + j]
+        column, count = column_or_none(np.int32(columns[t] - d))
+        row, at, value = np.uint64(column) * width, np.uint64(t) * size, count * values[t]
+        for j in range(np.uint64(0), in_fours, four):
+            add_four_doubles(flat, row + j, z, at + j, value)
+        for j in range(size - in_fours):
+            flat[row + in_fours + j] += value * z[t, in_fours + j]
 
 
 @inlined_kernel

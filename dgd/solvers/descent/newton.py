@@ -2,17 +2,21 @@
 
 While they pay, an iteration goes on with chord steps: the same Hessian, with BFGS's updates.
 
+On many rows it starts from a fit to the first of them.
+
 With an L1 penalty the step is the lasso's solution on the quadratic model.
 """
 
 import math
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
+from dgd.errors import DataError
 from dgd.families.gaussian import Gaussian
 from dgd.rows import Floats
 from dgd.solvers.descent.line_search import (
@@ -28,7 +32,7 @@ from dgd.solvers.direct import normal
 from dgd.solvers.direct.equations import Equations, as_active_set
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective, Solution
-from dgd.solvers.penalty import Strengths
+from dgd.solvers.penalty import Penalty, Strengths
 from dgd.solvers.plan import Plan
 from dgd.stats.means import Means
 from dgd.stats.moments import reciprocal
@@ -38,11 +42,26 @@ from dgd.storage.records import record
 _LEAST_DAMPING = 1e-12  # of the mean curvature
 _MOST_KEPT_BYTES = 2**24  # of a pass before the first iteration, which each checkpoint holds
 _FAR = 0.02  # from the optimum, in margins: a Hessian that is taken there is soon out of date
+_HEAD_ITERATIONS, _PRIOR, _ALIKE = 4, 2.0, 1.25  # the last is a ratio of mean losses
+_LEAST_REST = 0.05
 _MOST_CHORD_STEPS = 8  # a Hessian costs about four gradients, and may take another after it
 
 
 def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
     return Newton(objective, plan).run(monitor)
+
+
+def _fit_of_head(objective: Objective, plan: Plan) -> "Newton | None":
+    """Return a rough fit to the first rows, in which a ridge holds any level that is rare there."""
+    is_sparse = np.arange(objective.n_features) >= objective.schema.n_dense
+    penalty = objective.penalty or Penalty(l2=_PRIOR, factors=is_sparse * 1.0)
+    rough = replace(plan, head=None, settings=replace(plan.settings, tol=_FAR))
+    with suppress(DataError):  # the first rows may be few, or of one class
+        head = Newton(replace(objective, rows=plan.head, penalty=penalty), rough)
+        head.watch_separation = False
+        if any(head.step(1).distance <= 1 for _ in range(_HEAD_ITERATIONS)):
+            return head if head.state.point.loss > 0 else None
+    return None
 
 
 @record("NewtonState", "point iteration last_move n_failures precise mark damping")
@@ -69,21 +88,33 @@ class _Model:
 class Newton(LineSearchDescent):
     state: NewtonState
     _model: _Model
+    _rest: float  # the share of the estimated step that is expected to be left after it
     _first_size: float  # of the step that a smooth model was made for
 
     def __init__(self, objective: Objective, plan: Plan) -> None:
         shape, start = objective.shape, plan.settings.start
         n_levels = shape.n_eliminated(objective.penalty.smooth)
         # All rows have one curvature at the null model, so XᵀX is its Hessian but for a factor.
-        at_null = start is None and scatter_bytes(shape.schema, n_levels) <= _MOST_KEPT_BYTES
-        self._plain = normal.gather(objective) if at_null else None
+        can_keep = scatter_bytes(shape.schema, n_levels) <= _MOST_KEPT_BYTES
+        head = _fit_of_head(objective, plan) if plan.head and can_keep else None
+        self._plain = normal.gather(objective) if can_keep and not (start or head) else None
         moments = self._plain.moments if self._plain else objective.statistics().diagonal
         problem = Problem.of(objective, moments)
-        super().__init__(problem, plan, problem.start(start))
+        point = problem.start(head.iterate() if head else start)
+        if head and not 1 / _ALIKE < point.loss / head.state.point.loss < _ALIKE:
+            head, point = None, problem.start(start)
+        super().__init__(problem, plan, point)
         self.state = NewtonState(**vars(self.state))
+        if head:  # its Hessian takes θ so near that one of all rows will do to the end
+            self._model = replace(
+                head._model,
+                curvature=head._model.curvature * point.weight / head.state.point.weight,
+            )
+            self.state.point = self._search(self._solve(-point.gradient))[0]
 
     def propose(self) -> Floats:
         vars(self).pop("_model", None)  # which frees XᵀX
+        self._rest = 1.0
         local, hessian, curvature = self._hessian()
         strengths = self.problem.strengths(self.state.point.weight, per=curvature)
         means, p = hessian.moments.means, local.n_features
@@ -129,6 +160,9 @@ class Newton(LineSearchDescent):
         pairs = deque[tuple[Floats, Floats]](maxlen=_MOST_CHORD_STEPS)
         while length == 1 and self.tolerance < (left := self.estimate()).size < last / 2:
             rate = left.size / last * (1 if pairs else 2)  # chord steps shrink half as fast
+            if left.size * (rest := max(2 * rate, _LEAST_REST)) <= self.tolerance:
+                self._rest = rest  # the last step is taken without a pass
+                break
             slow = math.log(self.tolerance / left.size) < _MOST_CHORD_STEPS * math.log(rate)
             if (slow and left.size < far) or self._needs_precision(left):
                 break
@@ -137,6 +171,9 @@ class Newton(LineSearchDescent):
             before, last = state.point, left.size
             state.point, length = self._search(step)
         return before
+
+    def _distance(self, left: Estimate) -> float:
+        return self._rest * super()._distance(left)
 
     def _hessian(self) -> tuple[Objective, Equations, float]:
         """Return least squares with the Hessian here, its equations, and the factor they lack."""
