@@ -11,6 +11,7 @@ SUITES = {
     "speed": "the headline table, on 2,000,000 × 100",
     "shapes": "the same work on tall, wide and float32 data",
     "files": "from CSV and Parquet to a model and to predictions",
+    "commands": "fit, score, predict and ingest as whole processes",
     "lake": "from partitioned Parquet to a model, a store and predictions",
     "formulas": "fits from a formula, and a prediction for one row",
     "families": "softmax, tariffs, and a cross-validated logistic path (needs R for that)",

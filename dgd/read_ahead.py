@@ -1,13 +1,16 @@
 """A queue that works on the next few items while the caller uses the last."""
 
+import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import Generic, Self, TypeVar
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
+
+_MOST_THREADS = 4
 
 
 class ReadAhead(Generic[Item, Value]):
@@ -54,3 +57,12 @@ class ReadAhead(Generic[Item, Value]):
     def _top_up(self) -> None:
         for item in islice(self._items, self._depth - len(self._coming)):
             self._coming.append((item, self._pool.submit(self._read, item)))
+
+
+def side_by_side(function: Callable[[Item], Value], items: Sequence[Item]) -> Iterator[Value]:
+    """Yield the results in order, which a few threads work out."""
+    if len(items) < 2:
+        yield from map(function, items)
+        return
+    with ReadAhead(function, items, min(os.cpu_count() or 1, _MOST_THREADS)) as results:
+        yield from results

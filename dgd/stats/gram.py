@@ -17,7 +17,7 @@ from numba.extending import get_cython_function_address
 from dgd.jit import kernel, strict_kernel
 from dgd.rows import Array, Floats, Positions
 
-# The kernel keeps 16 sums in registers, which leaves room to spare only with AVX-512.
+# Beyond so many columns BLAS is faster than the kernel.
 MOST_COLUMNS = 400 if get_host_cpu_features().get("avx512f") else 48
 _SLAB = 512  # rows whose columns stay in the second-level cache
 _GROUP = 32  # rows that stay in the first-level cache while they are transposed
@@ -67,19 +67,20 @@ def add_scatter(
 
 @kernel
 def _add_products(columns: Floats, n: int, products: Floats) -> None:
-    """Add the dot products of four columns with four others at a time, over `n` rows."""
-    for i in range(0, len(columns), 4):
-        a, b, c, d = columns[i], columns[i + 1], columns[i + 2], columns[i + 3]
-        for j in range(i, len(columns), 4):
-            e, f, g, h = columns[j], columns[j + 1], columns[j + 2], columns[j + 3]
-            ae = af = ag = ah = be = bf = bg = bh = ce = cf = cg = ch = de = df = dg = dh = 0.0
+    """Add the dot products of four columns with two others at a time, over `n` rows.
+
+    Sixteen registers hold their eight sums and six values.
+    """
+    for j in range(0, len(columns), 4):
+        e, f, g, h = columns[j], columns[j + 1], columns[j + 2], columns[j + 3]
+        for i in range(0, j + 4, 2):
+            a, b = columns[i], columns[i + 1]
+            ae = af = ag = ah = be = bf = bg = bh = 0.0
             for k in range(n):
                 ae, af, ag, ah = _add_four(ae, af, ag, ah, a[k], e[k], f[k], g[k], h[k])
                 be, bf, bg, bh = _add_four(be, bf, bg, bh, b[k], e[k], f[k], g[k], h[k])
-                ce, cf, cg, ch = _add_four(ce, cf, cg, ch, c[k], e[k], f[k], g[k], h[k])
-                de, df, dg, dh = _add_four(de, df, dg, dh, d[k], e[k], f[k], g[k], h[k])
-            sums = (ae, af, ag, ah), (be, bf, bg, bh), (ce, cf, cg, ch), (de, df, dg, dh)
-            for down in range(4):
+            sums = (ae, af, ag, ah), (be, bf, bg, bh)
+            for down in range(2):
                 for across in range(4):
                     products[i + down, j + across] += sums[down][across]
 

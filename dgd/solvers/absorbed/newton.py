@@ -43,7 +43,7 @@ _SHORTEST = 2**-30  # share of a step
 _RESTLESS = 0.1  # a move of the margins that a last step has no other reason for than separation
 
 
-@record("AbsorbedState", "coef effects loss move shift length size slow expected")
+@record("AbsorbedState", "coef effects loss move shift length size expected")
 @dataclass
 class AbsorbedState:
     """The point at which the next pass is made, and the step that led there."""
@@ -55,7 +55,6 @@ class AbsorbedState:
     shift: Any = 0.0  # of the effects in the margin
     length: float = 1.0  # the share of the whole step that those are
     size: float = math.inf  # of the whole step, in margins
-    slow: bool = False  # as `Schur` found
     expected: bool = False  # a last pass finds the effects under the curvature that errors assume
 
 
@@ -79,7 +78,7 @@ class AbsorbedNewton(Descent):
         self.dropped, self.schur = start.step.dropped, start.schur
         kind: Any = type(start.equations.moments)
         self._moments = Reduction("", partial(kind.zero, p + 1), kind.add, 8 * (p + 1) ** 2)
-        self.state = AbsorbedState(coef, start.step.effects, slow=start.schur.slow)
+        self.state = AbsorbedState(coef, start.step.effects)
 
     def iterate(self) -> Iterate:
         return Iterate(np.append(self.state.coef, 0.0)[None])
@@ -117,7 +116,7 @@ class AbsorbedNewton(Descent):
     def _advance(self, table: Table, sums: Floats, moments: Any) -> tuple[float, float]:
         """Take Newton's step. Return the distance that it leaves, and the gradient's norm."""
         state, strengths, p = self.state, self._strengths, len(self.dropped)
-        self.schur = Schur(self._panel, table, sums[:, p + 1].copy(), state.slow)
+        self.schur = Schur(self._panel, table, sums[:, p + 1].copy(), self.schur.blocks)
         equations = Equations(moments, p, False)
         # White columns have their errors in proportion, however nearly dependent they are.
         factor: Any = equations.factorise(np.zeros(p))[0]
@@ -127,7 +126,6 @@ class AbsorbedNewton(Descent):
         floor = np.append(FLOOR * ones, self._scale * max(FLOOR, (self._tol / 10) ** 2))
         solved, error = sums @ whitening, min(state.size**2, _ROUGHEST)
         explained = self.schur.solve(solved, np.append(ones, 0.0), floor, error, _MOST_ITERATIONS)
-        state.slow = self.schur.slow
 
         sizes, vectors = eigh(np.eye(rank) - explained[:rank, :rank])
         root = np.sqrt(np.maximum(sizes, _LEAST_LEFT))[:, None] * vectors.T @ rows

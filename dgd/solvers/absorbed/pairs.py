@@ -139,7 +139,7 @@ def _place(
         prefetch(at_ends + 8 * np.int64(rows[t + 2 * _AHEAD]))
         ahead = np.int64(ends[rows[t + _AHEAD]])
         prefetch(at_columns + 4 * ahead)
-        prefetch(at_weights + 8 * ahead)
+        prefetch(at_weights + weights.itemsize * ahead)
         i, at = chosen[t], ends[rows[t]]
         for k in range(own + one, np.uint64(numbers.shape[1])):
             columns[at], weights[at] = numbers[i, k], 1 if w is None else w[i]

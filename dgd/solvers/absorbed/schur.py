@@ -6,6 +6,7 @@ that proves slow, each effect's own block does: the Laplacian of the links betwe
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
@@ -23,6 +24,7 @@ Operator = Callable[[Floats], Floats]
 Allowed = Callable[[Floats], Floats]  # from the squares explained so far, the error's
 
 _SLOW = 0.1  # an iteration leaves more than this share of the squared error
+_STALE = 4  # a factor by which the weight of a level has changed
 _FEW_LEVELS = 32  # conjugate gradients need no more iterations than that
 _INNER_ERROR, _INNER_ITERATIONS = 1e-3, 30
 _EDGE_BYTES = 80  # with its share of the factor
@@ -31,12 +33,28 @@ _SLAB = 2**12
 _NONE = 2**32 - 1
 
 
+@dataclass(frozen=True)
+class Blocks:
+    """The Laplacians of the smaller effects, and the levels' weights that they were made for."""
+
+    laplacians: list[tuple[slice, Laplacian]]
+    diagonal: Floats
+
+    def suit(self, diagonal: Floats) -> bool:
+        """Tell whether they will do for other weights."""
+        low, high = np.minimum(diagonal, self.diagonal), np.maximum(diagonal, self.diagonal)
+        return bool((high <= _STALE * low).all())
+
+
 class Schur:
     """`diagonal` has the weight of each level."""
 
-    def __init__(self, panel: Panel, table: Table, diagonal: Floats, slow: bool = False) -> None:
-        """`slow` says that the diagonal is known to be a poor preconditioner."""
-        self._panel, self._table, self._diagonal, self.slow = panel, table, diagonal, slow
+    def __init__(
+        self, panel: Panel, table: Table, diagonal: Floats, known: Blocks | None = None
+    ) -> None:
+        """`known` are the `blocks` of the same rows under other weights."""
+        self._panel, self._table, self._diagonal = panel, table, diagonal
+        self.blocks = known if known is None or known.suit(diagonal) else self._blocks()
         self._n = n = int(panel.starts[1])
         self._inverse = reciprocal(diagonal[:n])
         self.n_iter, self.converged = 0, True
@@ -91,9 +109,9 @@ class Schur:
                 break
             before = descent.squares
             descent.step(active)
-            if not self.slow and (descent.squares > _SLOW * before)[active].any():
-                self.slow = True
-                if self._laplacians:
+            if not self.blocks and (descent.squares > _SLOW * before)[active].any():
+                self.blocks = self._blocks()
+                if self.blocks.laplacians:
                     descent.restart()
         self.n_iter = max(self.n_iter, descent.n_iter)
         return descent.solution, descent.residuals
@@ -104,7 +122,7 @@ class Schur:
 
     def _precondition(self, residuals: Floats) -> Floats:
         result = residuals * self._scale[:, None]
-        for own, laplacian in self._laplacians if self.slow else ():
+        for own, laplacian in self.blocks.laplacians if self.blocks else ():
             inner = _Conjugate(laplacian.times, laplacian.approximate, residuals[own])
             for _ in range(_INNER_ITERATIONS):
                 if not (active := inner.squares > _INNER_ERROR * inner.explained).any():
@@ -120,9 +138,9 @@ class Schur:
         diagonal = self._table.add_to(0 * weights, partial(_add_links, self._inverse), self._n)
         return reciprocal(diagonal * (diagonal > NEGLIGIBLE * weights))
 
-    @cached_property
-    def _laplacians(self) -> list[tuple[slice, Laplacian]]:
-        starts, n, found = self._panel.starts.tolist(), self._n, []
+    def _blocks(self) -> Blocks:
+        starts, found = self._panel.starts.tolist(), []
+        n = starts[1]
         density = np.clip(self._panel.memory // 2 // _EDGE_BYTES // (starts[-1] - n), *_DENSITIES)
         for levels in map(range, starts[1:], starts[2:]):
             if len(levels) > _FEW_LEVELS:
@@ -132,7 +150,7 @@ class Schur:
                 graph = joined(parts, len(levels), int(density) * len(levels))
                 laplacian = Laplacian.of(graph, self._diagonal[levels.start : levels.stop])
                 found.append((slice(levels.start - n, levels.stop - n), laplacian))
-        return found
+        return Blocks(found, self._diagonal)
 
 
 def _allowed(left: Floats, floor: Floats, tol: float, explained: Floats) -> Floats:

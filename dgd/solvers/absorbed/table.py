@@ -1,6 +1,5 @@
 """Gather the table of pairs. What passes the budget goes to a temporary file, in parts."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
@@ -10,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from dgd.read_ahead import ReadAhead
+from dgd.read_ahead import side_by_side
 from dgd.rows import Array, Floats, Indices, Reduction
 from dgd.solvers.absorbed.pairs import ENTRY_BYTES, Entries, Pairs, Part, Piece, compressed
 from dgd.solvers.objective import Objective
@@ -30,15 +29,6 @@ class Shelf(Protocol):
     def put(self, value: Any) -> Any: ...
 
     def get(self, stored: Any) -> Any: ...
-
-
-def side_by_side(function: Callable[[Any], Value], items: Sequence[Any]) -> Iterator[Value]:
-    """Yield the results in order, which a few threads work out."""
-    if len(items) < 2:
-        yield from map(function, items)
-        return
-    with ReadAhead(function, items, min(os.cpu_count() or 1, _N_PIECES)) as results:
-        yield from results
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from functools import cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import cho_factor, cho_solve
 
 from dgd.jit import kernel
 from dgd.rows import Floats
+from dgd.solvers.direct.updating import UpdatedCholesky
 from dgd.solvers.penalty import Box, Strengths
 from dgd.stats.moments import reciprocal
 
 TOLERANCE = 1e-13  # of a move, as a share of y's norm
 _SWEEPS, _ROUNDS = 60, 200
-_ANCHOR = 1e-12  # a proximal term, which makes dependent columns solvable
+_BRIEF_SWEEPS, _BRIEF_ROUNDS = 1, 10  # once a direct solve costs only a few sweeps
 _NEAR = 1e4  # tolerances, within which a zero coefficient may be wrongly so
 
 
@@ -32,6 +32,7 @@ class Lasso:
         gram *= self._unit
         gram *= self._unit[:, None]
         self._H = np.ascontiguousarray(gram)
+        self._factor = UpdatedCholesky(self._H)
         self._scaled = cache(partial(Box.scaled, sizes=size))
 
     def solve(
@@ -46,8 +47,9 @@ class Lasso:
         unit, box = self._unit, self._scaled(strengths.box)
         b, l1, l2 = cross * unit, strengths.l1 * unit, strengths.l2 * self._unit_squared
         c = start * self._size
-        for _ in range(_ROUNDS):
-            if settled := sweep(self._H, b, l1, l2, box.low, box.high, c, tolerance, norm):
+        for done in range(_ROUNDS):
+            most = _BRIEF_SWEEPS if done < _BRIEF_ROUNDS and self._factor.has(l2) else _SWEEPS
+            if settled := _sweep(self._H, b, l1, l2, box.low, box.high, c, tolerance, norm, most):
                 break
             self._solve_active(b, Strengths(l1, l2, box), c)
         return strengths.box.unscaled(c, box, unit), settled
@@ -71,19 +73,14 @@ class Lasso:
         """Go to the optimum for the present signs, dropping each coefficient that meets a kink."""
         l1, l2 = strengths.l1, strengths.l2
         while len(active := np.flatnonzero(~strengths.at_kink(c))):
-            now, H, moved = c[active], self._H[np.ix_(active, active)], c.copy()
-            residual = (b - self._H @ c)[active] - l2[active] * now - l1[active] * np.sign(now)
-            H[np.diag_indices(len(H))] += l2[active] + _ANCHOR * len(H)
-            moved[active] += cho_solve(
-                cho_factor(H, overwrite_a=True, check_finite=False), residual
-            )
+            moved = c + self._factor.solve(active, l2, b - self._H @ c - l2 * c - l1 * np.sign(c))
             c[:] = strengths.until_a_kink(c, moved)
             if np.array_equal(c, moved):
                 return
 
 
 @kernel
-def sweep(
+def _sweep(
     H: Floats,
     b: Floats,
     l1: Floats,
@@ -93,15 +90,16 @@ def sweep(
     c: Floats,
     tolerance: float,
     norm: float,
+    most: int,
 ) -> bool:
-    """Sweep over `c` in place, some times. Return whether all moves fell to the tolerance."""
+    """Sweep over `c` in place, at `most` so often. Return whether all moves fell to the tolerance."""
     residual, tol = b.copy(), tolerance * norm  # b − H·c
     for j in range(len(c)):
         if c[j]:
             tol = max(tol, tolerance * (norm + abs(c[j])))
             for k in range(len(c)):
                 residual[k] -= c[j] * H[j, k]
-    for _ in range(_SWEEPS):
+    for _ in range(most):
         largest = 0.0
         for j in range(len(c)):
             curvature = H[j, j] + l2[j]

@@ -6,10 +6,12 @@ curvature, and gets BFGS's updates. A fold's fit starts from that of all rows, H
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
 
+from dgd.read_ahead import side_by_side
 from dgd.rows import Floats, Reduction
 from dgd.rows.grid import cut
 from dgd.solvers.descent.line_search import Problem
@@ -19,7 +21,9 @@ from dgd.solvers.penalty import Penalty, Strengths
 from dgd.solvers.validation.partitions import Partition, merged
 from dgd.stats.many_models import Gradients
 
-TOLERANCE = 1e-5  # of the margins, for fits that only choose a penalty
+# Of the last step in the margins: for fits that choose a penalty, and those that are only a start.
+_TOLERANCE, _ROUGH = 1e-4, 1e-3
+_WORTH_THREADS = 150  # terms
 _MOST_PASSES, _FOLDS_AT_ONCE = 500, 10
 
 
@@ -64,7 +68,8 @@ class _Fit:
         )
         expected = hessian @ step
         if min(met := change @ step, assumed := expected @ step) > 0:
-            hessian += np.outer(change, change / met) - np.outer(expected, expected / assumed)
+            both = np.array([change, expected])
+            hessian += both.T / [met, -assumed] @ both
         self.theta, self.loss, self.gradient = there.theta, there.loss, there.gradient
         self.curvature, self.hessian = there.curvature, hessian
         return True
@@ -125,12 +130,17 @@ class Lockstep:
         problem = self._problem
         return Gradients.reduction(problem.objective.family, thetas, problem.centring.centre)
 
+    def _propose(self, fits: Sequence[_Fit]) -> list[float]:
+        """Let each fit find its next step, and return their sizes."""
+        each = side_by_side if len(self._free) >= _WORTH_THREADS else map
+        return list(each(partial(_Fit.propose, free=self._free), fits))
+
     def _descend(self, fits: list[_Fit], partition: Partition | None, folds: range) -> Floats:
         """Bring the fits to their optima. Return their held-out losses, if they have folds."""
-        objective, tolerance = self._problem.objective, TOLERANCE * self._problem.unit
+        objective = self._problem.objective
+        tolerance = (_TOLERANCE if partition else _ROUGH) * self._problem.unit
         losses, active = np.zeros(len(fits)), dict(enumerate(fits))
-        for fit in fits:
-            fit.propose(self._free)
+        self._propose(fits)
         for _ in range(_MOST_PASSES):
             reduction = self._pass(np.array([fit.theta + fit.step for fit in active.values()]))
             if partition is None:
@@ -138,14 +148,17 @@ class Lockstep:
             else:
                 parts = partition.reduce(objective, reduction, folds)
                 training = {fold: _without(parts, fold) for fold in folds}
-            for index, (at, fit) in enumerate(list(active.items())):
-                if not fit.advance(training[fit.fold], index):
-                    continue
-                done = fit.propose(self._free) <= tolerance
+            moved = [
+                (index, at, fit)
+                for index, (at, fit) in enumerate(active.items())
+                if fit.advance(training[fit.fold], index)
+            ]
+            sizes = self._propose([fit for *_, fit in moved])
+            for (index, at, fit), size in zip(moved, sizes, strict=True):
                 if fit.fold is not None:  # the last step is too small to need a pass
                     test = parts[fit.fold]
                     losses[at] = (test.loss[index] + test.slope[:, index] @ fit.step) / test.weight
-                if done:
+                if size <= tolerance:
                     fit.theta = fit.theta + fit.step
                     del active[at]
             if not active:
