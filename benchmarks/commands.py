@@ -19,7 +19,7 @@ SCRIPTS = {
     "fit": "import pickle; from sklearn.linear_model import LinearRegression; "
     "pickle.dump(LinearRegression().fit(X, y), open('peer.pkl', 'wb'))",
     "score": f"{LOAD}; print(model.score(X, y))",
-    "predict": f"{LOAD}; pd.DataFrame(dict(prediction=model.predict(X))).to_parquet('peer.parquet')",
+    "predict": f"{LOAD}; pd.DataFrame({{'p': model.predict(X)}}).to_parquet('peer.parquet')",
     "ingest": "import zarr; group = zarr.open_group('peer.zarr', mode='w'); "
     "group.create_array('X', data=X.to_numpy(), compressors=None); "
     "group.create_array('y', data=y.to_numpy(), compressors=None)",

@@ -18,7 +18,7 @@ Numbers = NDArray[np.uint32]
 Starts = NDArray[np.uint64]
 
 ENTRY_BYTES = 12
-_AHEAD = 16
+_AHEAD, _ROWS_PER_CELL = 16, 4
 
 
 class Part(NamedTuple):
@@ -47,6 +47,9 @@ def compressed(
     """
     first, starts = levels.start, np.zeros(len(levels) + 2, np.uint64)
     parts = [part for part in parts if part.first < levels.stop and first < part.stop]
+    shape = len(levels), n_levels - levels.stop
+    if 0 < _ROWS_PER_CELL * shape[0] * shape[1] <= sum(len(numbers) for numbers, _ in entries):
+        entries, parts = [], [*parts, _crossed(levels, column, entries, shape)]
     entries = [each for each in entries if _count(each[0], column, first, starts[2:])]
     for part in parts:
         low, high = max(first, part.first), min(levels.stop, part.stop)
@@ -67,6 +70,20 @@ def compressed(
     for values in columns, weights:
         values.resize(count, refcheck=False)
     return Part(first, starts[:-1], columns, weights)
+
+
+def _crossed(
+    levels: range, column: int, entries: Sequence[Entries], shape: tuple[int, int]
+) -> Part:
+    """Sum entries in a full table, of `levels` by all that follow. It is small beside them."""
+    table = np.zeros(shape, np.uint32 if entries[0][1] is None else np.float64)
+    for numbers, w in entries:
+        _add_cells(numbers, w, column, levels.start, table)
+    rows, columns = table.nonzero()
+    starts = rows.searchsorted(np.arange(len(table) + 1)).astype(np.uint64)
+    return Part(
+        levels.start, starts, (columns + levels.stop).astype(np.uint32), table[rows, columns]
+    )
 
 
 @dataclass
@@ -112,6 +129,16 @@ def _count(numbers: Numbers, column: int, first: int, counts: Starts) -> bool:
             counts[row] += np.uint64(each)
             found = True
     return found
+
+
+@kernel
+def _add_cells(numbers: Numbers, w: Any, column: int, first: int, table: Array) -> None:
+    n, own, stop = np.uint64(len(table)), np.uint64(column), first + len(table)
+    for k in range(own + np.uint64(1), np.uint64(numbers.shape[1])):
+        for i in range(len(numbers)):
+            row = np.uint64(np.int64(numbers[i, own]) - first)
+            if row < n:
+                table[row, np.uint64(numbers[i, k] - stop)] += 1 if w is None else w[i]
 
 
 @kernel

@@ -54,7 +54,7 @@ def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
 def _fit_of_head(objective: Objective, plan: Plan) -> "Newton | None":
     """Return a rough fit to the first rows, in which a ridge holds any level that is rare there."""
     is_sparse = np.arange(objective.n_features) >= objective.schema.n_dense
-    penalty = objective.penalty or Penalty(l2=_PRIOR, factors=is_sparse * 1.0)
+    penalty = objective.penalty or Penalty(l2=_PRIOR, factors=is_sparse.astype(np.float64))
     rough = replace(plan, head=None, settings=replace(plan.settings, tol=_FAR))
     with suppress(DataError):  # the first rows may be few, or of one class
         head = Newton(replace(objective, rows=plan.head, penalty=penalty), rough)
@@ -106,11 +106,13 @@ class Newton(LineSearchDescent):
         super().__init__(problem, plan, point)
         self.state = NewtonState(**vars(self.state))
         if head:  # its Hessian takes θ so near that one of all rows will do to the end
-            self._model = replace(
-                head._model,
-                curvature=head._model.curvature * point.weight / head.state.point.weight,
-            )
+            self._model = head.model_for(point.weight)
             self.state.point = self._search(self._solve(-point.gradient))[0]
+
+    def model_for(self, weight: float) -> _Model:
+        """Return the latest Hessian, as it would be for like rows of this total weight."""
+        factor = weight / self.state.point.weight
+        return replace(self._model, curvature=factor * self._model.curvature)
 
     def propose(self) -> Floats:
         vars(self).pop("_model", None)  # which frees XᵀX

@@ -92,7 +92,7 @@ def _sweep(
     norm: float,
     most: int,
 ) -> bool:
-    """Sweep over `c` in place, at `most` so often. Return whether all moves fell to the tolerance."""
+    """Sweep over `c` in place, at `most` so often. Return whether all moves became small."""
     residual, tol = b.copy(), tolerance * norm  # b − H·c
     for j in range(len(c)):
         if c[j]:

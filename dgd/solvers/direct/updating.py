@@ -1,4 +1,4 @@
-"""The Cholesky factor of a matrix on some of its columns, which follows them as they come and go."""
+"""The Cholesky factor of some columns of a matrix, which is updated as they come and go."""
 
 import numpy as np
 from scipy.linalg import cholesky

@@ -141,7 +141,7 @@ class Sample:
     def trimmed(self) -> Self:
         """Return the sample in one part, with at most `size` rows in a stratum."""
         rows, limits = Rows.joined(self.parts), self.limits.copy()
-        for stratum in np.flatnonzero(np.bincount(rows.stratum) > self.size):
+        for stratum in np.flatnonzero(np.bincount(rows.stratum) > self.size).tolist():
             limits[stratum] = min(limits[stratum], rows.key_after(self.size, stratum))
         kept = np.flatnonzero(rows.key < limits[rows.stratum]).astype(np.uint32)
         return replace(self, limits=limits, parts=[rows.take(kept)])
@@ -160,7 +160,7 @@ class Sample:
         (rows,), counts = self.parts, np.bincount(self.parts[0].stratum, minlength=N_STRATA)
         wanted = np.where(4.0 ** np.arange(-1, N_STRATA - 1) > reach, size // 8 + 1, 2 * size)
         limits = np.where(counts > 0, self.limits * wanted / np.maximum(counts, 1), np.inf)
-        for stratum in np.flatnonzero(counts > wanted):
+        for stratum in np.flatnonzero(counts > wanted).tolist():
             limits[stratum] = rows.key_after(wanted[stratum], stratum) or np.inf
         return limits
 
