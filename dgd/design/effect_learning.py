@@ -14,7 +14,7 @@ from dgd.errors import DataError
 from dgd.jit import kernel
 from dgd.rows import Array, Passes, Positions, Reduction, Tile
 from dgd.rows.reduction import require_rows
-from dgd.values.key_table import KeyTable, Numbers
+from dgd.values.key_table import KeyTable, Numbers, first_rows
 from dgd.values.keys import Keys
 
 _MOST_LEVELS = 2**31
@@ -65,7 +65,8 @@ class Distinct:
         known, numbers = len(self.table), self.table.numbers(keys)
         if (size := len(self.table)) > len(self.counts):
             self.counts = np.pad(self.counts, (0, size + size // 2 - len(self.counts)))
-        return _count(numbers, counts, known, self.counts)
+        _count(numbers, counts, self.counts)
+        return first_rows(numbers if size > known else numbers[:0], known)
 
 
 @dataclass
@@ -103,11 +104,6 @@ def _typed(labels: pa.Array, is_text: bool) -> pa.Array:
 
 
 @kernel
-def _count(numbers: Numbers, counts: Array, known: int, total: Array) -> Positions:
-    """Add to each number's total, and return where those from `known` on first stand."""
-    rows, count = np.empty(len(numbers) + 1, np.uint32), 0
+def _count(numbers: Numbers, counts: Array, total: Array) -> None:
     for i in range(len(numbers)):
         total[numbers[i]] += counts[np.uint64(min(i, len(counts) - 1))]
-        rows[np.uint64(count)] = i
-        count += numbers[i] == known + count
-    return rows[:count]

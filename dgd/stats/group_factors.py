@@ -10,15 +10,14 @@ from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from dgd.errors import DoesNotFit, format_bytes
 from dgd.jit import inlined_kernel, kernel, prefetch, strict_inlined_kernel, strict_kernel
 from dgd.rows import Array, Floats, Indices, Positions, Tile
 from dgd.stats.means import Means
 from dgd.stats.moments import Triangle
-
-Keys = NDArray[np.uint64]
+from dgd.values.key_table import KeyTable, Numbers, first_rows
+from dgd.values.keys import Keys
 
 _COPIES = 8  # of a total that may exist at once: on threads, in merges, and while it grows
 _NAME_BYTES = 64  # for a group's key, slots and label
@@ -49,15 +48,16 @@ class GroupFactors:
     n_columns: int
     memory: int
     labels: list[pa.Array]  # end to end
-    keys: Keys
-    slots: NDArray[np.int32]  # a hash table of places in `keys`, with −1 where it is free
+    table: KeyTable
     spare: Floats  # the records, with room for more
-    count: int = 0
 
     @classmethod
     def zero(cls, n_columns: int, memory: int) -> Self:
-        records = np.zeros((0, record_length(n_columns)))
-        return cls(n_columns, memory, [], np.empty(0, np.uint64), np.empty(0, np.int32), records)
+        return cls(n_columns, memory, [], KeyTable(), np.zeros((0, record_length(n_columns))))
+
+    @property
+    def count(self) -> int:
+        return len(self.table)
 
     @property
     def records(self) -> Floats:
@@ -82,59 +82,28 @@ class GroupFactors:
 
     def merge(self, other: Self) -> None:
         if other.count:
-            places = self._places(other.keys[: other.count], pa.concat_arrays(other.labels))
+            places = self._places(other.table.keys, pa.concat_arrays(other.labels))
             _add_records(self.spare, places, other.records, self.n_columns)
 
     def pooled(self) -> Triangle:
         """Return the factor of all groups' rows together."""
         q, whole = self.n_columns, np.zeros_like(self.records[:1])
-        _add_records(whole, np.zeros(self.count, np.int32), self.records, q)
+        _add_records(whole, np.zeros(self.count, np.uint32), self.records, q)
         (record,), factor = whole, np.zeros((q, q), order="F")
         unpack(record, q, factor.T, 0)
         means = Means(record[1 : q + 1], record[q + 2 : 2 * q + 2], record[q + 1], int(record[0]))
         return Triangle(means, factor)
 
-    def _places(self, keys: Keys, labels: pa.Array) -> NDArray[np.int32]:
+    def _places(self, keys: Keys, labels: pa.Array) -> Numbers:
         """Return the record of each key, after making room for the new ones."""
-        if (most := self.count + len(keys)) > len(self.keys):
-            known, size = self.keys[: self.count], 1 << (most - 1).bit_length()
-            self.keys, self.slots = np.zeros(size, np.uint64), np.full(2 * size, -1, np.int32)
-            _look_up(self.slots, self.keys, 0, known)
-        places, new = _look_up(self.slots, self.keys, self.count, keys)
-        if len(new):
-            require_room(count := self.count + len(new), self.n_columns, self.memory)
-            if count > len(self.spare):
-                records, self.spare = self.records, np.zeros((2 * count, self.spare.shape[1]))
-                self.spare[: self.count] = records
-            self.labels.append(labels.take(new).cast(pa.large_string()))
-            self.count = count
+        known, places = self.count, self.table.numbers(keys)
+        if self.count > known:
+            require_room(self.count, self.n_columns, self.memory)
+            if self.count > len(self.spare):
+                records, self.spare = self.spare, np.zeros((2 * self.count, self.spare.shape[1]))
+                self.spare[:known] = records[:known]
+            self.labels.append(labels.take(first_rows(places, known)).cast(pa.large_string()))
         return places
-
-
-@inlined_kernel
-def _slot(key: np.uint64, mask: np.uint64) -> np.uint64:
-    return (key * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) & mask
-
-
-@kernel
-def _look_up(
-    slots: NDArray[np.int32], known: Keys, count: int, keys: Keys
-) -> tuple[NDArray[np.int32], Indices]:
-    """Return each key's place in `known`, and where those were that it has added to `count`."""
-    places, new, before = np.empty(len(keys), np.int32), np.empty(len(keys), np.intp), count
-    mask = np.uint64(len(slots) - 1)
-    for t, key in enumerate(keys):
-        if t + 2 * _AHEAD < len(keys):
-            prefetch(np.int64(slots.ctypes.data) + 4 * np.int64(_slot(keys[t + 2 * _AHEAD], mask)))
-            prefetch(np.int64(known.ctypes.data) + 8 * slots[_slot(keys[t + _AHEAD], mask)])
-        slot = _slot(key, mask)
-        while slots[slot] >= 0 and known[np.uint32(slots[slot])] != key:
-            slot = (slot + np.uint64(1)) & mask
-        if slots[slot] < 0:
-            slots[slot], known[count], new[count - before] = count, key, t
-            count += 1
-        places[t] = slots[slot]
-    return places, new[: count - before]
 
 
 @strict_inlined_kernel
@@ -159,7 +128,7 @@ def _rotate(records: Floats, g: Any, at: int, row: Floats, first: int, weight: f
 
 
 @inlined_kernel
-def _fetch(records: Floats, places: NDArray[np.int32], t: int) -> None:
+def _fetch(records: Floats, places: Numbers, t: int) -> None:
     if t + _AHEAD < len(places):
         address = np.int64(records.ctypes.data) + places[t + _AHEAD] * records.strides[0]
         for line in range(address, address + min(records.strides[0], 512) + 63, 64):
@@ -168,7 +137,7 @@ def _fetch(records: Floats, places: NDArray[np.int32], t: int) -> None:
 
 @strict_kernel
 def _add_rows(
-    records: Floats, places: NDArray[np.int32], X: Array, y: Floats, w: Floats, rows: Positions
+    records: Floats, places: Numbers, X: Array, y: Floats, w: Floats, rows: Positions
 ) -> bool:
     """Add each row to its record, and return whether all were finite."""
     p = X.shape[1]
@@ -191,7 +160,7 @@ def _add_rows(
 
 
 @strict_kernel
-def _add_records(records: Floats, places: NDArray[np.int32], others: Floats, q: int) -> None:
+def _add_records(records: Floats, places: Numbers, others: Floats, q: int) -> None:
     """Add each of `others` to a record: its factor stands for its rows."""
     row = np.empty(q + 1)
     for t in range(len(others)):

@@ -58,6 +58,16 @@ class KeyTable:
         _number(self._slots, self._keys, 0, keys, np.empty(len(keys), np.uint32))
 
 
+@kernel
+def first_rows(numbers: Numbers, known: int) -> NDArray[np.uint32]:
+    """Return where each of the numbers from `known` on first stands, as a table gave them."""
+    rows, count = np.empty(len(numbers) + 1, np.uint32), 0
+    for i in range(len(numbers)):
+        rows[np.uint64(count)] = i
+        count += numbers[i] == known + count
+    return rows[:count]
+
+
 @inlined_kernel
 def _slot(key: Any, shift: Any) -> Any:
     """Fibonacci's hash, under which consecutive integers hardly ever clash."""

@@ -146,7 +146,7 @@ def contents(value):
         case GroupScores():
             value = value.groups
         case GroupFactors():
-            value = [value.keys[: value.count] % 2**20, value.records]
+            value = [value.table.keys % 2**20, value.records]
         case Labels():
             value = sorted(map(int, value.labels))
         case Sample():

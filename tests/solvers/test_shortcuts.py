@@ -43,7 +43,7 @@ def counts(n=40_000):
     "model",
     [
         dgd.PoissonRegressor(formula="y ~ x + C(shop) + C(late) + offset(log(days))"),
-        dgd.GammaRegressor(formula="I(y + days) ~ x + C(shop) + late"),
+        dgd.GammaRegressor(formula="I(y + days) ~ x + C(shop) + late + I(1 * (shop > 3))"),
         dgd.LogisticRegression(formula="I(y > 0) ~ x * C(late) + C(shop)"),
     ],
     ids=lambda model: type(model).__name__,

@@ -42,8 +42,9 @@ from dgd.storage.records import record
 _LEAST_DAMPING = 1e-12  # of the mean curvature
 _MOST_KEPT_BYTES = 2**24  # of a pass before the first iteration, which each checkpoint holds
 _FAR = 0.02  # from the optimum, in margins: a Hessian that is taken there is soon out of date
-_HEAD_ITERATIONS, _PRIOR, _ALIKE = 4, 2.0, 1.25  # the last is a ratio of mean losses
-_LEAST_REST = 0.05
+_HEAD_ITERATIONS, _HEAD_RIDGE = 4, 2.0
+_ALIKE = 1.25  # the most by which the first rows' mean loss may differ from that of all
+_LEAST_REST = 0.05  # of a step, that is expected to be left after it
 _MOST_CHORD_STEPS = 8  # a Hessian costs about four gradients, and may take another after it
 
 
@@ -54,7 +55,7 @@ def solve(objective: Objective, plan: Plan, monitor: Monitor) -> Solution:
 def _fit_of_head(objective: Objective, plan: Plan) -> "Newton | None":
     """Return a rough fit to the first rows, in which a ridge holds any level that is rare there."""
     is_sparse = np.arange(objective.n_features) >= objective.schema.n_dense
-    penalty = objective.penalty or Penalty(l2=_PRIOR, factors=is_sparse.astype(np.float64))
+    penalty = objective.penalty or Penalty(l2=_HEAD_RIDGE, factors=is_sparse.astype(np.float64))
     rough = replace(plan, head=None, settings=replace(plan.settings, tol=_FAR))
     with suppress(DataError):  # the first rows may be few, or of one class
         head = Newton(replace(objective, rows=plan.head, penalty=penalty), rough)
@@ -94,12 +95,12 @@ class Newton(LineSearchDescent):
     def __init__(self, objective: Objective, plan: Plan) -> None:
         shape, start = objective.shape, plan.settings.start
         n_levels = shape.n_eliminated(objective.penalty.smooth)
-        # All rows have one curvature at the null model, so XᵀX is its Hessian but for a factor.
         can_keep = scatter_bytes(shape.schema, n_levels) <= _MOST_KEPT_BYTES
-        head = _fit_of_head(objective, plan) if plan.head and can_keep else None
-        self._plain = normal.gather(objective) if can_keep and not (start or head) else None
+        # All rows have one curvature at the null model, so XᵀX is its Hessian but for a factor.
+        self._plain = normal.gather(objective) if can_keep and not (start or plan.head) else None
         moments = self._plain.moments if self._plain else objective.statistics().diagonal
         problem = Problem.of(objective, moments)
+        head = _fit_of_head(objective, plan) if plan.head and can_keep else None
         point = problem.start(head.iterate() if head else start)
         if head and not 1 / _ALIKE < point.loss / head.state.point.loss < _ALIKE:
             head, point = None, problem.start(start)
@@ -129,6 +130,9 @@ class Newton(LineSearchDescent):
                 return step
             del descent, self._model
         _, factor, _ = normal.trusted_factor(local, hessian, strengths.l2)
+        if self.plan.head and not self.state.iteration:  # its rows had other dependences
+            theta = self.problem.centring.centred(hessian.shortest(factor, self.iterate().theta))
+            self.state.point = replace(self.state.point, theta=theta)
         self._model = _Model(
             means,
             curvature,
@@ -162,7 +166,9 @@ class Newton(LineSearchDescent):
         pairs = deque[tuple[Floats, Floats]](maxlen=_MOST_CHORD_STEPS)
         while length == 1 and self.tolerance < (left := self.estimate()).size < last / 2:
             rate = left.size / last * (1 if pairs else 2)  # chord steps shrink half as fast
-            if left.size * (rest := max(2 * rate, _LEAST_REST)) <= self.tolerance:
+            rest = max(2 * rate, _LEAST_REST)
+            is_hard = state.precise or self._needs_precision(replace(left, size=0.0))
+            if left.size * rest <= self.tolerance and not is_hard:
                 self._rest = rest  # the last step is taken without a pass
                 break
             slow = math.log(self.tolerance / left.size) < _MOST_CHORD_STEPS * math.log(rate)

@@ -85,6 +85,12 @@ class Equations:
             return Shared.fit(*self._unpenalised, ridge)
         return self.factorise(ridge)
 
+    def shortest(self, factor: AnyFactor, theta: Floats) -> Floats:
+        """Return the θ of least norm that predicts as this one does."""
+        coef, means = factor.shortest(theta[:, :-1]), self.moments.means.values[: self.n_features]
+        shift = (theta[:, :-1] - coef) @ means * self.fit_intercept
+        return np.column_stack([coef, theta[:, -1] + shift])
+
     def lasso(self) -> Lasso:
         p = self.n_features
         gram = self.moments.whole().symmetric()[:p, :p]

@@ -89,6 +89,8 @@ class Factor:
         """
         if not self.combinations.any():
             return coef
+        if coef[:, self.dependent].any():
+            coef = coef - coef[:, self.dependent] @ self.null_vectors(coef.shape[1])
         involved, columns, system = self.dependences()
         scaled, sizes = coef[:, self.basis] * self.scale, self.stored[columns]
         allowed = _LONGEST_MOVE * np.linalg.norm(scaled @ np.triu(self.R).T, axis=1)

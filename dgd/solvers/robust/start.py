@@ -72,9 +72,4 @@ class LeastSquaresStart:
 
     def shortest(self, theta: Floats) -> Floats:
         """Return the uncentred θ of least norm that predicts as this centred one does."""
-        theta, means = self.centring.uncentred(theta), self.equations.moments.means
-        coef = theta[:, :-1]
-        basic = coef - coef[:, self.dependent] @ self.factor.null_vectors(coef.shape[1])
-        coef = self.factor.shortest(basic)
-        shift = (theta[:, :-1] - coef) @ means.values[:-1] * self.equations.fit_intercept
-        return np.column_stack([coef, theta[:, -1] + shift])
+        return self.equations.shortest(self.factor, self.centring.uncentred(theta))
