@@ -37,6 +37,8 @@ def run(folder, only):
         ):
             if only in case.__name__:
                 case(dgd.Dataset(X, target).to_zarr(folder / "d", mode="w"), X, target)
+        if only in "wide_lasso_cv":
+            wide_lasso_cv(folder)
 
 
 def coefficients(model, *data):
@@ -53,6 +55,15 @@ def lasso_cv(data, X, y):
         40,
         1e-5,
     )
+
+
+def wide_lasso_cv(folder):
+    """The peer stops at its default `tol`, well short of the optimum."""
+    truth = dgd.make_regression(10_000, 1000, noise=3, features="correlated", coef_range=(-1, 1))
+    X, y = dask.compute(*truth.to_dask())
+    data = dgd.Dataset(X, y).to_zarr(folder / "d", mode="w")
+    answers = coefficients(sk.LassoCV(), X, y), coefficients(dgd.LassoCV(), data)
+    compare("`LassoCV`, 10,000 × 1,000", "scikit-learn", *answers, 2, 0.1)
 
 
 def ridge(data, X, y):

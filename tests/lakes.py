@@ -3,6 +3,7 @@
 import secrets
 from contextlib import contextmanager
 from pathlib import Path
+from threading import Lock
 from types import SimpleNamespace
 
 import fsspec
@@ -47,7 +48,7 @@ def write_lake(path, table, kind="parquet", storage_options=None, **options):
 @contextmanager
 def counting(folder):
     """Yield a URL of a local folder, and an object whose `n_bytes` have been fetched from it."""
-    count, local = SimpleNamespace(n_bytes=0), fsspec.filesystem("file")
+    count, local, lock = SimpleNamespace(n_bytes=0), fsspec.filesystem("file"), Lock()
 
     class File(AbstractBufferedFile):
         def _fetch_range(self, start, end):
@@ -63,7 +64,9 @@ def counting(folder):
             return local.info(self._strip_protocol(path))
 
         def cat_file(self, path, start=None, end=None, **_):
-            count.n_bytes += len(content := local.cat_file(self._strip_protocol(path), start, end))
+            content = local.cat_file(self._strip_protocol(path), start, end)
+            with lock:  # files are read on several threads
+                count.n_bytes += len(content)
             return content
 
         def _open(self, path, mode="rb", block_size=None, **_):

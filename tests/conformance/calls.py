@@ -64,9 +64,13 @@ class Trial:
         folder = self.outputs / uuid4().hex
         return dgd.submit(estimator, data, folder.url, storage_options=folder.options).result(120)
 
-    def positions(self, x0):
+    def as_id(self, name):
+        """Return the oracle's name for a column as ids are read: ahead of a scaler."""
+        return unscaled if (unscaled := f"unscaled_{name}") in self.oracle.rows else name
+
+    def positions(self, x0, column="x0"):
         """Return where the rows with these values of x0 are among the oracle's. All must come."""
-        known = self.oracle.rows["x0"].to_numpy(float)
+        known = self.oracle.rows[column].to_numpy(float)
         assert_close(np.sort(x0), np.sort(known), 1e-12)
         positions = np.argsort(known)[np.argsort(np.argsort(x0))]
         if self.ordered:
@@ -138,7 +142,7 @@ def evaluate(trial):
         trial.assert_close(found[name], expected[name])
     oracle, by_group = trial.oracle, model.evaluate(trial.data, by="x1")
     used = oracle.rows[oracle.weight > 0]
-    assert_close(by_group.index, np.unique(used["x1"]), 1e-6)
+    assert_close(by_group.index, np.unique(used[trial.as_id("x1")]), 1e-6)
     assert by_group["n_samples"].tolist() == used.groupby("x1").size().tolist()
     largest = by_group["n_samples"].argmax()
     own = (oracle.rows["x1"] == np.unique(used["x1"])[largest]).to_numpy()
@@ -185,14 +189,15 @@ def write_predictions(trial):
     if is_classifier(model):
         shares = oracle.fitted.predict_proba(oracle.inputs)
         expected = np.c_[expected, shares[:, 1:] if len(model.classes_) == 2 else shares]
+    kept = trial.as_id("x0")
     for name in "out.csv", "out.parquet", "out.zarr", "parts/":
         file = trial.outputs / name
         counts = model.write_predictions(
             trial.data, file.url, keep=["x0"], storage_options=file.options
         )
         found = _read_predictions(file)
-        x0 = found.pop("x0").to_numpy(oracle.rows["x0"].dtype)  # CSV has a float32's own digits
-        positions = trial.positions(x0)
+        x0 = found.pop("x0").to_numpy(oracle.rows[kept].dtype)  # CSV has a float32's own digits
+        positions = trial.positions(x0, kept)
         assert counts.n_rows == len(expected)
         trial.assert_close(found.sort_index(axis=1).squeeze(), expected[positions])
 
@@ -256,7 +261,7 @@ def per_group(trial):
     model = dgd.load(file.url, storage_options=file.options)
     terms, days = oracle.X.drop(columns="x1", errors="ignore"), oracle.rows["x1"].to_numpy()
     assert model.term_names_ == list(terms)
-    assert_close(model.groups_, np.unique(days), 1e-6, 1)
+    assert_close(model.groups_, np.unique(oracle.rows[trial.as_id("x1")]), 1e-6, 1)
     expected, x0 = np.empty(len(days)), model.term_names_.index("x0")
     for at, day in enumerate(np.unique(days)):
         X, y, weight = (

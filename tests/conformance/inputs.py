@@ -270,6 +270,7 @@ def _scaled_and_back(data, columns):
 def _scaled_rows(rows, columns):
     X = rows[columns.numbers].astype(float)
     scaler = StandardScaler(with_mean=not columns.sparse).set_output(transform="pandas")
+    rows = rows.assign(unscaled_x0=rows["x0"], unscaled_x1=rows["x1"])
     return rows.assign(**scaler.fit_transform(X, sample_weight=rows.get("weight")))
 
 

@@ -44,6 +44,7 @@ SMALL = {
     "STREAM_BYTES": 2**13,
     "LOCAL_MERGE_BYTES": 0,
     "MANY_LEVELS": 16,
+    "UNASKED_SUMMARY_TERMS": 16,
 }
 
 

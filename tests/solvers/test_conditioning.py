@@ -60,7 +60,7 @@ def test_lasso_folds(seconds):
 def test_positive(seconds):
     X, y = start_and_end(90, seconds)
     model = dgd.LinearRegression(positive=True).fit(X * SIGNS, y)
-    assert_allclose(model.coef_ * SIGNS, fitted(X, y, ALL)[0], 1e-9)
+    assert_allclose(model.coef_ * SIGNS, fitted(X, y, ALL)[0], 1e-11)
 
 
 @pytest.mark.parametrize("seconds", SECONDS)

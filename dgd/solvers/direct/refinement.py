@@ -37,6 +37,8 @@ def refine(
         step = centring.solve(-gradient, partial(newton_step, coef), means.weight)
         squares = 2 * measured.loss + coef**2 @ ridge + np.einsum("kj,kj->k", step, gradient)
         theta = theta + step
+        # The intercept makes up for the coefficients' rounding, which large means magnify.
+        theta[:, -1] += (step[:, :-1] - (theta[:, :-1] - coef)) @ centring.centre
         moved, size = (np.abs(each[:, :-1]) @ equations.sizes for each in (step, theta))
         if (moved * min(error, 1) <= 0.1 * EPSILON * size).all():
             break
