@@ -61,11 +61,13 @@ def test_a_look_at_a_job_loads_nothing_that_fits(line):
         ("score m.npz t.zarr", "pandas"),
     ],
 )
+@pytest.mark.slow
 def test_a_command_loads_only_what_it_needs(line, unneeded):
     assert main(line.replace("new.", "first.").split()) == 0  # so that its kernels are compiled
     assert not loaded(line, f"{unneeded} {COMPILER} sklearn scipy.stats {NEVER}")
 
 
+@pytest.mark.slow
 def test_without_scikit_learn_estimators_have_the_same_parameters_and_names():
     script = """
 import dgd

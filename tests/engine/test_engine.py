@@ -41,6 +41,7 @@ def counted(data):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_same_bits_on_any_number_of_workers(data, two_workers, settings):
     def bits():
         return dgd.LinearRegression(**settings, random_state=0).fit(data).coef_.tolist()

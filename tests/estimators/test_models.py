@@ -26,6 +26,7 @@ from dgd.estimators.loading import describe, unfitted
 X, Y = case_b()
 
 
+@pytest.mark.slow
 def test_lazy_input_gives_lazy_predictions_in_order(anywhere, small_blocks, tmp_path):
     model = fit("normal", X, Y)
     stored = dgd.Dataset(X).to_zarr(tmp_path / "d", chunk_rows=7)
@@ -114,6 +115,7 @@ def test_a_schedule_is_saved_by_name(tmp_path):
     ],
     ids=lambda model: type(model).__name__,
 )
+@pytest.mark.slow
 def test_parameters_that_fit_can_be_saved_and_submitted(model, tmp_path):
     y = (Y > 4) * 1
     model.fit(X, y).save(tmp_path / "m")

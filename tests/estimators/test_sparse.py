@@ -129,6 +129,7 @@ def test_nested_categories_give_the_shortest_solution(model, n_levels):
     assert (fitted.aliased_ == expected.aliased_).all()
 
 
+@pytest.mark.slow
 def test_a_million_columns_need_no_square_matrix():
     rng = np.random.default_rng(0)
     columns = np.sort(rng.integers(0, 500, (4000, 5)) * 2000, axis=1)

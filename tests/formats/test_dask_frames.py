@@ -55,6 +55,7 @@ def from_parquet(tmp_path):
     [*(("threads", name) for name in SHUFFLED), ("cluster", "merge")],
     indirect=["anywhere"],
 )
+@pytest.mark.slow
 def test_shuffled_rows_line_up_in_one_order(anywhere, tmp_path, made_by):
     d = SHUFFLED[made_by]()
     data = dgd.Dataset(d[["x"]], d.y, d.w)

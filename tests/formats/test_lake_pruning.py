@@ -135,6 +135,7 @@ _CONDITIONS = st.recursive(
 
 @settings(max_examples=150)
 @given(_CONDITIONS, st.integers(0, 100))
+@pytest.mark.slow
 def test_a_condition_keeps_the_same_rows_with_and_without_statistics(condition, seed):
     random, n = np.random.default_rng(seed), 24
     columns = {

@@ -81,6 +81,7 @@ def test_no_rows_pass_through_the_client(kind, two_workers, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["parquet", "csv"])
+@pytest.mark.slow
 def test_nothing_is_left_on_the_cluster(kind, client):
     def ours(dask_scheduler):
         return {str(key) for key in dask_scheduler.tasks if "dgd-" in str(key)}
@@ -164,6 +165,7 @@ def fetched(kind, model, **settings):
 
 
 @pytest.mark.parametrize("kind", ["parquet", "csv.gz"])
+@pytest.mark.slow
 def test_later_passes_read_nothing_unless_the_disk_is_full(kind, monkeypatch):
     monkeypatch.setattr(thresholds, "SPILL_BYTES", 2**16)
     monkeypatch.setattr(thresholds, "PARQUET_PIECE_BYTES", 2**17)

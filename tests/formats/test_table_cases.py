@@ -136,6 +136,7 @@ def test_dates_that_begin_late(spelling, stored):
     assert february[:, 0].tolist() == list(range(3031, 3000 + N))
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_files_times_levels():
     def peak(n_files):
         (parts := Path(f"parts{n_files}")).mkdir()

@@ -404,6 +404,7 @@ def test_consolidated_metadata_gives_only_names(tmp_path, version):
 
 
 @pytest.mark.parametrize("layout", ["plain", "blosc"])
+@pytest.mark.slow
 def test_a_failing_server_is_not_a_missing_chunk(tmp_path, layout):
     (store(tmp_path / "d", X, Y, **LAYOUTS[layout]) / "X/c/0/0.busy").touch()
     with served(tmp_path) as url, pytest.raises(Exception, match="503"):

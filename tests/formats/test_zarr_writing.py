@@ -122,6 +122,7 @@ def die_at_rename(number, action):
 
 @pytest.mark.filterwarnings("ignore:This process")
 @pytest.mark.parametrize("mode", ["w-", "w", "a"])
+@pytest.mark.slow
 def test_a_kill_at_any_step_leaves_the_old_or_the_new_rows(tmp_path, mode):
     old = None if mode == "w-" else Y.tolist()
     new = [*Y, *-Y[:30]] if mode == "a" else (-Y[:30]).tolist()

@@ -107,6 +107,7 @@ def test_chosen_columns_of_a_sparse_store(cluster, tmp_path):
     assert job.result(120).coef_ == pytest.approx([2, -1])
 
 
+@pytest.mark.slow
 def test_the_commands(cluster, data, undisturbed, tmp_path, capsys):
     folder, path = str(tmp_path / "job"), data.lineage.location.path
     settings = [f"--set={name}={value}" for name, value in LONG.items()]
@@ -225,6 +226,7 @@ def test_a_worker_that_cannot_run_the_job_is_named(cluster, data, tmp_path, monk
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_data_and_jobs_on_s3(cluster, tmp_path):
     data = dgd.make_regression(20_000, 10, random_state=0).to_zarr(tmp_path / "d", chunk_rows=4000)
     port = free_port()

@@ -125,6 +125,7 @@ def test_credentials_are_masked(monkeypatch):
     assert access.without_secrets(text) == masked
 
 
+@pytest.mark.slow
 def test_a_traceback_is_stored_without_its_secrets(two_workers, s3, tmp_path):
     data = dgd.Dataset([[1.0], [np.nan]], [1, 2], feature_names=[s3["secret"]])
     data.to_zarr("s3://test/quoting", storage_options=s3)

@@ -28,7 +28,9 @@ def refine(
     ridge = equations.strengths(objective.penalty).l2
     means, precise = equations.moments.means, replace(objective, precise=True)
     centring = Centring.of(means, objective.n_features, objective.fit_intercept)
+    lost = np.zeros(len(theta))
     for _ in range(_MOST_STEPS):
+        theta = np.column_stack([theta[:, :-1], theta[:, -1] + lost])
         measured = precise.gradient(theta)
         gradient, coef = measured.slope, theta[:, :-1]
         gradient[:, :-1] += ridge * coef
@@ -37,8 +39,8 @@ def refine(
         step = centring.solve(-gradient, partial(newton_step, coef), means.weight)
         squares = 2 * measured.loss + coef**2 @ ridge + np.einsum("kj,kj->k", step, gradient)
         theta = theta + step
-        # The intercept makes up for the coefficients' rounding, which large means magnify.
-        theta[:, -1] += (step[:, :-1] - (theta[:, :-1] - coef)) @ centring.centre
+        # Large means magnify the coefficients' rounding, which would drown the next gradient.
+        lost = (step[:, :-1] - (theta[:, :-1] - coef)) @ centring.centre
         moved, size = (np.abs(each[:, :-1]) @ equations.sizes for each in (step, theta))
         if (moved * min(error, 1) <= 0.1 * EPSILON * size).all():
             break
