@@ -204,6 +204,20 @@ def test_a_start_on_the_first_rows_ends_at_the_same_fit(model, noise, small_samp
     assert range(N // 4) in spans
 
 
+@pytest.mark.parametrize("scale", [0, 1e-9, 1e6])
+@pytest.mark.parametrize("what", ["noise", "weight"])
+@pytest.mark.parametrize("model", BOTH, ids=repr)
+def test_first_rows_that_are_unlike_the_rest(model, what, scale, small_samples, monkeypatch):
+    rows, factors = np.tile(X, (4, 1)), np.where(np.arange(4 * N) < N // 3, scale, 1.0)
+    y = rows @ [1, 2, 0] + np.resize(NOISE[1:], 4 * N) * (factors if what == "noise" else 1)
+    w = factors if what == "weight" else None
+    expected = clone(model).fit(rows, y, w)
+    monkeypatch.setattr(thresholds, "TILE_ROWS", 1000)
+    found = clone(model).fit(rows, y, w)
+    np.testing.assert_allclose(found.coef_, expected.coef_, atol=1e-7)
+    assert found.n_passes_ <= expected.n_passes_ + 12
+
+
 @pytest.mark.parametrize("seed", [460, 1061, 1158, 1306])
 def test_scales_of_zero_and_columns_that_levels_all_but_determine(seed):
     assert further.check(further.draw(seed))[0] == further.RIGHT

@@ -36,7 +36,7 @@ from dgd.stats.sparse_moments import moments_reduction, triangle_reduction
 from dgd.storage.records import record
 
 _ROUGH, _HEAD_ITERATIONS = 0.01, 8  # a step that is small enough on the first rows, in units of σ
-_LEAST_DAMPING = 1e-9
+_LEAST_DAMPING, _FEWEST_INLIERS = 1e-9, 0.01
 _PATIENCE = 30  # the least σ, in units of what the mean loss has to gain from θ
 _ARMIJO = 0.1  # the share of its first slope's promise that a step has to keep
 _REMEMBERED = 4  # losses, of which a step has to beat the highest
@@ -251,16 +251,15 @@ class HuberDescent(Descent):
     def _of_all_rows(self, scale: float, found: Derivatives, downhill: Floats) -> _Hessian:
         """Return the Hessian as it would be if the size of a residual did not depend on x."""
         start, (_, squares, inliers, total) = self.start, found.sums
-        share = max(inliers / start.weight, _ROUGH)
+        share = max(inliers / start.weight, _FEWEST_INLIERS)
         factor = start.equations.factorise(scale * self._strengths.l2 / share)[0]
         following = np.zeros((1, len(downhill)))
         following[0, -1] = mean = total / (share * start.weight) * self._objective.fit_intercept
         squares -= self._epsilon**2 * (start.weight - inliers) + mean * total
 
         def solve(slope: Floats) -> Floats:
-            return (
-                np.column_stack([factor.solve(slope[:, :-1]), slope[:, -1] / start.weight]) / share
-            )
+            coef, intercept = factor.solve(slope[:, :-1]), slope[:, -1] / start.weight
+            return np.column_stack([coef, intercept]) / share
 
         return _Hessian(solve, scale * following, scale**2 * max(squares, 0.0))
 

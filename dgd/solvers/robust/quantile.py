@@ -89,7 +89,7 @@ class QuantileDescent(Descent):
         probe, tau = head.state.probe, self._problem.quantile
         # No quantile is further than this from the mean (Cantelli).
         found = self.start.adopted(head.start, probe.theta[None], min(tau, 1 - tau) ** -0.5)
-        if found is not None and _LEAST_BAND * self.start.rounding(found) <= probe.band:
+        if found is not None and self.state.probe.band <= _FAR * probe.band:  # it never widens
             # A row's leverage falls as the rows grow in number, so the limits hold as they are.
             self.state = QuantileState(replace(probe, theta=found[0]), 0.0, found[0])
 
@@ -145,10 +145,8 @@ class QuantileDescent(Descent):
         inside = np.abs(step.multipliers - tau + 0.5) < 0.5 - 1e-6 * tau * (1 - tau)
         holding = np.flatnonzero(inside & (sample.chances == 1))
         holding = holding[np.argsort(-rows.leverage[holding], kind="stable")[: probe.size // 2]]
-        band, limits = (
-            self._band(rows.y, step.theta),
-            sample.next_limits(probe.size, step.spread / probe.band),
-        )
+        band = self._band(rows.y, step.theta)
+        limits = sample.next_limits(probe.size, step.spread / probe.band)
         state.bound = step.bound
         if band < probe.band:  # the step is no more accurate than its band allows
             state.bound, state.smoothed, limits = -math.inf, state.loss, limits + np.inf
