@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from hypothesis import strategies as st
 
 
 def panel(seed=0, n_people=60, n_firms=12, n_years=5, moving=0.3, kept=0.8, n_regions=2):
@@ -69,3 +70,16 @@ def fixest_errors(rows, effects, X, w, residuals, cov_type, groups=(), dispersio
         V = V + sign * sums.T @ sums
     values, vectors = np.linalg.eigh(V)
     return np.sqrt(vectors**2 @ np.maximum(values, 0) * (n - 1) / (n - K) * G / (G - 1))
+
+
+def drawn_panels(fewest_people):
+    """Regions are the components, few movers make more, and few rows leave singletons."""
+    return st.builds(
+        panel,
+        st.integers(0, 10**6),
+        n_people=st.integers(fewest_people, 150),
+        n_firms=st.integers(4, 50),
+        moving=st.sampled_from([0.0, 0.05, 0.5]),
+        kept=st.sampled_from([0.5, 1]),
+        n_regions=st.integers(1, 3),
+    )

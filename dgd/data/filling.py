@@ -12,7 +12,7 @@ from dgd.data.categories import TARGET, FillLabels
 from dgd.data.steps import FillMissing, FillOutcomes
 from dgd.errors import require
 from dgd.rows import Source, Step
-from dgd.rows.schema import positions
+from dgd.rows.schema import positions, weight_name
 from dgd.values.fields import TIMES, Kind, Spelling
 from dgd.values.labels import label_of, read_values
 
@@ -26,7 +26,7 @@ def filling(source: Source, value: Any) -> list[Step]:
     means = np.zeros(p, bool)
     if isinstance(value, Mapping):
         targets = schema.target_names or ["y"] * schema.n_targets
-        weight = [schema.weight_name or "sample_weight"] if schema.weighted else []
+        weight = [weight_name(schema)] if schema.weighted else []
         names = [*schema.feature_names, *targets, *weight]
         found = positions(value, names, "the features, the target or the weight")
         for j, own in zip(found, value.values(), strict=True):

@@ -15,7 +15,7 @@ from dgd.formats.tables.rows import TableRows
 from dgd.formats.tables.uses import date_format_of
 from dgd.rows import Array, Levels, Schema, Source, Step, Tile, View
 from dgd.rows.randomness import draw
-from dgd.rows.schema import plain_name, positions
+from dgd.rows.schema import plain_name, positions, weight_name
 from dgd.rows.views import parts_of
 from dgd.values import times
 from dgd.values.column import Column
@@ -141,11 +141,6 @@ def names_in(source: Source) -> list[str]:
 def target_names(schema: Schema) -> list[str]:
     """Return the names by which the targets are found. One that has none goes by y."""
     return list(schema.target_names or ["y"] * (schema.n_targets == 1))
-
-
-def weight_name(schema: Schema) -> str:
-    """Return the name by which the weight is found."""
-    return schema.weight_name or "sample_weight"
 
 
 def kind_of_text(source: Source, named: Named) -> Kind:

@@ -22,7 +22,6 @@ from dgd.data.named import (
     locate,
     names_in,
     target_names,
-    weight_name,
 )
 from dgd.data.steps import DropMissing, FillMissing, FillOutcomes, Map
 from dgd.design.frame import Inputs
@@ -31,7 +30,7 @@ from dgd.errors import DataError
 from dgd.formats.side_by_side import SideBySide
 from dgd.rows import Array, Floats, Levels, Reduction, Schema, Source, Step, Tile, View
 from dgd.rows.roles import Roles
-from dgd.rows.schema import DOUBLE, plain_name, positions
+from dgd.rows.schema import DOUBLE, plain_name, positions, weight_name
 from dgd.rows.views import parts_of
 from dgd.stats.counts import complete
 from dgd.values.fields import LABEL_TYPES, BadCell, Form, Kind, Need

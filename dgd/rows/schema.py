@@ -140,6 +140,11 @@ class Schema:
         return positions(names, self.feature_names, "the data's features")
 
 
+def weight_name(schema: Schema) -> str:
+    """Return the name by which the weight is found."""
+    return schema.weight_name or "sample_weight"
+
+
 def positions(names: Iterable[str], known: Sequence[str], place: str) -> list[int]:
     """Find `names` among `known`. Case and padding count only where they tell two apart."""
     exact = {name: j for j, name in enumerate(known)}

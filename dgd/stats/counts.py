@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from dgd.families.softmax import MOST_CLASSES
 from dgd.jit import kernel
 from dgd.rows import Array, Floats, Positions, Tile
+from dgd.rows.schema import weight_name
 from dgd.storage.records import record
 
 _MOST_LABELS = MOST_CLASSES + 1  # enough to refuse them
@@ -120,7 +121,7 @@ class Gaps:
         self.by_column.update({schema.name(j): int(count) for j, count in counts})
         names = [
             *(schema.target_names or ["y"] * schema.n_targets),
-            schema.weight_name or "sample_weight",
+            weight_name(schema),
         ]
         offsets = [] if tile.offset is None else [tile.offset]
         names += [schema.offset or ""] * len(offsets)

@@ -26,10 +26,8 @@ class Kind(StrEnum):
 
 NUMBERS = Kind.FLOAT, Kind.INTEGER, Kind.BOOLEAN
 TIMES = Kind.TIMESTAMP, Kind.DURATION
-LABEL_TYPES: Mapping[str, str] = {
-    Kind.BOOLEAN: "bool",
-    Kind.INTEGER: "int64",
-}  # numpy's, of classes
+# numpy's types of classes
+LABEL_TYPES: Mapping[str, str] = {Kind.BOOLEAN: "bool", Kind.INTEGER: "int64"}
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import pytest
 import statsmodels.api as sm
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from panels import dummies, fixest_errors, panel, partialled, remaining
+from panels import drawn_panels, dummies, fixest_errors, panel, partialled, remaining
 from scipy.linalg import orth
 
 import dgd
@@ -34,15 +34,7 @@ def least_squares(rows, effects, columns=("x", "d"), w=None):
 
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(
-    st.builds(
-        panel,
-        st.integers(0, 10**6),
-        n_people=st.integers(40, 150),
-        n_firms=st.integers(4, 50),
-        moving=st.sampled_from([0.0, 0.05, 0.5]),
-        kept=st.sampled_from([0.5, 1]),
-        n_regions=st.integers(1, 3),
-    ),
+    drawn_panels(fewest_people=40),
     st.lists(
         st.sampled_from([*EFFECTS, "region", "region:year"]), min_size=1, max_size=4, unique=True
     ),

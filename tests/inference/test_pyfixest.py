@@ -6,23 +6,14 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from panels import panel, remaining
+from panels import drawn_panels, remaining
 
 import dgd
 
 pf = pytest.importorskip("pyfixest")
 pytestmark = pytest.mark.slow
 
-# Regions are the components, few movers make more, and few rows leave singletons.
-PANELS = st.builds(
-    panel,
-    st.integers(0, 10**6),
-    n_people=st.integers(60, 150),
-    n_firms=st.integers(4, 50),
-    moving=st.sampled_from([0.0, 0.05, 0.5]),
-    kept=st.sampled_from([0.5, 1]),
-    n_regions=st.integers(1, 3),
-)
+PANELS = drawn_panels(fewest_people=60)
 EFFECTS = st.lists(
     st.sampled_from(["person", "firm", "year", "region", "region:year"]),
     min_size=1,
