@@ -1,6 +1,7 @@
 """How kernels are compiled, and the processor instructions that numba lacks."""
 
 import hashlib
+import operator
 import re
 from collections.abc import Callable
 from functools import cache, cached_property
@@ -12,9 +13,18 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.core.caching import FunctionCache, NullCache
 from numba.core.runtime import rtsys
-from numba.extending import intrinsic, overload
+from numba.extending import (
+    intrinsic,
+    lower_builtin,
+    models,
+    overload,
+    register_model,
+    type_callable,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+LANES = 4
 
 _FREE_SUMS = {"reassoc", "contract"}
 
@@ -149,29 +159,6 @@ def prefetch(_: Any, address: Any) -> Any:
 
 
 @intrinsic
-def add_four_doubles(_: Any, total: Any, at: Any, values: Any, first: Any, factor: Any) -> Any:
-    """total[at:at + 4] += factor · values[first:first + 4], all at once. Both are contiguous."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        four = ir.VectorType(ir.DoubleType(), 4).as_pointer()
-        arrays = (
-            context.make_array(signature.args[j])(context, builder, arguments[j]) for j in (0, 2)
-        )
-        target, source = (
-            builder.bitcast(builder.gep(array.data, [offset]), four)
-            for array, offset in zip(arrays, arguments[1:4:2], strict=True)
-        )
-        factors = ir.Constant(four.pointee, ir.Undefined)
-        for lane in range(4):
-            factors = builder.insert_element(factors, arguments[4], ir.IntType(32)(lane))
-        scaled = builder.fmul(builder.load(source, align=8), factors)
-        sums = builder.fadd(builder.load(target, align=8), scaled)
-        builder.store(sums, target, align=8)
-
-    return numba.void(total, numba.uint64, values, numba.uint64, numba.float64), generate
-
-
-@intrinsic
 def doubles_at(_: Any, address: Any) -> Any:
     """Return a pointer to float64. Its caller must keep the memory alive."""
 
@@ -179,3 +166,77 @@ def doubles_at(_: Any, address: Any) -> Any:
         return builder.inttoptr(arguments[0], ir.DoubleType().as_pointer())
 
     return numba.types.CPointer(numba.float64)(numba.int64), generate
+
+
+class _Lanes(numba.types.Type):
+    """Four doubles in one register, for loops over scattered rows, which stay scalar otherwise.
+
+    They add to each other, and a number multiplies them.
+    """
+
+
+_LANES, _VECTOR = _Lanes("lanes"), ir.VectorType(ir.DoubleType(), LANES)
+register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+
+
+def _lanes_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    return builder.bitcast(builder.gep(data, [arguments[1]]), _VECTOR.as_pointer())
+
+
+@intrinsic
+def zero_lanes(_: Any) -> Any:
+    return _LANES(), lambda *_: ir.Constant(_VECTOR, [0.0] * LANES)
+
+
+@intrinsic
+def lanes_at(_: Any, values: Any, at: Any) -> Any:
+    """Return values.flat[at:at + 4], of contiguous doubles."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_lanes_pointer(context, builder, signature, arguments), align=8)
+
+    return _LANES(values, numba.uint64), generate
+
+
+@intrinsic
+def put_lanes(_: Any, values: Any, at: Any, lanes: Any) -> Any:
+    """values.flat[at:at + 4] = lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _lanes_pointer(context, builder, signature, arguments), align=8)
+
+    return numba.void(values, numba.uint64, _LANES), generate
+
+
+@intrinsic
+def add_lanes(_: Any, values: Any, at: Any, lanes: Any) -> Any:
+    """values.flat[at:at + 4] += lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        place = _lanes_pointer(context, builder, signature, arguments)
+        builder.store(builder.fadd(builder.load(place, align=8), arguments[2]), place, align=8)
+
+    return numba.void(values, numba.uint64, _LANES), generate
+
+
+@type_callable(operator.add)
+@type_callable(operator.iadd)
+@type_callable(operator.mul)
+def _type_of_arithmetic(_: Any) -> Any:
+    return lambda first, second: _LANES if second == _LANES else None
+
+
+@lower_builtin(operator.add, _Lanes, _Lanes)
+@lower_builtin(operator.iadd, _Lanes, _Lanes)
+def _sum_of_lanes(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return builder.fadd(*arguments)
+
+
+@lower_builtin(operator.mul, numba.types.Number, _Lanes)
+def _multiple_of_lanes(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    factor = context.cast(builder, arguments[0], signature.args[0], numba.float64)
+    factors = ir.Constant(_VECTOR, ir.Undefined)
+    for lane in range(LANES):
+        factors = builder.insert_element(factors, factor, ir.IntType(32)(lane))
+    return builder.fmul(factors, arguments[1])

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from dgd.jit import add_four_doubles, inlined_kernel, kernel, prefetch
+from dgd.jit import add_lanes, inlined_kernel, kernel, lanes_at, prefetch
 from dgd.rows import Array, Floats, Positions, Reduction, Schema, SparseRows, Tile
 from dgd.rows.arrays import of_rows
 from dgd.rows.sparse import Codes, column_or_none
@@ -221,7 +221,7 @@ def _add_entries(
                 for t in range(len(slab)):
                     if in_four:
                         own = np.uint64(t * m + earlier)
-                        add_four_doubles(flat, np.uint64(at[t]), by_row, own, factors[t])
+                        add_lanes(flat, at[t], factors[t] * lanes_at(by_row, own))
                     else:
                         flat[np.uint64(at[t])] += factors[t] * theirs[t]
                 earlier += 4 if in_four else 1
@@ -259,7 +259,7 @@ def _add_rows(flat: Floats, width: Any, columns: Array, d: int, z: Floats, value
         column, count = column_or_none(np.int32(columns[t] - d))
         row, at, value = np.uint64(column) * width, np.uint64(t) * size, count * values[t]
         for j in range(np.uint64(0), in_fours, four):
-            add_four_doubles(flat, row + j, z, at + j, value)
+            add_lanes(flat, row + j, value * lanes_at(z, at + j))
         for j in range(size - in_fours):
             flat[row + in_fours + j] += value * z[t, in_fours + j]
 

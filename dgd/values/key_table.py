@@ -18,13 +18,14 @@ _AHEAD = 24  # keys, which is about as many loads as a processor keeps in flight
 
 
 class KeyTable:
-    """Distinct keys, each with its number. It takes 24 to 48 bytes for a key."""
+    """Distinct keys, each with its number. It takes 16 to 32 bytes for a key."""
+
+    _size: int
+    _slots: NDArray[Any]
 
     def __init__(self, keys: Keys | None = None) -> None:
         """Start with `keys`, which must be distinct."""
-        self._keys = np.empty(0, np.uint64) if keys is None else keys
-        self._size = len(self._keys)
-        self._grow()
+        self._fill(np.empty(0, np.uint64) if keys is None else keys)
 
     def __len__(self) -> int:
         return self._size
@@ -34,28 +35,27 @@ class KeyTable:
 
     @property
     def keys(self) -> Keys:
-        return self._keys[: self._size]
+        """The keys by their numbers. They are gathered at each call."""
+        return _keys(self._slots, self._size)
 
     def numbers(self, keys: Keys) -> Numbers:
         """Return each key's number. A new key gets the next."""
         numbers, done = np.empty(len(keys), np.uint32), 0
         while True:
-            count, self._size = _number(
-                self._slots, self._keys, self._size, keys[done:], numbers[done:]
-            )
+            count, self._size = _number(self._slots, self._size, keys[done:], numbers[done:])
             if (done := done + count) == len(keys):
                 return numbers
-            self._grow()
+            self._fill(self.keys)
 
     def find(self, keys: Keys) -> Numbers:
         """Return each key's number, or `ABSENT`. Several threads may do so at once."""
-        _number(self._slots, self._keys, -1, keys, numbers := np.empty(len(keys), np.uint32))
+        _number(self._slots, -1, keys, numbers := np.empty(len(keys), np.uint32))
         return numbers
 
-    def _grow(self) -> None:
-        keys, n_slots = self.keys, 1 << max((self._size * 4 // 3 + 1).bit_length(), 5)
-        self._keys, self._slots = np.empty(n_slots * 3 // 4, np.uint64), np.zeros(n_slots, _SLOT)
-        _number(self._slots, self._keys, 0, keys, np.empty(len(keys), np.uint32))
+    def _fill(self, keys: Keys) -> None:
+        self._size, n_slots = len(keys), 1 << max((len(keys) * 4 // 3 + 1).bit_length(), 5)
+        self._slots = np.zeros(n_slots, _SLOT)
+        _number(self._slots, 0, keys, np.empty(len(keys), np.uint32))
 
 
 @kernel
@@ -75,10 +75,16 @@ def _slot(key: Any, shift: Any) -> Any:
 
 
 @kernel
-def _number(
-    slots: NDArray[Any], known: Keys, size: int, keys: Keys, numbers: Numbers
-) -> tuple[int, int]:
-    """Number keys until `known` is full, and return how many are done and how many are known.
+def _keys(slots: NDArray[Any], size: int) -> Keys:
+    keys = np.empty(size + 1, np.uint64)  # free slots go to the first
+    for at in range(len(slots)):
+        keys[slots[at]["place"]] = slots[at]["key"]
+    return keys[1:]
+
+
+@kernel
+def _number(slots: NDArray[Any], size: int, keys: Keys, numbers: Numbers) -> tuple[int, int]:
+    """Number keys until 3/4 of the slots are full. Return how many are done, and how many known.
 
     With a negative `size`, no key is added.
     """
@@ -93,9 +99,8 @@ def _number(
         while slots[at]["key"] != key and slots[at]["place"]:
             at = (at + np.uint64(1)) & mask
         if not slots[at]["place"] and size >= 0:
-            if size == len(known):
+            if size == len(slots) * 3 // 4:
                 return i, size
-            known[size] = key
             size += 1
             slots[at]["key"], slots[at]["place"] = key, size
         numbers[i] = slots[at]["place"] - 1

@@ -3,16 +3,24 @@
 Kernels take the arrays out of a `Part` first. Within a loop that would count references.
 """
 
+import math
+
 import numpy as np
 
-from dgd.jit import kernel
+from dgd.jit import LANES, kernel
 from dgd.rows import Floats
 
-LANES = 4
+_LINE = 8  # doubles
 
 
 def padded(width: int) -> int:
     return -(-width // LANES) * LANES
+
+
+def aligned_zeros(shape: tuple[int, ...]) -> Floats:
+    """Return zeros that begin on a cache line. Half of numpy's rows would lie across two."""
+    space = np.zeros((size := math.prod(shape)) + _LINE)
+    return space[-space.ctypes.data // 8 % _LINE :][:size].reshape(shape)
 
 
 @kernel

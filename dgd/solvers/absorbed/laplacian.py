@@ -12,10 +12,9 @@ from typing import Self
 
 import numpy as np
 
-from dgd.jit import add_four_doubles, inlined_kernel, kernel
+from dgd.jit import LANES, add_lanes, inlined_kernel, kernel, lanes_at, put_lanes, zero_lanes
 from dgd.rows import Array, Floats
 from dgd.rows.randomness import scramble
-from dgd.solvers.absorbed.lanes import LANES
 from dgd.solvers.absorbed.pairs import Numbers, Part, compressed
 
 NEGLIGIBLE = 1e-10  # the share of a level's weight that may be rounding error, once that is weighed
@@ -205,17 +204,18 @@ def _doubled(values: Array) -> Array:
 @kernel
 def _solve(order: Numbers, inverse_pivots: Floats, factor: Part, right_sides: Floats) -> Floats:
     _, starts, columns, shares = factor
-    values, result = np.zeros_like(right_sides), np.zeros_like(right_sides)
+    values, result = np.zeros_like(right_sides), np.empty_like(right_sides)
     for own in range(len(order)):
-        add_four_doubles(values, LANES * own, right_sides, LANES * order[own], 1.0)
+        value = lanes_at(values, LANES * own) + lanes_at(right_sides, LANES * order[own])
+        put_lanes(values, LANES * own, inverse_pivots[own] * value)
         for at in range(starts[own], starts[own + 1]):
-            add_four_doubles(values, LANES * columns[at], values, LANES * own, shares[at])
+            add_lanes(values, LANES * columns[at], shares[at] * value)
     for own in range(len(order) - 1, -1, -1):
-        for lane in range(LANES):
-            values[own, lane] *= inverse_pivots[own]
+        value = lanes_at(values, LANES * own)
         for at in range(starts[own], starts[own + 1]):
-            add_four_doubles(values, LANES * own, values, LANES * columns[at], shares[at])
-        add_four_doubles(result, LANES * order[own], values, LANES * own, 1.0)
+            value += shares[at] * lanes_at(values, LANES * columns[at])
+        put_lanes(values, LANES * own, value)
+        put_lanes(result, LANES * order[own], value)
     return result
 
 
@@ -223,10 +223,10 @@ def _solve(order: Numbers, inverse_pivots: Floats, factor: Part, right_sides: Fl
 def _times(edges: Part, values: Floats) -> Floats:
     (_, starts, columns, weights), result = edges, np.zeros_like(values)
     for row in range(len(values)):
+        opposite, total = -1.0 * lanes_at(values, LANES * row), zero_lanes()
         for at in range(starts[row], starts[row + 1]):
-            other, weight = columns[at], weights[at]
-            for lane in range(LANES):
-                flow = weight * (values[row, lane] - values[other, lane])
-                result[row, lane] += flow
-                result[other, lane] -= flow
+            flow = weights[at] * (lanes_at(values, LANES * columns[at]) + opposite)
+            add_lanes(result, LANES * columns[at], flow)
+            total += flow
+        add_lanes(result, LANES * row, -1.0 * total)
     return result

@@ -5,7 +5,7 @@ So each solve only corrects the one before, and may be rough until the last.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -91,7 +91,7 @@ class AbsorbedNewton(Descent):
         loss, distance, norm = self._with_penalty(total), math.e, math.nan
         if loss <= state.loss + _ROUNDING * (state.loss + self._scale):
             state.loss = loss
-            distance, norm = self._advance(table(), found.sums, moments)
+            distance, norm = self._advance(table, found.sums, moments)
         else:
             state.length, state.move, state.shift = (
                 state.length / 2,
@@ -113,10 +113,14 @@ class AbsorbedNewton(Descent):
     def _with_penalty(self, total: "Loss") -> float:
         return total.value + self._strengths.value(self.state.coef[None])
 
-    def _advance(self, table: Table, sums: Floats, moments: Any) -> tuple[float, float]:
+    def _advance(
+        self, table: Callable[[], Table], sums: Floats, moments: Any
+    ) -> tuple[float, float]:
         """Take Newton's step. Return the distance that it leaves, and the gradient's norm."""
         state, strengths, p = self.state, self._strengths, len(self.dropped)
-        self.schur = Schur(self._panel, table, sums[:, p + 1].copy(), self.schur.blocks)
+        blocks = self.schur.blocks
+        del self.schur  # so that there is one table at a time
+        self.schur = Schur(self._panel, table(), sums[:, p + 1].copy(), blocks)
         equations = Equations(moments, p, False)
         # White columns have their errors in proportion, however nearly dependent they are.
         factor: Any = equations.factorise(np.zeros(p))[0]

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from scipy.linalg import solve_triangular
 
 from dgd.errors import DoesNotFit, format_bytes
-from dgd.jit import add_four_doubles, kernel, prefetch
+from dgd.jit import LANES, add_lanes, kernel, lanes_at, prefetch, put_lanes, zero_lanes
 from dgd.rows import Array, Floats, Indices, Positions, Reduction, Schema, Step, Tile
 from dgd.rows.schema import DOUBLE
 from dgd.rows.tile import LEVELS, OFFSET
-from dgd.solvers.absorbed.lanes import LANES, padded
+from dgd.solvers.absorbed.lanes import aligned_zeros, padded
 from dgd.solvers.absorbed.pairs import Numbers
 from dgd.solvers.absorbed.schur import Schur
 from dgd.solvers.absorbed.table import Panel
@@ -36,7 +36,7 @@ _PLENTY = 1e-3  # a share of them that a difference of moments gives with enough
 _DOUBTFUL = 1e-6  # one that is so little to have left that a second round is due
 _LEFT_OVER = 1e-9  # the error after that, as a share of what the first round left
 _ROOM = 2**28  # for the sums of the levels, whatever the budget
-_SLAB, _AHEAD = 256, 24
+_SLAB = 256
 
 
 def require_room(n_levels: int, n_terms: int, memory: int) -> None:
@@ -90,7 +90,7 @@ class LevelSums:
 
     @classmethod
     def zero(cls, shape: tuple[int, int]) -> Self:
-        return cls(np.zeros(shape))
+        return cls(aligned_zeros(shape))
 
     def add(self, tile: Tile) -> None:
         _add_by_level(tile.X, tile.y, tile.weights, tile.rows, tile.extras[LEVELS], self.sums)
@@ -194,31 +194,22 @@ def _partialled(
     X: Array, rows: Positions, numbers: Numbers, effects: Floats
 ) -> tuple[Floats, Floats]:
     """Return the rows less their effects, and the sum of the effects on y."""
-    (n, p), (address, stride) = (
-        (len(rows), X.shape[1]),
-        (np.int64(effects.ctypes.data), effects.strides[0]),
-    )
-    result, last, width = np.empty((n, p)), np.empty(n), effects.shape[1]
-    sums = np.empty((_SLAB, effects.shape[1]))
+    n, p, width = len(rows), X.shape[1], effects.shape[1]
+    result, last, sums = np.empty((n, p)), np.empty(n), np.empty((_SLAB, width))
     for first in range(0, n, _SLAB):
-        slab = rows[first : first + _SLAB]
-        sums[:] = 0.0
+        slab, out = rows[first : first + _SLAB], result[first:]
+        for at in range(0, sums.size, LANES):
+            put_lanes(sums, at, zero_lanes())
         for k in range(numbers.shape[1]):
-            for t in range(len(slab)):
-                prefetch(
-                    address + stride * np.int64(numbers[rows[min(first + t + _AHEAD, n - 1)], k])
-                )
-                add_four_doubles(sums, t * width, effects, numbers[slab[t], k] * width, 1.0)
-            for block in range(LANES, width, LANES):
+            for block in range(0, width, LANES):
                 for t in range(len(slab)):
-                    add_four_doubles(
-                        sums, t * width + block, effects, numbers[slab[t], k] * width + block, 1.0
-                    )
+                    own = lanes_at(effects, numbers[slab[t], k] * width + block)
+                    add_lanes(sums, t * width + block, own)
         for j in range(p):
             for t in range(len(slab)):
-                result[np.uint64(first + t), j] = X[slab[t], j] - sums[t, j]
+                out[t, j] = X[slab[t], j] - sums[t, j]
         for t in range(len(slab)):
-            last[np.uint64(first + t)] = sums[t, p]
+            last[np.uint64(first + t)] = sums[t, np.uint64(p)]
     return result, last
 
 
@@ -226,26 +217,18 @@ def _partialled(
 def _add_by_level(
     X: Array, y: Floats, w: Floats, rows: Positions, numbers: Numbers, sums: Floats
 ) -> None:
-    (n, p), (address, stride) = (
-        (len(rows), X.shape[1]),
-        (np.int64(sums.ctypes.data), sums.strides[0]),
-    )
-    Z, width = np.zeros((_SLAB, sums.shape[1])), sums.shape[1]
+    n, p, width, address = len(rows), X.shape[1], sums.shape[1], np.int64(sums.ctypes.data)
+    Z = np.zeros((_SLAB, width))
     for first in range(0, n, _SLAB):
         slab = rows[first : first + _SLAB]
         for j in range(p):
             for t in range(len(slab)):
-                Z[t, j] = w[slab[t]] * X[slab[t], j]
+                Z[t, j] = X[slab[t], j]
         for t in range(len(slab)):
-            Z[t, p], Z[t, np.uint64(p + 1)] = w[slab[t]] * y[slab[t], 0], w[slab[t]]
+            prefetch(address + 8 * width * numbers[slab[t], 0])
+            Z[t, np.uint64(p)], Z[t, np.uint64(p + 1)] = y[slab[t], 0], 1.0
         for k in range(numbers.shape[1]):
-            for t in range(len(slab)):
-                prefetch(
-                    address + stride * np.int64(numbers[rows[min(first + t + _AHEAD, n - 1)], k])
-                )
-                add_four_doubles(sums, numbers[slab[t], k] * width, Z, t * width, 1.0)
-            for block in range(LANES, width, LANES):
+            for block in range(0, width, LANES):
                 for t in range(len(slab)):
-                    add_four_doubles(
-                        sums, numbers[slab[t], k] * width + block, Z, t * width + block, 1.0
-                    )
+                    own = w[slab[t]] * lanes_at(Z, t * width + block)
+                    add_lanes(sums, numbers[slab[t], k] * width + block, own)

@@ -8,13 +8,14 @@ that proves slow, each effect's own block does: the Laplacian of the links betwe
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dgd.jit import add_four_doubles, kernel
-from dgd.rows import Floats
-from dgd.solvers.absorbed.lanes import LANES, add_scaled, dots
+from dgd.jit import LANES, add_lanes, inlined_kernel, kernel, lanes_at, zero_lanes
+from dgd.rows import Array, Floats
+from dgd.solvers.absorbed.lanes import add_scaled, dots
 from dgd.solvers.absorbed.laplacian import NEGLIGIBLE, Laplacian, edges_of, joined, root
 from dgd.solvers.absorbed.pairs import Numbers, Part
 from dgd.solvers.absorbed.table import Panel, Table
@@ -98,8 +99,7 @@ class Schur:
         sums, sizes = (np.bincount(roots, counts[n:] * each) for each in (values[n:], 1))
         means = (sums / np.maximum(sizes, 1))[roots]
         values[n:] -= means
-        for own in anchors.T:
-            values[:n] += means.take(own, mode="clip")  # a level without rows has no value anyway
+        _add_anchored(means, anchors, values)
 
     def _iterate(self, right_sides: Floats, allowed: Allowed, most: int) -> tuple[Floats, Floats]:
         descent = _Conjugate(self._times, self._precondition, right_sides)
@@ -188,24 +188,24 @@ class _Conjugate:
 def _add_product(values: Floats, inverse: Floats, part: Part, result: Floats) -> None:
     """Add a part's share of the product with the Schur complement."""
     (first, starts, columns, weights), n = part, len(inverse)
-    sums = np.zeros((1, LANES))
     for row in range(len(starts) - 1):
         level, entries = first + row, range(starts[row], starts[row + 1])
-        for lane in range(LANES):
-            sums[0, lane] = 0.0
-        for at in entries:
-            add_four_doubles(sums, 0, values, LANES * (columns[at] - n), weights[at])
+        total = _row_times(entries, columns, weights, values, n)
         if level < n:
-            for at in entries:
-                add_four_doubles(
-                    result, LANES * (columns[at] - n), sums, 0, -inverse[level] * weights[at]
-                )
+            spread = -inverse[level] * total
         else:
-            add_four_doubles(result, LANES * (level - n), sums, 0, 1.0)
-            for at in entries:
-                add_four_doubles(
-                    result, LANES * (columns[at] - n), values, LANES * (level - n), weights[at]
-                )
+            add_lanes(result, LANES * (level - n), total)
+            spread = lanes_at(values, LANES * (level - n))
+        for at in entries:
+            add_lanes(result, LANES * (columns[at] - n), weights[at] * spread)
+
+
+@inlined_kernel
+def _row_times(entries: range, columns: Numbers, weights: Array, values: Floats, n: int) -> Any:
+    total = zero_lanes()
+    for at in entries:
+        total += weights[at] * lanes_at(values, LANES * (columns[at] - n))
+    return total
 
 
 @kernel
@@ -213,23 +213,17 @@ def _pass_on(sums: Floats, block: int, inverse: Floats, part: Part, result: Floa
     """Add what eliminating a part's levels does to the right sides of the others."""
     (first, starts, columns, weights), n = part, len(inverse)
     for row in range(len(starts) - 1):
-        own, scale = (first + row) * sums.shape[1] + block, -inverse[first + row]
+        own = -inverse[first + row] * lanes_at(sums, (first + row) * sums.shape[1] + block)
         for at in range(starts[row], starts[row + 1]):
-            add_four_doubles(result, LANES * (columns[at] - n), sums, own, scale * weights[at])
+            add_lanes(result, LANES * (columns[at] - n), weights[at] * own)
 
 
 @kernel
 def _take_rows(solution: Floats, n: int, sums: Floats, block: int, part: Part) -> None:
-    (first, starts, columns, weights), width = part, sums.shape[1]
+    first, starts, columns, weights = part
     for row in range(len(starts) - 1):
-        for at in range(starts[row], starts[row + 1]):
-            add_four_doubles(
-                sums,
-                (first + row) * width + block,
-                solution,
-                LANES * (columns[at] - n),
-                -1.0 * weights[at],
-            )
+        total = _row_times(range(starts[row], starts[row + 1]), columns, weights, solution, n)
+        add_lanes(sums, (first + row) * sums.shape[1] + block, -1.0 * total)
 
 
 @kernel
@@ -262,3 +256,11 @@ def _unite(part: Part, n: int, effects: Numbers, parents: Numbers, anchors: Numb
 def _flatten(parents: Numbers) -> None:
     for level in range(len(parents)):  # a parent comes before its children
         parents[level] = parents[parents[level]]
+
+
+@kernel
+def _add_anchored(means: Floats, anchors: Numbers, values: Floats) -> None:
+    for level in range(len(anchors)):
+        for k in range(anchors.shape[1]):
+            if anchors[level, k] != _NONE:
+                values[level] += means[anchors[level, k]]
