@@ -180,8 +180,11 @@ register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind
 
 
 def _lanes_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    if signature.args[0].layout != "C":
+        raise TypeError("Lanes are taken from contiguous arrays.")
     data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-    return builder.bitcast(builder.gep(data, [arguments[1]]), _VECTOR.as_pointer())
+    kind = ir.VectorType(context.get_data_type(signature.args[0].dtype), LANES)
+    return builder.bitcast(builder.gep(data, [arguments[1]]), kind.as_pointer())
 
 
 @intrinsic
@@ -191,10 +194,11 @@ def zero_lanes(_: Any) -> Any:
 
 @intrinsic
 def lanes_at(_: Any, values: Any, at: Any) -> Any:
-    """Return values.flat[at:at + 4], of contiguous doubles."""
+    """Return values.flat[at:at + 4], of float32 or float64."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.load(_lanes_pointer(context, builder, signature, arguments), align=8)
+        lanes = builder.load(_lanes_pointer(context, builder, signature, arguments), align=4)
+        return builder.fpext(lanes, _VECTOR)
 
     return _LANES(values, numba.uint64), generate
 
@@ -218,6 +222,24 @@ def add_lanes(_: Any, values: Any, at: Any, lanes: Any) -> Any:
         builder.store(builder.fadd(builder.load(place, align=8), arguments[2]), place, align=8)
 
     return numba.void(values, numba.uint64, _LANES), generate
+
+
+@intrinsic
+def transposed(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Return the four columns of four rows of lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, rows: Any) -> Any:
+        def mixed(first: Any, second: Any, *order: int) -> Any:
+            mask = ir.Constant(ir.VectorType(ir.IntType(32), LANES), list(order))
+            return builder.shuffle_vector(first, second, mask)
+
+        pairs = [
+            [mixed(*rows[at : at + 2], j, j + 4, j + 2, j + 6) for at in (0, 2)] for j in (0, 1)
+        ]
+        columns = [mixed(*pair, j, j + 1, j + 4, j + 5) for j in (0, 2) for pair in pairs]
+        return context.make_tuple(builder, signature.return_type, columns)
+
+    return numba.types.UniTuple(_LANES, LANES)(a, b, c, d), generate
 
 
 @type_callable(operator.add)

@@ -332,7 +332,7 @@ class ShareBy(ByName):
 
     def __call__(self, tile: Tile) -> Tile:
         keys = self.named[self.by].keys(tile, True, self.date_format)[0].view(np.int64)
-        return replace(tile, rows=draw(tile.rows, keys, self.seed, self.low, self.high))
+        return replace(tile, rows=draw(tile.rows, keys, 0, self.seed, self.low, self.high))
 
     def needs(self) -> Iterable[Need]:
         return self.named[self.by].needs(Form.LABEL, self.date_format)

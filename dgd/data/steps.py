@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from dgd.errors import DataError
+from dgd.jit import kernel
 from dgd.rows import Array, Floats, Schema, Step, Tile
-from dgd.rows.products import standardised
-from dgd.rows.randomness import draw
+from dgd.rows.randomness import drawn
+from dgd.rows.scaling import Scaling
 from dgd.rows.schema import DOUBLE
 from dgd.rows.source import digest_of_array
-from dgd.rows.tile import every_row
 from dgd.rows.transforms import GIVEN, MAP, Transform
 from dgd.stats.counts import complete
 
@@ -35,8 +35,7 @@ class RandomShare(Step):
     needs_numbers = True
 
     def __call__(self, tile: Tile) -> Tile:
-        rows = draw(tile.rows, tile.row_numbers(), self.seed, self.low, self.high)
-        return replace(tile, rows=rows)
+        return drawn(tile, self.seed, self.low, self.high)
 
 
 @dataclass(frozen=True)
@@ -80,18 +79,27 @@ class DropMissing(Step):
 class PositiveWeights(Step):
     """Keep the rows of positive weight, and raise for a negative or missing one."""
 
-    drops_rows, costly = True, False
+    drops_rows, reads_features, costly = True, False, False
 
     def __call__(self, tile: Tile) -> Tile:
         weights = tile.active(tile.weights)
-        lowest = weights.min()
-        if not (lowest >= 0 and weights.max() < np.inf):
+        n_zero, n_bad = _zero_and_bad(weights)
+        if n_bad:
             at = np.argmin((weights >= 0) & (weights < np.inf))
             raise DataError(
                 f"sample_weight is {weights[at]} at {tile.schema.place(tile.row_numbers()[at])}. "
                 "Weights must be finite and not negative: correct it, or leave the row out."
             )
-        return tile if lowest > 0 else tile.select(weights > 0)
+        return tile.select(weights > 0) if n_zero else tile
+
+
+@kernel
+def _zero_and_bad(weights: Floats) -> tuple[int, int]:
+    n_zero = n_good = 0
+    for i in range(len(weights)):
+        n_zero += weights[i] == 0
+        n_good += (weights[i] >= 0) & (weights[i] < np.inf)
+    return n_zero, len(weights) - n_good
 
 
 @dataclass(frozen=True)
@@ -136,20 +144,15 @@ class FillOutcomes(Step):
 
 
 @dataclass(frozen=True)
-class Standardise(Step):
+class Standardise(Scaling):
     """Subtract `centre` from dense features, and divide all by `scale`."""
-
-    centre: Floats
-    scale: Floats
-    changes_values = True
 
     def __call__(self, tile: Tile) -> Tile:
         schema = self.schema_after(tile.schema)
         if (S := tile.csr) is not None:
             S = S._replace(values=S.values / self.scale[S.columns])
             return replace(tile, schema=schema, X=tile.X.astype(DOUBLE), S=S)
-        X = standardised(tile.X, every_row(len(tile.X)), self.centre, 1 / self.scale)
-        return replace(tile, schema=schema, X=X)
+        return replace(super().__call__(tile), schema=schema)
 
     def schema_after(self, schema: Schema) -> Schema:
         own, undone = self._transforms

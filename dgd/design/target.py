@@ -74,7 +74,7 @@ class InRange(Step):
     """Refuses a y that the family cannot have."""
 
     family: Family
-    costly = False
+    costly = reads_features = False
 
     def __call__(self, tile: Tile) -> Tile:
         if (outside := tile.active(tile.y)[:, 0] < self.family.lowest_y).any():
@@ -91,7 +91,7 @@ class InRange(Step):
 class LessOffset(Step):
     """Takes the offset from y, which is all that it does to a loss of the residuals."""
 
-    costly = False
+    costly = reads_features = False
 
     def __call__(self, tile: Tile) -> Tile:
         extras = dict(tile.extras)
@@ -110,7 +110,7 @@ class _Numbered(Step):
     labels: list[Any]
     values: Floats  # that stand for them in the data
     weights: Floats | None
-    costly = False
+    costly = reads_features = False
 
     def __call__(self, tile: Tile) -> Tile:
         y = _positions(tile.target(0), self.values, self.values.argsort())

@@ -31,6 +31,7 @@ from dgd.rows import (
 )
 from dgd.rows.journal import Journal
 from dgd.rows.reduction import Result, State
+from dgd.rows.scaling import Scaling, without_scaling
 from dgd.rows.tile import concatenate, fits_one_tile, tile_rows
 
 
@@ -66,6 +67,8 @@ class Runner:
         self._journal: Journal | None = None
         self._resident: Tile | None = None
         self._started: Dispatcher | None = None
+        self.scaling: Scaling | None = None
+        self._keeps_rows = False
         if source.unindexed() is None:
             self._index()
 
@@ -112,8 +115,14 @@ class Runner:
     def threads(self) -> int:
         return self._dispatcher.threads
 
+    def defer_scaling(self) -> None:
+        if not (self._keeps_rows or self.scaling or self._small):
+            self._source, self.scaling = without_scaling(self._source)
+            self._layout = self._source.layout()
+
     def through(self, steps: Sequence[Step]) -> None:
         if steps:
+            assert not self.scaling
             self._source = View.of(self._source, *steps)
             self._layout = self._layout and self._source.layout()
 
@@ -121,7 +130,7 @@ class Runner:
         self._count.report, self._journal = on_progress, journal
 
     def keep_rows(self, resident: bool) -> None:
-        layout = self.layout
+        layout, self._keeps_rows = self.layout, True
         free = layout.in_process and not layout.worth_caching
         if not (free or self._caches):
             return
@@ -136,7 +145,7 @@ class Runner:
         self._count.add(count)
 
     def resident(self) -> Tile | None:
-        return self._resident
+        return self.scaling(self._resident) if self.scaling and self._resident else self._resident
 
     def reduce(self, reduction: Reduction[Total, Result], rows: range | None = None) -> Result:
         first = self._layout is None and rows is None and not self._scanned
@@ -147,6 +156,8 @@ class Runner:
                 result = runner.reduce(reduction)
             self._count.add(1)
             return result
+        if self.scaling and not reduction.unscaled:
+            reduction = replace(reduction, add=partial(_scaled, self.scaling, reduction.add))
         if self._resident is not None or (self._small and self._journal is None):
             total = self._reduce_here(reduction, self._tiles_here(rows))
             self._count.add(1 if rows is None else len(rows) / max(self.n_rows, 1))
@@ -159,6 +170,7 @@ class Runner:
         self, name: str, step: Callable[[State, Tile], None], state: State, order: Sequence[int]
     ) -> State:
         segments = Segments(self._dispatcher, self._source, self._journal)
+        step = partial(_scaled, self.scaling, step) if self.scaling else step
         return segments.walk(name, step, state, order)
 
     def run(self, name: str, works: Sequence[Work]) -> list[Any]:
@@ -244,3 +256,7 @@ class Runner:
             self._layout = replace(self.layout, blocks=Grid.even(len(everything), len(everything)))
             self._source = Persisted.of(self.schema, self._layout, [[self._resident]])
             self._stop_tasks()
+
+
+def _scaled(scaling: Scaling, add: Callable[[Any, Tile], None], total: Any, tile: Tile) -> None:
+    add(total, scaling(tile))

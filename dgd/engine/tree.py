@@ -30,7 +30,7 @@ class Tree:
         room = memory // max(total_bytes, 1)
         if room < _PLENTY:
             leaves = min(leaves, max(room, 1))
-        return cls(blocks, leaves.bit_length() - 1)
+        return cls(blocks, int(leaves).bit_length() - 1)
 
     @property
     def is_leaf(self) -> bool:

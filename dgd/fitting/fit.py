@@ -33,11 +33,11 @@ from dgd.fitting.start import Start
 from dgd.formats.tables.spill import SpillFile
 from dgd.rows import Passes, Reduction, Tile
 from dgd.rows.reduction import require_rows
-from dgd.solvers.absorbed.categories import absorbed_start
+from dgd.solvers.absorbed.categories import absorbed_optimum
 from dgd.solvers.descent.separation import NoOptimum
 from dgd.solvers.monitor import Monitor
 from dgd.solvers.objective import Objective
-from dgd.solvers.plan import absorbs_first, streams
+from dgd.solvers.plan import may_absorb, streams
 from dgd.solvers.progress import Progress, ProgressBar
 from dgd.solvers.settings import Iterate, Settings, Solver
 from dgd.solvers.solve import solve
@@ -234,14 +234,8 @@ def _with_start(
     terms = design.terms
     start = monitor.origin or _given_start(training, design, objective)
     shape, penalty = objective.shape, objective.penalty
-    if (
-        objective.fit_intercept
-        and not start
-        and absorbs_first(shape, objective.family, penalty, settings)
-    ):
-        objective.data.keep_rows(resident=False)
-        with monitor.aside():
-            start = absorbed_start(objective, settings, SpillFile)
+    if objective.fit_intercept and may_absorb(shape, objective.family, penalty, settings):
+        settings = replace(settings, shortcut=partial(_absorbed, objective, settings, monitor))
     if objective.schema.offset and not (start or settings.rate):
         if not objective.family.constant_hessian:  # as each of its solvers would, a pass later
             objective.data.keep_rows(resident=False)
@@ -258,6 +252,11 @@ def _with_start(
     if not terms.count:  # only the intercept is left, and descents need a column to scale by
         settings = Settings(Solver.NEWTON)
     return replace(settings, start=start)
+
+
+def _absorbed(objective: Objective, settings: Settings, monitor: Monitor) -> Iterate:
+    with monitor.aside():
+        return absorbed_optimum(objective, settings, SpillFile)
 
 
 def _given_start(training: Training, design: Design, objective: Objective) -> Iterate | None:

@@ -1,13 +1,14 @@
 """Random choices that depend on a seed and a row's number alone, never on who reads the row."""
 
 import secrets
+from dataclasses import replace
 from numbers import Integral
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dgd.jit import kernel
-from dgd.rows.arrays import Positions
+from dgd.rows.arrays import Array, Positions
+from dgd.rows.tile import Tile
 
 RandomState = int | np.random.RandomState | np.random.Generator | None
 
@@ -32,22 +33,21 @@ def scramble(seed: int, index: int) -> int:
     return np.int64((z ^ (z >> np.uint64(31))) >> np.uint64(2))  # type: ignore[return-value]
 
 
+def drawn(tile: Tile, seed: int, low: float, high: float) -> Tile:
+    """Keep the rows for which the uniform number of their row number is in [low, high)."""
+    if isinstance(tile.numbers, range):
+        return replace(tile, rows=draw(tile.rows, tile.rows, tile.numbers.start, seed, low, high))
+    return replace(tile, rows=draw(tile.rows, tile.row_numbers(), 0, seed, low, high))
+
+
 @kernel
-def draw(
-    rows: Positions, numbers: NDArray[np.int64], seed: int, low: float, high: float
-) -> Positions:
-    """Return the rows whose own uniform number lies in [low, high)."""
-    stream = scramble(seed, 0)
+def draw(rows: Positions, keys: Array, first: int, seed: int, low: float, high: float) -> Positions:
+    """Return the rows for which the uniform number of `first` + their key lies in [low, high)."""
+    stream, kept, count = scramble(seed, 0), np.empty(len(rows), np.uint32), np.uint64(0)
     lowest, highest = int(low * 2.0**62), int(high * 2.0**62)
-    chosen = np.empty(len(rows), np.bool_)
     for i in range(len(rows)):
-        value = scramble(stream, numbers[i])
-        chosen[i] = (lowest <= value) & (value < highest)
-    kept = np.empty(len(rows), np.uint32)
-    count = np.uint64(0)
-    for i in range(len(rows)):
-        kept[count] = rows[i]
-        count += np.uint64(chosen[i])
+        kept[count], value = rows[i], scramble(stream, first + keys[i])
+        count += np.uint64((lowest <= value) & (value < highest))
     return kept[:count]
 
 

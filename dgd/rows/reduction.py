@@ -8,6 +8,7 @@ from typing_extensions import TypeVar
 
 from dgd.errors import DataError
 from dgd.rows.journal import Journal
+from dgd.rows.scaling import Scaling
 from dgd.rows.schema import Schema
 from dgd.rows.source import Layout
 from dgd.rows.tile import Tile
@@ -41,6 +42,7 @@ class Reduction(Generic[Total, Result]):
     nbytes: int = 0  # of one total
     finalize: Callable[[Total], Result] = _unchanged
     is_bulky: bool = False  # `add` holds large arrays, which a worker should get only once
+    unscaled: bool = False  # it takes the rows without the `scaling` of `Passes`
 
 
 @dataclass
@@ -75,6 +77,13 @@ class Passes(Protocol):
     @property
     def memory(self) -> int:
         """The bytes that a solver may use."""
+
+    @property
+    def scaling(self) -> Scaling | None:
+        """The scaling that is left to each pass."""
+
+    def defer_scaling(self) -> None:
+        """Leave a view's scaling to each pass, if no rows are kept yet. Gradients then skip it."""
 
     def through(self, steps: Sequence[Step]) -> None:
         """Apply `steps` to the rows from now on. Call it before `keep_rows`."""

@@ -23,6 +23,7 @@ class Step(ABC):
 
     drops_rows: ClassVar[bool] = False
     reads_values: ClassVar[bool] = True  # not just row numbers
+    reads_features: ClassVar[bool] = True  # and not just y or weights, if it reads values
     costly: ClassVar[bool] = True
     any_columns: ClassVar[bool] = False  # it does not depend on which the features are
     changes_values: ClassVar[bool] = False  # features are no longer what their columns hold

@@ -327,8 +327,8 @@ def _for_softmax(shape: Shape, smooth: bool, settings: Settings, resident: bool)
     return Plan(Method.SOFTMAX, settings, vectors, True, resident, sample_size, hessian_share=share)
 
 
-def absorbs_first(shape: Shape, family: Family, penalty: Penalty, settings: Settings) -> bool:
-    """Tell whether a descent is to start from the fit that absorbs its categories."""
+def may_absorb(shape: Shape, family: Family, penalty: Penalty, settings: Settings) -> bool:
+    """Tell whether a slow descent can take the fit that absorbs its categories."""
     schema, sizes = shape.schema, shape.schema.category_sizes
     plain = family.constant_hessian and not penalty and schema.n_targets == 1
     large = len(sizes) > 1 and sizes[-2] >= thresholds.MANY_LEVELS and sum(sizes) == schema.n_sparse

@@ -63,6 +63,7 @@ class Settings:
     shuffle: bool = True
     seed: int = 0
     start: Iterate | None = None
+    shortcut: Callable[[], Iterate] | None = None  # to the optimum, if a descent proves slow
     automatic: bool = True  # the user left the solver to the plan
 
     @classmethod

@@ -20,6 +20,7 @@ _SOLVERS = {
     Method.QUANTILE: quantile.solve,
     Method.HUBER: huber.solve,
 }
+_BY_GRADIENTS = Method.CONJUGATE, Method.NEWTON, Method.QUASI_NEWTON, Method.TEXTBOOK
 
 
 def solve(
@@ -28,6 +29,8 @@ def solve(
     """Minimise `objective`. Without `direct`, "auto" picks a descent."""
     chosen = plan(objective.shape, objective.family, objective.penalty, settings, direct)
     monitor.begin(chosen.settings.solver, direct=chosen.settings.solver is Solver.NORMAL)
+    if chosen.method in _BY_GRADIENTS and not (chosen.resident or chosen.settings.stochastic):
+        objective.data.defer_scaling()
     if chosen.keeps_rows:
         objective.data.keep_rows(chosen.resident)
     try:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dgd.jit import kernel
 from dgd.rows import Array, Floats, Positions, Reduction, Schema, Tile
-from dgd.rows.randomness import draw
+from dgd.rows.randomness import drawn
 from dgd.rows.sparse import Codes
 from dgd.stats.gram import add_to_triangle
 from dgd.stats.moments import DiagonalMoments, Moments
@@ -89,7 +89,7 @@ def dense_part(schema: Schema) -> Schema:
 def _add_sample(
     moments: Reduction[Any, Any], fraction: float, dense_only: bool, total: Any, tile: Tile
 ) -> None:
-    rows = draw(tile.rows, tile.row_numbers(), _SEED, 0.0, fraction) if fraction < 1 else tile.rows
+    rows = drawn(tile, _SEED, 0.0, fraction).rows if fraction < 1 else tile.rows
     if len(rows):
         S = None if dense_only else tile.S
         moments.add(total, replace(tile, rows=rows, S=S, y=tile.target(0)[:, None]))

@@ -14,55 +14,102 @@ import numpy as np
 from llvmlite.binding import get_host_cpu_features
 from numba.extending import get_cython_function_address
 
-from dgd.jit import kernel, strict_kernel
+from dgd.jit import LANES, kernel, lanes_at, prefetch, put_lanes, strict_kernel, transposed
 from dgd.rows import Array, Floats, Positions
 
+_FEATURES = get_host_cpu_features()
 # Beyond so many columns BLAS is faster than the kernel.
-MOST_COLUMNS = 400 if get_host_cpu_features().get("avx512f") else 48
-_SLAB = 512  # rows whose columns stay in the second-level cache
-_GROUP = 32  # rows that stay in the first-level cache while they are transposed
+MOST_COLUMNS = 400 if _FEATURES.get("avx512f") else 128 if _FEATURES.get("avx2") else 48
+_SLAB = 511  # rows whose columns stay in the second-level cache. With one more, they fill vectors
+_AHEAD = 2048  # bytes
 _LINE = 8  # values in a cache line
 
 
 @strict_kernel
 def add_scatter(
-    X: Array,
-    y: Floats,
-    w: Floats,
-    rows: Positions,
-    shift: Floats,
-    remainder: Floats,
-    scatter: Floats,
-) -> None:
-    """Add ZᵀZ to the upper triangle of `scatter`, for Z = √w·([X, y] − shift − remainder)."""
-    p, q = X.shape[1], len(shift)
-    padded = (q + 3) // 4 * 4
+    X: Array, y: Floats, w: Floats, rows: Positions, shift: Floats, scatter: Floats
+) -> tuple[Floats, float]:
+    """Add the scatter matrix of [X, y] to the upper triangle of `scatter`.
+
+    Return the means less `shift`, and Σ w, which lines up with `rows`. Each slab is centred on its
+    own means while it is in the cache, and one more row makes up for that, as in `Means.absorb`.
+    """
+    q, padded = len(shift), (len(shift) + 3) // 4 * 4
     # Columns start on cache lines, and not a power of two apart, which would crowd the cache.
-    length = (min(len(rows), _SLAB) + 2 * _LINE - 1) // _LINE * _LINE
+    length = (min(len(rows), _SLAB) + 2 * _LINE) // _LINE * _LINE
     space = np.zeros(padded * length + _LINE)
     first = -np.int64(space.ctypes.data) // 8 % _LINE
     columns = space[first : first + padded * length].reshape((padded, length))
-    products, roots = np.zeros((padded, padded)), np.empty(_GROUP)
+    products, roots = np.zeros((padded, padded)), np.empty(length)
+    means, weight = np.zeros(q), 0.0
     for start in range(0, len(rows), _SLAB):
-        slab = rows[start : start + _SLAB]
-        for at in range(0, len(slab), _GROUP):
-            group = slab[at : at + _GROUP]
-            for i in range(len(group)):
-                roots[i] = 1.0 if w[group[i]] == 1.0 else np.sqrt(w[group[i]])
-            for j in range(q):
-                out, high, low = columns[j, at:], shift[j], remainder[j]
-                if j < p:
-                    for i in range(len(group)):
-                        out[i] = roots[i] * ((X[group[i], j] - high) - low)
-                else:
-                    for i in range(len(group)):
-                        out[i] = roots[i] * ((y[group[i], j - p] - high) - low)
-        _add_products(columns, len(slab), products)
+        slab, weights = rows[start : start + _SLAB], w[start : start + _SLAB]
+        _transpose(X, y, slab, shift, columns)
+        n, own = len(slab), _total(weights)
+        for i in range(n):
+            roots[i] = np.sqrt(weights[i])
+        inverse, share = (1 / own, own / (weight + own)) if own else (0.0, 0.0)
+        for j in range(q):
+            column = columns[j]
+            mean = _dot(weights, column) * inverse
+            for i in range(n):
+                column[i] = roots[i] * (column[i] - mean)
+            column[n] = np.sqrt(weight * share) * (mean - means[j])
+            means[j] += share * (mean - means[j])
+        weight += own
+        _add_products(columns, n + 1, products)
     for j in range(q):
         last = min(j, len(scatter) - 1)
         for i in range(last):
             scatter[i, j] += products[i, j]
         scatter[last, j] += products[j, j]
+    return means, weight
+
+
+@strict_kernel
+def _transpose(X: Array, y: Floats, rows: Positions, shift: Floats, columns: Floats) -> None:
+    """Set `columns` to [X, y] − shift. Up to three places after the last row are written too."""
+    p, last, length = X.shape[1], len(rows) - 1, columns.shape[1]
+    address, stride = np.int64(X.ctypes.data), X.strides[0]
+    for i in range(0, len(rows) if p >= LANES else 0, LANES):
+        a, b = rows[np.uint64(i)], rows[np.uint64(min(i + 1, last))]
+        c, d = rows[np.uint64(min(i + 2, last))], rows[np.uint64(min(i + 3, last))]
+        ahead = address + stride * a + _AHEAD
+        for j in range(0, p, LANES):
+            prefetch(ahead + 4 * X.itemsize * j)
+            prefetch(ahead + 4 * X.itemsize * j + 64)
+            first = min(j, p - LANES)
+            less = -1.0 * lanes_at(shift, first)
+            four = transposed(
+                lanes_at(X, a * p + first) + less,
+                lanes_at(X, b * p + first) + less,
+                lanes_at(X, c * p + first) + less,
+                lanes_at(X, d * p + first) + less,
+            )
+            for k in range(LANES):
+                put_lanes(columns, (first + k) * length + i, four[k])
+    for j in range(p if p < LANES else 0):
+        for i in range(len(rows)):
+            columns[j, i] = X[rows[i], j] - shift[j]
+    for j in range(y.shape[1]):
+        for i in range(len(rows)):
+            columns[np.uint64(p + j), i] = y[rows[i], j] - shift[np.uint64(p + j)]
+
+
+@kernel
+def _total(values: Floats) -> float:
+    total = 0.0
+    for i in range(len(values)):
+        total += values[i]
+    return total
+
+
+@kernel
+def _dot(weights: Floats, values: Floats) -> float:
+    total = 0.0
+    for i in range(len(weights)):
+        total += weights[i] * values[i]
+    return total
 
 
 @kernel

@@ -13,6 +13,8 @@ from dgd.rows.arrays import of_rows
 from dgd.rows.products import add_rows
 from dgd.storage.records import record
 
+Average = Callable[[Array, Floats, Floats, Positions, Floats], tuple[Floats, float]]
+
 EPSILON = float(np.finfo(np.float64).eps)
 
 
@@ -35,10 +37,12 @@ class Means:
         return cls(np.zeros(n_columns), np.zeros(n_columns))
 
     @classmethod
-    def of(cls, tile: Tile) -> Self:
+    def of(cls, tile: Tile, average: Average | None = None) -> Self:
+        """`average` takes the place of `_means`, for a kernel that finds them on its way."""
         w = of_rows(tile.weights, tile.rows)
         heaviest = tile.rows[0 if tile.weight is None else w.argmax()]
-        shift, remainder, weight = _means(tile.X, tile.y, w, tile.rows, heaviest)
+        shift = np.concatenate([tile.X[heaviest], tile.y[heaviest]], dtype=np.float64)
+        remainder, weight = (average or _means)(tile.X, tile.y, w, tile.rows, shift)
         if not np.isfinite(remainder).all():
             tile.require_finite()
         return cls(shift, remainder, weight, len(tile))
@@ -159,14 +163,10 @@ def _spread(shift: Floats, remainder: Floats, squares: Floats, weight: float) ->
 
 
 @kernel
-def _means(
-    X: Array, y: Floats, w: Floats, rows: Positions, origin: int
-) -> tuple[Floats, Floats, float]:
-    """Return the shift (the row `origin`), the remainder and Σ w. `w` lines up with `rows`."""
-    p, q = X.shape[1], X.shape[1] + y.shape[1]
-    shift, total, weight = np.empty(q), np.zeros(q), 0.0
-    for j in range(q):
-        shift[j] = X[origin, j] if j < p else y[origin, j - p]
+def _means(X: Array, y: Floats, w: Floats, rows: Positions, shift: Floats) -> tuple[Floats, float]:
+    """Return the means less `shift`, and Σ w. `w` lines up with `rows`."""
+    p, q = X.shape[1], len(shift)
+    total, weight = np.zeros(q), 0.0
     for t in range(len(w)):
         weight += w[t]
     add_rows(X, None, rows, shift, w, total)
@@ -177,7 +177,7 @@ def _means(
         total[p + k] = running
     for j in range(q):
         total[j] /= weight
-    return shift, total, weight
+    return total, weight
 
 
 @strict_kernel

@@ -6,10 +6,12 @@ diagonal. Version 1 stored a row for each target, and everything here reads that
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
+from dgd.families.elementary import log
 from dgd.jit import kernel
 from dgd.rows import Array, Floats, Positions, Tile
 from dgd.rows.arrays import of_rows
@@ -45,13 +47,11 @@ class Moments:
 
     def add(self, tile: Tile) -> None:
         if tile.schema.weighted:
-            self.log_weight += float(np.log(tile.active(tile.weights)).sum())
+            self.log_weight += _sum_of_logs(tile.active(tile.weights))
         if self.scatter.shape[1] > gram.MOST_COLUMNS:
             add_gram(self.scatter, self.means.centre(tile))
             return
-        own = Means.of(tile)
-        rows = tile.X, tile.y, tile.weights, tile.rows
-        gram.add_scatter(*rows, own.shift, own.remainder, self.scatter)
+        own = Means.of(tile, partial(gram.add_scatter, scatter=self.scatter))
         add_gram(self.scatter, self.means.absorb(own)[None])
 
     def merge(self, other: Self) -> None:
@@ -311,3 +311,12 @@ def _add_squares(X: Array, rows: Positions, centre: Floats, w: Floats, total: Fl
     for t in range(4 * quarter, len(rows) if X.shape[1] else 0):
         for j in range(X.shape[1]):
             total[j] += w[t] * (X[rows[t], j] - centre[j]) ** 2
+
+
+@kernel
+def _sum_of_logs(weights: Floats) -> float:
+    total = 0.0
+    for i in range(len(weights)):
+        subnormal = weights[i] < 1e-300
+        total += log(weights[i] * (2.0**64 if subnormal else 1.0)) - subnormal * log(2.0**64)
+    return total

@@ -419,6 +419,18 @@ def test_weakly_linked_plain_categories_take_few_passes(terms):
         close(residuals.groupby(rows[name]).sum().cumsum(), 0, atol=1e-6)
 
 
+@pytest.mark.parametrize("reach", [5, 6000])
+def test_large_plain_categories_with_many_rows_for_each_level(reach, monkeypatch):
+    monkeypatch.setattr(thresholds, "BLOCK_BYTES", 1)
+    random, n = np.random.default_rng(0), 400_000
+    codes = random.integers(6000, size=(n, 2))
+    codes[:, 1] = (codes[:, 0] + codes[:, 1] % reach) % 6000
+    y = np.sin(codes).sum(axis=1)
+    model = dgd.LinearRegression().fit(data := dgd.Dataset(codes, y, categorical=[0, 1]))
+    assert model.n_passes_ <= 15
+    close(model.predict(data).compute(), y, atol=1e-7)
+
+
 def test_the_commands_fit_predict_and_count(tmp_path, capsys):
     ROWS.to_csv(path := str(tmp_path / "rows.csv"), index=False)
     file, out = str(tmp_path / "model.npz"), str(tmp_path / "out.csv")

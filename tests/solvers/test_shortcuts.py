@@ -1,5 +1,6 @@
 """What a solver carries over or starts from must leave its answer as it is."""
 
+import dask
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +12,7 @@ from sklearn.base import clone
 import dgd
 from dgd import thresholds
 from dgd.engine.runner import Runner
+from dgd.rows import scaling
 from dgd.solvers.absorbed import schur
 from dgd.solvers.absorbed.pairs import compressed
 from dgd.solvers.direct.updating import UpdatedCholesky
@@ -84,3 +86,33 @@ def test_the_effects_keep_their_preconditioner_between_steps(monkeypatch):
     residuals = frame.y - np.asarray(model.predict(frame))
     for effect in "ab":
         assert residuals.groupby(frame[effect]).sum().abs().max() < 1e-6
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        dgd.LinearRegression(learning_rate=0.1, tol=0, max_iter=8),
+        dgd.Ridge(solver="gd"),
+        dgd.LogisticRegression(solver="lbfgs", class_weight="balanced"),
+        dgd.PoissonRegressor(solver="newton", fit_intercept=False),
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize("with_mean", [True, False])
+def test_gradients_take_a_scaling_into_theta(model, with_mean, monkeypatch):
+    monkeypatch.setattr(thresholds, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(thresholds, "TILE_ROWS", 256)
+    random = np.random.default_rng(0)
+    Z, w = random.normal(size=(1000, 3)), random.uniform(0.5, 2, 1000)
+    y = Z.sum(axis=1) + random.logistic(size=1000) > 0
+    X = np.column_stack([Z * [1, 1e-3, 50] + [1e9 * with_mean, 0, 20], np.ones(1000)])
+    scaler, calls = dgd.StandardScaler(with_mean=with_mean).fit(X), []
+    expected = clone(model).fit(scaler.transform(X), y, w)
+    view, scale = scaler.transform(dgd.Dataset(X, y, w)), scaling.standardised
+    monkeypatch.setattr(scaling, "standardised", lambda *own: calls.append(1) or scale(*own))
+    with dask.config.set({"dgd.cache": False}):
+        found = clone(model).fit(view)
+    assert len(calls) / 4 <= found.n_passes_ - found.n_iter_ / 2  # of four tiles
+    np.testing.assert_allclose(found.coef_, expected.coef_, atol=1e-7)
+    np.testing.assert_allclose(found.intercept_, expected.intercept_, atol=1e-7)
+    np.testing.assert_array_equal(clone(model).fit(view).coef_, found.coef_)

@@ -36,6 +36,7 @@ from dgd.storage.records import record
 
 # Where each of the first iterations leaves only this share, columns hardly correlate.
 _TRIAL, _BRISK = 8, 0.6
+_SWIFT = 0.15  # at which they take less time than a shortcut
 # For standardised columns, a slope below this share of the margins is rounding error. Following it
 # would carry the coefficients far along a direction that the data does not determine.
 _GRADIENT_NOISE = 1e-14
@@ -44,7 +45,7 @@ _GRADIENT_NOISE = 1e-14
 @record(
     "ConjugateState",
     "quadratic first_size deferring coef gradient loss moved iteration round flattest "
-    "directions products",
+    "cut_short directions products",
 )
 @dataclass
 class ConjugateState:
@@ -60,6 +61,7 @@ class ConjugateState:
     iteration: int = 0
     round: int = 0
     flattest: float = 1.0  # the least curvature that it has met, for standardised columns
+    cut_short: bool = False  # it has taken the shortcut
     directions: list[Floats] = field(default_factory=list)
     products: list[Floats] = field(default_factory=list)  # H·direction
 
@@ -138,6 +140,9 @@ class ConjugateDescent(Descent):
         if stochastic := takes_epoch(self._settings, state.iteration):
             epoch = state.quadratic, self._plan, state.gradient, state.iteration
             direction = epoch_step(objective, *epoch)
+        elif (shortcut := self._settings.shortcut) and self._wants_shortcut():
+            varies = state.quadratic.preconditioner.scale > 0
+            direction, state.cut_short = varies * shortcut().theta[:, :-1] - state.coef, True
         else:
             direction = state.quadratic.preconditioner.inverse(-state.gradient)
         fresh = not (state.directions or stochastic)
@@ -206,6 +211,12 @@ class ConjugateDescent(Descent):
         brisk = state.first_size * max(_BRISK**state.iteration, _GRADIENT_NOISE)
         slow = state.iteration >= _TRIAL and (quadratic.size(state.gradient) > brisk).any()
         return bool(slow) or state.flattest < 1e-6
+
+    def _wants_shortcut(self) -> bool:
+        state = self.state
+        size, swift = state.quadratic.size(state.gradient), _SWIFT**state.iteration
+        slow = state.iteration >= _TRIAL or (size > swift * state.first_size).any()
+        return bool(slow and state.iteration > 1 and not state.cut_short)
 
     def _take_in_correlations(self) -> None:
         objective, state = self._objective, self.state

@@ -14,7 +14,7 @@ from numpy.linalg import inv
 from scipy.linalg import block_diag, cho_factor, cho_solve, eigh, orth
 
 from dgd.rows import Floats, Reduction, Tile, Total
-from dgd.rows.randomness import draw
+from dgd.rows.randomness import drawn
 from dgd.solvers.descent.line_search import (
     Columns,
     Estimate,
@@ -362,5 +362,5 @@ class QuasiNewton(_Descent):
 def _projected(share: float, centre: Floats, directions: Floats, tile: Tile) -> Tile:
     """Return a sample of the rows, with their margins along some directions as the features."""
     tile = tile.compact()
-    tile = replace(tile, rows=draw(tile.rows, tile.row_numbers(), _SEED, 0.0, share))
+    tile = drawn(tile, _SEED, 0.0, share)
     return tile.with_features(tile.schema, (tile.active(tile.X) - centre) @ directions.T)
