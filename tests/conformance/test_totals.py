@@ -6,6 +6,7 @@ import pickle
 import pkgutil
 from dataclasses import fields, is_dataclass
 from functools import partial, reduce
+from unittest.mock import patch
 
 import dask
 import numpy as np
@@ -81,6 +82,10 @@ def calls(stored, folder):
     nested = stored(np.c_[X, X[:, 2] // 2], Y, categorical=[2, 3])
     with dask.config.set({"dgd.memory": "1kB"}):  # no room for XᵀX
         yield dgd.LinearRegression().fit(nested).summary(nested, columns=["x0"]).stderr
+    chain = np.c_[np.arange(90) // 3, np.arange(1, 91) // 3]
+    with patch.object(thresholds, "MANY_LEVELS", 8), dask.config.set({"dgd.memory": "20kB"}):
+        linked = stored(chain, Y, categorical=[0, 1])
+        yield dgd.LinearRegression().fit(linked).score(linked)
     yield (each := dgd.PerGroup(dgd.LinearRegression(), by="x2").fit(dense)).stderr_
     yield list(each.evaluate(dense).values())
     panel = stored(np.c_[X, GROUPS, np.arange(90) % 50], np.exp(Y / 50).round() - 7)
