@@ -100,6 +100,8 @@ def calls(folder, X, y, write):
                 partial(peer.fit, X, y),
                 partial(dgd.Ridge(solver=solver).fit, *data),
             )
+    if n * p < 10**7:
+        yield from further_calls(X, y, stored)
     peer, model = sk.Ridge().fit(X, y), dgd.LinearRegression().fit(*data)
     yield "predict", partial(peer.predict, X), lambda: np.asarray(model.predict(data[0]))
     yield "score", partial(peer.score, X, y), partial(model.score, *data)
@@ -116,6 +118,27 @@ def calls(folder, X, y, write):
             partial(lazy.to_zarr, f"{path}-peer", mode="w"),
             partial(write, data[0], f"{path}-copy"),
         )
+
+
+def further_calls(X, y, stored):
+    """Yield the other families, where scikit-learn fits them within seconds."""
+    random, exact = np.random.default_rng(0), {"tol": 1e-8, "solver": "newton-cholesky"}
+    grades = np.digitize(y + random.logistic(size=len(y)), [-1, 0, 1])
+    sizes, unpenalised = random.gamma(2, np.exp(y / 2)), {"alpha": 0, **exact}
+    for name, ours, theirs, target in [
+        ("LogisticRegression", {}, exact, grades),
+        ("LogisticRegressionCV", {}, exact, grades > 1),
+        ("GammaRegressor", {}, unpenalised, sizes),
+        ("TweedieRegressor", {"power": 1.5}, {"power": 1.5, **unpenalised}, sizes * (grades > 0)),
+        ("HuberRegressor", {}, {}, y),
+        ("QuantileRegressor", {}, {"alpha": 0}, y),
+    ]:
+        if len(y) <= 1000 or name != "QuantileRegressor":
+            yield (
+                f"{name}, four classes" if target is grades else name,
+                partial(getattr(sk, name)(**theirs).fit, X, target),
+                partial(getattr(dgd, name)(**ours).fit, *stored(target, name)),
+            )
 
 
 def gram(X):

@@ -1,6 +1,7 @@
 """What the package shows to type checkers and to numba's cache, and what `run` installs."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -46,7 +47,8 @@ def test_a_type_checker_sees_names_and_parameters(tmp_path):
     ("commands", "extras", "expected"),
     [
         (["dgd", "dgd", "pytest", "pytest"], "", ["", "[test]"]),
-        (["pytest", "dgd"], "", ["[test]"]),
+        (["pytest", "dgd", "dgd demo"], "", ["[test]"]),
+        (["dgd demo", "dgd demo", "dgd"], "", ["/.venv/demo.txt", "", ""]),
         (["dgd", "pytest"], "s3", ["[s3]", "[test,s3]"]),
     ],
 )
@@ -59,6 +61,17 @@ def test_run_installs_what_a_command_needs_once(tmp_path, commands, extras, expe
         (programs / name).chmod(0o755)
     for command in commands:
         environment = {**os.environ, "EXTRAS": extras}
-        subprocess.run(["./run", command], cwd=tmp_path, env=environment, check=True)
+        subprocess.run(["./run", *command.split()], cwd=tmp_path, env=environment, check=True)
     installs = (tmp_path / "python.log").read_text().splitlines()
     assert [line.partition(tmp_path.name)[2] for line in installs] == expected
+
+
+@pytest.mark.slow
+def test_the_demo_needs_no_library_that_run_leaves_out(tmp_path):
+    marked = re.findall(r'"([\w-]+)>.*# not for the demo', (ROOT / "pyproject.toml").read_text())
+    assert marked
+    for name in marked:
+        module = {"scikit-learn": "sklearn"}.get(name, name)
+        (tmp_path / f"{module}.py").write_text(f"raise ModuleNotFoundError(name={module!r})")
+    command = [sys.executable, "-m", "dgd", "demo", "--rows", "50000"]
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(tmp_path)}, check=True)
