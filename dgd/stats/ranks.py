@@ -13,6 +13,7 @@ from numba.cpython.unsafe.numbers import leading_zeros
 
 from dgd.jit import inlined_kernel, kernel
 from dgd.rows import Array, Floats, Indices
+from dgd.values.key_table import KeyTable
 
 GROUP, LOW, HIGH, COUNT, SUMS = range(5)
 TOLERANCE = 1e-4
@@ -67,11 +68,11 @@ class Ranks:
     def _join(self) -> tuple[Floats, int]:
         nothing, level = np.empty((len(self.joined), 0)), self.level
         new = np.concatenate([nothing, *self.waiting], axis=1)
-        bins, distances = _merged(self.joined, new, _order(new), level)
+        bins, distances = _merged(self.joined, _sorted(new), level)
         if bins.shape[1] > self.most:
             sizes = bins.shape[1] - distances[:_APART].cumsum()  # at each level
             level = min(int(np.count_nonzero(sizes > self.most)), _APART - 1)
-            bins = _merged(np.ascontiguousarray(bins), nothing, _order(nothing), level)[0]
+            bins = _merged(np.ascontiguousarray(bins), nothing, level)[0]
         return np.ascontiguousarray(bins), level
 
 
@@ -92,7 +93,8 @@ class _Lookup:
     highs: Floats
 
     def __call__(self, groups: Floats, scores: Floats) -> Indices:
-        at = self.starts.searchsorted(_pairs(groups, scores), "right") - 1
+        order, at = _order(groups, scores), np.empty(len(scores), np.intp)  # for the cache
+        at[order] = self.starts.searchsorted(_pairs(groups, scores)[order], "right") - 1
         return np.where((self.starts.real[at] == groups) & (scores <= self.highs[at]), at, -1)
 
 
@@ -127,8 +129,7 @@ def settled(
         wide &= now[group]
         finer = split(bins[:, wide], max(most, int(needs[now].sum())))
         finer[GROUP] = bins[GROUP, wide][finer[GROUP].astype(np.intp)]
-        bins = np.concatenate([bins[:, unsure & ~wide], finer], axis=1)
-        bins = bins[:, _order(bins)]
+        bins = _sorted(np.concatenate([bins[:, unsure & ~wide], finer], axis=1))
 
 
 def _pairs(groups: Floats, scores: Floats) -> Array:
@@ -136,11 +137,19 @@ def _pairs(groups: Floats, scores: Floats) -> Array:
     return np.column_stack([groups, scores]).view(np.complex128)[:, 0]
 
 
-def _order(bins: Floats) -> Indices:
-    by_score = bins[LOW].argsort()
-    if not bins[GROUP].any():
+def _order(groups: Floats, scores: Floats) -> Indices:
+    """Return the positions by group, and then by score."""
+    by_score = scores.argsort()
+    if not groups.any():
         return by_score
-    return by_score[bins[GROUP][by_score].argsort(kind="stable")]
+    # To sort integers that hold both places is several times as fast as a stable sort by group.
+    numbers = (table := KeyTable()).numbers(groups[by_score].view(np.uint64))
+    places = table.keys.argsort().argsort()[numbers] * len(scores) + np.arange(len(scores))
+    return by_score[np.sort(places) % len(scores)]
+
+
+def _sorted(bins: Floats) -> Floats:
+    return bins.take(_order(bins[GROUP], bins[LOW]), axis=1)
 
 
 @inlined_kernel
@@ -206,21 +215,20 @@ def _absorb(bins: Floats, slots: Array, level: int, rows: Floats) -> Array:
 
 
 @kernel
-def _merged(these: Floats, those: Floats, order: Indices, level: int) -> tuple[Floats, Indices]:
-    """Merge sorted bins with others taken in `order`, and join the neighbours within `level`.
+def _merged(these: Floats, those: Floats, level: int) -> tuple[Floats, Indices]:
+    """Merge two runs of sorted bins, and join the neighbours within `level`.
 
     Also count, by their distance, the neighbours that stay apart.
     """
-    m, n, distances = these.shape[1], len(order), np.zeros(_APART + 1, np.intp)
+    m, n, distances = these.shape[1], those.shape[1], np.zeros(_APART + 1, np.intp)
     bins, i, j, size = np.empty((len(these), m + n)), 0, 0, 0
     bits = bins[LOW].view(np.uint64)
     while i < m or j < n:
-        at = order[j] if j < n else 0
         own = j == n or (
-            i < m and (these[GROUP, i], these[LOW, i]) <= (those[GROUP, at], those[LOW, at])
+            i < m and (these[GROUP, i], these[LOW, i]) <= (those[GROUP, j], those[LOW, j])
         )
         for k in range(len(bins)):
-            bins[k, size] = these[k, i] if own else those[k, at]
+            bins[k, size] = these[k, i] if own else those[k, j]
         i, j, distance = i + own, j + (not own), _APART
         if size and bins[GROUP, size] == bins[GROUP, size - 1]:
             distance = _distance(bits[size], bits[size - 1])
