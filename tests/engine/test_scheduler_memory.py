@@ -48,4 +48,5 @@ def test_passes_leave_nothing_on_the_scheduler(kind, client, tmp_path, monkeypat
         early, late = after(10), after(50)
     grown = {name: late[name] - early[name] for name in late}
     assert grown.pop("tasks") < 20  # the last pass but one may still be on its way out
+    assert grown.pop("notes of spans") <= 1  # what a pass sends comes before its tidying, or after
     assert max(grown.values()) <= 0, grown
