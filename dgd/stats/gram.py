@@ -48,10 +48,10 @@ def add_scatter(
         n, own = len(slab), _total(weights)
         for i in range(n):
             roots[i] = np.sqrt(weights[i])
-        inverse, share = (1 / own, own / (weight + own)) if own else (0.0, 0.0)
+        share = own / (weight + own) if own else 0.0
         for j in range(q):
             column = columns[j]
-            mean = _dot(weights, column) * inverse
+            mean = _dot(weights, column) / own if own else 0.0
             for i in range(n):
                 column[i] = roots[i] * (column[i] - mean)
             column[n] = np.sqrt(weight * share) * (mean - means[j])

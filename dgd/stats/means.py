@@ -39,10 +39,10 @@ class Means:
     @classmethod
     def of(cls, tile: Tile, average: Average | None = None) -> Self:
         """`average` takes the place of `_means`, for a kernel that finds them on its way."""
-        w = of_rows(tile.weights, tile.rows)
+        X, w = np.ascontiguousarray(tile.X), of_rows(tile.weights, tile.rows)
         heaviest = tile.rows[0 if tile.weight is None else w.argmax()]
-        shift = np.concatenate([tile.X[heaviest], tile.y[heaviest]], dtype=np.float64)
-        remainder, weight = (average or _means)(tile.X, tile.y, w, tile.rows, shift)
+        shift = np.concatenate([X[heaviest], tile.y[heaviest]], dtype=np.float64)
+        remainder, weight = (average or _means)(X, tile.y, w, tile.rows, shift)
         if not np.isfinite(remainder).all():
             tile.require_finite()
         return cls(shift, remainder, weight, len(tile))

@@ -12,10 +12,11 @@ from sklearn.base import clone
 import dgd
 from dgd import thresholds
 from dgd.engine.runner import Runner
-from dgd.rows import scaling
+from dgd.rows import Schema, Tile, scaling
 from dgd.solvers.absorbed import schur
 from dgd.solvers.absorbed.pairs import compressed
 from dgd.solvers.direct.updating import UpdatedCholesky
+from dgd.stats.moments import Moments
 
 
 @settings(max_examples=20, derandomize=True, deadline=None)
@@ -116,3 +117,18 @@ def test_gradients_take_a_scaling_into_theta(model, with_mean, monkeypatch):
     np.testing.assert_allclose(found.coef_, expected.coef_, atol=1e-7)
     np.testing.assert_allclose(found.intercept_, expected.intercept_, atol=1e-7)
     np.testing.assert_array_equal(clone(model).fit(view).coef_, found.coef_)
+
+
+@given(st.integers(1, 1600), st.integers(1, 11), st.sampled_from(["f4", "f8"]), st.booleans())
+def test_slabs_give_the_scatter_about_the_common_mean(n, p, dtype, by_columns):
+    random = np.random.default_rng(n)
+    X = (random.normal(size=(n, p)) + np.arange(n)[:, None] / 100 + 1e4).astype(dtype)
+    y, w, kept = random.normal(size=(n, 1)), random.lognormal(0, 3, n), random.random(n) < 0.8
+    kept[0], schema = True, Schema(p, n_targets=1, weighted=True)
+    tile = Tile.whole(schema, np.asfortranarray(X) if by_columns else X, y, w, 0).select(kept)
+    (total := Moments.zero(p + 1)).add(tile)
+    Z, w = np.hstack([X, y])[kept], w[kept]
+    mean = np.average(Z, 0, w)
+    np.testing.assert_allclose(total.means.values, mean, 1e-12, 1e-12)
+    np.testing.assert_allclose(total.symmetric(), (Z - mean).T * w @ (Z - mean), 1e-9, 1e-9)
+    assert total.log_weight == pytest.approx(np.log(w).sum(), abs=1e-9)
