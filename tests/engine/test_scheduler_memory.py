@@ -31,6 +31,14 @@ def held(client):
 @pytest.mark.parametrize("kind", ["plain", "merged by workers", "bulky"])
 def test_passes_leave_nothing_on_the_scheduler(kind, client, tmp_path, monkeypatch, small_blocks):
     monkeypatch.setattr(executors, "_GRAPHS_BETWEEN_TIDYING", 5)
+    send = executors.Cluster.send
+
+    def sent_at_once(cluster, value):  # else its note may reach the scheduler after the tidying
+        sent = send(cluster, value)
+        client.gather(cluster._sent[id(value)][2])
+        return sent
+
+    monkeypatch.setattr(executors.Cluster, "send", sent_at_once)
     if kind == "merged by workers":
         monkeypatch.setattr(thresholds, "LOCAL_MERGE_BYTES", -1)
     for name in "ab":
@@ -48,5 +56,4 @@ def test_passes_leave_nothing_on_the_scheduler(kind, client, tmp_path, monkeypat
         early, late = after(10), after(50)
     grown = {name: late[name] - early[name] for name in late}
     assert grown.pop("tasks") < 20  # the last pass but one may still be on its way out
-    assert grown.pop("notes of spans") <= 1  # what a pass sends comes before its tidying, or after
     assert max(grown.values()) <= 0, grown
