@@ -3,6 +3,7 @@
 import ctypes
 import platform
 import signal
+import sys
 import threading
 from functools import cache
 from typing import Any
@@ -37,28 +38,32 @@ class _BlasLimit:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._users = 0
-        self._before: list[tuple[Any, int]] = []
+        self._before: dict[str, tuple[Any, int]] = {}  # by each library's file
 
     def __enter__(self) -> None:
+        libraries = _blas_libraries(with_scipy="scipy.linalg" in sys.modules)
         with self._lock:
-            if not self._users:
-                counts = [(library, library.get_num_threads()) for library in _blas_libraries()]
-                self._before = [(library, n) for library, n in counts if n != 1]
-                for library, _ in self._before:
-                    library.set_num_threads(1)
+            for library in libraries:
+                if library.filepath not in self._before:
+                    self._before[library.filepath] = library, (n := library.get_num_threads())
+                    if n != 1:
+                        library.set_num_threads(1)
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
-            if not self._users:
-                for library, threads in self._before:
+            while self._before and not self._users:
+                library, threads = self._before.popitem()[1]
+                if threads != 1:
                     library.set_num_threads(threads)
 
 
 @cache
-def _blas_libraries() -> list[Any]:
-    import scipy.linalg  # noqa: F401  it loads a BLAS of its own
+def _blas_libraries(with_scipy: bool) -> list[Any]:
+    """Return those that are loaded. scipy has its own, which only the solvers import."""
+    if with_scipy:
+        import scipy.linalg  # noqa: F401  waits, if another thread is still importing it
     from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController().select(user_api="blas").lib_controllers

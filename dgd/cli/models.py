@@ -109,7 +109,7 @@ def score(args: Namespace) -> None:
     """Print how well a model does on some rows."""
     _require_distinct(args.report, args.model, *args.data)
     options.require_writable(args.report)
-    if isinstance(model := dgd.load(args.model), dgd.PerGroup):
+    if _is_per_group(model := dgd.load(args.model)):
         options.refuse_by_group(args, "calibration report")
     with options.configured(args):
         data = options.open_data(args, like=model)
@@ -151,7 +151,11 @@ def _evaluate(
 
 
 def _level(model: object) -> str:
-    return "group or level" if isinstance(model, dgd.PerGroup) else "level"
+    return "group or level" if _is_per_group(model) else "level"
+
+
+def _is_per_group(model: object) -> bool:
+    return hasattr(model, "by")  # its class would import the solvers
 
 
 def _scores_line(scores: dict[str, float]) -> str:

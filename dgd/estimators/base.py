@@ -1,4 +1,7 @@
-"""What all estimators share. They hold parameters, and a `FittedModel` once they have one."""
+"""What all estimators share. They hold parameters, and a `FittedModel` once they have one.
+
+The solvers are imported by the calls that fit, so that a process that only predicts starts sooner.
+"""
 
 import inspect
 import traceback
@@ -21,12 +24,10 @@ from dgd.errors import switch
 from dgd.estimators.docstrings import documented
 from dgd.estimators.printing import PrintedEstimator
 from dgd.families.base import Family
-from dgd.fitting import absorbing, model_file, predict
+from dgd.fitting import model_file, predict
 from dgd.fitting.arguments import names_resolved
 from dgd.fitting.by_term import ByTerm
-from dgd.fitting.checkpoint import CheckpointFile
 from dgd.fitting.describe import coefficient_panel
-from dgd.fitting.fit import Training, fit
 from dgd.fitting.fixed_effects import FixedEffects
 from dgd.fitting.judging import Judge
 from dgd.fitting.model import FittedModel, Specification
@@ -39,6 +40,7 @@ from dgd.solvers.settings import Schedule, Settings
 from dgd.storage.location import Location, PathLike, StorageOptions
 
 if TYPE_CHECKING:
+    from dgd.fitting.fit import Training
     from dgd.inference.summary import Summary
 
 
@@ -196,6 +198,9 @@ class LinearModel(_Attributes, PrintedEstimator, ABC):
         DivergenceError
             A given `learning_rate` is too large.
         """
+        from dgd.fitting.checkpoint import CheckpointFile
+        from dgd.fitting.fit import Training
+
         file = (
             None if checkpoint is None else CheckpointFile(Location.of(checkpoint, storage_options))
         )
@@ -474,6 +479,8 @@ class LinearModel(_Attributes, PrintedEstimator, ABC):
 
         It raises what can be known without rows.
         """
+        from dgd.fitting import absorbing
+
         specification = self.specification()
         predict.allowed_faults(self.unknown, self.missing)
         if self.formula is not None:
@@ -496,8 +503,10 @@ class LinearModel(_Attributes, PrintedEstimator, ABC):
             return Start.of(coef_init.fitted_model(), self.specification())
         return coef_init
 
-    def train(self, data: Dataset, training: Training) -> Self:
+    def train(self, data: Dataset, training: "Training") -> Self:
         """Fit with a caller's own watcher and checkpoints. For dgd's own use."""
+        from dgd.fitting.fit import fit
+
         given = self.get_params() if training.checkpoint else {}
         parameters = {name: v for name, v in given.items() if name not in ("unknown", "missing")}
         return self.adopt(fit(*self.validate(data), training, parameters))

@@ -7,7 +7,6 @@ from dgd.estimators.base import LinearModel
 from dgd.estimators.docstrings import documented
 from dgd.estimators.sklearn_types import MultiOutputMixin, RegressorMixin
 from dgd.families.gaussian import Gaussian
-from dgd.fitting import update
 from dgd.fitting.model import Specification
 
 
@@ -40,6 +39,8 @@ class LeastSquares(MultiOutputMixin, RegressorMixin, LinearModel):
         self
             The fitted estimator.
         """
+        from dgd.fitting import update
+
         if "_fitted" not in vars(self):
             specification, data = self.validate(self.training_data(X, y, sample_weight, offset))
             return self.adopt(update.partial_fit(specification, None, data, batch_id))
@@ -66,6 +67,8 @@ class LeastSquares(MultiOutputMixin, RegressorMixin, LinearModel):
                 f"A {type(self).__name__} cannot be merged with a {type(other).__name__}."
             )
         from sklearn.base import clone
+
+        from dgd.fitting import update
 
         own, theirs = self._as_fitted(), other._as_fitted()
         if (own.fit_intercept, own.penalty) != (theirs.fit_intercept, theirs.penalty):

@@ -1,18 +1,20 @@
 """Estimators from their stored forms: a model file, or a job's description."""
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 import dgd
 from dgd.estimators.base import LinearModel
-from dgd.estimators.per_group import PerGroup
 from dgd.fitting import model_file
 from dgd.fitting.model_file import SavedSchedule, SavedSplitter
 from dgd.rows.randomness import as_seed
 from dgd.storage.location import Location, PathLike, StorageOptions
 from dgd.storage.records import decode, encode
+
+if TYPE_CHECKING:
+    from dgd.estimators.per_group import PerGroup
 
 
 def load(path: PathLike, *, storage_options: StorageOptions = None) -> Any:
@@ -43,14 +45,14 @@ def load(path: PathLike, *, storage_options: StorageOptions = None) -> Any:
     return _named(model.specification.name, parameters).adopt(model)
 
 
-def stored_parameters(estimator: LinearModel | PerGroup) -> dict[str, Any]:
+def stored_parameters(estimator: "LinearModel | PerGroup") -> dict[str, Any]:
     """Return an estimator's parameters as a model file and a job have them."""
-    if isinstance(estimator, PerGroup):
-        return estimator.stored_parameters()
-    return estimator.get_params()
+    if isinstance(estimator, LinearModel):
+        return estimator.get_params()
+    return estimator.stored_parameters()
 
 
-def describe(estimator: LinearModel | PerGroup) -> dict[str, Any]:
+def describe(estimator: "LinearModel | PerGroup") -> dict[str, Any]:
     """Return an estimator's class and parameters as plain JSON, for a job."""
     kind, given, parameters = type(estimator), stored_parameters(estimator), {}
     if getattr(dgd, kind.__name__, None) is not kind:
@@ -66,18 +68,18 @@ def describe(estimator: LinearModel | PerGroup) -> dict[str, Any]:
     return {"class": kind.__name__, "parameters": parameters}
 
 
-def unfitted(description: Mapping[str, Any]) -> LinearModel | PerGroup:
+def unfitted(description: Mapping[str, Any]) -> "LinearModel | PerGroup":
     """Undo `describe`."""
     parameters = {name: decode(value) for name, value in description["parameters"].items()}
     return _named(description["class"], parameters)
 
 
-def _named(name: str, parameters: Mapping[str, Any]) -> LinearModel | PerGroup:
+def _named(name: str, parameters: Mapping[str, Any]) -> "LinearModel | PerGroup":
     """Return the unfitted estimator of this class name, which must be one of dgd's."""
-    if name == PerGroup.__name__:
+    if name == "PerGroup":
         own = dict(parameters)
         inner, by = own.pop("estimator"), own.pop("by")
-        return PerGroup(cast(Any, _named(inner, own)), by=by)
+        return dgd.PerGroup(cast(Any, _named(inner, own)), by=by)
     kind = getattr(dgd, name, None) if name in dgd.__all__ else None
     if not (isinstance(kind, type) and issubclass(kind, LinearModel)):
         raise ValueError(f"{name!r} is none of dgd's models")

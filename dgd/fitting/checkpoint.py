@@ -51,7 +51,8 @@ class CheckpointFile:
     earlier: Sequence[Location] = ()  # to go on from if there is none at `location`
     is_due: Callable[[], bool] = lambda: True  # asked before each write, which it may skip
 
-    def read(self) -> Checkpoint | None:
+    def read(self, with_replay: bool = True) -> Checkpoint | None:
+        """Return the latest checkpoint. Its replay has records that only the solvers define."""
         for location in self.location, *self.earlier:
             if location.exists():
                 with read_archive(location, "checkpoint", FORMAT_VERSION) as (header, arrays):
@@ -59,7 +60,7 @@ class CheckpointFile:
                         saved = _from_version_1(decode(header["content"], arrays, raw=True))
                     else:
                         saved = decode(header["content"], arrays)
-                    if header.get("code") == code_digest():
+                    if with_replay and header.get("code") == code_digest():
                         return replace(saved, replay=decode(header["replay"], arrays))
                     data = saved.data if header.get("typed") else _UntypedDigest(saved.data)
                     return replace(saved, data=data, replay=Replay(origin=saved.snapshot.iterate))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,8 +30,10 @@ from dgd.solvers.monitor import History
 from dgd.solvers.objective import Objective, Solution
 from dgd.solvers.penalty import Penalty
 from dgd.solvers.settings import Settings
-from dgd.solvers.validation.search import Search
 from dgd.values.labels import label_of
+
+if TYPE_CHECKING:
+    from dgd.solvers.validation.search import Search
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Specification:
     penalty: Penalty  # with a search, the strongest kind that it may choose
     fit_intercept: bool
     settings: Settings
-    search: Search | None = None
+    search: "Search | None" = None
     cv: Any = None  # the search's folds, as the user gave them
     class_weight: ClassWeight = None
     several_targets: bool = False

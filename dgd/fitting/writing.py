@@ -26,6 +26,7 @@ from dgd.formats.parts import new_folder
 from dgd.formats.predictions import Columns, Types, write_columns, write_part
 from dgd.rows import Grid, Read, Source, Tile
 from dgd.storage.location import Location, PathLike, StorageOptions
+from dgd.values.adoption import with_gaps
 from dgd.values.column import Column
 
 
@@ -59,7 +60,7 @@ def write(
     predictor = kind(model, unknown, "nan")
     columns_of = partial(_columns, predictor, outputs, kept.named, model.margin_names)
     types = dict.fromkeys(keep, pa.string()) | dict.fromkeys(outputs, pa.float64())
-    no_rows = {name: Column(pa.array([], type)) for name, type in types.items()}
+    no_rows = {name: Column(pa.nulls(0, type)) for name, type in types.items()}
     source, total = data.unread.with_empty_rows(), Counts()
     if in_parts:
         return _in_parts(source, columns_of, location, no_rows)
@@ -124,5 +125,5 @@ def _columns(
         converted = output.convert(np.where(gaps[:, None], 0.0, values)).reshape(len(values), -1)
         suffixes = [f"_{each}" for each in margin_names] if converted.shape[1] > 1 else [""]
         for suffix, own in zip(suffixes, converted.T, strict=True):
-            columns[name + suffix] = Column(pa.array(own, mask=gaps if gaps.any() else None))
+            columns[name + suffix] = Column(with_gaps(own, gaps))
     return columns, counts

@@ -22,7 +22,7 @@ from dgd.rows.products import add_rows, project
 from dgd.solvers.objective import Objective
 from dgd.stats.gradient import derivatives
 from dgd.stats.metrics import Averages
-from dgd.stats.moments import DiagonalMoments
+from dgd.stats.moments import DiagonalMoments, sum_of_logs
 from dgd.values.keys import Keys
 
 
@@ -111,7 +111,7 @@ class Evidence:
         else:
             self.pearson += float(residuals @ (slope / np.maximum(curvature, np.finfo(float).tiny)))
         self.sample_weight += float(own.sum()) if tile.schema.weighted else len(tile)
-        self.log_weight += float(np.log(own).sum()) if tile.schema.weighted else 0.0
+        self.log_weight += sum_of_logs(own) if tile.schema.weighted else 0.0
         if scores.request.needs_rows:
             _add_scores(tile, scores.centre, residuals, self.gradients[0])
         if scores.request.balanced:

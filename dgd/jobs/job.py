@@ -262,7 +262,7 @@ class Job:
         if self._folder.model.exists():
             return self._model().fitted_model().history
         attempt = self._folder.latest()
-        saved = self._folder.checkpoint(attempt).read() if attempt else None
+        saved = self._folder.checkpoint(attempt).read(with_replay=False) if attempt else None
         return (saved.snapshot if saved else Snapshot()).history
 
     def result(self, timeout: float | None = None) -> Any:

@@ -25,13 +25,13 @@ class Scaling(Step):
         X = standardised(tile.X, every_row(len(tile.X)), self.centre, 1 / self.scale)
         return replace(tile, X=X)
 
-    def folded(self, centre: Floats) -> "Fold":
+    def undone(self, centre: Floats) -> "Unscaled":
         """Return the coordinates in which unscaled rows stand for scaled ones less `centre`."""
         unscaled = self.centre + centre * self.scale
-        return Fold(unscaled, self.scale, centre - (unscaled - self.centre) / self.scale)
+        return Unscaled(unscaled, self.scale, centre - (unscaled - self.centre) / self.scale)
 
 
-class Fold(NamedTuple):
+class Unscaled(NamedTuple):
     """A scaled and centred row is (x − centre) / scale − rounding."""
 
     centre: Floats

@@ -82,16 +82,16 @@ class Objective:
         """Return Σ w·loss and its gradient, with the dense columns centred on `centre`."""
         dense = np.zeros(self.schema.n_dense) if centre is None else centre
         scaling = None if self.precise or self.transforms else self.data.scaling
-        if fold := scaling and scaling.folded(dense):
-            theta, dense = fold.theta(theta), fold.centre
+        if plain := scaling and scaling.undone(dense):
+            theta, dense = plain.theta(theta), plain.centre
         kind = PreciseGradient if self.precise else Gradient
         start = partial(kind.zero, theta.shape)
         add = partial(kind.add, family=self.family, theta=theta, centre=dense, **options)
         # Starting and merging a total costs as much as going through a few times its size in rows.
-        reduction = Reduction("gradient", start, add, 4 * theta.nbytes, unscaled=bool(fold))
+        reduction = Reduction("gradient", start, add, 4 * theta.nbytes, unscaled=bool(plain))
         total: Any = self.reduce(reduction, rows)
-        if fold:
-            return replace(total, slope=fold.slope(total.slope))
+        if plain:
+            return replace(total, slope=plain.slope(total.slope))
         return total.rounded() if self.precise else total
 
     def gram_product(

@@ -135,7 +135,9 @@ def _add(total: Any, tile: Tile, theta: Floats) -> None:
 @kernel
 def _sums(predicted: Floats, y: Floats, w: Floats, shift: Floats) -> tuple[float, Floats]:
     sums = np.empty((4, y.shape[1]))
-    weight = w.sum()
+    weight = 0.0
+    for i in range(len(w)):  # numba's own sum would import scipy's BLAS
+        weight += w[i]
     for k in range(y.shape[1]):
         total = variation = squared = absolute = 0.0
         for i in range(len(y)):

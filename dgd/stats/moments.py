@@ -47,7 +47,7 @@ class Moments:
 
     def add(self, tile: Tile) -> None:
         if tile.schema.weighted:
-            self.log_weight += _sum_of_logs(tile.active(tile.weights))
+            self.log_weight += sum_of_logs(tile.active(tile.weights))
         if self.scatter.shape[1] > gram.MOST_COLUMNS:
             add_gram(self.scatter, self.means.centre(tile))
             return
@@ -314,7 +314,7 @@ def _add_squares(X: Array, rows: Positions, centre: Floats, w: Floats, total: Fl
 
 
 @kernel
-def _sum_of_logs(weights: Floats) -> float:
+def sum_of_logs(weights: Floats) -> float:
     total = 0.0
     for i in range(len(weights)):
         subnormal = weights[i] < 1e-300

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Self
 
 import numpy as np
-from scipy.special import entr
+import scipy  # which loads `special` on first use
 
 from dgd.families.base import explained
 from dgd.families.elementary import exp
@@ -164,7 +164,7 @@ class ClassScores:
     def scores(self) -> dict[str, float]:
         require_rows(self.count)
         weight = float(self.weights.sum())
-        loss, entropy = self.loss / weight, float(entr(self.weights / weight).sum())
+        loss, entropy = self.loss / weight, float(scipy.special.entr(self.weights / weight).sum())
         d2 = explained(loss, entropy)
         return {"accuracy": self.right / weight, "log_loss": loss, "d2": d2, "deviance": 2 * loss}
 

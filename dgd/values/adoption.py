@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from dgd.values import times
 from dgd.values.fields import Kind
@@ -132,3 +133,22 @@ def _simplified(values: pa.Array) -> pa.Array:
             return values.cast(pa.large_binary()).cast(pa.large_string())
         return values.cast(pa.large_binary())
     return values
+
+
+# Arrow's own conversions import pandas to look for its types, which is a fifth of a short command.
+
+
+def floats_to_numpy(values: pa.Array) -> NDArray[np.float64]:
+    """Return float64 values, read-only unless there is a null, which becomes NaN."""
+    if values.null_count or not len(values):
+        return values.to_numpy(zero_copy_only=False)
+    memory = memoryview(values.buffers()[1]).toreadonly()
+    return np.frombuffer(memory, np.float64, len(values), 8 * values.offset)
+
+
+def with_gaps(values: NDArray[Any], gaps: NDArray[np.bool_]) -> pa.Array:
+    """Return an array of any type as an Arrow array that is null at the `gaps`."""
+    if values.dtype != np.float64 or gaps.any():
+        return pa.array(values, mask=gaps)
+    memory = pa.py_buffer(np.ascontiguousarray(values))
+    return pa.Array.from_buffers(pa.float64(), len(values), [None, memory])

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 
 import dgd
@@ -19,6 +20,7 @@ from dgd.__main__ import run
 run()
 """
 NEVER = "distributed dask.array dask.dataframe formulaic sqlglot pyarrow.dataset tqdm"
+SOLVERS = "dgd.solvers.solve scipy.linalg scipy.special"
 COMPILER = "numba.np.random.generator_methods"  # numba imports it only to compile
 
 
@@ -52,12 +54,12 @@ def test_a_look_at_a_job_loads_nothing_that_fits(line):
 @pytest.mark.parametrize(
     ("line", "unneeded"),
     [
-        ("ingest t.parquet new.zarr --target y", "scipy.special"),
-        ("fit t.csv --target y --out new.npz", "zarr pyarrow.parquet"),
+        ("ingest t.parquet new.zarr --target y", f"pandas {SOLVERS}"),
+        ("fit t.csv --target y --out new.npz", "pandas zarr pyarrow.parquet"),
         ("fit t.zarr --model ridge-cv", "pandas pyarrow.parquet"),
-        ("predict m.npz t.parquet --out new.parquet", "zarr"),
-        ("predict m.npz t.zarr --out new.csv", "pyarrow.parquet"),
-        ("score m.npz t.parquet", "zarr"),
+        ("predict m.npz t.parquet --out new.parquet", f"pandas zarr {SOLVERS}"),
+        ("predict m.npz t.zarr --out new.csv", f"pyarrow.parquet {SOLVERS}"),
+        ("score m.npz t.parquet", f"pandas zarr {SOLVERS}"),
         ("score m.npz t.zarr", "pandas"),
     ],
 )
@@ -65,6 +67,41 @@ def test_a_look_at_a_job_loads_nothing_that_fits(line):
 def test_a_command_loads_only_what_it_needs(line, unneeded):
     assert main(line.replace("new.", "first.").split()) == 0  # so that its kernels are compiled
     assert not loaded(line, f"{unneeded} {COMPILER} sklearn scipy.stats {NEVER}")
+
+
+@pytest.mark.slow
+def test_whatever_a_model_file_holds_is_known_without_the_solvers():
+    script = """
+import dgd.estimators.loading
+from dgd.storage.records import _KINDS
+known = set(_KINDS)
+import dgd.estimators.per_group
+print(*(tag for tag, kind in _KINDS.items() if tag not in known and "solvers" not in str(kind)))
+"""
+    later = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert set(later.split()) == {"Checkpoint", "GroupFits"}
+    table = pd.read_csv("t.csv").assign(g=lambda rows: rows.index % 2)
+    table.to_csv("t.csv", index=False)
+    dgd.PerGroup(dgd.Ridge(), by="g").fit(table, "y").save("m.npz")
+    assert loaded("predict m.npz t.csv --out new.csv", "dgd.fitting.per_group")
+
+
+@pytest.mark.slow
+def test_blas_that_is_loaded_during_a_pass_keeps_to_one_thread_in_the_next():
+    script = """
+import os
+os.environ["OPENBLAS_NUM_THREADS"] = "2"
+import numpy
+from threadpoolctl import threadpool_info
+from dgd.process import one_blas_thread
+with one_blas_thread:
+    import scipy.linalg
+    with one_blas_thread:
+        print(max(library["num_threads"] for library in threadpool_info()))
+print(min(library["num_threads"] for library in threadpool_info()))
+"""
+    during, after = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert (during, after) == (1, min(2, psutil.cpu_count()))
 
 
 @pytest.mark.slow

@@ -311,6 +311,15 @@ def test_racing_resumes_take_over_from_a_frozen_driver(cluster, data, undisturbe
 
 
 @pytest.mark.slow
+def test_a_new_process_reads_the_history_of_an_unfinished_job(job):
+    job.cancel()
+    until(lambda: not job.status().active)
+    script = "import dgd, sys; print(len(dgd.Job(sys.argv[1]).history()['loss']))"
+    count = int(subprocess.check_output([sys.executable, "-c", script, job.path]))
+    assert 0 < count == len(job.history()["loss"]) < LONG["max_iter"]
+
+
+@pytest.mark.slow
 def test_a_worker_dies_and_another_joins(cluster, job, undisturbed):
     driver = cluster.names()[job.status().worker]
     cluster.kill(*cluster.workers.keys() - {driver})

@@ -13,6 +13,7 @@ from dgd.errors import DataError
 from dgd.jit import doubles_at, kernel
 from dgd.rows import Floats, Levels
 from dgd.values import times, vectors
+from dgd.values.adoption import floats_to_numpy
 from dgd.values.column import Column
 from dgd.values.fields import NUMBERS, TIMES, BadCell, Field, Kind, Spelling
 
@@ -140,7 +141,7 @@ def as_matrix(
 
     def scalars(use: Use) -> Floats:
         if not use.labelled:
-            return use.floats(columns[use.name]).to_numpy(zero_copy_only=False)
+            return floats_to_numpy(use.floats(columns[use.name]))
         if codes:
             return codes(use.name, columns[use.name])
         distinct[use.name], indices = columns[use.name].distinct()
