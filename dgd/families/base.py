@@ -38,7 +38,7 @@ class Family(ABC):
     is_distribution = True  # else it is only a loss, whose errors need a sandwich
     piecewise_linear = False  # the fit is a linear program
     fits_scale = False  # the loss has a scale, which is fitted beside θ
-    curvature_gain = 0.0  # times a row's slope, what its curvature has beyond the expected one
+    curves_as_expected = True  # else the loss's own curvature depends on y
     lowest_y = -math.inf
     range_rule = ""  # why y cannot be lower
     separation_message = ""  # with {terms}; empty if there is always an optimum
@@ -59,6 +59,10 @@ class Family(ABC):
     @abstractmethod
     def expected_curvature(self, margin: float) -> float:
         """Return the mean of the loss's curvature over y: the Fisher information of one row."""
+
+    def observed_curvature(self, slope: Floats, expected: Floats) -> Floats:
+        """Return each row's curvature for Newton's step, from its slope and the expected one."""
+        return expected
 
     @abstractmethod
     def largest_curvature(self, largest_y: float) -> float:

@@ -19,6 +19,7 @@ from dgd.families.poisson import Poisson, PoissonLoss
 from dgd.rows import Floats
 
 _TINY = float(np.finfo(np.float64).tiny)
+_LEAST_CURVED = 0.01  # of a row's expected curvature
 
 
 class GammaLoss(NamedTuple):
@@ -79,8 +80,8 @@ class Tweedie(Family):
         return OfTheMean(own) if self.identity_link else own
 
     @property
-    def curvature_gain(self) -> float:  # type: ignore[override]
-        return 0.0 if self.identity_link else 1 - self.power
+    def curves_as_expected(self) -> bool:  # type: ignore[override]
+        return self.power == (0 if self.identity_link else 1)
 
     @cached_property
     def lowest_y(self) -> float:  # type: ignore[override]
@@ -110,6 +111,15 @@ class Tweedie(Family):
         if self.identity_link:
             return margin**-self.power if self.power else 1.0
         return math.exp((2 - self.power) * margin)
+
+    def observed_curvature(self, slope: Floats, expected: Floats) -> Floats:
+        if self.curves_as_expected:
+            return expected
+        with np.errstate(all="ignore"):  # a step that overflows is taken back
+            if self.identity_link:  # where `expected` is the mean to the power −p
+                slope = slope * expected ** (1 / self.power)
+            gain = -self.power if self.identity_link else 1 - self.power
+            return np.maximum(expected + gain * slope, _LEAST_CURVED * expected)
 
     def largest_curvature(self, largest_y: float) -> float:
         return max(largest_y, 1.0) ** max(2 - self.power, 1) if self.power else 1.0

@@ -57,12 +57,15 @@ class Objective:
     def through(self, transform: Transform) -> Self:
         return replace(self, transforms=(*self.transforms, transform))
 
-    def near(self, theta: Floats, least_curvature: float = 0.0) -> Self:
-        """Return a least-squares problem with the Hessian that this one has at θ."""
+    def near(self, theta: Floats, least: float = 0.0, observed: bool = False) -> Self:
+        """Return a least-squares problem with the Hessian that this one has at θ.
+
+        That is its mean over y, unless it is `observed`. No row has less curvature than `least`.
+        """
         if self.family.constant_hessian:
             return self
         weigh = partial(
-            weighted_by_curvature, family=self.family, theta=theta, least=least_curvature
+            weighted_by_curvature, family=self.family, theta=theta, least=least, observed=observed
         )
         return replace(self.through(weigh), family=Gaussian())
 

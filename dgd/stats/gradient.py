@@ -120,9 +120,13 @@ def derivatives(tile: Tile, family: Family, theta: Floats) -> Floats:
     return result
 
 
-def weighted_by_curvature(tile: Tile, family: Family, theta: Floats, least: float) -> Tile:
+def weighted_by_curvature(
+    tile: Tile, family: Family, theta: Floats, least: float, observed: bool
+) -> Tile:
     """Weight the rows by w·loss″, or at `least` so much, so that their XᵀX is the Hessian at θ."""
-    weight, curvatures = np.array(tile.weights), derivatives(tile, family, theta)[2]
+    weight, (_, slope, curvatures) = np.array(tile.weights), derivatives(tile, family, theta)
+    if observed:
+        curvatures = family.observed_curvature(slope, curvatures)
     weight[tile.rows if len(tile) < len(weight) else ...] *= np.maximum(
         curvatures, least + _FLATTEST
     )

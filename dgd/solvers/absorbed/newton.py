@@ -38,7 +38,6 @@ _FIRST_ERROR, _ROUGHEST = 1e-4, 1e-2  # of a solve
 _MOST_ITERATIONS = 1000  # likewise
 _ROUNDING = 1e-13  # of a loss, as a share of it and of the rows' curvature
 _LEAST_LEFT = 1e-10  # of a white column's squares, by a correction of the effects
-_LEAST_CURVED = 0.01  # of a row's expected curvature
 _SHORTEST = 2**-30  # share of a step
 _RESTLESS = 0.1  # a move of the margins that a last step has no other reason for than separation
 
@@ -107,8 +106,8 @@ class AbsorbedNewton(Descent):
     def _working(self) -> Objective:
         """Return the rows as the least squares of Newton's step from here."""
         view = self._objective.through(Partialled(self.state.effects, self.dropped, in_margin=True))
-        gain = 0.0 if self.state.expected else view.family.curvature_gain
-        return view.through(partial(_working, view.family, self.iterate().theta, gain))
+        observed = not self.state.expected
+        return view.through(partial(_working, view.family, self.iterate().theta, observed))
 
     def _with_penalty(self, total: "Loss") -> float:
         return total.value + self._strengths.value(self.state.coef[None])
@@ -175,7 +174,7 @@ class AbsorbedNewton(Descent):
         running = np.abs(move) * self._spread > _RESTLESS
         if left <= min(self._tol, Settings.tol) and running.any():
             raise NoOptimum(running)
-        if left <= self._tol and objective.family.curvature_gain:
+        if left <= self._tol and not objective.family.curves_as_expected:
             self.state.expected = True
             return math.e
         return left / self._tol
@@ -192,10 +191,12 @@ class Loss:
         self.value += other.value
 
 
-def _working(family: Family, theta: Floats, gain: float, tile: Tile) -> Tile:
+def _working(family: Family, theta: Floats, observed: bool, tile: Tile) -> Tile:
     """Return compact rows as the weighted least squares of Newton's step, each with its loss."""
     loss, residual, weight = found = derivatives(tile, family, theta)
-    _as_least_squares(found, tile.weights, gain)
+    if observed:
+        weight[:] = family.observed_curvature(residual, weight)
+    _as_least_squares(found, tile.weights)
     return replace(tile, y=residual[:, None], weight=weight, extras={**tile.extras, _LOSS: loss})
 
 
@@ -203,19 +204,18 @@ def _first_step(family: Family, centre: float, tile: Tile) -> Tile:
     tile = tile.compact()
     margins, offset = family.link(0.75 * tile.target(0) + 0.25 * centre), tile.offset
     theta = np.zeros((1, tile.X.shape[1] + 1))
-    working = _working(family, theta, 0.0, tile.with_extra(OFFSET, margins))
+    working = _working(family, theta, False, tile.with_extra(OFFSET, margins))
     return replace(
         working, y=working.y + (margins if offset is None else margins - offset)[:, None]
     )
 
 
 @kernel
-def _as_least_squares(derived: Floats, w: Floats, gain: float) -> None:
+def _as_least_squares(derived: Floats, w: Floats) -> None:
     """Replace the loss, slope and curvature by w·loss, a finite residual and its weight."""
     for i in range(len(w)):
         sound = derived[0, i] < 1e100  # else the step is taken back
-        own = max(derived[2, i] + gain * derived[1, i], _LEAST_CURVED * derived[2, i], 1e-60)
-        curvature = own if sound else 1.0
+        curvature = max(derived[2, i], 1e-60) if sound else 1.0
         derived[0, i] = w[i] * derived[0, i] if sound else np.inf
         derived[1, i], derived[2, i] = (
             -derived[1, i] / curvature if sound else 0.0,
