@@ -1,5 +1,6 @@
 """Bring the columns of numpy, pandas, polars and Arrow to the few Arrow types that dgd works on."""
 
+import sys
 from contextlib import suppress
 from datetime import date, datetime, time
 from typing import Any
@@ -40,7 +41,8 @@ def arrow_array(values: Any) -> pa.Array:
     if isinstance(values, pa.Array):
         return _simplified(values)
     if hasattr(values, "to_arrow"):  # polars
-        values = values.to_arrow() if str(values.dtype) != "Object" else values.to_numpy()
+        objects = str(values.dtype) == "Object"
+        values = values.to_numpy() if objects else from_polars(values.to_frame())[0]
     if hasattr(values, "factorize"):
         values = _from_pandas(values)
     if isinstance(values, np.ndarray):
@@ -50,6 +52,14 @@ def arrow_array(values: Any) -> pa.Array:
             values = values.cast(pa.large_string())
         values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
     return _simplified(values)
+
+
+def from_polars(frame: Any) -> pa.Table:
+    """Return a polars frame as a table. Arrow has integers of 128 bits only as decimals."""
+    wide = [name for name, dtype in frame.schema.items() if str(dtype).endswith("Int128")]
+    if wide:
+        frame = frame.cast(dict.fromkeys(wide, sys.modules["polars"].Decimal(38, 0)))
+    return frame.to_arrow()
 
 
 def _from_pandas(series: Any) -> Any:

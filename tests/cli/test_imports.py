@@ -55,7 +55,7 @@ def test_a_look_at_a_job_loads_nothing_that_fits(line):
     ("line", "unneeded"),
     [
         ("ingest t.parquet new.zarr --target y", f"pandas {SOLVERS}"),
-        ("fit t.csv --target y --out new.npz", "pandas zarr pyarrow.parquet"),
+        ("fit t.csv --target y --out new.npz", "pandas zarr pyarrow.parquet scipy.sparse"),
         ("fit t.zarr --model ridge-cv", "pandas pyarrow.parquet"),
         ("predict m.npz t.parquet --out new.parquet", f"pandas zarr {SOLVERS}"),
         ("predict m.npz t.zarr --out new.csv", f"pyarrow.parquet {SOLVERS}"),

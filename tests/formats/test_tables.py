@@ -358,3 +358,15 @@ def test_forking_after_a_read(small_pieces):
     for child in children:
         child.join(60)
     assert [child.exitcode for child in children] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_polars_integers_of_128_bits_are_numbers_or_exact_levels(lazy):
+    ids, counts = [10**20, 10**20 + 1] * 3, [1, 2, 4, 3, 7, 9]
+    frame = pl.DataFrame({"id": ids, "n": counts}, dict.fromkeys(["id", "n"], pl.Int128))
+    frame = frame.with_columns(y=pl.Series(2.0 * np.array(counts) + [0, 5] * 3))
+    data = dgd.open_dataset(frame.lazy() if lazy else frame, target="y", categorical="id")
+    model = dgd.LinearRegression().fit(data)
+    assert dict(zip(model.term_names_, model.coef_, strict=True)) == pytest.approx(
+        {"n": 2, f"id[{ids[1]}]": 5}
+    )

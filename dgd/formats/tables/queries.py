@@ -27,6 +27,7 @@ from dgd.formats.tables.table import (
     typed_field,
 )
 from dgd.rows.source import digest_of_array
+from dgd.values.adoption import from_polars
 from dgd.values.column import Column
 from dgd.values.fields import Field
 
@@ -114,7 +115,7 @@ class Query(Table):
 def query_of(value: Any) -> Query:
     """Return the table of a lazy frame, a relation, an Arrow dataset or a stream."""
     if is_a(value, "polars", "LazyFrame"):
-        schema = sys.modules["polars"].DataFrame(schema=value.collect_schema()).to_arrow().schema
+        schema = from_polars(sys.modules["polars"].DataFrame(schema=value.collect_schema())).schema
         return Query("the lazy frame", schema, partial(_run_polars, value))
     if is_a(value, "pyarrow.dataset", "Dataset"):
         return Query("the Arrow dataset", value.schema, partial(_run_dataset, value))
@@ -128,14 +129,14 @@ def query_of(value: Any) -> Query:
 def collected(value: Any) -> pa.Table:
     """Return all rows of a query in memory, to stand beside arrays."""
     if is_a(value, "polars", "LazyFrame"):
-        return value.collect().to_arrow()
+        return from_polars(value.collect())
     return value.to_table() if is_a(value, "pyarrow.dataset", "Dataset") else pa.table(value)
 
 
 def _run_polars(frame: Any, positions: Sequence[int], limit: int | None) -> Iterator[Any]:
     frame = frame.select(sys.modules["polars"].nth(list(positions)))  # a name may act as a pattern
     for part in frame.collect_batches() if limit is None else [frame.head(limit).collect()]:
-        yield from part.to_arrow().to_batches()
+        yield from from_polars(part).to_batches()
 
 
 def _run_duckdb(relation: Any, positions: Sequence[int], limit: int | None) -> Iterable[Any]:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy  # which loads `sparse` on first use
 from numpy.typing import NDArray
-from scipy import sparse
 from scipy.linalg import qr, solve_triangular
 
 from dgd.rows import Floats
@@ -53,14 +53,14 @@ class Reduced:
         (n, d), p = rows.X.shape, len(probe.theta) - 1
         self.multipliers = np.clip(rows.residual / probe.band, tau - 1, tau)
         self._penalised = np.flatnonzero(problem.l1 * problem.free)
-        units = sparse.eye_array(p + 1, format="csr")[self._penalised]
+        units = scipy.sparse.eye_array(p + 1, format="csr")[self._penalised]
 
         self._sparse = others = d + np.flatnonzero(problem.free[d:p])
-        S = SparseRows(*rows.S).matrix(p)[:, others] if rows.S else sparse.csr_array((n, 0))
+        S = SparseRows(*rows.S).matrix(p)[:, others] if rows.S else scipy.sparse.csr_array((n, 0))
         self._scale = np.zeros(len(others))
         np.maximum.at(self._scale, S.indices, np.abs(S.data))
         self._scale[self._scale == 0] = 1.0
-        S = sparse.vstack([S, units[:, others]], "csr", float)
+        S = scipy.sparse.vstack([S, units[:, others]], "csr", float)
         S.data /= self._scale[S.indices]
         n_levels = int(np.count_nonzero(others >= p - problem.n_levels))
 
@@ -84,10 +84,10 @@ class Reduced:
         Z = Z @ self._whiten
 
         k = len(dense) + len(others)
-        walls = sparse.vstack([sparse.eye_array(k, format="csr")] * 2, "csr")
+        walls = scipy.sparse.vstack([scipy.sparse.eye_array(k, format="csr")] * 2, "csr")
         self._A = Matrix(
             np.vstack([Z, walls[:, : len(dense)].toarray()]),
-            sparse.vstack([S, walls[:, len(dense) :]], "csr"),
+            scipy.sparse.vstack([S, walls[:, len(dense) :]], "csr"),
             n_levels,
         )
         own = sample.slope[others] / self._scale
