@@ -1,7 +1,9 @@
 import os
+import re
 import shutil
 import signal
 import sys
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -30,6 +32,22 @@ settings.register_profile(
     "dgd", derandomize=True, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("dgd")
+
+
+QUICK_CASES, SERVERS = 2, {"cluster", "s3", "azure", "postgres"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """Also mark as slow the tests that need a server, and all but the first cases of the others."""
+    cases = Counter()
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            test, _, case = item.nodeid.partition("[")
+            if SERVERS & {*item.fixturenames, *re.split(r"\W", case)} or cases[test] == QUICK_CASES:
+                item.add_marker(pytest.mark.slow)
+            else:
+                cases[test] += 1
 
 
 @pytest.fixture(scope="session")

@@ -62,7 +62,8 @@ def test_run_installs_what_a_command_needs_once(tmp_path, commands, extras, expe
     for command in commands:
         environment = {**os.environ, "EXTRAS": extras}
         subprocess.run(["./run", *command.split()], cwd=tmp_path, env=environment, check=True)
-    installs = (tmp_path / "python.log").read_text().splitlines()
+    calls = (tmp_path / "python.log").read_text().splitlines()
+    installs = [line for line in calls if line.startswith("-m pip install")]
     assert [line.partition(tmp_path.name)[2] for line in installs] == expected
 
 

@@ -140,13 +140,7 @@ def prepare(request, small):
 # The cases
 
 
-def marked(name):
-    """Leave most of the cases on S3 or on a cluster to `.ci/run`."""
-    quick = not slowness(CASES[name]) or CASES[name] in CORNERS[-3:]
-    return pytest.param(name, marks=() if quick else pytest.mark.slow)
-
-
-@pytest.mark.parametrize("name", [*map(marked, CASES)])
+@pytest.mark.parametrize("name", CASES)
 def test_answer(name, prepare):
     prepare(CASES[name]).run()
 
