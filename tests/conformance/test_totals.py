@@ -242,6 +242,7 @@ def test_a_census_merges_in_any_grouping():
         assert total.cells[0].united()[0].values.to_pylist() == expected
 
 
+@pytest.mark.slow
 def test_any_task_may_run_twice(small_blocks, monkeypatch, tmp_path):
     monkeypatch.setattr(thresholds, "LOCAL_MERGE_BYTES", 0)
     names = set()

@@ -202,6 +202,7 @@ def test_a_bad_setting_is_named(data):
         fit("normal", data)
 
 
+@pytest.mark.slow
 def test_a_threaded_fit_does_not_import_distributed():
     script = (
         "import sys, dgd; assert 'numpy' not in sys.modules;"

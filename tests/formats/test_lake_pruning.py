@@ -29,6 +29,7 @@ def fitted(data):
     return model.n_samples_, model.term_names_, model.coef_.round(9).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["parquet", "csv"])
 def test_one_day_of_eight_reads_a_sixth_at_most(kind):
     condition = "day in ('2026-03-04', '2030-01-01')"

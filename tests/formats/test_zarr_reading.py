@@ -55,6 +55,7 @@ def test_layouts_on_a_cluster(client, tmp_path, layout):
     assert_b(fit("gd", dgd.open_dataset(store(tmp_path / "d", X, Y, **LAYOUTS[layout]))))
 
 
+@pytest.mark.slow
 @given(
     chunks=st.tuples(st.integers(1, 70), st.integers(1, 6)),
     y_rows=st.integers(1, 70),

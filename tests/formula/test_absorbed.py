@@ -113,6 +113,7 @@ def test_a_singleton_keeps_its_fit_beside_a_level_that_it_leaves_separated():
     close(duckdb.sql(model.to_sql("rows")).df().prediction, model.predict(rows), 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("formula", [FORMULA, "count ~ x + d | person + firm + year"])
 def test_a_table_that_spills_gives_the_same_fit(formula, monkeypatch):
     rows = panel(n_people=1500, n_firms=150)
@@ -404,6 +405,7 @@ def test_a_graph_that_passes_the_budget_is_thinned_and_keeps_its_bridges():
     close(np.diff(model.fixed_effects_["firm"].values()), 0.01, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("terms", ["x + C(person) + C(firm) + C(year)", "C(person) + C(firm)"])
 def test_weakly_linked_plain_categories_take_few_passes(terms):
     random, n = np.random.default_rng(0), 60_000

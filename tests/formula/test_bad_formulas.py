@@ -132,6 +132,7 @@ EXPRESSIONS = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(EXPRESSIONS)
 def test_a_tree_is_read_back_from_its_spelling(text):
     tree = parse_variable(text, ValueError)

@@ -243,6 +243,7 @@ def test_summaries_and_the_report_have_the_same_names(model, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_job_holds_a_formula(client, model, tmp_path):
     frame = TRIPS.assign(ts=TRIPS.ts.dt.tz_localize(None))
     frame.to_xarray().to_zarr(tmp_path / "group.zarr", consolidated=False, zarr_format=2)

@@ -32,6 +32,7 @@ def as_formulaic_names(names):
     return [re.sub(r"C\(([^:]*)\)\[", r"\1[", name).replace("[T.", "[") for name in names]
 
 
+@pytest.mark.slow
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.lists(PRODUCTS, min_size=1, max_size=3), st.sampled_from(["", " - 1"]))
 def test_drawn_formulas_have_the_fitted_values_of_formulaic_and_statsmodels(products, intercept):

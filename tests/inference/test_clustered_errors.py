@@ -206,6 +206,7 @@ def test_ways_share_one_pass_and_the_bits_do_not_depend_on_the_workers(small_blo
     np.testing.assert_array_equal(*found)
 
 
+@pytest.mark.slow
 def test_intersections_keep_to_the_budget(passes, monkeypatch):
     monkeypatch.setattr(dgd.thresholds, "TILE_ROWS", 2048)
     model, data = fitted(panel(100_000, (997, 991, 983)))

@@ -261,6 +261,7 @@ def test_data_and_jobs_on_s3(cluster, tmp_path):
             model.fit(remote)
 
 
+@pytest.mark.slow
 def test_cluster_up_listens_on_loopback_only(capsys):
     command = [sys.executable, "-m", "dgd", "cluster", "up", "--port", "0", "--dashboard-port", "0"]
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as up:
