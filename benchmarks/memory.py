@@ -209,6 +209,7 @@ def growth(folder):
         )
         row(name, *(f"{ratio:.2f}×" for ratio in after / before))
     first_reads = []
+    dgd.LinearRegression().fit(dgd.open_dataset(paths[0]))  # so that imports are not timed
     started = time.perf_counter()
     watched = dgd.open_dataset(paths[-1]).filter(
         lambda X, y: first_reads.append(time.perf_counter()) or np.ones(len(X), bool)

@@ -149,8 +149,8 @@ def _simplified(values: pa.Array) -> pa.Array:
 
 
 def floats_to_numpy(values: pa.Array) -> NDArray[np.float64]:
-    """Return float64 values, read-only unless there is a null, which becomes NaN."""
-    if values.null_count or not len(values):
+    """Return numbers as numpy has them: read-only, unless there is a null, which becomes NaN."""
+    if values.type != pa.float64() or values.null_count or not len(values):
         return values.to_numpy(zero_copy_only=False)
     memory = memoryview(values.buffers()[1]).toreadonly()
     return np.frombuffer(memory, np.float64, len(values), 8 * values.offset)
