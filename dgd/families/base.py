@@ -38,7 +38,8 @@ class Family(ABC):
     is_distribution = True  # else it is only a loss, whose errors need a sandwich
     piecewise_linear = False  # the fit is a linear program
     fits_scale = False  # the loss has a scale, which is fitted beside θ
-    curves_as_expected = True  # else the loss's own curvature depends on y
+    is_convex = True
+    curves_as_expected = True  # else `observed_curvature` depends on y
     lowest_y = -math.inf
     range_rule = ""  # why y cannot be lower
     separation_message = ""  # with {terms}; empty if there is always an optimum

@@ -81,7 +81,12 @@ class Tweedie(Family):
 
     @property
     def curves_as_expected(self) -> bool:  # type: ignore[override]
-        return self.power == (0 if self.identity_link else 1)
+        # Under the identity link, the observed curvature changes too fast to judge a step by.
+        return self.identity_link or self.power == 1
+
+    @property
+    def is_convex(self) -> bool:  # type: ignore[override]
+        return self.power in (0, 1) if self.identity_link else 1 <= self.power <= 2
 
     @cached_property
     def lowest_y(self) -> float:  # type: ignore[override]
@@ -116,10 +121,7 @@ class Tweedie(Family):
         if self.curves_as_expected:
             return expected
         with np.errstate(all="ignore"):  # a step that overflows is taken back
-            if self.identity_link:  # where `expected` is the mean to the power −p
-                slope = slope * expected ** (1 / self.power)
-            gain = -self.power if self.identity_link else 1 - self.power
-            return np.maximum(expected + gain * slope, _LEAST_CURVED * expected)
+            return np.maximum(expected + (1 - self.power) * slope, _LEAST_CURVED * expected)
 
     def largest_curvature(self, largest_y: float) -> float:
         return max(largest_y, 1.0) ** max(2 - self.power, 1) if self.power else 1.0

@@ -33,20 +33,16 @@ def test_the_objective_is_scikit_learns(power, link, solver):
     assert model.evaluate(X, y, W) == pytest.approx(scores, rel=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("power", "link", "shape"),
-    [(2, "log", 0.3), (1.5, "log", 0.3), (3, "log", 2), (1, "identity", 2), (2, "identity", 2)],
-)
-def test_long_tails_and_few_rows_for_each_term_take_few_passes(power, link, shape):
+@pytest.mark.parametrize("power", [2, 1.5])
+def test_long_tails_and_few_rows_for_each_term_take_few_passes(power):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(1000, 100))
-    margin = X @ rng.normal(size=100) / 20
-    y = (np.exp(margin) if link == "log" else 5 + margin) * rng.gamma(shape, 1 / shape, 1000)
-    model = dgd.TweedieRegressor(power=power, link=link).fit(X, y)
+    y = np.exp(X @ rng.normal(size=100) / 20) * rng.gamma(0.3, 1 / 0.3, 1000)
+    model = dgd.TweedieRegressor(power=power).fit(X, y)
     mean = model.predict(X)
-    slope = (mean - y) * mean ** ((link == "log") - power)
+    slope = (mean - y) * mean ** (1 - power)
     assert np.abs(sm.add_constant(X).T @ slope).max() < 1e-7 * np.abs(slope).sum()
-    assert model.n_passes_ <= 30  # Fisher scoring takes 50 to 160
+    assert model.n_passes_ <= 20  # Fisher scoring takes over 50
 
 
 @pytest.mark.filterwarnings("ignore")  # statsmodels', of the identity link

@@ -164,10 +164,7 @@ class Newton(LineSearchDescent):
             return before
         state, last, far = self.state, self._first_size, _FAR * self.problem.unit
         pairs = deque[tuple[Floats, Floats]](maxlen=_MOST_CHORD_STEPS)
-        # Rows that curve downwards count as flat, so near the optimum a new Hessian is no better.
-        final = last < far and not self.problem.objective.family.curves_as_expected
-        most = 1.0 if final else 0.5
-        while length == 1 and self.tolerance < (left := self.estimate()).size < most * last:
+        while length == 1 and self.tolerance < (left := self.estimate()).size < last / 2:
             rate = left.size / last * (1 if pairs else 2)  # chord steps shrink half as fast
             rest = max(2 * rate, _LEAST_REST)
             is_hard = state.precise or self._needs_precision(replace(left, size=0.0))
@@ -175,7 +172,7 @@ class Newton(LineSearchDescent):
                 self._rest = rest  # the last step is taken without a pass
                 break
             slow = math.log(self.tolerance / left.size) < _MOST_CHORD_STEPS * math.log(rate)
-            if (slow and left.size < far and not final) or self._needs_precision(left):
+            if (slow and left.size < far) or self._needs_precision(left):
                 break
             pairs.append((state.point.theta - before.theta, state.point.gradient - before.gradient))
             step = two_loops(-state.point.gradient, pairs, self._solve)
@@ -193,7 +190,9 @@ class Newton(LineSearchDescent):
             curvature = objective.family.expected_curvature(self.problem.null_intercept[0])
             return replace(objective, family=Gaussian()), plain, curvature
         del plain
-        local = objective.near(self.iterate().theta, self.state.damping, observed=True)
+        # Where there may be several optima, the steps are Fisher scoring's, as in R.
+        observed = objective.family.is_convex
+        local = objective.near(self.iterate().theta, self.state.damping, observed)
         return local, normal.gather(local), 1.0
 
     def _solve(self, downhill: Floats) -> Floats:
